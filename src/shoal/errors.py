@@ -1,0 +1,41 @@
+"""The errors that users see, and the phrases that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+__all__ = ["ShoalError"]
+
+
+class ShoalError(Exception):
+    """A mistake that the user can mend. The message names the cause and the cure."""
+
+
+def _one_of(choices: Iterable[object]) -> str:
+    """`[2, 4, 8]` as "2, 4 or 8"."""
+    *first, last = map(str, choices)
+    return f"{', '.join(first)} or {last}" if first else last
+
+
+def _suggest(word: str, choices: Iterable[str]) -> str:
+    """The cure for an unknown name: the nearest known one, or else all of them."""
+    known = list(choices)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"use {_one_of(known)}."
+
+
+def _require_at_least(minimum: float, values: dict[str, float | None]) -> None:
+    """Refuse any named value that is set and is below `minimum` or not finite."""
+    for name, value in values.items():
+        if value is not None and not minimum <= value < float("inf"):
+            raise ShoalError(f"{name} is {value}; use a number that is at least {minimum}.")
+
+
+def _require_version(path: object, found: object, newest: int) -> None:
+    """Refuse a stored format that this release cannot read."""
+    if not isinstance(found, int) or found < 1:
+        raise ShoalError(f"{path} has no valid format version; restore it from a copy.")
+    if found > newest:
+        raise ShoalError(
+            f"{path} has format version {found}, and this Shoal reads up to version {newest}; "
+            "upgrade Shoal."
+        )

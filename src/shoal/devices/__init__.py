@@ -1,0 +1,3 @@
+"""All that differs between kinds of device."""
+
+__all__: list[str] = []

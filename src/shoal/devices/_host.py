@@ -1,0 +1,34 @@
+"""Process-wide settings. The shoal command applies them; importing the package never does."""
+
+import ctypes
+import os
+import platform
+from pathlib import Path
+
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors' pages, rather than unmap them and fault them in each step."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def _container_cores() -> float:
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return int(quota) / int(period)
+    except (OSError, ValueError):  # No such file, or a quota of "max".
+        return float("inf")
+
+
+def share_threads(processes: int) -> None:
+    """Give this process its share of the cores, unless OMP_NUM_THREADS already says."""
+    if "OMP_NUM_THREADS" not in os.environ:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else float("inf")
+        cores = min(torch.get_num_threads(), allowed, _container_cores())
+        torch.set_num_threads(max(1, int(cores // processes)))

@@ -1,0 +1,79 @@
+"""The output projection and its cross-entropy, without ever holding all the logits."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shoal.kernels._matmul import matmul
+from shoal.kernels._runtime import ELEMENT_WORK, Array, applies, array, kernel, run_parts, split
+from shoal.kernels._softmax import softmax_row
+
+IGNORED = -100
+_ROWS_AT_ONCE = 512
+
+
+def plain_linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    logits = F.linear(x, weight)
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
+
+
+def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+    """The summed loss of x (tokens, hidden) @ weight (classes, hidden).T on targets (tokens,)."""
+    if not applies(x, weight):
+        return plain_linear_cross_entropy(x, weight, targets)
+    known = (targets == IGNORED) | ((targets >= 0) & (targets < len(weight)))
+    if targets.shape != x.shape[:1] or not known.all():
+        raise IndexError(f"expected {len(x)} targets from 0 to {len(weight) - 1}")
+    wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+    return _LinearCrossEntropy.apply(x, weight, targets, wanted)
+
+
+@kernel
+def _to_gradients(logits: Array, targets: Array, losses: Array) -> None:
+    """Fill `losses`, and replace each row of logits by its loss's gradient."""
+    for row in range(len(logits)):
+        if targets[row] == IGNORED:
+            losses[row] = 0
+            logits[row] = 0
+        else:
+            chosen = logits[row, targets[row]]
+            losses[row] = softmax_row(logits[row], np.float32(1)) - chosen
+            logits[row, targets[row]] -= 1
+
+
+def _score(logits: Array, targets: Array, losses: Array) -> None:
+    run_parts(
+        split(len(logits), ELEMENT_WORK * logits.shape[1]),
+        lambda _, a, b: _to_gradients(logits[a:b], targets[a:b], losses[a:b]),
+    )
+
+
+class _LinearCrossEntropy(torch.autograd.Function):
+    """Takes the gradients during the forward pass, while each chunk of logits is in the cache."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, wanted: bool) -> Tensor:
+        losses = x.new_empty(len(x))
+        scratch = x.new_empty(min(len(x), _ROWS_AT_ONCE), len(weight))
+        if wanted:
+            grad_x, grad_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+            ctx.save_for_backward(grad_x, grad_weight)
+        for start in range(0, len(x), _ROWS_AT_ONCE):
+            rows = slice(start, start + _ROWS_AT_ONCE)
+            logits = matmul(x[rows], weight.T, scratch[: len(x[rows])])
+            _score(array(logits), array(targets[rows]), array(losses[rows]))
+            if wanted:
+                matmul(logits, weight, grad_x[rows])
+                matmul(logits.T, x[rows], grad_weight, add=start > 0)
+        return losses.sum()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_x, grad_weight = ctx.saved_tensors
+        return grad_x * grad, grad_weight * grad, None, None

@@ -1,0 +1,170 @@
+"""A float32 matrix product that compiled loops can call on one thread.
+
+torch's BLAS cannot be called portably from compiled code, and on AMD processors it leaves half
+of each AVX-512 register unused. Blocks of the right operand are packed into panels that stay in
+the level-2 cache, and tiles of the left operand stream past them.
+"""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.kernels._runtime import Array, kernel, run_parts, split
+from shoal.kernels._vectors import (
+    SQUARE,
+    TILE_COLUMNS,
+    TILE_ROWS,
+    copy_element,
+    copy_tile_column,
+    copy_tile_row,
+    multiply_tile,
+    transpose_square,
+)
+
+_DEPTH = 256
+_WIDTH = 256
+_PANELS = _DEPTH * _WIDTH
+_LEFT_TILE = _DEPTH * TILE_ROWS
+_LINE = 4 * TILE_COLUMNS
+
+# (address, bytes between rows, bytes between columns). Arrays of every layout reduce to this,
+# so the product is compiled once.
+Matrix = tuple[Any, int, int]
+
+_per_thread = threading.local()
+
+
+def workspace() -> Array:
+    """The calling thread's packing space for `multiply`, aligned to a cache line."""
+    if not hasattr(_per_thread, "space"):
+        size = _PANELS + _LEFT_TILE + TILE_ROWS * TILE_COLUMNS + 16
+        _per_thread.space = torch.zeros(size, dtype=torch.float32, device="cpu").numpy()
+    return _per_thread.space
+
+
+@kernel
+def _at(matrix: Matrix, row: int, column: int) -> Matrix:
+    return matrix[0] + row * matrix[1] + column * matrix[2], matrix[1], matrix[2]
+
+
+@kernel
+def _copy(source: Matrix, out: Matrix, rows: int, columns: int) -> None:
+    for row in range(rows):
+        for column in range(columns):
+            copy_element(_at(source, row, column)[0], _at(out, row, column)[0])
+
+
+@kernel
+def _pack_right(right: Matrix, depth: int, width: int, panels: int) -> None:
+    """Lay (depth, width) out as (depth, TILE_COLUMNS) panels, one after another.
+
+    Lanes past the width keep older values, whose products are never stored.
+    """
+    for first in range(0, width, TILE_COLUMNS):
+        columns = min(TILE_COLUMNS, width - first)
+        source, panel = _at(right, 0, first), (panels + 4 * first * depth, _LINE, 4)
+        done = 0
+        if source[2] == 4 and columns == TILE_COLUMNS:
+            done = depth
+            for row in range(depth):
+                copy_tile_row(_at(source, row, 0)[0], _at(panel, row, 0)[0])
+        elif source[1] == 4 and columns % SQUARE == 0:
+            done = depth - depth % SQUARE
+            for column in range(0, columns, SQUARE):
+                for row in range(0, done, SQUARE):
+                    corner = _at(source, row, column)[0]
+                    transpose_square(corner, source[2], _at(panel, row, column)[0], _LINE)
+        _copy(_at(source, done, 0), _at(panel, done, 0), depth - done, columns)
+
+
+@kernel
+def _left_tile(left: Matrix, rows: int, depth: int, spare: int) -> Matrix:
+    """A full tile that starts with these rows: the rows themselves if they read well in place."""
+    if rows == TILE_ROWS and left[2] == 4:
+        return left
+    packed = (spare, 4, 4 * TILE_ROWS)
+    if rows == TILE_ROWS and left[1] == 4:
+        for column in range(depth):
+            copy_tile_column(_at(left, 0, column)[0], _at(packed, 0, column)[0])
+    else:
+        _copy(left, packed, rows, depth)
+    return packed
+
+
+@kernel
+def _multiply_block(
+    left: Matrix, out: Matrix, height: int, depth: int, width: int, add: bool, space: int
+) -> None:
+    """out (+)= left (height, depth) @ the (depth, width) block that is packed in `space`."""
+    edge = (space + 4 * (_PANELS + _LEFT_TILE), _LINE, 4)
+    for row in range(0, height, TILE_ROWS):
+        rows = min(TILE_ROWS, height - row)
+        tile = _left_tile(_at(left, row, 0), rows, depth, space + 4 * _PANELS)
+        for column in range(0, width, TILE_COLUMNS):
+            columns = min(TILE_COLUMNS, width - column)
+            corner, panel = _at(out, row, column), space + 4 * column * depth
+            whole = rows == TILE_ROWS and columns == TILE_COLUMNS
+            if add and not whole:
+                _copy(corner, edge, rows, columns)
+            target = corner if whole else edge
+            multiply_tile(tile[0], tile[1], tile[2], panel, depth, target[0], target[1], add)
+            if not whole:
+                _copy(edge, corner, rows, columns)
+
+
+@kernel
+def _multiply(
+    left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, space: Any
+) -> None:
+    height, depth, width = shape
+    for column in range(0, width, _WIDTH):
+        columns = min(_WIDTH, width - column)
+        for inner in range(0, depth, _DEPTH):
+            deep = min(_DEPTH, depth - inner)
+            _pack_right(_at(right, inner, column), deep, columns, space)
+            block = _at(out, 0, column)
+            adding = add or inner > 0
+            _multiply_block(_at(left, 0, inner), block, height, deep, columns, adding, space)
+
+
+@kernel
+def multiply(left: Array, right: Array, out: Array, add: bool, space: Array) -> None:
+    """out (m, n) (+)= left (m, k) @ right (k, n), for k > 0. Rows of `out` are contiguous."""
+    _multiply(
+        (np.intp(left.ctypes.data), left.strides[0], left.strides[1]),
+        (np.intp(right.ctypes.data), right.strides[0], right.strides[1]),
+        (np.intp(out.ctypes.data), out.strides[0], 4),
+        (left.shape[0], left.shape[1], right.shape[1]),
+        np.bool_(add),
+        np.intp(space.ctypes.data),
+    )
+
+
+def _matrix(tensor: Tensor) -> Matrix:
+    return tensor.data_ptr(), 4 * tensor.stride(0), 4 * tensor.stride(1)
+
+
+def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
+    """`torch.mm` on every thread, for non-empty float32 CPU matrices; no gradient."""
+    (height, depth), width = left.shape, right.shape[1]
+    if right.shape[0] != depth:
+        raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
+    result = left.new_empty(height, width) if out is None else out
+    (left_at, *left_strides), (out_at, out_stride, _) = _matrix(left), _matrix(result)
+    right_matrix = _matrix(right)
+
+    def rows(_: int, start: int, stop: int) -> None:
+        _multiply(
+            (left_at + start * left_strides[0], left_strides[0], left_strides[1]),
+            right_matrix,
+            (out_at + start * out_stride, out_stride, 4),
+            (stop - start, depth, width),
+            add,
+            workspace().ctypes.data,
+        )
+
+    run_parts(split(height, depth * width, TILE_ROWS), rows)
+    return result

@@ -1,0 +1,111 @@
+"""How kernels are compiled, when they apply, and how they reach every core."""
+
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeAlias, TypeVar
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+Array: TypeAlias = np.ndarray[Any, Any]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Sums may be reordered so that they vectorise. NaN and infinity keep their meaning, or a
+# diverged run would go unnoticed.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+# Waking the other threads costs about as long as this many multiply-adds.
+_WORK_PER_THREAD = 1 << 22
+# What one element of a pass over memory costs, in multiply-adds.
+ELEMENT_WORK = 48
+_Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+def kernel(function: Function) -> Function:
+    """Compile `function` on first use, free of the GIL, and keep the machine code on disk."""
+    try:
+        return numba.njit(cache=True, **_OPTIONS)(function)
+    except RuntimeError:  # Neither the package's folder nor the home folder can be written.
+        return numba.njit(**_OPTIONS)(function)
+
+
+def applies(*tensors: Tensor | None) -> bool:
+    """Whether the compiled path takes these tensors; the plain one takes all others."""
+    return (
+        all(
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype == torch.float32
+            and tensor.numel() > 0
+            for tensor in tensors
+            if tensor is not None
+        )
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and os.environ.get("SHOAL_KERNELS", _default_switch()) != "0"
+    )
+
+
+@cache
+def _default_switch() -> str:
+    # On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
+    return "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
+
+
+def array(tensor: Tensor) -> Array:
+    """The tensor's elements as a C-ordered array, which shares its memory if it is contiguous."""
+    return tensor.detach().contiguous().numpy()
+
+
+def split(count: int, work_each: int, multiple: int = 1) -> list[int]:
+    """Bounds that cut `count` items into one even run for each thread that is worth waking."""
+    blocks = -(-count // multiple)
+    parts = max(1, min(torch.get_num_threads(), blocks, count * work_each // _WORK_PER_THREAD))
+    return [min(count, blocks * part // parts * multiple) for part in range(parts + 1)]
+
+
+def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
+    """Call `job(part, start, stop)` for every run of `bounds` at once, and wait for all."""
+    parts = len(bounds) - 1
+    if parts == 1:
+        job(0, *bounds)
+        return
+    openmp = _torch_openmp()
+    if openmp is None:
+        list(_own_threads().map(job, range(parts), bounds, bounds[1:]))
+        return
+    failures: list[BaseException] = []
+
+    def on_each_thread(_: object) -> None:
+        try:
+            for part in range(openmp.omp_get_thread_num(), parts, openmp.omp_get_num_threads()):
+                job(part, bounds[part], bounds[part + 1])
+        except BaseException as failure:  # ctypes would print it and carry on.
+            failures.append(failure)
+
+    # The team keeps torch's size even for fewer parts: OpenMP ends the threads it leaves out.
+    openmp.GOMP_parallel(_Callback(on_each_thread), None, torch.get_num_threads(), 0)
+    if failures:
+        raise failures[0]
+
+
+@cache
+def _torch_openmp() -> ctypes.CDLL | None:
+    """The OpenMP runtime that torch is linked to.
+
+    Its idle threads spin for milliseconds after each torch operator, so a second pool would
+    fight them for the cores. `torch._C` is private, and is used only to find the library.
+    """
+    library = ctypes.CDLL(torch._C.__file__)
+    return library if hasattr(library, "GOMP_parallel") else None
+
+
+@cache
+def _own_threads() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="shoal-kernel")

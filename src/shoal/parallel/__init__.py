@@ -1,0 +1,3 @@
+"""The mesh, collectives, placements, gradient reduction and clipping."""
+
+__all__: list[str] = []

@@ -1,0 +1,49 @@
+"""Clipping by the norm of the whole model's gradient, wherever its parts live."""
+
+import torch
+from torch import Tensor, nn
+
+from shoal.errors import ShoalError
+from shoal.parallel._collectives import all_reduce
+from shoal.parallel._group import Group
+from shoal.parallel._placement import placements
+
+
+def _squared_norm(grads: list[Tensor], zero: Tensor) -> Tensor:
+    if zero.is_cpu:
+        # On the CPU a dot product is both faster and more accurate than torch's norm.
+        flat = (grad.to(torch.promote_types(grad.dtype, zero.dtype)).flatten() for grad in grads)
+        return sum((torch.vdot(values, values).real for values in flat), zero)
+    return zero + nn.utils.get_total_norm(grads).to(zero).square()
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scale the gradients to a global norm of at most `max_norm`; return the norm before that.
+
+    Every rank calls it, and gets the value that one process would.
+    """
+    if not isinstance(model, nn.Module):
+        raise ShoalError("clip_grad_norm_ takes the model itself; leave out .parameters().")
+    where, parameters = placements(model), list(model.parameters())
+    if not parameters:
+        return torch.zeros(())
+    double = any(p.dtype in (torch.float64, torch.complex128) for p in parameters)
+    zero = parameters[0].new_zeros((), dtype=torch.float64 if double else torch.float32)
+    by_split: dict[tuple[Group, ...], list[Tensor]] = {}
+    for parameter in parameters:
+        # A shard with no gradient still joins its peers' reduction.
+        grads = by_split.setdefault(tuple(group for _, group in where[parameter].splits()), [])
+        if parameter.grad is not None:
+            grads.append(parameter.grad)
+    total = zero
+    for groups, grads in by_split.items():
+        squares = _squared_norm(grads, zero).clone()
+        for group in groups:
+            all_reduce(squares, group=group, check=False)
+        total = total + squares
+    norm = total.sqrt()
+    # Reading the norm is free on the CPU and saves a pass; elsewhere it would stall the device.
+    if not (norm.is_cpu and norm + 1e-6 <= max_norm):
+        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+    return norm

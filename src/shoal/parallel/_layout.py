@@ -1,0 +1,51 @@
+"""How many ways each axis of the mesh splits the work."""
+
+import math
+import re
+from dataclasses import dataclass
+
+from shoal.errors import ShoalError, _suggest
+
+# Outermost first: ranks that are neighbours, and so share a machine, differ along the last axes,
+# which talk the most.
+AXES = ("pp", "dp", "fsdp", "ep", "tp")
+DATA_AXES = ("dp", "fsdp", "ep")
+
+
+def check_axis(axis: str, where: str) -> None:
+    if axis not in AXES:
+        raise ShoalError(f"{where} has the unknown axis {axis!r}; {_suggest(axis, AXES)}")
+
+
+@dataclass(frozen=True)
+class Layout:
+    pp: int = 1
+    dp: int = 1
+    fsdp: int = 1
+    ep: int = 1
+    tp: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Layout":
+        """Read a layout such as "dp=2,ep=2"."""
+        sizes: dict[str, int] = {}
+        for part in text.split(","):
+            match = re.fullmatch(r"\s*(\w+)\s*=\s*0*([1-9][0-9]{0,8})\s*", part)
+            if match is None:
+                raise ShoalError(
+                    f"--layout {text!r} is not a list of AXIS=SIZE with sizes from 1 up; "
+                    "write it like dp=2,ep=2."
+                )
+            axis = match[1].lower()
+            check_axis(axis, f"--layout {text}")
+            if axis in sizes:
+                raise ShoalError(f"--layout {text} names {axis} twice; give each axis once.")
+            sizes[axis] = int(match[2])
+        return cls(**sizes)
+
+    def size(self, *axes: str) -> int:
+        """The number of processes along `axes`, or along all of them if none is named."""
+        return math.prod(getattr(self, axis) for axis in axes or AXES)
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}={self.size(a)}" for a in AXES if self.size(a) > 1) or "dp=1"

@@ -1,0 +1,132 @@
+"""The processes of a run, arranged along five axes."""
+
+import atexit
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from shoal.devices._device import select_device
+from shoal.errors import ShoalError
+from shoal.parallel._agreement import require_agreement
+from shoal.parallel._group import Group, everyone
+from shoal.parallel._layout import AXES, DATA_AXES, Layout, check_axis
+
+# Shoal's own launcher names a file here, so a one-machine run needs no rendezvous port.
+STORE_VARIABLE = "SHOAL_STORE"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a launcher has put this process."""
+
+    rank: int
+    size: int
+    local_rank: int
+    local_size: int
+
+    @classmethod
+    def from_environment(cls) -> "Place | None":
+        """None if no launcher started this process."""
+        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            return None
+        return cls(
+            int(os.environ["RANK"]),
+            int(os.environ["WORLD_SIZE"]),
+            int(os.environ.get("LOCAL_RANK", 0)),
+            int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+        )
+
+
+ALONE = Place(0, 1, 0, 1)
+
+
+class Mesh:
+    """This process's view of a layout. `shoal.init` makes one."""
+
+    def __init__(self, layout: Layout, device: torch.device, timeout: timedelta) -> None:
+        self.device = device
+        self.rank, self.size = everyone().rank, layout.size()
+        self._layout, self._timeout = layout, timeout
+        self._groups: dict[tuple[str, ...], Group] = {}
+        # Made now, while all ranks are known to be here: starting a group takes all of them.
+        for axis in AXES:
+            self.group(axis)
+        self._data = self.group(*DATA_AXES)
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the batch this process takes."""
+        return self._data.rank
+
+    @property
+    def data_size(self) -> int:
+        """How many shares the batch is split into."""
+        return self._data.size
+
+    def group(self, *axes: str) -> Group:
+        """The processes that differ from this one only along `axes`; all of them if none is named.
+
+        Every process must make the first call that names a new combination of several axes.
+        """
+        for axis in axes:
+            check_axis(axis, "mesh.group")
+        return self._group(axes or AXES)
+
+    def _group(self, axes: tuple[str, ...], purpose: str = "") -> Group:
+        """A group with a `purpose` has a queue of its own, which no other collective enters."""
+        split = [axis for axis in AXES if axis in axes and self._layout.size(axis) > 1]
+        key = (purpose, *split)
+        if key not in self._groups:
+            self._groups[key] = self._start_group(split) if split else Group((self.rank,), 0)
+        return self._groups[key]
+
+    def _start_group(self, axes: list[str]) -> Group:
+        grid = np.arange(self.size).reshape([self._layout.size(axis) for axis in AXES])
+        grid = np.moveaxis(grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
+        members = grid.reshape(-1, self._layout.size(*axes)).tolist()
+        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
+        mine = next(ranks for ranks in members if self.rank in ranks)
+        return Group(tuple(mine), mine.index(self.rank), handle)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Mesh":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Mesh({self._layout}, rank {self.rank} of {self.size}, {self.device})"
+
+
+def init(layout: str | None = None, *, device: str = "auto", timeout: float = 600.0) -> Mesh:
+    """Join the processes that torchrun started, and arrange them as `layout`, such as "dp=2,ep=2".
+
+    With no layout all processes are replicas; with no launcher there is one process. A process
+    group that is already running is reused. `timeout` bounds each collective, in seconds.
+    """
+    place = Place.from_environment() or ALONE
+    size = dist.get_world_size() if dist.is_initialized() else place.size
+    arranged = Layout(dp=size) if layout is None else Layout.parse(layout)
+    if arranged.size() != size:
+        raise ShoalError(
+            f"the layout {arranged} needs {arranged.size()} processes, and there are {size}; "
+            f"start them with torchrun --nproc-per-node {arranged.size()}, or change the layout."
+        )
+    kind = select_device(device, place.local_size)
+    card, limit = kind.bind(place.local_rank), timedelta(seconds=timeout)
+    if size > 1 and not dist.is_initialized():
+        path = os.environ.get(STORE_VARIABLE)
+        store = dist.FileStore(path, size) if path else None
+        dist.init_process_group(
+            kind.backend, store=store, rank=place.rank, world_size=size, timeout=limit
+        )
+        atexit.register(_leave)
+    require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
+    return Mesh(arranged, card, limit)
+
+
+def _leave() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,38 @@
+"""What a layer can tell the parallel machinery, which knows no layer by name."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Mesh
+
+
+class MeshAware(nn.Module):
+    """A layer that splits its own parameters, or talks to its peers on other ranks."""
+
+    def _shard_dims(self, layout: Layout) -> Mapping[str, int]:
+        """For each mesh axis that splits this layer's own parameters, the dimension it splits.
+
+        Raises a ShoalError for a layout that the layer cannot take.
+        """
+        return {}
+
+    def _join(self, mesh: Mesh) -> None:
+        """Called once the parameters are in place."""
+
+
+class AuxiliaryLoss(nn.Module):
+    """A layer that adds a term to the loss."""
+
+    def _auxiliary_loss(self) -> Tensor | None:
+        """The weighted term of the latest forward pass, as a mean over its samples."""
+        raise NotImplementedError
+
+
+def aux_loss(model: nn.Module) -> Tensor:
+    """The sum of the weighted balance and z-losses from each layer's latest forward pass."""
+    terms = [m._auxiliary_loss() for m in model.modules() if isinstance(m, AuxiliaryLoss)]
+    present = [term for term in terms if term is not None]
+    return torch.stack(present).sum() if present else torch.zeros(())

@@ -1,0 +1,3 @@
+"""Transformer parts that recipes share."""
+
+__all__: list[str] = []

@@ -1,0 +1,64 @@
+"""Causal self-attention with grouped queries, rotary positions and a key-value cache.
+
+Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from shoal.kernels._attention import causal_attention
+from shoal.kernels._rotary import rotate
+from shoal.layers._basic import Linear
+
+
+class Angles(NamedTuple):
+    cos: Tensor  # (S, D / 2)
+    sin: Tensor
+
+
+def rotary_angles(positions: Tensor, head_size: int, base: float, dtype: torch.dtype) -> Angles:
+    """The angles for positions (S,), in fp32 or wider."""
+    dtype = torch.promote_types(dtype, torch.float32)
+    exponents = torch.arange(0, head_size, 2, dtype=dtype, device=positions.device) / head_size
+    angles = positions.to(dtype)[:, None] * (1 / base**exponents)
+    return Angles(angles.cos(), angles.sin())
+
+
+class KeyValueCache:
+    """One layer's keys and values for up to `capacity` positions."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity, self.length = capacity, 0
+        self._store: Tensor | None = None
+
+    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Append (B, S, N, D) keys and values; return all so far."""
+        if self._store is None:
+            self._store = key.new_empty(2, len(key), self.capacity, *key.shape[2:])
+        start, self.length = self.length, self.length + key.shape[1]
+        self._store[:, :, start : self.length] = torch.stack([key, value])
+        return self._store[0, :, : self.length], self._store[1, :, : self.length]
+
+
+class CausalAttention(nn.Module):
+    def __init__(self, hidden: int, heads: int, kv_heads: int, bias: bool) -> None:
+        super().__init__()
+        self.head_size = hidden // heads
+        self.query = Linear(hidden, hidden, bias)
+        self.key = Linear(hidden, kv_heads * self.head_size, bias)
+        self.value = Linear(hidden, kv_heads * self.head_size, bias)
+        self.out = Linear(hidden, hidden, bias)
+
+    def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
+        """(B, S, H) to the same shape."""
+        query, key, value = (
+            projection(x).unflatten(2, (-1, self.head_size))
+            for projection in (self.query, self.key, self.value)
+        )
+        if angles is not None:
+            query, key = rotate(query, *angles), rotate(key, *angles)
+        if cache is not None:
+            key, value = cache.extend(key, value)
+        return self.out(causal_attention(query, key, value).flatten(2))

@@ -1,0 +1,52 @@
+"""The folder where parsed data is kept, so that each input is read only once."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from filelock import FileLock
+
+from shoal.errors import ShoalError
+
+# Part of every key. Raise it when the same input should give other contents.
+_VERSION = 1
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("SHOAL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+
+
+def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
+    """What tells that a file has changed, without reading it."""
+    return [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns) for file in files]
+
+
+def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
+    """The folder for `key`, which `build` fills the first time. Other processes wait for it."""
+    digest = hashlib.sha256(json.dumps([_VERSION, key]).encode()).hexdigest()[:24]
+    folder = cache_root() / f"{kind}-{digest}"
+    if folder.is_dir():
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if not folder.is_dir():
+                shutil.rmtree(partial, ignore_errors=True)
+                partial.mkdir()
+                try:
+                    build(partial)
+                    partial.rename(folder)
+                finally:
+                    shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise ShoalError(
+            f"cannot write to the data cache {folder.parent}: {error.strerror or error}; set "
+            "SHOAL_CACHE to a folder with room."
+        ) from None
+    return folder

@@ -1,0 +1,148 @@
+"""Reads documents from text and JSON Lines files, in pieces of bounded size."""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.data._files import open_text, plain_suffix, require_text
+from shoal.errors import ShoalError, _suggest
+
+log = logging.getLogger("shoal")
+
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_FOLDER_SUFFIXES = (".txt", ".text", ".md", ".rst", *_JSON_SUFFIXES)
+_PIECE_CHARS = 1 << 14
+_LONGEST_PIECE = 1 << 18
+_LONGEST_LINE = 1 << 28
+# Tokenizers split before a lone space, and after a lone line break before a letter, so pieces
+# that are cut there give the tokens of the whole document.
+_SAFE_CUT = re.compile(r"(?<=\S)(?= \S)|(?<=\S\n)(?=\w)")
+
+
+class Piece(NamedTuple):
+    text: str
+    ends_document: bool
+
+
+def files_under(folder: Path) -> list[Path]:
+    """Every file in the folder and below it that is not hidden, in an order that is portable."""
+    found = []
+    for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if not path.name.startswith("."):
+            found += files_under(path) if path.is_dir() else [path]
+    return found
+
+
+def text_files(paths: Iterable[Path]) -> list[Path]:
+    """The named files, and the text and JSON Lines files in the named folders."""
+    files = []
+    for path in paths:
+        if path.is_dir():
+            inside = files_under(path)
+            readable = [file for file in inside if plain_suffix(file) in _FOLDER_SUFFIXES]
+            if not readable:
+                raise ShoalError(
+                    f"{path} has no files that end in {', '.join(_FOLDER_SUFFIXES)}; name the "
+                    "files themselves, or another folder."
+                )
+            if others := sorted(set(inside) - set(readable)):
+                log.info(f"{path}: left out {len(others):,} non-text file(s), such as {others[0]}")
+            files += readable
+        else:
+            files.append(path)
+    for file in files:
+        if not file.exists():
+            raise ShoalError(f"{file} does not exist; check the path.")
+        if not file.is_file():
+            raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
+    return files
+
+
+class TextReader:
+    """A text file is one document, and so is each line of a JSON Lines file."""
+
+    def __init__(self, paths: Sequence[Path], field: str = "text") -> None:
+        self.paths, self.files, self.field = paths, text_files(paths), field
+        self.empty_documents = 0
+        """How many were passed over in the latest reading."""
+
+    def __iter__(self) -> Iterator[Piece]:
+        self.empty_documents = 0
+        with_text = set()
+        for file in self.files:
+            is_json = plain_suffix(file) in _JSON_SUFFIXES
+            for blocks in _json_documents(file, self.field) if is_json else [_text_blocks(file)]:
+                empty = True
+                for piece in _pieces(blocks):
+                    empty = False
+                    yield piece
+                self.empty_documents += empty
+                if not empty:
+                    with_text.add(file)
+            if file in self.paths and file not in with_text:
+                raise ShoalError(f"{file} is empty; give a file that has text in it.")
+        if not with_text:
+            raise ShoalError(f"the files in {self.paths[0]} are all empty; give some with text.")
+
+
+def _text_blocks(path: Path) -> Iterator[str]:
+    line = 1
+    with open_text(path) as file:
+        while block := file.read(_LONGEST_PIECE):
+            require_text(block, path, line)
+            line += block.count("\n")
+            yield block
+
+
+def _json_documents(path: Path, field: str) -> Iterator[list[str]]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            if line.isspace():
+                continue
+            require_text(line, path, number)
+            yield [_json_text(line, field, f"{path}, line {number}")]
+
+
+def _json_text(line: str, field: str, where: str) -> str:
+    example = f'write one object on each line, like {{"{field}": "..."}}.'
+    if len(line) == _LONGEST_LINE:
+        raise ShoalError(f"{where} is over {_LONGEST_LINE:,} characters long; {example}")
+    try:
+        record = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too large").removesuffix(" at")
+        raise ShoalError(f"{where} is not valid JSON ({reason}); {example}") from None
+    if not isinstance(record, dict):
+        raise ShoalError(f"{where} is not a JSON object; {example}")
+    if field not in record:
+        strings = [f"--text-field {name}" for name, v in record.items() if isinstance(v, str)]
+        cure = _suggest(f"--text-field {field}", strings) if strings else example
+        raise ShoalError(f'{where} has no field "{field}"; {cure}')
+    text = "" if record[field] is None else record[field]
+    if not isinstance(text, str):
+        raise ShoalError(f'{where}: "{field}" is not a string; {example}')
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ShoalError(f"{where} has half of a surrogate pair; mend its \\u escape.") from None
+    return text
+
+
+def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+    """One document in pieces; none at all if it is blank."""
+    rest, started = "", False
+    for block in blocks:
+        rest, start = rest + block, 0
+        while len(rest) - start > _PIECE_CHARS:
+            match = _SAFE_CUT.search(rest, start + _PIECE_CHARS, start + _LONGEST_PIECE)
+            cut = match.start() if match else start + _LONGEST_PIECE
+            if cut >= len(rest):
+                break
+            yield Piece(rest[start:cut], False)
+            start, started = cut, True
+        rest = rest[start:]
+    if started or rest.strip():
+        yield Piece(rest, True)

@@ -1,0 +1,183 @@
+"""Any Hugging Face tokenizer, or a byte-level BPE trained on a sample of the data."""
+
+import hashlib
+import heapq
+import json
+import logging
+import random
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
+from tokenizers.implementations import BertWordPieceTokenizer
+
+from shoal.errors import ShoalError
+
+log = logging.getLogger("shoal")
+
+END_OF_TEXT = "<|endoftext|>"
+DEFAULT_VOCABULARY = 4096
+SMALLEST_VOCABULARY = 257
+"""Every byte, and the end of text."""
+SAMPLE_CHARS = 1 << 25
+
+_USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_LONG_RUN = re.compile(r"(\S{256}|\s{256})")
+_FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json")
+
+
+class Tokenizer:
+    """A tokenizer, and the token that it ends each document with."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, end_token: str | None = None) -> None:
+        # Some tokenizers are published with both set, which would cut documents short.
+        backend.no_truncation()
+        backend.no_padding()
+        known = (t for t in (end_token, *_USUAL_ENDS) if t and backend.token_to_id(t) is not None)
+        self.end_token = next(known, END_OF_TEXT)
+        backend.add_special_tokens([self.end_token])
+        self.backend = backend
+        self.end_id: int = backend.token_to_id(self.end_token)
+        self.size: int = max(backend.get_vocab().values()) + 1
+
+    def encode(self, text: str) -> list[int]:
+        return self.backend.encode(text, add_special_tokens=False).ids
+
+    def encode_pieces(self, texts: Sequence[str], continues: Sequence[bool]) -> list[list[int]]:
+        """Encode on all cores. A text that `continues` a document may start with a space."""
+        if self._adds_leading_space:
+            texts = [t.removeprefix(" ") if c else t for t, c in zip(texts, continues, strict=True)]
+        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    @cached_property
+    def _adds_leading_space(self) -> bool:
+        return self.encode("a") + self.encode(" a") != self.encode("a a")
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for tokenizers that give the same tokens."""
+        return hashlib.sha256(f"{self.end_token}{self.backend.to_str()}".encode()).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        """Write the two files from which both Shoal and transformers load it."""
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+
+
+def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return backend
+
+
+def sample(texts: Iterable[str], budget: int = SAMPLE_CHARS) -> list[str]:
+    """A seeded, even sample of the texts that holds at most about `budget` characters."""
+    draws, size = random.Random(0), 0
+    kept: list[tuple[float, str]] = []
+    overhead = 64  # Of keeping a string, so that many tiny ones are bounded too.
+    for text in texts:
+        heapq.heappush(kept, (draws.random(), text))
+        size += len(text) + overhead
+        while size > budget and len(kept) > 1:
+            size -= len(heapq.heappop(kept)[1]) + overhead
+    return [text for _, text in kept]
+
+
+def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
+    """A byte-level BPE of at most `vocab_size` tokens."""
+    if vocab_size < SMALLEST_VOCABULARY:
+        raise ShoalError(
+            f"--vocab-size {vocab_size} cannot hold every byte and the end of text; use "
+            f"{SMALLEST_VOCABULARY} or more."
+        )
+    chosen = sample(texts)
+    log.info(
+        f"Training a tokenizer of {vocab_size:,} tokens on {sum(map(len, chosen)):,} characters"
+    )
+    backend = _byte_level(models.BPE())
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocab_size,
+        special_tokens=[END_OF_TEXT],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    # Merging takes time that is quadratic in the length of an unbroken run of characters.
+    parts = (part for text in chosen for part in _LONG_RUN.split(text))
+    backend.train_from_iterator(parts, trainer)
+    return Tokenizer(backend, END_OF_TEXT)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return (folder / "tokenizer.json").is_file() or all(
+        (folder / name).is_file() for name in ("vocab.json", "merges.txt")
+    )
+
+
+def load_tokenizer(source: str | Path) -> Tokenizer:
+    """From a tokenizer's file, a folder that has one, or a name on the Hugging Face hub."""
+    path = Path(source)
+    if not path.exists():
+        path = _download(str(source))
+    folder = path if path.is_dir() else path.parent
+    if path.is_dir():
+        path = next((folder / name for name in _FILES[:-1] if (folder / name).is_file()), folder)
+    try:
+        config = folder / "tokenizer_config.json"
+        settings = json.loads(config.read_bytes()) if config.is_file() else {}
+        end = settings.get("eos_token") or settings.get("sep_token")
+        backend = _read(path, settings.get("do_lower_case", True))
+        return Tokenizer(backend, end["content"] if isinstance(end, dict) else end)
+    except Exception as error:  # The tokenizers library raises nothing more specific.
+        raise ShoalError(
+            f"{source} is not a tokenizer ({error}); give a tokenizer.json, a vocab.json beside "
+            "its merges.txt, a vocab.txt, or a folder with one of those."
+        ) from None
+
+
+def _read(path: Path, lowercase: bool) -> tokenizers.Tokenizer:
+    if path.name in ("vocab.json", "merges.txt"):
+        files = (str(path.with_name(name)) for name in ("vocab.json", "merges.txt"))
+        return _byte_level(models.BPE.from_file(*files))
+    if path.suffix == ".txt":
+        wordpiece = BertWordPieceTokenizer(str(path), lowercase=lowercase)
+        return tokenizers.Tokenizer.from_str(wordpiece.to_str())
+    return tokenizers.Tokenizer.from_file(str(path))
+
+
+def _download(name: str) -> Path:
+    """The hub's cached folder for `name`, with its tokenizer's files in it."""
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".txt")):
+        raise ShoalError(f"--tokenizer {name} does not exist; check the path.")
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    found: dict[str, str] = {}
+    reason = "it has no tokenizer.json or vocabulary"
+    for file in _FILES:
+        if "tokenizer.json" in found and file != "tokenizer_config.json":
+            continue
+        try:
+            found[file] = hf_hub_download(name, file)
+        except LocalEntryNotFoundError:
+            reason = "the hub cannot be reached"
+            break
+        except EntryNotFoundError:
+            continue
+        except Exception as error:  # Its HTTP client's errors differ between releases.
+            reason = str(error).strip().splitlines()[0].rstrip(".")
+            break
+    if not found:
+        raise ShoalError(
+            f"--tokenizer {name} is not a file or folder, and not to be had from the Hugging Face "
+            f"hub ({reason}); check the name, or give a local copy."
+        )
+    return Path(next(iter(found.values()))).parent

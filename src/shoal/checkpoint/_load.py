@@ -1,0 +1,149 @@
+"""Reads a checkpoint into a model on any layout. Each rank reads only its own parts."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.checkpoint._manifest import Manifest, file_digest
+from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
+from shoal.errors import ShoalError
+from shoal.parallel._agreement import failing_together
+from shoal.parallel._group import everyone
+from shoal.parallel._placement import Placement, placements
+
+# These say how an optimizer runs on this device, and not what it computes.
+_LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
+
+
+def load(
+    folder: str | os.PathLike[str], *, model: nn.Module, optimizer: Optimizer | None = None
+) -> dict[str, Any]:
+    """Restore what `shoal.save` wrote, on any layout, and return its `extra`.
+
+    Every rank calls it. Nothing is changed unless the checkpoint is sound and fits the model.
+    """
+    group = everyone()
+    with failing_together(group):
+        reader = _Reader(Path(folder))
+        for file in list(reader.manifest.files)[group.rank :: group.size]:
+            reader.verify(file)
+        tensors = model_tensors(model)
+        reader.check_model(tensors)
+        if optimizer is not None:
+            reader.check_optimizer(optimizer, named_groups(model, optimizer))
+    with torch.no_grad():
+        for key, (tensor, placement) in tensors.items():
+            tensor.copy_(reader.read(key, placement))
+    if optimizer is not None:
+        optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
+    return reader.manifest.extra
+
+
+class _Reader:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.manifest = folder, Manifest.read(folder)
+        self._open: dict[str, Any] = {}
+
+    def verify(self, file: str) -> None:
+        path = self.folder / file
+        try:
+            problem = file_digest(path) != self.manifest.files[file] and "fails its checksum"
+        except OSError as error:
+            problem = f"cannot be read ({error.strerror})"
+        if problem:
+            raise ShoalError(f"{path} {problem}; use an earlier checkpoint, or restore this one.")
+
+    def _misfit(self, problem: str) -> ShoalError:
+        return ShoalError(f"the checkpoint {self.folder} {problem}; build it as it was when saved.")
+
+    def check_model(self, tensors: Mapping[str, Placed]) -> None:
+        saved = self.manifest.tensors
+        for key in saved:
+            if key.startswith("model/") and key not in tensors:
+                raise self._misfit(f"has {key.removeprefix('model/')}, which the model lacks")
+        for key, (tensor, placement) in tensors.items():
+            name, shape = key.removeprefix("model/"), placement.whole_shape(tensor.shape)
+            if key not in saved:
+                raise self._misfit(f"lacks {name}, which the model has")
+            if saved[key].shape != shape:
+                raise self._misfit(f"has {name} of shape {saved[key].shape}, and the model {shape}")
+            if saved[key].dtype.startswith("complex") and not tensor.is_complex():
+                raise self._misfit(f"has a complex {name}, and the model a real one")
+            if tensor.is_meta:
+                raise ShoalError(f"{name} is on the meta device; call parallelize before load.")
+
+    def check_optimizer(self, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> None:
+        saved, kind = self.manifest.optimizer, type(optimizer).__name__
+        if saved is None:
+            raise ShoalError(
+                f"the checkpoint {self.folder} has no optimizer; leave optimizer= out."
+            )
+        if saved["kind"] != kind:
+            raise self._misfit(f"was saved from {saved['kind']}, and the optimizer is {kind}")
+        if [set(group["params"]) for group in saved["groups"]] != [set(group) for group in groups]:
+            raise self._misfit("groups its parameters differently from the optimizer")
+
+    def read(self, key: str, placement: Placement) -> Tensor:
+        """This rank's part of a tensor, joined from the pieces that overlap it."""
+        entry = self.manifest.tensors[key]
+        wanted = placement.index(entry.shape)
+        sizes = [part.stop - part.start for part in wanted]
+        result = torch.empty(sizes, dtype=getattr(torch, entry.dtype), device="cpu")
+        out = torch.view_as_real(result) if result.is_complex() else result
+        for piece in entry.pieces:
+            source, target = [], []
+            for part, offset, size in zip(wanted, piece.offsets, piece.shape, strict=True):
+                start, stop = max(part.start, offset), min(part.stop, offset + size)
+                if start >= stop:
+                    break
+                source.append(slice(start - offset, stop - offset))
+                target.append(slice(start - part.start, stop - part.start))
+            else:
+                file = self._file(piece.file)
+                values = file.get_slice(key)[tuple(source)] if source else file.get_tensor(key)
+                out[tuple(target)] = values
+        return result
+
+    def _file(self, name: str) -> Any:
+        if name not in self._open:
+            self._open[name] = safe_open(self.folder / name, "pt")
+        return self._open[name]
+
+
+def _optimizer_state_dict(
+    reader: _Reader, model: nn.Module, optimizer: Optimizer
+) -> dict[str, Any]:
+    saved, where = reader.manifest.optimizer, placements(model)
+    assert saved is not None
+    groups = named_groups(model, optimizer)
+    parameters = {name: parameter for group in groups for name, parameter in group.items()}
+    state = {name: dict(fields) for name, fields in saved["state"].items()}
+    for key, entry in reader.manifest.tensors.items():
+        if key.startswith("optimizer/"):
+            name, field = key.removeprefix("optimizer/").rsplit("/", 1)
+            placement = where[parameters[name]]
+            whole = placement.whole_shape(parameters[name].shape)
+            part = reader.read(key, state_placement(entry.shape, whole, placement))
+            state.setdefault(name, {})[field] = part
+    settings = [
+        {
+            **current,
+            **{k: _like(current.get(k), v) for k, v in old.items() if k not in _LOCAL_SETTINGS},
+            "params": list(group),
+        }
+        for current, old, group in zip(optimizer.param_groups, saved["groups"], groups, strict=True)
+    ]
+    return {"state": state, "param_groups": settings}
+
+
+def _like(current: Any, value: Any) -> Any:
+    """A setting from JSON, in the type that the optimizer keeps it in."""
+    if isinstance(current, Tensor):
+        return current.new_tensor(value)
+    return tuple(value) if isinstance(current, tuple) else value

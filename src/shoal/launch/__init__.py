@@ -1,0 +1,3 @@
+"""Starting and watching the processes of a run."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""The shoal command: parses options, prints results and errors."""
+
+__all__: list[str] = []

@@ -1,0 +1,96 @@
+"""Picks the command, and turns whatever goes wrong into one message and an exit code."""
+
+import importlib
+import logging
+import os
+import sys
+import time
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from shoal import __version__
+from shoal.errors import ShoalError, _suggest
+from shoal.launch._worker import Failure, follow_launcher, hand_over, has_launcher
+
+# Commands import torch, so each is loaded only when it is called: --help must be quick.
+_COMMANDS = {
+    "train": ("_train", "train RECIPE", "train a model, or resume a run; the recipe is gpt"),
+    "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
+    "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),
+    "generate": ("_trained", "generate RUN", "continue a prompt"),
+    "export": ("_trained", "export RUN", "write a Hugging Face model folder"),
+}
+_ECHO_SECONDS = 15
+
+
+def _usage() -> str:
+    rows = "\n".join(f"  {call:<18}{purpose}" for _, call, purpose in _COMMANDS.values())
+    return (
+        "usage: shoal COMMAND [options]\n\nDistributed training of sparse models.\n\n"
+        f"{rows}\n\nshoal COMMAND --help lists a command's options. Try: shoal train gpt --nproc 2"
+    )
+
+
+def run(arguments: Sequence[str]) -> Failure | None:
+    """Run a command line. A ShoalError that it raises is the user's mistake."""
+    if not arguments or arguments[0] in ("-h", "--help", "help"):
+        print(_usage())
+        return None
+    name = arguments[0]
+    if name == "--version":
+        print(f"shoal {__version__}")
+        return None
+    if name not in _COMMANDS:
+        raise ShoalError(f"there is no command {name!r}; {_suggest(name, _COMMANDS)}")
+    module = importlib.import_module(f"shoal.cli.{_COMMANDS[name][0]}")
+    return getattr(module, f"{name}_command")(list(arguments[1:]))
+
+
+class _Notes(logging.Handler):
+    """Looks up the stream each time, because the live display swaps it to stay below the text."""
+
+    def __init__(self, to_stdout: bool) -> None:
+        super().__init__()
+        self._to_stdout = to_stdout
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stdout if self._to_stdout else sys.stderr, flush=True)
+
+
+def main() -> None:
+    arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
+    if has_launcher():
+        follow_launcher()
+    if leads:
+        log = logging.getLogger("shoal")
+        # The other commands keep standard output for their result.
+        log.addHandler(_Notes(to_stdout=arguments[:1] in (["train"], ["prepare"])))
+        log.setLevel(logging.INFO)
+        log.propagate = False
+    try:
+        failure = run(arguments)
+    except ShoalError as error:
+        failure = Failure(2, str(error))
+    except KeyboardInterrupt:
+        failure = Failure(
+            130, "interrupted; a run resumes from its last checkpoint, if it has one."
+        )
+    except Exception:
+        if not has_launcher():
+            raise
+        failure = Failure(1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+    if failure is not None:
+        _leave(failure, leads)
+
+
+def _leave(failure: Failure, leads: bool) -> NoReturn:
+    if has_launcher():
+        hand_over(failure)
+        sys.stdout.flush()
+        os._exit(failure.code)  # Closing the process group would wait for peers that are stuck.
+    if not leads:
+        # If rank 0 has met the same mistake, it says so, and torchrun ends us before we repeat it.
+        time.sleep(_ECHO_SECONDS)
+    print(f"shoal: {failure.message}", file=sys.stderr)
+    sys.exit(failure.code)

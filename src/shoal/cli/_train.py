@@ -1,0 +1,84 @@
+"""shoal train."""
+
+import argparse
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from shoal.cli._arguments import parse
+from shoal.devices._host import keep_freed_memory, share_threads
+from shoal.errors import ShoalError
+from shoal.launch._processes import launch
+from shoal.launch._worker import Failure, has_launcher
+from shoal.parallel._mesh import Place, init
+from shoal.recipes._registry import find_recipe
+from shoal.training._config import TrainConfig
+from shoal.training._loop import train
+from shoal.training._options import updated
+from shoal.training._plan import Plan, plan_run, saved_config
+from shoal.training._progress import conclude
+from shoal.training._recipe import Recipe
+from shoal.training._run_folder import RunFolder, read_options
+
+
+def _peek(arguments: list[str]) -> argparse.Namespace:
+    """The options that decide where the defaults of all the others come from."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    for name in ("config", "out", "init-from", "layout", "nproc"):
+        parser.add_argument(f"--{name}", nargs="?")
+    parser.add_argument("--init_from", nargs="?")
+    return parser.parse_known_args(arguments)[0]
+
+
+def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
+    """The recipe's defaults, under those of a resumed or source run, under the config file's."""
+    given, config = _peek(arguments), kind.config_type()
+    table: dict[str, Any] = {}
+    if given.config:
+        recipe, table = read_options(Path(given.config))
+        if recipe not in (None, kind.name):
+            raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
+        if given.layout or given.nproc:  # Either option replaces both.
+            table = {key: value for key, value in table.items() if key not in ("layout", "nproc")}
+    from_file = updated(config, table, Path(given.config or ""))
+    out = given.out or from_file.out or f"runs/{kind.name}"
+    if RunFolder(out).saved_steps():
+        fresh = {name: getattr(config, name) for name in config.PER_SITTING}
+        config = replace(saved_config(kind, RunFolder(out)), **fresh)
+    elif source := given.init_from or from_file.init_from:
+        saved = saved_config(kind, RunFolder(source))
+        config = replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
+    return replace(updated(config, table, Path(given.config or "")), out=out)
+
+
+def plan_command(arguments: list[str], place: Place | None) -> Plan:
+    """The run that `shoal train ARGUMENTS` describes."""
+    if arguments[:1] in (["-h"], ["--help"]):
+        arguments = ["gpt", "--help"]
+    if not arguments or arguments[0].startswith("-"):
+        raise ShoalError("shoal train needs a recipe before its options; try shoal train gpt.")
+    kind, options = find_recipe(arguments[0]), arguments[1:]
+    config = parse(
+        kind.config_type, options, f"train {kind.name}", default=_defaults(kind, options)
+    )
+    if not config.out:
+        raise ShoalError("--out is empty; name a folder for the run.")
+    return plan_run(kind, config, place)
+
+
+def train_command(arguments: list[str]) -> Failure | None:
+    place, log = Place.from_environment(), logging.getLogger("shoal")
+    log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
+    plan = plan_command(arguments, place)
+    log.disabled = False
+    if plan.start >= plan.last:
+        conclude(plan, plan.start, trained=False)
+        return None
+    if place is None and plan.layout.size() > 1:
+        # -P keeps a file such as random.py in the working directory from shadowing a module.
+        return launch(["-P", "-m", "shoal", "train", *arguments], plan.layout.size())
+    keep_freed_memory()
+    share_threads(place.local_size if place else 1)
+    train(plan, init(str(plan.layout), device=plan.device.name, timeout=plan.config.timeout))
+    return None

@@ -1,0 +1,101 @@
+"""shoal eval, generate and export: the commands that use a trained run."""
+
+import json
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from shoal.cli._arguments import parse
+from shoal.devices._host import keep_freed_memory
+from shoal.errors import ShoalError, _require_at_least
+from shoal.recipes._registry import open_run
+from shoal.training._config import Precision
+from shoal.training._evaluate import evaluate
+from shoal.training._plan import split_samples
+from shoal.training._recipe import Sampling
+
+log = logging.getLogger("shoal")
+
+
+@dataclass(frozen=True)
+class Eval:
+    """Print the validation metrics of a run's latest checkpoint, as one JSON object."""
+
+    run: Positional[str]
+    """The run folder."""
+    data: tuple[str, ...] = ()
+    """What to evaluate on, whole. By default, the run's validation data."""
+    device: str = "auto"
+    precision: Precision | None = None
+    """By default, the run's."""
+    micro_batch: int | None = None
+    """The most samples in one forward pass. By default, the run's."""
+
+
+def eval_command(arguments: list[str]) -> None:
+    options = parse(Eval, arguments, "eval")
+    keep_freed_memory()
+    recipe, model, mesh = open_run(
+        options.run, options.device, precision=options.precision, micro_batch=options.micro_batch
+    )
+    paths = options.data or recipe.config.val_data
+    scores = evaluate(
+        recipe, model, recipe.samples(paths) if paths else split_samples(recipe)[1], mesh
+    )
+    if mesh.rank == 0:
+        print(json.dumps(scores))
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Print a prompt and its continuation by a run's latest checkpoint."""
+
+    run: Positional[str]
+    """The run folder."""
+    prompt: str = ""
+    """The text to continue. By default, the start of a document."""
+    max_tokens: int = 200
+    """The most tokens to add. The end of a document stops it sooner."""
+    temperature: float = 0.8
+    """0 always takes the likeliest token."""
+    top_k: int = 50
+    """Draw from this many of the likeliest tokens; 0 for all."""
+    seed: int = 0
+    device: str = "auto"
+
+    def __post_init__(self) -> None:
+        values = {"--max-tokens": self.max_tokens, "--temperature": self.temperature}
+        _require_at_least(0, {**values, "--top-k": self.top_k})
+        if self.prompt != self.prompt.encode(errors="replace").decode():
+            raise ShoalError("--prompt is not UTF-8 text; check the terminal's encoding.")
+
+
+def generate_command(arguments: list[str]) -> None:
+    options = parse(Generate, arguments, "generate")
+    recipe, model, _ = open_run(options.run, options.device)
+    sampling = Sampling(options.max_tokens, options.temperature, options.top_k, options.seed)
+    print(recipe.generate(model, options.prompt, sampling))
+
+
+@dataclass(frozen=True)
+class Export:
+    """Write a run's latest checkpoint as a Hugging Face folder."""
+
+    run: Positional[str]
+    """The run folder."""
+    out: str
+    """The folder to write."""
+
+
+def export_command(arguments: list[str]) -> None:
+    options = parse(Export, arguments, "export")
+    if not options.out:
+        raise ShoalError("--out is empty; name a folder for the model.")
+    recipe, model, _ = open_run(options.run, "cpu")
+    try:
+        advice = recipe.export(model, Path(options.out).expanduser())
+    except OSError as error:
+        raise ShoalError(f"cannot write {options.out}: {error.strerror}; choose another.") from None
+    log.info(f"Wrote {options.out}; {advice}")

@@ -1,0 +1,3 @@
+"""The built-in recipes, one folder each."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Pretraining a GPT, dense or Mixture-of-Experts."""
+
+__all__: list[str] = []

@@ -1,0 +1,41 @@
+"""Continues a prompt, one token at a time, with a key-value cache."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from shoal.layers._attention import KeyValueCache
+from shoal.random._draws import key_of
+from shoal.recipes.gpt._model import GPT
+from shoal.training._recipe import Sampling
+
+
+def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:
+    if sampling.temperature == 0:
+        return int(logits.argmax())
+    best, tokens = logits.double().topk(min(sampling.top_k or len(logits), len(logits)))
+    chances = ((best - best[0]) / sampling.temperature).softmax(0)
+    return int(tokens[torch.multinomial(chances, 1, generator=generator)])
+
+
+@torch.no_grad()
+def continuation(
+    model: GPT, prompt: Sequence[int], sampling: Sampling, known: int
+) -> Iterator[int]:
+    """The tokens that follow `prompt`, from the first `known` of the vocabulary.
+
+    The model has only seen `seq_len` positions, so a full cache starts again from its later half.
+    """
+    generator = torch.Generator().manual_seed(key_of(sampling.seed))
+    window = model.seq_len
+    tokens = list(prompt)
+    unread, caches = tokens[-window:], [KeyValueCache(window) for _ in model.blocks]
+    for _ in range(sampling.max_tokens):
+        if caches[0].length == window:
+            unread = tokens[-max(1, window // 2) :]
+            caches = [KeyValueCache(window) for _ in model.blocks]
+        features = model.features(torch.tensor([unread], device=model.head.weight.device), caches)
+        unread = [_pick(model.head(features[0, -1])[:known].cpu(), sampling, generator)]
+        tokens += unread
+        yield unread[0]

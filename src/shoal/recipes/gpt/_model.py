@@ -1,0 +1,91 @@
+"""A pre-norm GPT, as single-device code.
+
+Shapes: B batch, S positions, H hidden, V vocabulary.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shoal.kernels._cross_entropy import linear_cross_entropy
+from shoal.layers._attention import Angles, CausalAttention, KeyValueCache, rotary_angles
+from shoal.layers._basic import Linear, RMSNorm
+from shoal.layers._mlp import MLP
+from shoal.moe._layer import MoE
+from shoal.recipes.gpt._config import ModelConfig
+
+
+def _norm(config: ModelConfig) -> nn.Module:
+    return (RMSNorm if config.style == "llama" else nn.LayerNorm)(config.hidden, config.norm_eps)
+
+
+def _feed_forward(config: ModelConfig, seq_len: int) -> nn.Module:
+    assert config.expert_hidden is not None
+    if not config.experts:
+        return MLP(config.hidden, config.expert_hidden, gated=config.style == "llama")
+    return MoE(
+        config.hidden,
+        config.expert_hidden,
+        config.experts,
+        config.top_k,
+        gate=config.gate,
+        activation="swiglu" if config.style == "llama" else "gelu",
+        shared_experts=config.shared_experts,
+        normalize=config.normalize,
+        capacity_factor=config.capacity_factor,
+        seq_len=seq_len,
+        balance_loss=config.balance_loss,
+        z_loss=config.z_loss,
+        bias_rate=config.bias_rate,
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, seq_len: int) -> None:
+        super().__init__()
+        self.attention_norm = _norm(config)
+        self.attention = CausalAttention(
+            config.hidden, config.heads, config.kv_heads or config.heads, config.style == "gpt2"
+        )
+        self.mlp_norm = _norm(config)
+        self.mlp = _feed_forward(config, seq_len)
+
+    def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), angles, cache)
+        return x + self.mlp(self.mlp_norm(x))
+
+
+class GPT(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int, seq_len: int) -> None:
+        super().__init__()
+        self.config, self.seq_len = config.settled(), seq_len
+        self.embedding = nn.Embedding(vocab_size, config.hidden)
+        self.positions = nn.Embedding(seq_len, config.hidden) if config.style == "gpt2" else None
+        self.blocks = nn.ModuleList(Block(self.config, seq_len) for _ in range(config.layers))
+        self.norm = _norm(config)
+        self.head = Linear(config.hidden, vocab_size, bias=False)
+        if self.config.tie_embeddings:
+            self.head.weight = self.embedding.weight
+
+    def features(self, tokens: Tensor, caches: Sequence[KeyValueCache] | None = None) -> Tensor:
+        """(B, S, H) for tokens (B, S), which follow those in `caches`."""
+        config, past = self.config, caches[0].length if caches else 0
+        positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
+        x, angles = self.embedding(tokens), None
+        if self.positions is None:
+            angles = rotary_angles(
+                positions, config.hidden // config.heads, config.rope_base, x.dtype
+            )
+        else:
+            x = x + self.positions(positions)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, angles, caches[layer] if caches else None)
+        return self.norm(x)
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits."""
+        x = self.features(tokens)
+        if targets is None:
+            return self.head(x)
+        return linear_cross_entropy(x.flatten(0, 1), self.head.weight, targets.flatten())

@@ -1,0 +1,171 @@
+"""Next-token prediction on text or token stores."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.data._builtin import python_text
+from shoal.data._corpus import Corpus
+from shoal.data._tokenizer import DEFAULT_VOCABULARY, Tokenizer, load_tokenizer
+from shoal.data._windows import Windows
+from shoal.errors import ShoalError
+from shoal.kernels._cross_entropy import IGNORED
+from shoal.moe._experts import require_even_split
+from shoal.moe._load import describe_load, expert_load
+from shoal.parallel._layout import Layout
+from shoal.random._draws import normal
+from shoal.recipes.gpt._config import GPTConfig
+from shoal.recipes.gpt._generate import continuation
+from shoal.recipes.gpt._model import GPT
+from shoal.training._recipe import Recipe, Sampling
+
+log = logging.getLogger("shoal")
+
+
+class NextTokens(Windows):
+    """The model takes the targets too, so that it never has to hold all the logits."""
+
+    def batch(self, indices: Any) -> tuple[Any, Tensor]:
+        tokens, targets = super().batch(indices)
+        return (tokens, targets), targets
+
+
+class GPTRecipe(Recipe[GPTConfig]):
+    name = "gpt"
+    config_type = GPTConfig
+
+    def __init__(self, config: GPTConfig, assets: Path | None) -> None:
+        super().__init__(replace(config, model=config.model.settled()), assets)
+        self._corpora: dict[tuple[str, ...], Corpus] = {}
+
+    def check(self, layout: Layout) -> None:
+        if layout.ep > 1 and not self.config.model.experts:
+            raise ShoalError(
+                f"--layout {layout} shares out experts, and --model.experts 0 has none; use "
+                f"dp={layout.size()}."
+            )
+        require_even_split(self.config.model.experts, layout)
+
+    def _corpus(self, paths: Sequence[str]) -> Corpus:
+        if (key := tuple(paths)) not in self._corpora:
+            self._corpora[key] = Corpus(paths or [python_text()], self.config.text_field)
+        return self._corpora[key]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a run on token stores that came without one."""
+        config = self.config
+        if self.assets is not None:
+            return (
+                load_tokenizer(path) if (path := self.assets / "tokenizer.json").exists() else None
+            )
+        if config.tokenizer:
+            return load_tokenizer(config.tokenizer)
+        return self._corpus(config.data).own_tokenizer(config.vocab_size or DEFAULT_VOCABULARY)
+
+    def prepare(self) -> None:
+        config = self.config
+        # Opened first, so that a wrong path is found before a tokenizer is trained.
+        corpora = [self._corpus(paths) for paths in {config.data, config.val_data or config.data}]
+        if self.tokenizer is None:
+            log.info("The token store has no tokenizer beside it; to generate, give --tokenizer")
+            stores = [store for corpus in corpora for store in corpus.stores(None)]
+            size = config.vocab_size or max(1, *(store.extremes[1] + 1 for store in stores))
+        else:
+            size = config.vocab_size or self.tokenizer.size
+            if size < self.tokenizer.size:
+                raise ShoalError(
+                    f"--vocab-size {size} leaves some of the tokenizer's {self.tokenizer.size} "
+                    "tokens outside the vocabulary; leave --vocab-size out."
+                )
+        self.config = replace(config, vocab_size=size)
+
+    def save_assets(self, folder: Path) -> None:
+        if self.tokenizer is None:
+            (folder / "tokenizer.json").unlink(missing_ok=True)  # From a run that never saved.
+        else:
+            self.tokenizer.save(folder)
+
+    def samples(self, paths: Sequence[str]) -> Windows:
+        assert self.config.vocab_size is not None
+        stores = self._corpus(paths).stores(self.tokenizer)
+        size = min(self.config.vocab_size, self.tokenizer.size if self.tokenizer else math.inf)
+        option = "--tokenizer that it was made with" if self.tokenizer else "right --vocab-size"
+        for store in stores:
+            store.require_within(int(size), f"train with the {option}.")
+        windows = NextTokens([store.tokens for store in stores], self.config.seq_len)
+        if not len(windows):
+            raise ShoalError(f"{paths[0]} has a single token and nothing to predict; give more.")
+        return windows
+
+    def build_model(self) -> GPT:
+        assert self.config.vocab_size is not None
+        return GPT(self.config.model, self.config.vocab_size, self.config.seq_len)
+
+    def initial_value(
+        self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
+    ) -> Tensor | float:
+        if name.endswith("bias"):
+            return 0.0
+        if name.endswith("norm.weight"):
+            return 1.0
+        std = self.config.model.init_std
+        # Each layer adds two terms to the residual stream, whose size should not grow with depth.
+        if name.endswith(("out.weight", "down.weight", "down")):
+            std /= math.sqrt(2 * self.config.model.layers)
+        return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
+
+    def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        return {"loss": output}
+
+    def counts(self, targets: Tensor) -> dict[str, float]:
+        return {"loss": int((targets != IGNORED).sum())}
+
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+        metrics: dict[str, Any] = {"tokens": step * self.config.batch * self.config.seq_len}
+        if layers := expert_load(model).values():
+            metrics["tokens_per_expert"] = [layer.tokens_per_expert for layer in layers]
+            metrics["dropped_tokens"] = [layer.dropped for layer in layers]
+        return metrics
+
+    def throughput(self) -> tuple[str, int]:
+        return "tokens", self.config.seq_len
+
+    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+        if "tokens_per_expert" not in metrics:
+            return []
+        return describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
+
+    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+        assert isinstance(model, GPT)
+        tokenizer = self.tokenizer
+        if tokenizer is None:
+            raise ShoalError(
+                f"{self.assets} was trained on a token store with no tokenizer; copy the store's "
+                "tokenizer.json into that folder."
+            )
+        tokens = tokenizer.encode(prompt)
+        if max(tokens, default=tokenizer.end_id) >= model.embedding.num_embeddings:
+            raise ShoalError(
+                f"{self.assets} has a tokenizer of {tokenizer.size} tokens, more than the model "
+                "knows; use the tokenizer that its data was made with."
+            )
+        following = continuation(model, tokens or [tokenizer.end_id], sampling, tokenizer.size)
+        new = list(takewhile(lambda token: token != tokenizer.end_id, following))
+        # Decoded together for the spacing, but the prompt is shown as it was typed.
+        return prompt + tokenizer.decode([*tokens, *new])[len(tokenizer.decode(tokens)) :]
+
+    def export(self, model: nn.Module, folder: Path) -> str:
+        from shoal.recipes.gpt._export import export
+
+        assert isinstance(model, GPT)
+        architecture = export(model, self.tokenizer, folder)
+        return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"

@@ -1,0 +1,117 @@
+"""The options that every recipe shares."""
+
+import os
+from dataclasses import dataclass, field, replace
+from typing import ClassVar, Literal, Self
+
+from shoal.errors import ShoalError, _require_at_least
+from shoal.parallel._layout import Layout
+from shoal.training._schedule import OptimConfig
+
+Precision = Literal["fp32", "bf16", "fp64"]
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    data: tuple[str, ...] = ()
+    """Files, folders or token stores to train on. By default, the recipe's built-in data."""
+    val_data: tuple[str, ...] = ()
+    """What to evaluate on. By default, a held-out share of --data."""
+    val_share: float = 0.02
+    """The share of --data to hold out, up to --val-limit samples."""
+    val_limit: int = 1024
+    """The most samples to hold out."""
+    out: str | None = None
+    """The run folder; by default runs/RECIPE. The same command again resumes it."""
+    init_from: str | None = None
+    """Another run, whose model and latest weights this one starts from."""
+    config: str | None = None
+    """A TOML file with the same fields as these options. Options win."""
+    layout: str | None = None
+    """How to split the work, such as dp=2,ep=2. One process starts for each place in it."""
+    nproc: int | None = None
+    """The number of processes. Alone, it means --layout dp=N."""
+    device: str = "auto"
+    """auto, cpu or cuda."""
+    precision: Precision = "fp32"
+    """bf16 keeps the weights in fp32. fp64 is for checks."""
+    steps: int = 1000
+    """The length of the run and of its schedule. More steps extend a run."""
+    stop_at: int | None = None
+    """Save and leave after this step."""
+    batch: int = 16
+    """Samples in a step, over all processes."""
+    micro_batch: int | None = None
+    """The most samples in one forward pass. By default, a process's whole share."""
+    seed: int = 0
+    """Sets the initial weights, the order of samples and all noise."""
+    checkpoint_every: int = 250
+    """Steps between checkpoints; 0 for only the one at the end."""
+    keep_checkpoints: int = 3
+    """How many of the latest checkpoints to keep; 0 for all."""
+    eval_every: int = 250
+    """Steps between evaluations; 0 for only the one at the end."""
+    timeout: float = 600.0
+    """Seconds that a process waits for its peers."""
+    optim: OptimConfig = field(default_factory=OptimConfig)
+
+    # These describe one sitting, and a resumed run does not take them from its folder.
+    PER_SITTING: ClassVar = ("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch")
+    # A resumed run may change these too. The data is compared by content, so it may move.
+    ADJUSTABLE: ClassVar = (
+        *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
+        "timeout",
+    )
+    # What --init-from takes from the other run.
+    INHERITED: ClassVar[tuple[str, ...]] = ()
+
+    def __post_init__(self) -> None:
+        _require_at_least(
+            1,
+            {
+                "--steps": self.steps,
+                "--stop-at": self.stop_at,
+                "--batch": self.batch,
+                "--micro-batch": self.micro_batch,
+                "--nproc": self.nproc,
+                "--val-limit": self.val_limit,
+                "--timeout": self.timeout,
+            },
+        )
+        _require_at_least(
+            0,
+            {
+                "--checkpoint-every": self.checkpoint_every,
+                "--keep-checkpoints": self.keep_checkpoints,
+                "--eval-every": self.eval_every,
+            },
+        )
+        if not 0 < self.val_share <= 0.5:
+            raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
+        if abs(self.seed) >= 2**63:
+            raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    def with_full_paths(self) -> Self:
+        """So that the run resumes from any working directory."""
+        return replace(
+            self,
+            data=tuple(map(full_path, self.data)),
+            val_data=tuple(map(full_path, self.val_data)),
+            init_from=self.init_from and full_path(self.init_from),
+        )
+
+    def arrangement(self, running: int | None) -> Layout:
+        """The layout, given how many processes a launcher has started, if one has."""
+        layout = Layout.parse(self.layout) if self.layout else Layout(dp=self.nproc or running or 1)
+        needs = f"--layout {layout} needs {layout.size()} process(es)"
+        if self.nproc not in (None, layout.size()):
+            raise ShoalError(f"{needs}, but --nproc is {self.nproc}; leave --nproc out.")
+        if running not in (None, layout.size()):
+            raise ShoalError(f"{needs}, but the launcher started {running}; make them agree.")
+        return layout
+
+
+def full_path(path: str) -> str:
+    if not path:
+        raise ShoalError("an empty path was given; check the command's variables and quotes.")
+    return os.path.abspath(os.path.expanduser(path))

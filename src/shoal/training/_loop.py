@@ -1,0 +1,139 @@
+"""The training loop."""
+
+import math
+import time
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from shoal.checkpoint._load import load
+from shoal.checkpoint._save import save
+from shoal.data._order import shuffled
+from shoal.errors import ShoalError
+from shoal.parallel._agreement import failing_together, require_agreement
+from shoal.parallel._clip import clip_grad_norm_
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._step import forward_backward
+from shoal.training._evaluate import evaluate, own_share
+from shoal.training._optimizer import build_optimizer
+from shoal.training._options import to_table
+from shoal.training._plan import Plan, placed_model
+from shoal.training._progress import Progress, announce, conclude
+from shoal.training._run_folder import RunFolder
+
+
+class Trainer:
+    """The model and optimizer of a planned run, as they were at `plan.start`."""
+
+    def __init__(self, plan: Plan, mesh: Mesh) -> None:
+        self.plan, self.mesh, config = plan, mesh, plan.config
+        self.model = placed_model(
+            plan.recipe, mesh, initialise=not (plan.start or config.init_from)
+        )
+        self.optimizer = build_optimizer(self.model, config.optim, plan.device)
+        if plan.start:
+            load(plan.run.checkpoint(plan.start), model=self.model, optimizer=self.optimizer)
+        elif config.init_from:
+            load(RunFolder(config.init_from).latest_checkpoint(), model=self.model)
+
+    def step(self, step: int) -> dict[str, Any]:
+        """Train on the batch of `step`, counted from 1, and return its line of metrics."""
+        plan, config, recipe = self.plan, self.plan.config, self.plan.recipe
+        began = time.perf_counter()
+        self.optimizer.zero_grad()
+        first = (step - 1) * config.batch
+        indices = shuffled(first, first + config.batch, len(plan.training), config.seed)
+        losses = forward_backward(
+            self.model,
+            plan.training.batch(own_share(indices, self.mesh)),
+            recipe.loss,
+            count=recipe.counts,
+            micro_batch=config.micro_batch,
+            seed=config.seed,
+            step=step,
+            autocast=partial(plan.device.autocast, config.precision),
+        )
+        grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
+        values = {name: float(value) for name, value in {**losses, "grad_norm": grad_norm}.items()}
+        _require_finite(values, step)
+        lr = config.optim.learning_rate(step, config.steps)
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        own = recipe.step_metrics(self.model, step)
+        return {
+            "step": step,
+            **values,
+            "lr": lr,
+            "step_seconds": time.perf_counter() - began,
+            **own,
+        }
+
+    def validate(self, step: int) -> dict[str, Any]:
+        scores = evaluate(self.plan.recipe, self.model, self.plan.validation, self.mesh)
+        _require_finite(scores, step)
+        return {"step": step, **scores}
+
+    def checkpoint(self, step: int) -> None:
+        run, leads = self.plan.run, self.mesh.rank == 0
+        if leads:
+            run.flush_metrics()
+        extra = {"step": step, "fingerprints": self.plan.fingerprints()}
+        save(run.checkpoint(step), model=self.model, optimizer=self.optimizer, extra=extra)
+        if leads:
+            run.prune(self.plan.config.keep_checkpoints)
+
+
+def train(plan: Plan, mesh: Mesh) -> None:
+    """Take the run from `plan.start` to its end, or to --stop-at. Every rank calls it."""
+    config, last, leads = plan.config, plan.last, mesh.rank == 0
+    holdings = [f"a run folder at step {plan.start}", f"the data {plan.fingerprints()}"]
+    require_agreement("training", mesh.group(), holdings)
+    with ExitStack() as stack:
+        with failing_together(mesh.group()):
+            if leads:
+                stack.enter_context(plan.run.lock())
+        trainer = Trainer(plan, mesh)
+        with failing_together(mesh.group()):
+            if leads:
+                _open_run(plan)
+        announce(plan, trainer.model, mesh)
+        progress = stack.enter_context(Progress(plan, shown=leads))
+
+        def record(line: dict[str, Any]) -> None:
+            if leads:
+                plan.run.append_metrics(line)
+                progress.show(line)
+
+        for step in range(plan.start + 1, last + 1):
+            record(trainer.step(step))
+            if step == config.steps or _due(step, config.eval_every):
+                record(trainer.validate(step))
+            if step == last or _due(step, config.checkpoint_every):
+                trainer.checkpoint(step)
+    conclude(plan, last, trained=True)
+
+
+def _due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0
+
+
+def _open_run(plan: Plan) -> None:
+    run = plan.run
+    if max(run.saved_steps(), default=0) != plan.start:
+        raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
+    table = {name: value for name, value in to_table(plan.config).items() if name != "config"}
+    with run.writing():
+        run.write_config(plan.recipe.name, table)
+        if not plan.start:
+            plan.recipe.save_assets(run.path)
+        run.rewind_metrics(plan.start)
+
+
+def _require_finite(values: dict[str, float], step: int) -> None:
+    for name, value in values.items():
+        if not math.isfinite(value):
+            raise ShoalError(
+                f"{name} is {value} at step {step}, so the run stopped without saving it; try a "
+                "lower --optim.lr, in a new run or with --init-from this one."
+            )

@@ -1,0 +1,26 @@
+"""AdamW, in the flavour that suits the device."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.devices._device import Device
+from shoal.training._schedule import OptimConfig
+
+
+def build_optimizer(model: nn.Module, config: OptimConfig, device: Device) -> torch.optim.Optimizer:
+    decayed: list[nn.Parameter] = []
+    spared: list[nn.Parameter] = []
+    for name, parameter in model.named_parameters():
+        # Stacked experts' biases have two dimensions, so the name decides too.
+        (spared if parameter.dim() < 2 or name.endswith("bias") else decayed).append(parameter)
+    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    return torch.optim.AdamW(
+        groups,
+        lr=config.lr,
+        betas=(config.beta1, config.beta2),
+        eps=config.eps,
+        weight_decay=config.weight_decay,
+        fused=device.fused_optimizer or None,
+    )

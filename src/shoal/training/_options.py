@@ -1,0 +1,98 @@
+"""Configs as nested dictionaries and TOML files, and the differences between two of them."""
+
+import dataclasses
+import tomllib
+import types
+import typing
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from shoal.data._files import open_text, require_text
+from shoal.errors import ShoalError, _one_of, _suggest
+
+Config = TypeVar("Config")
+
+_WORDS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """The file's tables, with keys spelled as fields: `top-k` and `top_k` are the same."""
+    with open_text(path) as file:
+        text = file.read()
+    require_text(text, path, 1)
+    try:
+        return _as_fields(tomllib.loads(text), path)
+    except tomllib.TOMLDecodeError as error:
+        raise ShoalError(f"{path} is not valid TOML: {error}; correct that line.") from None
+
+
+def _as_fields(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for key, value in table.items():
+        if (name := key.replace("-", "_")) in fields:
+            raise ShoalError(f"{path} sets {name} twice; keep one.")
+        fields[name] = _as_fields(value, path) if isinstance(value, dict) else value
+    return fields
+
+
+def to_table(config: Any) -> dict[str, Any]:
+    """The options that are set."""
+    return dataclasses.asdict(config, dict_factory=lambda f: {k: v for k, v in f if v is not None})
+
+
+def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str = "") -> Config:
+    """`config` with the table's values, which came from `source`, checked against their types."""
+    hints = typing.get_type_hints(type(config))
+    names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
+    changes = {}
+    for name, value in table.items():
+        if name not in names:
+            known = [prefix + key for key, _ in _leaves(config)]
+            nested = [key for key in known if key.endswith(f".{name}")]
+            cure = _suggest(nested[0] if nested else prefix + name, known + names * (not prefix))
+            raise ShoalError(f"{source} has the unknown key {prefix}{name}; {cure}")
+        if dataclasses.is_dataclass(hints[name]):
+            if not isinstance(value, dict):
+                raise ShoalError(f"{source}: {prefix}{name} is a table; write it as [{name}].")
+            changes[name] = updated(getattr(config, name), value, source, f"{prefix}{name}.")
+        else:
+            changes[name] = _typed(value, hints[name], f"{source}: {prefix}{name}")
+    try:
+        return dataclasses.replace(config, **changes)  # type: ignore[type-var]
+    except ShoalError as error:
+        raise ShoalError(f"{source}: {error}") from None
+
+
+def _typed(value: Any, kind: Any, where: str) -> Any:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):
+        return _typed(value, arguments[0], where)
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_typed(item, arguments[0], where) for item in items)
+    if origin is Literal:
+        if value not in arguments:
+            raise ShoalError(f"{where} is {value!r}; use {_one_of(arguments)}.")
+        return value
+    if type(value) is not kind and (kind, type(value)) != (float, int):
+        raise ShoalError(f"{where} is {value!r}; use {_WORDS[kind]}.")
+    return kind(value)
+
+
+def _leaves(config: Any) -> Iterator[tuple[str, Any]]:
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if dataclasses.is_dataclass(value):
+            yield from ((f"{field.name}.{name}", leaf) for name, leaf in _leaves(value))
+        else:
+            yield field.name, value
+
+
+def differences(old: Any, new: Any) -> dict[str, str]:
+    """For each dotted field that differs, a phrase such as "--batch was 8 and is now 4"."""
+    return {
+        name: f"--{name.replace('_', '-')} was {'not set' if was is None else was} and is now {now}"
+        for (name, was), (_, now) in zip(_leaves(old), _leaves(new), strict=True)
+        if was != now
+    }

@@ -1,0 +1,150 @@
+"""Everything that can be checked and prepared before a run's processes meet."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.checkpoint._manifest import Manifest
+from shoal.data._samples import Samples, hold_out
+from shoal.devices._device import Device, select_device
+from shoal.errors import ShoalError
+from shoal.parallel._layout import DATA_AXES, Layout
+from shoal.parallel._mesh import Mesh, Place
+from shoal.parallel._parallelize import parallelize, require_supported, shard_dims
+from shoal.training._config import TrainConfig
+from shoal.training._options import differences, updated
+from shoal.training._recipe import Recipe
+from shoal.training._run_folder import RunFolder, read_options
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe[Any]
+    run: RunFolder
+    layout: Layout
+    device: Device
+    training: Samples
+    validation: Samples
+    start: int
+    """The step of the checkpoint to resume from, or 0."""
+    extends: bool
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.recipe.config
+
+    @property
+    def last(self) -> int:
+        """The step that this sitting ends with."""
+        return min(self.config.steps, self.config.stop_at or self.config.steps)
+
+    def fingerprints(self) -> dict[str, str]:
+        return {"data": self.training.fingerprint(), "val_data": self.validation.fingerprint()}
+
+
+def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
+    """The options of a run that has a checkpoint."""
+    run.latest_checkpoint()
+    recipe, table = read_options(run.config)
+    if recipe != kind.name:
+        raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind.name}; name another.")
+    return updated(kind.config_type(), table, run.config)
+
+
+def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) -> Plan:
+    """Check the options, the layout and the data, and fill the data cache. Changes no run."""
+    assert config.out is not None
+    run, config = RunFolder(config.out), config.with_full_paths()
+    layout = config.arrangement(place.size if place else None)
+    require_supported(layout)
+    if config.batch < (shares := layout.size(*DATA_AXES)):
+        raise ShoalError(
+            f"--batch {config.batch} leaves some of the {shares} processes of --layout {layout} "
+            f"without a sample; use a batch of {shares} or more, or a smaller layout."
+        )
+    device = select_device(config.device, place.local_size if place else layout.size())
+    device.check_precision(config.precision)
+    run.require_ours()
+
+    start, assets, extends = max(run.saved_steps(), default=0), None, False
+    if start:
+        saved = saved_config(kind, run)
+        _require_same_run(saved, config, run)
+        assets, extends = run.path, config.steps > saved.steps
+    elif config.init_from:
+        source = RunFolder(config.init_from)
+        _require_same_model(saved_config(kind, source), config, source)
+        assets = source.path
+    optim = config.optim.settled(config.steps)
+    recipe = kind(replace(config, layout=str(layout), nproc=layout.size(), optim=optim), assets)
+    recipe.check(layout)
+    recipe.prepare()
+    shard_dims(empty_model(recipe), layout)
+    plan = Plan(recipe, run, layout, device, *split_samples(recipe), start, extends)
+    if start:
+        _require_same_data(plan)
+    return plan
+
+
+def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -> None:
+    free = (*config.PER_SITTING, *config.ADJUSTABLE)
+    changes = [text for name, text in differences(saved, config).items() if name not in free]
+    if config.steps < saved.steps:
+        changes.append(f"--steps was {saved.steps} and may only grow (--stop-at ends a run early)")
+    if changes:
+        raise ShoalError(
+            f"{run.path} holds a run whose {', and '.join(changes)}; go back to that to resume it, "
+            "or start a new run with another --out."
+        )
+
+
+def _require_same_model(saved: TrainConfig, config: TrainConfig, source: RunFolder) -> None:
+    for name, text in differences(saved, config).items():
+        if name.split(".")[0] in config.INHERITED or name in config.INHERITED:
+            raise ShoalError(
+                f"--init-from {source.path} supplies the model, whose {text}; leave it out."
+            )
+
+
+def _require_same_data(plan: Plan) -> None:
+    saved = Manifest.read(plan.run.checkpoint(plan.start)).extra["fingerprints"]
+    for name, fingerprint in plan.fingerprints().items():
+        if saved[name] != fingerprint:
+            paths = " ".join(getattr(plan.config, name)) or "(built in)"
+            raise ShoalError(
+                f"--{name.replace('_', '-')} {paths} is not the data that {plan.run.path} was "
+                f"trained with; restore it, or start a new run with --init-from {plan.run.path}."
+            )
+
+
+def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
+    """The training and the validation samples."""
+    config = recipe.config
+    samples = recipe.samples(config.data)
+    if config.val_data:
+        return samples, recipe.samples(config.val_data)
+    if len(samples) < 2:
+        raise ShoalError(
+            f"--data {' '.join(config.data)} has only one sample, so none can be held out; give "
+            "more data, shorter samples, or --val-data."
+        )
+    return hold_out(samples, max(1, min(int(config.val_share * len(samples)), config.val_limit)))
+
+
+def _weight_dtype(config: TrainConfig) -> torch.dtype:
+    return torch.float64 if config.precision == "fp64" else torch.float32
+
+
+def empty_model(recipe: Recipe[Any]) -> nn.Module:
+    with torch.device("meta"):
+        return recipe.build_model().to(_weight_dtype(recipe.config))
+
+
+def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Module:
+    """The model on the mesh; with zeros for a checkpoint to fill unless `initialise`."""
+    dtype = _weight_dtype(recipe.config)
+    init = partial(recipe.initial_value, dtype=dtype) if initialise else lambda *_: 0.0
+    return parallelize(empty_model(recipe), mesh, init=init)

@@ -1,0 +1,100 @@
+"""What a run says: a live display on a terminal, and plain lines in a log."""
+
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import Mapping
+from datetime import timedelta
+from statistics import median
+from typing import Any, Self
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+from torch import nn
+
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._placement import placements
+from shoal.training._plan import Plan
+
+log = logging.getLogger("shoal")
+
+_REDRAW_SECONDS = 0.25
+_LOG_SECONDS = 10.0
+
+
+def announce(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+    config, where = plan.config, placements(model)
+    size = sum(math.prod(where[p].whole_shape(p.shape)) for p in model.parameters())
+    unit, per_sample = plan.recipe.throughput()
+    log.info(
+        f"Training {plan.recipe.name} with {size:,} parameters on {plan.layout} "
+        f"({mesh.device.type}, {config.precision}) in {plan.run.path}"
+    )
+    log.info(
+        f"{config.steps:,} steps of {config.batch * per_sample:,} {unit} make "
+        f"{config.steps * config.batch / len(plan.training):,.2f} epochs; "
+        f"{len(plan.validation) * per_sample:,} {unit} for validation"
+    )
+    if plan.start:
+        log.info(f"Resuming after step {plan.start}")
+    if plan.extends:
+        log.info(f"Extending the run, on a new {config.optim.describe(config.steps)}")
+
+
+def conclude(plan: Plan, step: int, trained: bool) -> None:
+    config, saved = plan.config, plan.run.checkpoint(step)
+    if step < config.steps:
+        log.info(f"Stopped after step {step} of {config.steps}; go on without --stop-at: {saved}")
+    elif trained:
+        log.info(f"Finished: {saved}")
+    else:
+        log.info(f"{plan.run.path} has finished its {step} steps; give more --steps to extend it")
+
+
+class Progress:
+    def __init__(self, plan: Plan, shown: bool) -> None:
+        self._plan, self._last = plan, plan.last
+        self._seconds: deque[float] = deque(maxlen=50)
+        self._shown_at = -math.inf
+        console = Console(highlight=False)
+        animated = shown and console.is_interactive
+        self._live = Live(console=console, auto_refresh=False) if animated else None
+
+    def __enter__(self) -> Self:
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            self._live.stop()
+
+    def show(self, line: Mapping[str, Any]) -> None:
+        """Take a line of metrics, of a step or of an evaluation."""
+        step = line["step"]
+        if "step_seconds" not in line:
+            scores = (f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+            log.info("  ".join([f"step {step}", *scores]))
+            return
+        self._seconds.append(line["step_seconds"])
+        pause = _REDRAW_SECONDS if self._live else _LOG_SECONDS
+        if step < self._last and time.monotonic() < self._shown_at + pause:
+            return
+        self._shown_at = time.monotonic()
+        config, (unit, per_sample) = self._plan.config, self._plan.recipe.throughput()
+        seconds, summary = median(self._seconds), self._plan.recipe.summary(line)
+        figures = [f"step {step}/{config.steps}", f"loss {line['loss']:.4f}"]
+        # The first step also compiles the kernels, and says nothing about speed.
+        if len(self._seconds) > 2:
+            figures.append(f"{config.batch * per_sample / seconds:,.0f} {unit}/s")
+            figures.append(f"{timedelta(seconds=round((self._last - step) * seconds))} left")
+        if self._live is None:
+            log.info("  ".join([*figures, *summary[:1]]))
+            return
+        top = Table.grid(padding=(0, 2))
+        top.add_row(ProgressBar(config.steps, step, width=16), Text("  ".join(figures)))
+        self._live.update(Group(top, *(Text(row, no_wrap=True) for row in summary)), refresh=True)

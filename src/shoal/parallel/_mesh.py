@@ -4,6 +4,7 @@ import atexit
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,14 @@ class Place:
 ALONE = Place(0, 1, 0, 1)
 
 
+@cache
+def _subgroup(
+    world: object, members: tuple[tuple[int, ...], ...], purpose: str, timeout: timedelta
+) -> Any:
+    """Meshes share their groups, each of which holds threads and sockets until the end."""
+    return dist.new_subgroups_by_enumeration(list(map(list, members)), timeout=timeout)[0]
+
+
 class Mesh:
     """This process's view of a layout. `shoal.init` makes one."""
 
@@ -82,14 +91,15 @@ class Mesh:
         split = [axis for axis in AXES if axis in axes and self._layout.size(axis) > 1]
         key = (purpose, *split)
         if key not in self._groups:
-            self._groups[key] = self._start_group(split) if split else Group((self.rank,), 0)
+            alone = Group((self.rank,), 0)
+            self._groups[key] = self._start_group(split, purpose) if split else alone
         return self._groups[key]
 
-    def _start_group(self, axes: list[str]) -> Group:
+    def _start_group(self, axes: list[str], purpose: str) -> Group:
         grid = np.arange(self.size).reshape([self._layout.size(axis) for axis in AXES])
         grid = np.moveaxis(grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
         members = grid.reshape(-1, self._layout.size(*axes)).tolist()
-        handle, _ = dist.new_subgroups_by_enumeration(members, timeout=self._timeout)
+        handle = _subgroup(dist.group.WORLD, tuple(map(tuple, members)), purpose, self._timeout)
         mine = next(ranks for ranks in members if self.rank in ranks)
         return Group(tuple(mine), mine.index(self.rank), handle)
 
@@ -128,5 +138,6 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
 
 
 def _leave() -> None:
+    _subgroup.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

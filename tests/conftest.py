@@ -1,0 +1,82 @@
+import os
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from shoal.parallel._layout import Layout
+from tests.workers import Workers
+
+pytest.register_assert_rewrite("tests.closeness", "tests.runs")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def data_cache(tmp_path_factory):
+    os.environ["SHOAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def on(data_cache, tmp_path_factory):
+    """`on(layout or size, function, *arguments)` calls the function on that many processes."""
+    pools = {}
+
+    def run(layout, function, *arguments):
+        size = layout if isinstance(layout, int) else Layout.parse(layout).size()
+        if size == 1:
+            return [function(*arguments)]
+        if size not in pools:
+            pools[size] = Workers(size, tmp_path_factory.mktemp("workers"))
+        return pools[size].run(function, *arguments)
+
+    yield run
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(os.environ.get("SHOAL_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real data is not in {folder}; set SHOAL_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    """A small file of sentences from a grammar that a tiny model can learn."""
+    draw = random.Random(0).choice
+    subjects = ["The cat", "A sailor", "Our neighbour", "The old engine", "Nobody"]
+    verbs = ["watches", "repairs", "forgets", "paints", "follows"]
+    objects = ["the harbour", "a red kite", "every window", "the café", "seven boats"]
+    path = tmp_path_factory.mktemp("text") / "sentences.txt"
+    lines = (f"{draw(subjects)} {draw(verbs)} {draw(objects)}.\n" for _ in range(600))
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+@pytest.fixture(scope="session")
+def hub():
+    """`hub(name)` skips the test unless that model can be had from the Hugging Face hub."""
+    from huggingface_hub import hf_hub_download
+
+    def require(name):
+        try:
+            hf_hub_download(name, "config.json")
+        except OSError as error:
+            pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+
+    return require

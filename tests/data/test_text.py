@@ -1,0 +1,90 @@
+import gzip
+import json
+
+import pytest
+
+import shoal
+from shoal.data import _text
+from shoal.data._prepare import write_store
+from shoal.data._stores import find_stores
+from shoal.data._text import TextReader
+from shoal.data._tokenizer import load_tokenizer, sample, train_tokenizer
+
+DOCUMENTS = ["Première ligne\nsecond line", "数据 and data"]
+LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+
+
+def documents(*paths):
+    pieces = TextReader(list(paths))
+    return "".join(piece.text + "\0" * piece.ends_document for piece in pieces).split("\0")[:-1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        LINES.encode(),
+        LINES.encode("utf-8-sig"),
+        LINES.encode("utf-16"),
+        LINES.replace("}\n", "}\r\n\r\n").encode(),
+        LINES.rstrip().encode(),
+        gzip.compress(LINES.encode()),
+    ],
+    ids=["clean", "mark", "utf-16", "crlf and blank lines", "no last newline", "gzip"],
+)
+def test_json_lines_as_people_save_them(tmp_path, content):
+    (path := tmp_path / "mes données.JSONL").write_bytes(content)
+    assert documents(path) == DOCUMENTS
+
+
+def test_folder_is_read_in_name_order_without_hidden_or_other_files(tmp_path):
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / "inner.txt.gz").write_bytes(gzip.compress(b"inner"))
+    for name in ("a.txt", "c.md", ".hidden.txt", "picture.png"):
+        (tmp_path / name).write_text(name)
+    assert documents(tmp_path) == ["a.txt", "inner", "c.md"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "phrase"),
+    [
+        ("a.txt", b" \n", "a.txt is empty"),
+        ("a.txt", b"one\ntwo \xff\x81\x00", "line 2: this is not"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
+        ("a.jsonl", b'{"body": "a"}\n', "--text-field body"),
+        ("a.jsonl", b'{"text": 3}\n', "is not a string"),
+        ("a.txt.gz", gzip.compress(b"words " * 999)[:-12], "cut-off gzip"),
+    ],
+)
+def test_bad_file_is_named_with_its_line(tmp_path, name, content, phrase):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(shoal.ShoalError, match=phrase):
+        documents(tmp_path / name)
+
+
+def test_trained_tokenizer_round_trips_text_that_it_never_saw(text):
+    tokenizer = train_tokenizer([text.read_text()], 300)
+    assert tokenizer.size == 300
+    assert tokenizer.decode(tokenizer.encode("naïve  数据\t🐟\n")) == "naïve  数据\t🐟\n"
+
+
+def test_tokenizer_sample_is_bounded_and_spread_over_the_data():
+    chosen = sample((f"{number:036}" for number in range(100_000)), budget=100_000)
+    assert len(chosen) == 1000
+    assert sum(int(text) < 50_000 for text in chosen) == pytest.approx(500, abs=60)
+
+
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", "google-bert/bert-base-uncased", "google-t5/t5-small"]
+)
+def test_pieces_give_the_tokens_that_transformers_gives_the_whole(
+    name, hub, text, tmp_path, monkeypatch
+):
+    from transformers import AutoTokenizer
+
+    hub(name)
+    monkeypatch.setattr(_text, "_PIECE_CHARS", 50)
+    write_store(TextReader([text]), load_tokenizer(name), tmp_path / "store")
+    reference = AutoTokenizer.from_pretrained(name)
+    end = reference.sep_token_id if reference.eos_token_id is None else reference.eos_token_id
+    expected = [*reference.encode(text.read_text(), add_special_tokens=False), end]
+    assert find_stores(tmp_path / "store")[0].tokens.tolist() == expected

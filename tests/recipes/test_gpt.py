@@ -1,0 +1,94 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from shoal.data import _corpus
+from shoal.recipes._registry import open_run
+from shoal.recipes.gpt._export import export
+from tests.closeness import assert_tensors_equal
+from tests.data.test_stores import megatron_prefix
+from tests.runs import TINY_GPT, command, metrics, refusal
+
+EXPORTS = {
+    "MixtralForCausalLM": "--model.kv-heads 1",
+    "LlamaForCausalLM": "--model.experts 0 --model.tie-embeddings True",
+    "GPT2LMHeadModel": "--model.experts 0 --model.style gpt2",
+}
+
+
+@pytest.fixture(scope="module", params=EXPORTS)
+def exported(request, text, tmp_path_factory):
+    folder = tmp_path_factory.mktemp(request.param)
+    options = f"{EXPORTS[request.param]} --steps 40 --optim.lr 0.02 --data"
+    command("train gpt", TINY_GPT, options, text, "--out", folder / "run")
+    command("export", folder / "run", "--out", folder / "model")
+    reference = AutoModelForCausalLM.from_pretrained(folder / "model")
+    assert type(reference).__name__ == request.param
+    return folder, reference
+
+
+def test_transformers_gives_the_same_logits_and_gradients(exported, tmp_path):
+    folder, reference = exported
+    _, model, _ = open_run(folder / "run", "cpu")
+    tokens, targets = torch.randint(300, (2, 4, 16))
+    theirs = reference(tokens, labels=targets, shift_labels=targets)
+    torch.testing.assert_close(model(tokens), theirs.logits, rtol=0, atol=1e-4)
+    theirs.loss.backward()
+    (model(tokens, targets) / targets.numel()).backward()
+    # Exported in the weights' place, our gradients arrive under transformers' names and shapes.
+    for parameter in model.parameters():
+        parameter.data = parameter.grad
+    export(model, None, tmp_path)
+    ours = dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
+    assert_tensors_equal(ours, {name: p.grad for name, p in reference.named_parameters()}, 1e-4)
+
+
+def test_greedy_generation_equals_transformers_without_a_cache(exported, capsys):
+    folder, reference = exported
+    tokenizer = AutoTokenizer.from_pretrained(folder / "model")
+    prompt = tokenizer("The cat", return_tensors="pt").input_ids
+    expected = reference.generate(prompt, max_new_tokens=10, do_sample=False, use_cache=False)
+    command("generate", folder / "run", "--max-tokens 10 --temperature 0 --prompt", ["The cat"])
+    assert capsys.readouterr().out == tokenizer.decode(expected[0]) + "\n"
+
+
+def test_sampling_is_seeded_and_goes_past_the_trained_length(exported, capsys):
+    texts = []
+    for seed in (1, 1, 2):
+        command("generate", exported[0] / "run", f"--prompt The --max-tokens 60 --seed {seed}")
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1] != texts[2]
+    assert len(texts[0]) > 60
+
+
+def test_model_that_transformers_cannot_express_is_refused(text, tmp_path):
+    command("train gpt", TINY_GPT, "--model.gate sigmoid --steps 1 --data", text, "--out", tmp_path)
+    assert "--model.gate sigmoid" in refusal("export", tmp_path, "--out", tmp_path / "model")
+
+
+def test_raw_text_is_tokenized_once(text, tmp_path, monkeypatch):
+    command("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "a")
+    for name in ("write_store", "train_tokenizer"):
+        monkeypatch.setattr(_corpus, name, lambda *_: pytest.fail("the cache was not used"))
+    command("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "b")
+    assert metrics(tmp_path / "a")[0]["loss"] == metrics(tmp_path / "b")[0]["loss"]
+
+
+def test_megatron_store_trains_as_it_is(shared_data, tmp_path, capsys):
+    options = "--vocab-size 5000 --steps 40 --optim.lr 0.02 --val-limit 64 --data"
+    command("train gpt", TINY_GPT, options, megatron_prefix(shared_data), "--out", tmp_path)
+    assert metrics(tmp_path)[0]["loss"] == pytest.approx(math.log(5000), abs=0.05)
+    assert metrics(tmp_path, "val_loss")[-1]["val_loss"] < 7.5
+    command("generate", tmp_path, "--prompt The --max-tokens 5")
+    assert len(capsys.readouterr().out) > len("The\n")
+
+
+def test_gpt2_style_moe_learns_a_paddlenlp_store(on, tmp_path):
+    np.save(tmp_path / "a_ids.npy", np.arange(3000, dtype=np.uint16) % 7)
+    np.savez(tmp_path / "a_idx.npz", lens=np.full(30, 100, np.int32), docs=np.array([0, 30]))
+    options = "--model.style gpt2 --model.gate gshard --layout ep=2 --steps 60 --optim.lr 0.02"
+    on(2, command, "train gpt", TINY_GPT, options, "--data", tmp_path / "a", "--out", tmp_path)
+    assert metrics(tmp_path, "val_loss")[-1]["val_loss"] < 0.1

@@ -7,6 +7,8 @@ import torch
 from hypothesis import settings
 
 from shoal.parallel._layout import Layout
+from shoal.sparse import Servers
+from shoal.sparse._local import local_servers
 from tests.workers import Workers
 
 pytest.register_assert_rewrite("tests.closeness", "tests.runs")
@@ -80,3 +82,21 @@ def hub():
             pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
 
     return require
+
+
+@pytest.fixture(scope="session")
+def addresses():
+    """Three real servers, without a token, that the tests share."""
+    with local_servers(3, token="") as started:
+        yield started
+
+
+@pytest.fixture
+def servers(addresses, request):
+    """`servers(n)` gives the first n of them, or None for 0, in a namespace that is the test's."""
+
+    def first(count):
+        namespace = f"{request.node.nodeid} on {count}"
+        return Servers(addresses[:count], namespace=namespace) if count else None
+
+    return first

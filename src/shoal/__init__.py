@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 __all__ = [
+    "ClickPredictor",
     "ExpertLoad",
     "Group",
     "Mesh",
     "MoE",
+    "PeerError",
     "ShoalError",
     "all_gather",
     "all_reduce",
@@ -30,13 +32,14 @@ __all__ = [
     "random",
     "reduce_scatter",
     "save",
+    "sparse",
 ]
 
 if TYPE_CHECKING:
-    from shoal import random
+    from shoal import random, sparse
     from shoal.checkpoint._load import load
     from shoal.checkpoint._save import save
-    from shoal.errors import ShoalError
+    from shoal.errors import PeerError, ShoalError
     from shoal.moe._layer import MoE
     from shoal.moe._load import ExpertLoad, expert_load
     from shoal.parallel._clip import clip_grad_norm_
@@ -54,12 +57,15 @@ if TYPE_CHECKING:
     from shoal.parallel._parallelize import parallelize
     from shoal.parallel._placement import full_state_dict
     from shoal.parallel._step import forward_backward
+    from shoal.recipes.ctr._predictor import ClickPredictor
 
 _HOMES = {
+    "ClickPredictor": "recipes.ctr._predictor",
     "ExpertLoad": "moe._load",
     "Group": "parallel._group",
     "Mesh": "parallel._mesh",
     "MoE": "moe._layer",
+    "PeerError": "errors",
     "ShoalError": "errors",
     "all_gather": "parallel._collectives",
     "all_reduce": "parallel._collectives",

@@ -3,11 +3,15 @@
 import difflib
 from collections.abc import Iterable
 
-__all__ = ["ShoalError"]
+__all__ = ["PeerError", "ShoalError"]
 
 
 class ShoalError(Exception):
     """A mistake that the user can mend. The message names the cause and the cure."""
+
+
+class PeerError(ShoalError):
+    """A process or server that the run needs has died or stalled. The run can be resumed."""
 
 
 def _one_of(choices: Iterable[object]) -> str:

@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint._manifest import Manifest, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
+from shoal.checkpoint._tables import misfit, read_tables
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import failing_together
-from shoal.parallel._group import everyone
+from shoal.parallel._group import Group, everyone
 from shoal.parallel._placement import Placement, placements
+from shoal.parallel._tables import tables
 
 # These say how an optimizer runs on this device, and not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -28,13 +30,20 @@ def load(
 
     Every rank calls it. Nothing is changed unless the checkpoint is sound and fits the model.
     """
-    group = everyone()
+    return load_in(everyone(), Path(folder), model, optimizer)
+
+
+def load_in(
+    group: Group, folder: Path, model: nn.Module, optimizer: Optimizer | None = None
+) -> dict[str, Any]:
     with failing_together(group):
-        reader = _Reader(Path(folder))
+        reader = _Reader(folder)
         for file in list(reader.manifest.files)[group.rank :: group.size]:
             reader.verify(file)
         tensors = model_tensors(model)
         reader.check_model(tensors)
+        if problem := misfit(reader.manifest, tables(model)):
+            raise reader._misfit(problem)
         if optimizer is not None:
             reader.check_optimizer(optimizer, named_groups(model, optimizer))
     with torch.no_grad():
@@ -42,6 +51,7 @@ def load(
             tensor.copy_(reader.read(key, placement))
     if optimizer is not None:
         optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
+    read_tables(folder, reader.manifest, tables(model), group)
     return reader.manifest.extra
 
 

@@ -40,6 +40,7 @@ class Manifest:
     tensors: dict[str, Entry]
     optimizer: dict[str, Any] | None
     """The parameter groups, and whatever per-parameter state is not a tensor."""
+    tables: dict[str, dict[str, Any]]
     extra: dict[str, Any]
 
     def to_json(self) -> str:

@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from torch.optim import Optimizer
 
 from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
+from shoal.checkpoint._tables import joined_tables, write_tables
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together, gather_json
+from shoal.parallel._agreement import failing_together, results_of
 from shoal.parallel._group import everyone
+from shoal.parallel._tables import tables
 from shoal.parallel._transport import dense
 
 
@@ -29,7 +31,7 @@ def save(
     optimizer: Optimizer | None = None,
     extra: Mapping[str, Any] | None = None,
 ) -> None:
-    """Write a checkpoint that `shoal.load` reads on any layout.
+    """Write a checkpoint, with the model's tables, that `shoal.load` reads on any layout.
 
     Every rank calls it, with a folder that all of them can see. `extra` is any JSON data, and
     rank 0's is kept. A checkpoint already in the folder stays valid until the new one is whole.
@@ -50,15 +52,30 @@ def save(
             staging.mkdir(parents=True)
 
     generation = previous.generation + 1 if previous else 0
-    file = f"rank-{group.rank:05}{f'.{generation}' if generation else ''}.safetensors"
-    with failing_together(group), _writing(target):
-        written = _write_pieces(staging / file, tensors)
-    reports = [report for report in gather_json(written, group) if report]
+    for table in tables(model).values():
+        table._flush()
 
+    def write_own_files() -> dict[str, Any]:
+        paths: list[Path] = []
+
+        def path_of(part: str) -> Path:
+            ending = f"{f'.{generation}' if generation else ''}.safetensors"
+            paths.append(staging / f"rank-{group.rank:05}{part}{ending}")
+            return paths[-1]
+
+        with _writing(target):
+            report: dict[str, Any] = {"pieces": _write_pieces(tensors, path_of)}
+            report["tables"] = write_tables(tables(model), group, path_of)
+            for path in paths:
+                _flush(path)
+            return {**report, "files": {path.name: file_digest(path) for path in paths}}
+
+    reports = results_of(write_own_files, group)
     with failing_together(group), _writing(target):
         if group.rank == 0:
-            files = {report["file"]: report["sha256"] for report in reports}
-            manifest = Manifest(generation, files, _entries(reports), settings, kept)
+            files = {name: digest for report in reports for name, digest in report["files"].items()}
+            rows = joined_tables([report["tables"] for report in reports])
+            manifest = Manifest(generation, files, _entries(reports), settings, rows, kept)
             write_atomically(staging / NAME, manifest.to_json())
             if staging != target:
                 staging.rename(target)
@@ -87,7 +104,7 @@ def _as_json(value: Any, what: str) -> Any:
         ) from None
 
 
-def _write_pieces(path: Path, tensors: dict[str, Placed]) -> dict[str, Any] | None:
+def _write_pieces(tensors: dict[str, Placed], path_of: Callable[[str], Path]) -> dict[str, Any]:
     """Write the pieces of which this rank holds the first copy, and describe them."""
     stored: dict[str, Tensor] = {}
     pieces, storages = {}, set()
@@ -103,18 +120,17 @@ def _write_pieces(path: Path, tensors: dict[str, Placed]) -> dict[str, Any] | No
             dtype = str(tensor.dtype).removeprefix("torch.")
             pieces[key] = dtype, whole, offsets, list(tensor.shape)
     if not stored:
-        return None
-    save_file(stored, path)
-    _flush(path)
-    return {"file": path.name, "sha256": file_digest(path), "pieces": pieces}
+        return {}
+    save_file(stored, path := path_of(""))
+    return {key: (path.name, *piece) for key, piece in pieces.items()}
 
 
 def _entries(reports: list[dict[str, Any]]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for report in reports:
-        for key, (dtype, whole, offsets, shape) in report["pieces"].items():
+        for key, (file, dtype, whole, offsets, shape) in report["pieces"].items():
             entry = entries.setdefault(key, Entry(dtype, whole, []))
-            entry.pieces.append(Piece(report["file"], offsets, shape))
+            entry.pieces.append(Piece(file, offsets, shape))
     return entries
 
 

@@ -10,16 +10,18 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from shoal import __version__
-from shoal.errors import ShoalError, _suggest
+from shoal.errors import PeerError, ShoalError, _suggest
 from shoal.launch._worker import Failure, follow_launcher, hand_over, has_launcher
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
-    "train": ("_train", "train RECIPE", "train a model, or resume a run; the recipe is gpt"),
+    "train": ("_train", "train RECIPE", "train a model, or resume a run; the recipe is gpt or ctr"),
     "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),
     "generate": ("_trained", "generate RUN", "continue a prompt"),
-    "export": ("_trained", "export RUN", "write a Hugging Face model folder"),
+    "predict": ("_trained", "predict RUN", "score the rows of a file"),
+    "export": ("_trained", "export RUN", "write the model for use elsewhere"),
+    "serve": ("_serve", "serve", "run a parameter server for embedding tables"),
 }
 _ECHO_SECONDS = 15
 
@@ -71,7 +73,7 @@ def main() -> None:
     try:
         failure = run(arguments)
     except ShoalError as error:
-        failure = Failure(2, str(error))
+        failure = Failure(1 if isinstance(error, PeerError) else 2, str(error))
     except KeyboardInterrupt:
         failure = Failure(
             130, "interrupted; a run resumes from its last checkpoint, if it has one."

@@ -29,10 +29,23 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first use, free of the GIL, and keep the machine code on disk."""
+    return _compiled(function, **_OPTIONS)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A kernel that makes no array, and is inlined where another calls it.
+
+    Numba counts references to an array atomically each time that one is passed on, which costs
+    more than a table lookup does. `_nrt` is its private switch for that.
+    """
+    return _compiled(function, _nrt=False, forceinline=True, **_OPTIONS)
+
+
+def _compiled(function: Function, **options: Any) -> Function:
     try:
-        return numba.njit(cache=True, **_OPTIONS)(function)
+        return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
-        return numba.njit(**_OPTIONS)(function)
+        return numba.njit(**options)(function)
 
 
 def applies(*tensors: Tensor | None) -> bool:

@@ -1,7 +1,7 @@
 """Small messages between ranks, as JSON, so that all of them fail together and say why."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.errors import ShoalError
+from shoal.errors import PeerError, ShoalError
 from shoal.parallel import _transport as transport
 from shoal.parallel._group import Group
 from shoal.random._draws import key_of
+
+# Most messages fit in this, and take one round.
+_SHORT_BYTES = 248
 
 
 def gather_integers(values: Sequence[int], group: Group) -> list[list[int]]:
@@ -28,10 +31,16 @@ def gather_json(value: Any, group: Group) -> list[Any]:
     data = json.dumps(value).encode()
     if group.size == 1:
         return [json.loads(data)]
-    longest = max(size for (size,) in gather_integers([len(data)], group))
-    padded = torch.frombuffer(bytearray(data.ljust(longest)), dtype=torch.uint8)
-    rows = transport.all_gather(padded.to(group._device), group).cpu().numpy()
-    return [json.loads(row.tobytes()) for row in rows]
+    short = _gather_bytes(len(data).to_bytes(8) + data[:_SHORT_BYTES].ljust(_SHORT_BYTES), group)
+    longest = max(int.from_bytes(message[:8]) for message in short)
+    if longest <= _SHORT_BYTES:
+        return [json.loads(message[8:]) for message in short]
+    return list(map(json.loads, _gather_bytes(data.ljust(longest), group)))
+
+
+def _gather_bytes(data: bytes, group: Group) -> list[bytes]:
+    mine = torch.frombuffer(bytearray(data), dtype=torch.uint8).to(group._device)
+    return [row.tobytes() for row in transport.all_gather(mine, group).cpu().numpy()]
 
 
 def describe(tensor: Tensor, first_dim: int = 0) -> str:
@@ -67,7 +76,22 @@ def failing_together(group: Group) -> Iterator[None]:
     try:
         yield
     except ShoalError as error:
-        problem = str(error)
-    for message in gather_json(problem, group):
+        problem = error
+    _share(None, problem, group)
+
+
+def results_of(work: Callable[[], Any], group: Group) -> list[Any]:
+    """What `work` returns on each rank, with errors shared as in `failing_together`."""
+    try:
+        result, problem = work(), None
+    except ShoalError as error:
+        result, problem = None, error
+    return _share(result, problem, group)
+
+
+def _share(result: Any, problem: ShoalError | None, group: Group) -> list[Any]:
+    reports = gather_json([result, problem and str(problem), isinstance(problem, PeerError)], group)
+    for _, message, of_peer in reports:
         if message is not None:
-            raise ShoalError(message)
+            raise (PeerError if of_peer else ShoalError)(message)
+    return [result for result, _, _ in reports]

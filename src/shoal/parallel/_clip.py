@@ -7,6 +7,7 @@ from shoal.errors import ShoalError
 from shoal.parallel._collectives import all_reduce
 from shoal.parallel._group import Group
 from shoal.parallel._placement import placements
+from shoal.parallel._tables import tables
 
 
 def _squared_norm(grads: list[Tensor], zero: Tensor) -> Tensor:
@@ -21,22 +22,22 @@ def _squared_norm(grads: list[Tensor], zero: Tensor) -> Tensor:
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     """Scale the gradients to a global norm of at most `max_norm`; return the norm before that.
 
-    Every rank calls it, and gets the value that one process would.
+    Every rank calls it, and gets the value that one process would. Table rows count too.
     """
     if not isinstance(model, nn.Module):
         raise ShoalError("clip_grad_norm_ takes the model itself; leave out .parameters().")
     where, parameters = placements(model), list(model.parameters())
-    if not parameters:
-        return torch.zeros(())
-    double = any(p.dtype in (torch.float64, torch.complex128) for p in parameters)
-    zero = parameters[0].new_zeros((), dtype=torch.float64 if double else torch.float32)
+    single = all(p.dtype not in (torch.float64, torch.complex128) for p in parameters)
+    like = parameters[0] if parameters else torch.zeros(())
+    zero = like.new_zeros((), dtype=torch.float32 if parameters and single else torch.float64)
     by_split: dict[tuple[Group, ...], list[Tensor]] = {}
     for parameter in parameters:
         # A shard with no gradient still joins its peers' reduction.
         grads = by_split.setdefault(tuple(group for _, group in where[parameter].splits()), [])
         if parameter.grad is not None:
             grads.append(parameter.grad)
-    total = zero
+    rows = tables(model).values()
+    total = zero + sum(table._squared_norm() for table in rows)
     for groups, grads in by_split.items():
         squares = _squared_norm(grads, zero).clone()
         for group in groups:
@@ -46,4 +47,6 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     # Reading the norm is free on the CPU and saves a pass; elsewhere it would stall the device.
     if not (norm.is_cpu and norm + 1e-6 <= max_norm):
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        for table in rows:
+            table._scale(min(1.0, max_norm / (float(norm) + 1e-6)))
     return norm

@@ -24,7 +24,7 @@ class Group:
     @property
     def _device(self) -> torch.device:
         """Where Shoal's own small messages live: on the CPU wherever the backend allows."""
-        if "gloo" in dist.get_backend(self._handle):
+        if self._handle is None or "gloo" in dist.get_backend(self._handle):
             return torch.device("cpu")
         kind = torch.accelerator.current_accelerator()
         assert kind is not None

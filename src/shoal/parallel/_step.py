@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -105,7 +105,7 @@ def forward_backward(
     _require_at_least(1, {"micro_batch": micro_batch})
     mesh = mesh_of(model)
     group = mesh._data if mesh else Group((0,), 0)
-    device = mesh.device if mesh else next(model.parameters()).device
+    device = mesh.device if mesh else next(chain(model.parameters(), model.buffers())).device
 
     key = key_from_torch() if seed is None else key_of(seed, step)
     counted = {name: float(number) for name, number in _named(count(batch[1])).items()}

@@ -1,0 +1,113 @@
+"""Loops over the bytes of tabular files: where records end, and which id a piece of text is."""
+
+from typing import Any
+
+import numpy as np
+
+from shoal.kernels._runtime import Array, kernel, lean_kernel
+from shoal.kernels._words import mix
+
+_QUOTE, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = b'"\n -.0'
+_TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
+
+
+@kernel
+def last_record_end(data: Array, delimiter: int) -> int:
+    """Just past the last line break outside quotes, or 0. Only a field's start opens a quote."""
+    end, quoted, may_open = 0, False, True
+    for index in range(len(data)):
+        byte = data[index]
+        if byte == _QUOTE and (quoted or may_open):
+            quoted, may_open = not quoted, True  # A doubled quote closes and opens again.
+        elif not quoted:
+            may_open = byte in (delimiter, _NEWLINE)
+            end = index + 1 if byte == _NEWLINE else end
+    return end
+
+
+@lean_kernel
+def _whole_number(data: Array, start: int, stop: int) -> tuple[bool, Any]:
+    """Whether the text is a 64-bit integer as a program would print it, and its bits."""
+    negative = data[start] == _MINUS
+    first = index = start + negative
+    value, most = np.uint64(0), np.uint64(2**63 if negative else 2**64 - 1)
+    while index < stop and 0 <= data[index] - _ZERO <= 9:
+        digit = np.uint64(data[index] - _ZERO)
+        if index - first >= 18 and value > (most - digit) // np.uint64(10):
+            return False, 0
+        value = value * np.uint64(10) + digit
+        index += 1
+    if index == first or (data[first] == _ZERO and index > first + 1):
+        return False, 0
+    # A column of integers with gaps is often saved as floats: 7.0 is 7.
+    if index + 1 < stop and data[index] == _POINT:
+        index += 1
+        while index < stop and data[index] == _ZERO:
+            index += 1
+    return index == stop, -np.int64(value) if negative else np.int64(value)
+
+
+@lean_kernel
+def _id_of(data: Array, start: Any, stop: Any) -> int:
+    is_number, value = _whole_number(data, start, stop)
+    if is_number:
+        return value
+    state, word = mix(stop - start), np.int64(0)
+    for first in range(start, stop, 8):
+        word = np.int64(0)
+        for index in range(first, min(first + 8, stop)):
+            word |= np.int64(data[index]) << 8 * (index - first)
+        state = mix(state ^ word)
+    if stop - start == 4 and word | 0x20202020 == _TRUE:
+        return 1
+    return 0 if stop - start == 5 and word | 0x2020202020 == _FALSE else state
+
+
+@kernel
+def ids_of_cells(offsets: Array, data: Array, separator: int) -> tuple[Array, Array]:
+    """The ids in cells of text, which a `separator` byte (or -1) splits, and each cell's count."""
+    cells, found = len(offsets) - 1, 0
+    ids = np.empty(cells if separator < 0 else cells + (offsets[-1] - offsets[0]) // 2, np.int64)
+    counts = np.zeros(cells, np.int32)
+    for cell in range(cells):
+        start, end = np.int64(offsets[cell]), np.int64(offsets[cell + 1])
+        while start < end:
+            cut = end if separator < 0 else start
+            while cut < end and data[cut] != separator:
+                cut += 1
+            stop = cut
+            while start < stop and data[start] <= _SPACE:
+                start += 1
+            while start < stop and data[stop - 1] <= _SPACE:
+                stop -= 1
+            if start < stop:
+                ids[found] = _id_of(data, start, stop)
+                found += 1
+                counts[cell] += 1
+            start = cut + 1
+    return ids[:found], counts
+
+
+@kernel
+def deal(ids: Array, counts: Array, key: int, cursors: Array, out: Array) -> None:
+    """Append one column's ids, each XOR `key`, to their rows, which go on at `cursors`."""
+    taken = 0
+    for row in range(len(counts)):
+        for _ in range(counts[row]):
+            out[cursors[row]] = ids[taken] ^ key
+            cursors[row] += 1
+            taken += 1
+
+
+@kernel
+def padded_rows(values: Array, bounds: Array, rows: Array) -> Array:
+    """values[bounds[row] : bounds[row + 1]] for each of `rows`, with zeros up to the longest."""
+    longest = 0
+    for row in rows:
+        longest = max(longest, bounds[row + 1] - bounds[row])
+    out = np.zeros((len(rows), longest), values.dtype)
+    for place, row in enumerate(rows):
+        start = bounds[row]
+        for index in range(bounds[row + 1] - start):
+            out[place, index] = values[start + index]
+    return out

@@ -1,0 +1,69 @@
+"""Machine words as addresses and as hashes, for the table kernels."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic
+
+from shoal.kernels._runtime import Array, kernel, lean_kernel
+
+# How many items ahead a loop asks for memory, so that it has arrived by its turn.
+AHEAD = 96
+# What a visit to a random place in memory costs, in multiply-adds.
+MISS_WORK = 512
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+
+    return types.void(types.intp), generate
+
+
+@intrinsic
+def pointer_like(_: Any, address: Any, like: Any) -> Any:
+    """The address as a pointer to elements of the array `like`."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.intp, like), generate
+
+
+@intrinsic
+def scaled(_: Any, word: Any, size: Any) -> Any:
+    """word * size / 2**64 for an unsigned word: a place in range(size) that keeps their order."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = ir.IntType(128)
+        product = builder.mul(*(builder.zext(argument, wide) for argument in arguments))
+        return builder.trunc(builder.lshr(product, wide(64)), ir.IntType(64))
+
+    return types.int64(types.int64, types.int64), generate
+
+
+@lean_kernel
+def mix(value: int) -> Any:
+    """SplitMix64's finalizer: a one-to-one scrambling of an int64."""
+    word = np.uint64(value)
+    word = (word ^ (word >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    word = (word ^ (word >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return np.int64(word ^ (word >> np.uint64(31)))
+
+
+@kernel
+def uniforms(ids: Array, key: int, columns: int) -> Array:
+    """(len(ids), columns) float64 draws from (0, 1): each id's own SplitMix64 stream."""
+    out = np.empty((len(ids), columns), np.float64)
+    for row in range(len(ids)):
+        state = mix(mix(ids[row]) ^ key)
+        for column in range(columns):
+            word = np.uint64(mix(state + (column + 1) * -0x61C8864680B583EB))
+            out[row, column] = (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
+    return out

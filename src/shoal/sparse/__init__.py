@@ -1,0 +1,23 @@
+"""Embedding tables without a fixed size, in this process or on parameter servers."""
+
+from shoal.sparse._client import Servers
+from shoal.sparse._modules import Embedding, EmbeddingBag, flush, step, zero_grad
+from shoal.sparse._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from shoal.sparse._policies import Admission, Eviction
+from shoal.sparse._table import Table
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "Admission",
+    "Embedding",
+    "EmbeddingBag",
+    "Eviction",
+    "RowwiseAdagrad",
+    "Servers",
+    "Table",
+    "flush",
+    "step",
+    "zero_grad",
+]

@@ -1,0 +1,50 @@
+"""Starts servers on this machine, which end when the process that started them does."""
+
+import os
+import select
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shoal.errors import PeerError
+from shoal.sparse._wire import TOKEN_VARIABLE
+
+# Set for a server that is to leave when its standard input closes.
+TIED_VARIABLE = "SHOAL_SERVER_TIED"
+READY = "Serving tables on "
+_START_SECONDS = 300
+
+
+@contextmanager
+def local_servers(count: int, token: str) -> Iterator[list[str]]:
+    """The addresses of `count` running servers."""
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if name not in ("RANK", "WORLD_SIZE", "SHOAL_LAUNCH_FOLDER")
+    }
+    environment |= {TOKEN_VARIABLE: token, TIED_VARIABLE: "1"}
+    command = [sys.executable, "-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
+    servers: list[subprocess.Popen[str]] = []
+    try:
+        for _ in range(count):
+            pipe = subprocess.PIPE
+            servers.append(
+                subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
+            )
+        yield [_address(server) for server in servers]
+    finally:
+        for server in servers:
+            server.kill()
+        for server in servers:
+            server.communicate()
+
+
+def _address(server: subprocess.Popen[str]) -> str:
+    assert server.stdout is not None
+    answered, _, _ = select.select([server.stdout], [], [], _START_SECONDS)
+    line = server.stdout.readline() if answered else ""
+    if not line.startswith(READY):
+        raise PeerError("a local server did not start; try shoal serve on its own to see why.")
+    return line.removeprefix(READY).split()[0]

@@ -1,0 +1,241 @@
+"""An embedding table with no fixed size."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from typing import Any, Literal, NoReturn, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.errors import ShoalError, _require_at_least, _suggest
+from shoal.kernels._bags import distinct, sum_by_place
+from shoal.kernels._runtime import Array
+from shoal.parallel._agreement import failing_together, require_agreement, results_of
+from shoal.parallel._group import Group
+from shoal.parallel._tables import Page
+from shoal.sparse import _modes as modes
+from shoal.sparse._client import RemoteRows, Servers
+from shoal.sparse._initializers import parse_initializer
+from shoal.sparse._optimizers import Adagrad, Optimizer
+from shoal.sparse._policies import Admission, Eviction
+from shoal.sparse._shard import Shard
+from shoal.sparse._spec import Spec
+from shoal.sparse._store import Update, summed
+
+Mode = Literal["sync", "async", "geo"]
+
+_MOST_REMEMBERED = 1 << 20
+
+
+def id_array(ids: Tensor) -> Array:
+    """Flat int64 ids on the CPU. uint64 ones keep their bits."""
+    if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex():
+        kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+        raise ShoalError(f"ids are {kind}; give a tensor of int64.")
+    return np.ascontiguousarray(ids.cpu().numpy(), np.int64).reshape(-1)
+
+
+class Table:
+    """A row of `dim` numbers for any 64-bit id, made on first sight. It is safe across threads.
+
+    Args:
+        init: "truncated_normal(mean, std)" (cut at two deviations, or at a further low and high),
+            "normal(mean, std)", "uniform(low, high)", "constant(value)", or Paddle's spelling.
+        optimizer: by default `Adagrad(lr=0.05)`. Set the table's `lr` to follow a schedule.
+        seed: with `name` and the id, all that a row's first value depends on.
+        name: what the table is called on its servers, where it must be given.
+        servers: where the rows are; by default in this process.
+        mode: how `shoal.sparse.step` reaches the servers: "sync", "async" or "geo".
+        geo_steps: steps between exchanges in geo mode.
+    """
+
+    _gathered: list[Update]
+    _reduced: Update | None
+    _latest: tuple[Array, tuple[Array, Array, Array]] | None = None
+
+    def __init__(
+        self,
+        dim: int,
+        init: str = "truncated_normal(0, 0.01)",
+        optimizer: Optimizer | None = None,
+        seed: int = 0,
+        *,
+        name: str | None = None,
+        dtype: torch.dtype = torch.float32,
+        admission: Admission | None = None,
+        eviction: Eviction | None = None,
+        servers: Servers | None = None,
+        mode: Mode = "sync",
+        geo_steps: int = 10,
+    ) -> None:
+        optimizer = Adagrad(lr=0.05) if optimizer is None else optimizer
+        self._spec = Spec(
+            name or "table",
+            operator.index(dim),
+            str(dtype).removeprefix("torch."),
+            parse_initializer(init),
+            init,
+            optimizer,
+            admission,
+            eviction,
+            operator.index(seed),
+        )
+        _require_at_least(1, {"geo_steps": geo_steps})
+        if mode not in get_args(Mode):
+            raise ShoalError(f"mode={mode!r} is unknown; {_suggest(mode, get_args(Mode))}")
+        if servers is None and mode != "sync":
+            raise ShoalError(f"mode={mode!r} is a way to reach servers; give servers= too.")
+        if servers is not None and not name:
+            raise ShoalError("a table on servers is shared by all who use its name; give name=.")
+        self.lr = optimizer.lr
+        self._store: Shard | RemoteRows
+        if servers is None:
+            self._store = Shard(self._spec)
+            self._mode = modes.Replicated(self._store)
+        else:
+            self._store = rows = RemoteRows(self._spec, servers)
+            simple = modes.Sync if mode == "sync" else modes.Async
+            self._mode = modes.Geo(rows, geo_steps) if mode == "geo" else simple(rows)
+        self._zero_grad()
+
+    @property
+    def dim(self) -> int:
+        return self._spec.dim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return getattr(torch, self._spec.dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of the rows, their optimizer state and their index, on all servers."""
+        return self._store.size().bytes
+
+    def __len__(self) -> int:
+        return self._store.size().rows
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        return f"Table({self._spec.name!r}, dim={self.dim}, {self._spec.optimizer})"
+
+    def pull(self, ids: Tensor, *, read_only: bool = False) -> Tensor:
+        """The (*ids.shape, dim) rows, on the ids' device. `read_only` gives zeros for new ids."""
+        found, places, _ = self._distinct(ids)
+        rows = self._store.read(found, "zeros" if read_only else "create").take(places, axis=0)
+        return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
+
+    def _distinct(self, ids: Tensor) -> tuple[Array, Array, Array]:
+        """As `distinct`. A push mostly has the ids of the pull before it, and reuses that work."""
+        flat, latest = id_array(ids), self._latest
+        if latest is None or not np.array_equal(flat, latest[0]):
+            latest = flat.copy(), distinct(flat)
+            self._latest = latest if len(flat) <= _MOST_REMEMBERED else None
+        return latest[1]
+
+    def push(self, ids: Tensor, grads: Tensor) -> None:
+        """Take one optimizer step at once, with the (*ids.shape, dim) grads summed for each id."""
+        found, places, counts = self._distinct(ids)
+        if grads.shape != (*ids.shape, self.dim):
+            raise ShoalError(
+                f"grads has shape {tuple(grads.shape)}; give {(*ids.shape, self.dim)}, a row for "
+                "each id."
+            )
+        values = grads.detach().to("cpu", self.dtype).contiguous().view(-1, self.dim).numpy()
+        update = Update(found, sum_by_place(values, places, len(found)), counts)
+        self._store.push(update, float(self.lr), 1)
+
+    def items(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """All (ids, rows) as they are now, a bounded number at a time and in no fixed order."""
+        pages = (page for page in self._store.snapshot()[1] if "weight" in page)
+        return ((torch.from_numpy(p["id"]), torch.from_numpy(p["weight"])) for p in pages)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
+        """A table in this process is copied, and one on servers is shared."""
+        if isinstance(self._store, RemoteRows):
+            return self
+        twin = object.__new__(Table)
+        twin._spec, twin.lr, twin._store = self._spec, self.lr, Shard(self._spec)
+        twin._mode = copy.copy(self._mode)
+        twin._mode.store = twin._store
+        twin._store.clock, pages = self._store.snapshot()
+        for page in pages:
+            twin._store.restore(page)
+        twin._zero_grad()
+        return twin
+
+    def __reduce__(self) -> NoReturn:
+        raise ShoalError("a table cannot be pickled; save its model with shoal.save.")
+
+    # What follows is the `RowParameters` protocol, and the modules' way to it.
+
+    def _join(self, peers: Group) -> None:
+        local = isinstance(self._store, Shard)
+        holding = f"{self._spec.to_json()} {type(self._mode).__name__}"
+        require_agreement("parallelize", peers, [holding, f"{len(self) if local else 0} rows"])
+        self._mode.peers = peers
+
+    def _gather(self, update: Update) -> None:
+        self._gathered.append(update)
+
+    def _gradient(self) -> Update:
+        """This rank's part of the gradient of the mean of the ranks' losses."""
+        if self._reduced is None or self._gathered:
+            none = np.empty(0, np.int64), np.empty((0, self.dim), self._spec.dtype)
+            parts, self._gathered = self._gathered or [Update(*none, np.empty(0, np.int32))], []
+            new = self._mode.reduce(parts[0] if len(parts) == 1 else summed(parts))
+            if self._mode.peers.size > 1:
+                np.divide(new.values, self._mode.peers.size, out=new.values)
+            self._reduced = new if self._reduced is None else summed([self._reduced, new])
+        return self._reduced
+
+    def _squared_norm(self) -> float:
+        flat = torch.from_numpy(self._gradient().values).flatten()
+        own = float(torch.dot(flat, flat))
+        return own if self._mode.whole else sum(results_of(lambda: own, self._mode.peers))
+
+    def _scale(self, factor: float) -> None:
+        torch.from_numpy(self._gradient().values).mul_(factor)
+
+    def _step(self) -> None:
+        update = self._gradient()
+        self._zero_grad()
+        self._mode.apply(update, float(self.lr))
+
+    def _zero_grad(self) -> None:
+        self._gathered, self._reduced = [], None
+
+    def _flush(self) -> None:
+        with failing_together(self._mode.peers):
+            self._mode.flush()
+
+    def _description(self) -> dict[str, Any]:
+        return {"dim": self.dim, "dtype": self._spec.dtype, "optimizer": self._spec.optimizer_name}
+
+    def _snapshot(self, group: Group) -> tuple[int, Iterator[Page]]:
+        if isinstance(self._store, RemoteRows):
+            return self._store.snapshot(self._store.shards[group.rank :: group.size])
+        return self._store.snapshot() if group.rank == 0 else (0, iter(()))
+
+    def _reset(self, clock: int, group: Group) -> bool:
+        self._zero_grad()
+        self._flush()
+        with failing_together(group):
+            if group.rank == 0 or isinstance(self._store, Shard):
+                self._store.reset(clock)
+        if isinstance(self._store, RemoteRows):
+            self._store.join()
+        return isinstance(self._store, RemoteRows)
+
+    def _restore(self, page: Page) -> None:
+        wanted = ("id", "last_step", "count", *self._spec.columns())
+        self._store.restore(
+            {
+                name: values.astype(self._spec.dtype, copy=False) if values.ndim == 2 else values
+                for name, values in page.items()
+                if name in wanted
+            }
+        )

@@ -1,0 +1,175 @@
+"""Servers that the tests start themselves, on loopback."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+from pyarrow import flight
+
+import shoal
+from shoal.sparse import Servers, Table
+from shoal.sparse._connection import Connection
+from shoal.sparse._server import Server
+from tests.runs import command, refusal, words
+from tests.sparse.test_table import contents, counter, see
+
+
+@contextmanager
+def serving(*options):
+    arguments = [sys.executable, "-m", "shoal", "serve", *words("--port 0", *options)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process, process.stdout.readline().split()[-1]
+        finally:
+            process.kill()
+
+
+def test_rows_are_spread_over_the_servers_and_reported(servers, addresses, capsys):
+    three = servers(3)
+    before = three.stats()
+    Table(4, name="t", servers=three).pull(torch.arange(3001).repeat(5))
+    command("serve --status", ",".join(addresses))
+    after = json.loads(capsys.readouterr().out)
+    rows, ids = ([a[k] - b[k] for a, b in zip(after, before, strict=True)] for k in ("rows", "ids"))
+    assert sum(rows) == 3001
+    assert rows == ids == pytest.approx([1000] * 3, abs=100)
+    assert all(s["bytes"] > 32_000 and s["requests_per_second"] > 0 for s in after)
+    three.drop_tables()
+    assert [s["rows"] for s in three.stats()] == [s["rows"] for s in before]
+
+
+def test_push_whose_reply_is_lost_is_retried_and_applied_once(servers, monkeypatch):
+    table, attempt, calls = counter(servers=servers(1)), Connection._attempt, []
+
+    def lossy(*arguments):
+        calls.append(attempt(*arguments))
+        if len(calls) < 3:
+            raise flight.FlightUnavailableError("Socket closed")
+        return calls[-1]
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Connection, "_attempt", lossy)
+        see(table, 1)
+    assert (len(calls), contents(table)) == (3, {1: [1]})
+
+
+def test_clients_that_disagree_about_a_table_are_refused(addresses):
+    def table(dim, order):
+        return Table(dim, name="t", servers=Servers(addresses[::order], namespace="disagree"))
+
+    table(4, 1)
+    with pytest.raises(shoal.ShoalError, match="has dim 4, not 5"):
+        table(5, 1)
+    with pytest.raises(shoal.ShoalError, match="in the same order"):
+        table(4, -1)
+
+
+def test_malformed_requests_get_errors_and_change_nothing(servers, addresses):
+    see(table := counter(servers=servers(1)), 1)
+    ids, one = np.array([1]), np.ones(1, np.int32)
+    good = {"id": ids, "values": np.ones((1, 1), np.float32), "count": one}
+    push = {
+        "op": "push",
+        "table": table._store._opened[0]["table"],
+        "client": "c",
+        "number": 0,
+        "lr": 1,
+        "steps": 1,
+    }
+    opening = {"op": "open", "namespace": "", "shard": 0, "shards": 1}
+    requests = [
+        ({"op": "launch"}, None),
+        ({**push, "protocol": 99}, good),
+        ({**push, "table": "other"}, good),
+        ({**push, "lr": "nan"}, good),
+        ({**push, "steps": -1}, good),
+        ({**push, "number": None}, good),
+        (push, None),
+        (push, {**good, "values": np.ones((1, 9), np.float32)}),
+        (push, {**good, "id": ids.astype(np.float64)}),
+        (push, {**good, "count": -one}),
+        ({**opening, "spec": {**table._spec.to_json(), "dim": 2**40}}, None),
+        ({**opening, "spec": 3}, None),
+    ]
+    connection = Connection(addresses[0], None, None, 30)
+    for header, columns in requests:
+        with pytest.raises(shoal.ShoalError, match="refused a request"):
+            connection.call(header, columns)
+    for command_bytes, column in ((b"\x80\x04K\x01.", [1]), (b"[]", [1]), (b"{}", ["a", None])):
+        with pytest.raises(flight.FlightServerError):
+            connection._attempt(command_bytes, pa.record_batch({"id": column}), 30)
+    assert contents(table) == {1: [1]}
+
+
+@pytest.fixture(scope="module")
+def certificate(tmp_path_factory):
+    if not shutil.which("openssl"):
+        pytest.skip("openssl is not installed")
+    folder = tmp_path_factory.mktemp("tls")
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=t"
+    subprocess.run(
+        [*request.split(), "-addext", "subjectAltName=IP:127.0.0.1"],
+        cwd=folder,
+        check=True,
+        capture_output=True,
+        timeout=60,
+    )
+    return folder / "cert.pem", folder / "key.pem"
+
+
+@pytest.fixture
+def guarded(certificate):
+    with Server("127.0.0.1", 0, "secret", certificate, max_bytes=1 << 16) as server:
+        yield server
+
+
+def test_token_and_tls_are_required_once_set(guarded, certificate):
+    for token in (None, "guess"):
+        with pytest.raises(shoal.ShoalError, match="wants another token"):
+            Servers(guarded.address, token=token, tls_ca=certificate[0]).stats()
+    with pytest.raises(shoal.ShoalError, match="TLS with the server"):
+        Servers(guarded.address, token="secret").stats()
+    assert Servers(guarded.address, token="secret", tls_ca=certificate[0]).stats()[0]["rows"] == 0
+
+
+def test_oversized_request_is_refused_and_the_client_splits_its_own(guarded, certificate):
+    servers = Servers(guarded.address, token="secret", tls_ca=certificate[0])
+    table = counter(servers=servers)
+    with pytest.raises(shoal.ShoalError, match="is over 65,536 bytes"):
+        table._store._call(0, "read", {"id": np.arange(10_000)}, absent="create")
+    see(table, *range(20_000))
+    assert table.pull(torch.arange(20_000)).unique().tolist() == [1]
+
+
+def test_address_beyond_loopback_needs_a_token(monkeypatch):
+    monkeypatch.delenv("SHOAL_TOKEN", raising=False)
+    assert "so it needs a token" in refusal("serve --host 0.0.0.0 --port 0")
+
+
+def test_port_in_use_is_named(addresses):
+    with pytest.raises(shoal.ShoalError, match=f"cannot listen on {addresses[0]}"):
+        Server("127.0.0.1", int(addresses[0].split(":")[1]), None, None, 1)
+
+
+def test_stalled_and_stopped_servers_are_named_within_the_timeout():
+    with serving("--report-every 0.1") as (process, address):
+        assert address.startswith("127.0.0.1:")
+        assert "0 rows in 0 table(s)" in process.stdout.readline()
+        table = counter(servers=Servers(address, timeout=2))
+        os.kill(process.pid, signal.SIGSTOP)
+        with pytest.raises(shoal.PeerError, match=f"{address} has not answered for 2 seconds"):
+            table.pull(torch.arange(3))
+        os.kill(process.pid, signal.SIGCONT)
+        see(table, 1)
+        process.terminate()
+        assert process.wait(30) == 0
+        with pytest.raises(shoal.PeerError, match=f"{address} is not running"):
+            see(table, 1)

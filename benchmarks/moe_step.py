@@ -58,7 +58,7 @@ def transformers_step(
         loss = model(tokens, labels=targets, shift_labels=targets, use_cache=False).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)
-        optimizer.param_groups[0]["lr"] = config.optim.learning_rate(number, config.steps)
+        optimizer.param_groups[0]["lr"] = config.optim.learning_rate(number, plan.steps)
         optimizer.step()
         return loss.item()
 

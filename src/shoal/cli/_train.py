@@ -25,7 +25,7 @@ from shoal.training._run_folder import RunFolder, read_options
 def _peek(arguments: list[str]) -> argparse.Namespace:
     """The options that decide where the defaults of all the others come from."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config", "out", "init-from", "layout", "nproc"):
+    for name in ("config", "out", "init-from", "layout", "nproc", "steps", "epochs"):
         parser.add_argument(f"--{name}", nargs="?")
     parser.add_argument("--init_from", nargs="?")
     return parser.parse_known_args(arguments)[0]
@@ -39,8 +39,6 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
         recipe, table = read_options(Path(given.config))
         if recipe not in (None, kind.name):
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
-        if given.layout or given.nproc:  # Either option replaces both.
-            table = {key: value for key, value in table.items() if key not in ("layout", "nproc")}
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{kind.name}"
     if RunFolder(out).saved_steps():
@@ -49,7 +47,16 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     elif source := given.init_from or from_file.init_from:
         saved = saved_config(kind, RunFolder(source))
         config = replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
-    return replace(updated(config, table, Path(given.config or "")), out=out)
+    config = updated(_cleared(config, table), table, Path(given.config or ""))
+    return replace(_cleared(config, vars(given)), out=out)
+
+
+def _cleared(config: TrainConfig, given: dict[str, Any]) -> TrainConfig:
+    """Two options that say the same thing in different ways are replaced together."""
+    for pair in (("layout", "nproc"), ("steps", "epochs")):
+        if any(given.get(name) is not None for name in pair):
+            config = replace(config, **dict.fromkeys(pair))  # type: ignore[arg-type]
+    return config
 
 
 def plan_command(arguments: list[str], place: Place | None) -> Plan:

@@ -1,17 +1,18 @@
-"""shoal eval, generate and export: the commands that use a trained run."""
+"""shoal eval, generate, predict and export: the commands that use a trained run."""
 
 import json
 import logging
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
-from tyro.conf import Positional
+from tyro.conf import Positional, UseAppendAction
 
 from shoal.cli._arguments import parse
 from shoal.devices._host import keep_freed_memory
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes._registry import open_run
-from shoal.training._config import Precision
+from shoal.training._config import Precision, full_path
 from shoal.training._evaluate import evaluate
 from shoal.training._plan import split_samples
 from shoal.training._recipe import Sampling
@@ -80,8 +81,45 @@ def generate_command(arguments: list[str]) -> None:
 
 
 @dataclass(frozen=True)
+class Predict:
+    """Write a run's latest checkpoint's prediction for each row of some files, in order."""
+
+    run: Positional[str]
+    """The run folder."""
+    data: tuple[str, ...]
+    """The files to score. They need no labels."""
+    out: str
+    """The file to write."""
+    keep: UseAppendAction[tuple[tuple[str, ...], ...]] = ()
+    """Columns to copy into it, such as ids."""
+    device: str = "auto"
+
+
+def predict_command(arguments: list[str]) -> None:
+    options = parse(Predict, arguments, "predict")
+    out = Path(full_path(options.out))
+    if not options.data:
+        raise ShoalError("shoal predict has no files to read; name them after --data.")
+    if out.is_dir() or out.resolve() in (Path(path).resolve() for path in options.data):
+        raise ShoalError(f"--out {options.out} is a folder or an input; name a new file.")
+    keep_freed_memory()
+    recipe, model, _ = open_run(options.run, options.device)
+    partial = out.with_name(f".{out.name}.partial")
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            recipe.predict(model, options.data, partial, [*chain(*options.keep)])
+            partial.replace(out)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise ShoalError(f"cannot write {options.out}: {error.strerror}; choose another.") from None
+    log.info(f"Wrote {options.out}")
+
+
+@dataclass(frozen=True)
 class Export:
-    """Write a run's latest checkpoint as a Hugging Face folder."""
+    """Write a run's latest checkpoint as a Hugging Face folder, or as Parquet and safetensors."""
 
     run: Positional[str]
     """The run folder."""

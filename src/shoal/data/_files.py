@@ -19,6 +19,24 @@ _MARKS = (
 _NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
+def files_under(folder: Path) -> list[Path]:
+    """Every file in the folder and below it that is not hidden, in an order that is portable."""
+    found = []
+    for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
+        if not path.name.startswith("."):
+            found += files_under(path) if path.is_dir() else [path]
+    return found
+
+
+def existing_files(files: list[Path]) -> list[Path]:
+    for file in files:
+        if not file.exists():
+            raise ShoalError(f"{file} does not exist; check the path.")
+        if not file.is_file():
+            raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
+    return files
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
     """A buffered stream of the file's contents, unpacked if it is gzipped."""

@@ -11,8 +11,8 @@ import numpy as np
 from shoal.data import _megatron as megatron
 from shoal.data import _paddlenlp as paddlenlp
 from shoal.data._cache import cached, stamps
+from shoal.data._files import files_under
 from shoal.data._megatron import Tokens
-from shoal.data._text import files_under
 from shoal.data._tokenizer import has_tokenizer
 from shoal.errors import ShoalError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.data._files import open_text, plain_suffix, require_text
+from shoal.data._files import existing_files, files_under, open_text, plain_suffix, require_text
 from shoal.errors import ShoalError, _suggest
 
 log = logging.getLogger("shoal")
@@ -27,15 +27,6 @@ class Piece(NamedTuple):
     ends_document: bool
 
 
-def files_under(folder: Path) -> list[Path]:
-    """Every file in the folder and below it that is not hidden, in an order that is portable."""
-    found = []
-    for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if not path.name.startswith("."):
-            found += files_under(path) if path.is_dir() else [path]
-    return found
-
-
 def text_files(paths: Iterable[Path]) -> list[Path]:
     """The named files, and the text and JSON Lines files in the named folders."""
     files = []
@@ -53,12 +44,7 @@ def text_files(paths: Iterable[Path]) -> list[Path]:
             files += readable
         else:
             files.append(path)
-    for file in files:
-        if not file.exists():
-            raise ShoalError(f"{file} does not exist; check the path.")
-        if not file.is_file():
-            raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
-    return files
+    return existing_files(files)
 
 
 class TextReader:

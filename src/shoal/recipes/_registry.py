@@ -15,7 +15,10 @@ from shoal.training._plan import placed_model, saved_config
 from shoal.training._recipe import Recipe
 from shoal.training._run_folder import RunFolder, read_options
 
-_BUILT_IN = {"gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe")}
+_BUILT_IN = {
+    "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),
+    "ctr": ("shoal.recipes.ctr._recipe", "CTRRecipe"),
+}
 
 
 def find_recipe(name: str) -> type[Recipe[Any]]:

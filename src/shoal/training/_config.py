@@ -1,8 +1,9 @@
 """The options that every recipe shares."""
 
+import math
 import os
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
 from shoal.parallel._layout import Layout
@@ -35,8 +36,10 @@ class TrainConfig:
     """auto, cpu or cuda."""
     precision: Precision = "fp32"
     """bf16 keeps the weights in fp32. fp64 is for checks."""
-    steps: int = 1000
+    steps: int | None = None
     """The length of the run and of its schedule. More steps extend a run."""
+    epochs: float | None = None
+    """The length in passes over the data. With --steps too, the shorter one counts."""
     stop_at: int | None = None
     """Save and leave after this step."""
     batch: int = 16
@@ -55,15 +58,20 @@ class TrainConfig:
     """Seconds that a process waits for its peers."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
+    # The length of a run that is given neither.
+    USUAL_LENGTH: ClassVar[dict[str, Any]] = {"steps": 1000}
     # These describe one sitting, and a resumed run does not take them from its folder.
-    PER_SITTING: ClassVar = ("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch")
+    PER_SITTING: ClassVar[tuple[str, ...]] = (
+        *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch"),
+    )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
-        "timeout",
+        *("epochs", "timeout"),
     )
-    # What --init-from takes from the other run.
+    # What --init-from takes from the other run as defaults, and what of that may not change.
     INHERITED: ClassVar[tuple[str, ...]] = ()
+    FIXED: ClassVar[tuple[str, ...]] = ()
 
     def __post_init__(self) -> None:
         _require_at_least(
@@ -86,10 +94,19 @@ class TrainConfig:
                 "--eval-every": self.eval_every,
             },
         )
+        if self.epochs is not None and not 0 < self.epochs < 1e9:
+            raise ShoalError(f"--epochs is {self.epochs}; use a number above 0.")
         if not 0 < self.val_share <= 0.5:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    def length(self, samples: int) -> int:
+        """The number of steps, for this many samples in an epoch."""
+        if self.steps is self.epochs is None:
+            return replace(self, **self.USUAL_LENGTH).length(samples)
+        by_epochs = self.epochs and math.ceil(round(self.epochs * samples / self.batch, 9))
+        return int(min(steps for steps in (self.steps, by_epochs) if steps is not None)) or 1
 
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""

@@ -5,12 +5,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shoal.data._order import Indices
 from shoal.data._samples import Samples
 from shoal.devices._device import device_of
 from shoal.parallel._agreement import gather_json
+from shoal.parallel._collectives import all_to_all
+from shoal.parallel._group import Group
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._step import call_model, to_device
 from shoal.training._recipe import Recipe
@@ -22,20 +24,22 @@ def own_share(indices: Indices, mesh: Mesh) -> Indices:
 
 
 @torch.no_grad()
-def evaluate(
-    recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
-) -> dict[str, float]:
-    """`val_loss`, and each of its named terms. Every rank calls it."""
+def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh) -> dict[str, Any]:
+    """`val_loss`, each of its named terms, and the recipe's scores. Every rank calls it."""
     config, was_training = recipe.config, model.training
     at_once = min(config.batch, (config.micro_batch or config.batch) * mesh.data_size)
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
+    observations = []
     model.eval()
     for start in range(0, len(samples), at_once):
         batch = samples.batch(own_share(np.arange(start, min(start + at_once, len(samples))), mesh))
         inputs, targets = to_device(batch, mesh.device)
         with device_of(mesh.device).autocast(config.precision):
-            losses = recipe.loss(call_model(model, inputs), targets)
+            output = call_model(model, inputs)
+            losses, observed = recipe.loss(output, targets), recipe.observe(output, targets)
+        if observed is not None:
+            observations.append(observed.cpu().double())
         sums.update({name: float(value) for name, value in losses.items()})
         counts.update(recipe.counts(batch[1]))
     model.train(was_training)
@@ -44,4 +48,10 @@ def evaluate(
         f"val_{name}": sum(s[name] for s, _ in reports) / max(1, sum(c[name] for _, c in reports))
         for name in sums
     }
-    return {**means, "val_loss": sum(means.values())}
+    scores = recipe.scores(_from_all(torch.cat(observations), mesh._data)) if observations else {}
+    return {**means, "val_loss": sum(means.values()), **{f"val_{k}": v for k, v in scores.items()}}
+
+
+def _from_all(rows: Tensor, group: Group) -> Tensor:
+    everyones = rows.to(group._device).repeat(group.size, 1)
+    return all_to_all(everyones, [len(rows)] * group.size, group=group, check=False).cpu()

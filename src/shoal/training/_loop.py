@@ -14,6 +14,7 @@ from shoal.parallel._agreement import failing_together, require_agreement
 from shoal.parallel._clip import clip_grad_norm_
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._step import forward_backward
+from shoal.parallel._tables import tables
 from shoal.training._evaluate import evaluate, own_share
 from shoal.training._optimizer import build_optimizer
 from shoal.training._options import to_table
@@ -31,6 +32,7 @@ class Trainer:
             plan.recipe, mesh, initialise=not (plan.start or config.init_from)
         )
         self.optimizer = build_optimizer(self.model, config.optim, plan.device)
+        self._tables = tables(self.model).values()
         if plan.start:
             load(plan.run.checkpoint(plan.start), model=self.model, optimizer=self.optimizer)
         elif config.init_from:
@@ -56,10 +58,12 @@ class Trainer:
         grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
         values = {name: float(value) for name, value in {**losses, "grad_norm": grad_norm}.items()}
         _require_finite(values, step)
-        lr = config.optim.learning_rate(step, config.steps)
+        lr = config.optim.learning_rate(step, plan.steps)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
         self.optimizer.step()
+        for table in self._tables:
+            table._step()
         own = recipe.step_metrics(self.model, step)
         return {
             "step": step,
@@ -70,6 +74,8 @@ class Trainer:
         }
 
     def validate(self, step: int) -> dict[str, Any]:
+        for table in self._tables:
+            table._flush()
         scores = evaluate(self.plan.recipe, self.model, self.plan.validation, self.mesh)
         _require_finite(scores, step)
         return {"step": step, **scores}
@@ -93,6 +99,7 @@ def train(plan: Plan, mesh: Mesh) -> None:
         with failing_together(mesh.group()):
             if leads:
                 stack.enter_context(plan.run.lock())
+        stack.enter_context(plan.recipe.connect(mesh))
         trainer = Trainer(plan, mesh)
         with failing_together(mesh.group()):
             if leads:
@@ -107,7 +114,7 @@ def train(plan: Plan, mesh: Mesh) -> None:
 
         for step in range(plan.start + 1, last + 1):
             record(trainer.step(step))
-            if step == config.steps or _due(step, config.eval_every):
+            if step == plan.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
             if step == last or _due(step, config.checkpoint_every):
                 trainer.checkpoint(step)
@@ -130,9 +137,9 @@ def _open_run(plan: Plan) -> None:
         run.rewind_metrics(plan.start)
 
 
-def _require_finite(values: dict[str, float], step: int) -> None:
+def _require_finite(values: dict[str, Any], step: int) -> None:
     for name, value in values.items():
-        if not math.isfinite(value):
+        if value is not None and not math.isfinite(value):
             raise ShoalError(
                 f"{name} is {value} at step {step}, so the run stopped without saving it; try a "
                 "lower --optim.lr, in a new run or with --init-from this one."

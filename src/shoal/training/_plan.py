@@ -28,6 +28,7 @@ class Plan:
     device: Device
     training: Samples
     validation: Samples
+    steps: int
     start: int
     """The step of the checkpoint to resume from, or 0."""
     extends: bool
@@ -39,7 +40,7 @@ class Plan:
     @property
     def last(self) -> int:
         """The step that this sitting ends with."""
-        return min(self.config.steps, self.config.stop_at or self.config.steps)
+        return min(self.steps, self.config.stop_at or self.steps)
 
     def fingerprints(self) -> dict[str, str]:
         return {"data": self.training.fingerprint(), "val_data": self.validation.fingerprint()}
@@ -69,31 +70,37 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
     device.check_precision(config.precision)
     run.require_ours()
 
-    start, assets, extends = max(run.saved_steps(), default=0), None, False
+    start, assets, earlier = max(run.saved_steps(), default=0), None, None
     if start:
         saved = saved_config(kind, run)
         _require_same_run(saved, config, run)
-        assets, extends = run.path, config.steps > saved.steps
+        assets, extends = run.path, saved.steps
     elif config.init_from:
         source = RunFolder(config.init_from)
         _require_same_model(saved_config(kind, source), config, source)
         assets = source.path
-    optim = config.optim.settled(config.steps)
-    recipe = kind(replace(config, layout=str(layout), nproc=layout.size(), optim=optim), assets)
+    recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
     recipe.check(layout)
     recipe.prepare()
     shard_dims(empty_model(recipe), layout)
-    plan = Plan(recipe, run, layout, device, *split_samples(recipe), start, extends)
+    training, validation = split_samples(recipe)
+    steps = config.length(len(training))
+    recipe.config = replace(recipe.config, steps=steps, optim=config.optim.settled(steps))
+    extends = steps > (earlier or steps)
+    plan = Plan(recipe, run, layout, device, training, validation, steps, start, extends)
     if start:
         _require_same_data(plan)
+    if steps < (earlier or steps):
+        raise ShoalError(
+            f"{run.path} holds a run of {earlier} steps, which may only grow and not shrink to "
+            f"{steps}; end it early with --stop-at, or start a new run with another --out."
+        )
     return plan
 
 
 def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -> None:
     free = (*config.PER_SITTING, *config.ADJUSTABLE)
     changes = [text for name, text in differences(saved, config).items() if name not in free]
-    if config.steps < saved.steps:
-        changes.append(f"--steps was {saved.steps} and may only grow (--stop-at ends a run early)")
     if changes:
         raise ShoalError(
             f"{run.path} holds a run whose {', and '.join(changes)}; go back to that to resume it, "
@@ -103,7 +110,7 @@ def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -
 
 def _require_same_model(saved: TrainConfig, config: TrainConfig, source: RunFolder) -> None:
     for name, text in differences(saved, config).items():
-        if name.split(".")[0] in config.INHERITED or name in config.INHERITED:
+        if name.split(".")[0] in config.FIXED or name in config.FIXED:
             raise ShoalError(
                 f"--init-from {source.path} supplies the model, whose {text}; leave it out."
             )
@@ -134,17 +141,17 @@ def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
     return hold_out(samples, max(1, min(int(config.val_share * len(samples)), config.val_limit)))
 
 
-def _weight_dtype(config: TrainConfig) -> torch.dtype:
+def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.precision == "fp64" else torch.float32
 
 
 def empty_model(recipe: Recipe[Any]) -> nn.Module:
     with torch.device("meta"):
-        return recipe.build_model().to(_weight_dtype(recipe.config))
+        return recipe.build_model().to(weight_dtype(recipe.config))
 
 
 def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Module:
     """The model on the mesh; with zeros for a checkpoint to fill unless `initialise`."""
-    dtype = _weight_dtype(recipe.config)
+    dtype = weight_dtype(recipe.config)
     init = partial(recipe.initial_value, dtype=dtype) if initialise else lambda *_: 0.0
     return parallelize(empty_model(recipe), mesh, init=init)

@@ -35,24 +35,24 @@ def announce(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
         f"({mesh.device.type}, {config.precision}) in {plan.run.path}"
     )
     log.info(
-        f"{config.steps:,} steps of {config.batch * per_sample:,} {unit} make "
-        f"{config.steps * config.batch / len(plan.training):,.2f} epochs; "
+        f"{plan.steps:,} steps of {config.batch * per_sample:,} {unit} make "
+        f"{plan.steps * config.batch / len(plan.training):,.2f} epochs; "
         f"{len(plan.validation) * per_sample:,} {unit} for validation"
     )
     if plan.start:
         log.info(f"Resuming after step {plan.start}")
     if plan.extends:
-        log.info(f"Extending the run, on a new {config.optim.describe(config.steps)}")
+        log.info(f"Extending the run, on a new {config.optim.describe(plan.steps)}")
 
 
 def conclude(plan: Plan, step: int, trained: bool) -> None:
-    config, saved = plan.config, plan.run.checkpoint(step)
-    if step < config.steps:
-        log.info(f"Stopped after step {step} of {config.steps}; go on without --stop-at: {saved}")
+    saved = plan.run.checkpoint(step)
+    if step < plan.steps:
+        log.info(f"Stopped after step {step} of {plan.steps}; go on without --stop-at: {saved}")
     elif trained:
         log.info(f"Finished: {saved}")
     else:
-        log.info(f"{plan.run.path} has finished its {step} steps; give more --steps to extend it")
+        log.info(f"{plan.run.path} has done its {step} steps; more --steps or --epochs extend it")
 
 
 class Progress:
@@ -77,7 +77,11 @@ class Progress:
         """Take a line of metrics, of a step or of an evaluation."""
         step = line["step"]
         if "step_seconds" not in line:
-            scores = (f"{name} {value:.4f}" for name, value in line.items() if name != "step")
+            scores = (
+                f"{name} {'undefined' if value is None else f'{value:.4f}'}"
+                for name, value in line.items()
+                if name != "step"
+            )
             log.info("  ".join([f"step {step}", *scores]))
             return
         self._seconds.append(line["step_seconds"])
@@ -85,9 +89,10 @@ class Progress:
         if step < self._last and time.monotonic() < self._shown_at + pause:
             return
         self._shown_at = time.monotonic()
-        config, (unit, per_sample) = self._plan.config, self._plan.recipe.throughput()
-        seconds, summary = median(self._seconds), self._plan.recipe.summary(line)
-        figures = [f"step {step}/{config.steps}", f"loss {line['loss']:.4f}"]
+        plan, config = self._plan, self._plan.config
+        unit, per_sample = plan.recipe.throughput()
+        seconds, summary = median(self._seconds), plan.recipe.summary(line)
+        figures = [f"step {step}/{plan.steps}", f"loss {line['loss']:.4f}"]
         # The first step also compiles the kernels, and says nothing about speed.
         if len(self._seconds) > 2:
             figures.append(f"{config.batch * per_sample / seconds:,.0f} {unit}/s")
@@ -96,5 +101,5 @@ class Progress:
             log.info("  ".join([*figures, *summary[:1]]))
             return
         top = Table.grid(padding=(0, 2))
-        top.add_row(ProgressBar(config.steps, step, width=16), Text("  ".join(figures)))
+        top.add_row(ProgressBar(plan.steps, step, width=16), Text("  ".join(figures)))
         self._live.update(Group(top, *(Text(row, no_wrap=True) for row in summary)), refresh=True)

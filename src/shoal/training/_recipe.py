@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from shoal.data._samples import Samples
 from shoal.errors import ShoalError
 from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Mesh
 from shoal.training._config import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -44,6 +46,10 @@ class Recipe(ABC, Generic[Config]):
     def save_assets(self, folder: Path) -> None:
         """Keep what `prepare` learned, such as a tokenizer."""
 
+    def connect(self, mesh: Mesh) -> AbstractContextManager[Any]:
+        """Hold whatever the model needs outside this process, such as servers, while it trains."""
+        return nullcontext()
+
     @abstractmethod
     def samples(self, paths: Sequence[str]) -> Samples:
         """The samples in `paths`, or the built-in ones if there are none."""
@@ -66,6 +72,14 @@ class Recipe(ABC, Generic[Config]):
     def counts(self, targets: Any) -> Mapping[str, float]:
         """How many terms each named sum has."""
 
+    def observe(self, output: Any, targets: Any) -> Tensor | None:
+        """Rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
+        return None
+
+    def scores(self, observations: Tensor) -> dict[str, float | None]:
+        """An evaluation's metrics other than the loss, from float64 rows in any order."""
+        return {}
+
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         """The recipe's own entries in a step's line of metrics. Every rank calls it."""
         return {}
@@ -80,6 +94,12 @@ class Recipe(ABC, Generic[Config]):
 
     def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         raise ShoalError(f"a {self.name} run cannot generate text; try shoal eval.")
+
+    def predict(
+        self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
+    ) -> None:
+        """Write the model's output for each sample in `paths`, with the columns in `keep`."""
+        raise ShoalError(f"a {self.name} run cannot score rows; try shoal generate or shoal eval.")
 
     def export(self, model: nn.Module, folder: Path) -> str:
         """Write the model for use elsewhere, and say how to load it."""

@@ -108,7 +108,8 @@ class GPTConfig(TrainConfig):
     """The field of a JSON Lines record that holds its text."""
     model: ModelConfig = field(default_factory=ModelConfig)
 
-    INHERITED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size")
+    INHERITED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size", "text_field")
+    FIXED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size")
 
     def __post_init__(self) -> None:
         super().__post_init__()

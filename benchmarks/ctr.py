@@ -1,0 +1,156 @@
+"""The whole ctr recipe on a Criteo-shaped CSV file, with its reading, against plain torch.
+
+Both sides train the same DeepFM for one epoch with the same optimizers, and score held-out rows.
+Each run is a fresh process with an empty cache, timed from after its imports.
+"""
+
+import argparse
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pandas
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from harness import describe_machine, speedup
+from pyarrow import csv
+from sklearn.metrics import roc_auc_score
+from torch import Tensor, nn
+
+import shoal
+from shoal.cli._train import plan_command
+from shoal.devices._host import keep_freed_memory
+from shoal.training._loop import train
+
+NUMBERS, IDS, DIM, HIDDEN, BATCH, HELD_OUT = 13, 26, 16, (128, 64), 4096, 100_000
+
+
+def write_clicks(path: Path, rows: int) -> None:
+    """Generated rows: counts with gaps, and hashes from vocabularies of 4 to 10 million."""
+    draws, columns, logits = np.random.default_rng(0), {}, np.full(rows, -1.2)
+    for number in range(1, NUMBERS + 1):
+        counts = draws.lognormal(number / 4, 1.2, rows).astype(np.int64)
+        columns[f"I{number}"] = pa.array(counts, mask=draws.random(rows) < 0.2)
+        logits += (-1) ** number * 0.1 * (np.log1p(counts) - number / 4)
+    for number, size in enumerate(np.geomspace(4, 1e7, IDS).astype(int), 1):
+        shares = np.cumsum(np.arange(1, size + 1) ** -1.05)
+        seen, places = np.unique(
+            np.searchsorted(shares, draws.random(rows) * shares[-1]), return_inverse=True
+        )
+        hashes = pa.array([f"{(rank * 2654435761 + number) % 2**32:08x}" for rank in seen.tolist()])
+        columns[f"C{number}"] = hashes.take(pa.array(places, mask=draws.random(rows) < 0.03))
+        logits += draws.normal(0, 0.25, len(seen))[places]
+    labels = (draws.logistic(size=rows) < logits).astype(np.int8)
+    csv.write_csv(
+        pa.table({"label": labels, **columns}), path, csv.WriteOptions(quoting_style="none")
+    )
+
+
+def shoal_run(path: Path, options: str) -> tuple[float, float, float]:
+    """Seconds in all, seconds of reading, and the held-out AUC."""
+    keep_freed_memory()
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["SHOAL_CACHE"] = folder
+        arguments = f"ctr --data {path} --batch {BATCH} --device cpu --out {folder}/run {options}"
+        began = time.perf_counter()
+        plan = plan_command(arguments.split(), None)
+        read = time.perf_counter()
+        train(plan, shoal.init(device="cpu"))
+        ended = time.perf_counter()
+        auc = pandas.read_json(plan.run.metrics, lines=True).val_auc.iloc[-1]
+    return ended - began, read - began, auc
+
+
+class DeepFM(nn.Module):
+    def __init__(self, rows: int) -> None:
+        super().__init__()
+        self.ids = nn.Embedding(
+            rows, DIM + 1, sparse=True, _weight=torch.randn(rows, DIM + 1) / 100
+        )
+        widths = (IDS * (DIM + 1) + 2 * NUMBERS, *HIDDEN)
+        layers = (m for sizes in pairwise(widths) for m in (nn.Linear(*sizes), nn.ReLU()))
+        self.deep = nn.Sequential(*layers, nn.Linear(widths[-1], 1))
+        self.wide = nn.Linear(2 * NUMBERS, 1, bias=False)
+        self.vectors = nn.Parameter(torch.randn(NUMBERS, DIM) / 100)
+
+    def forward(self, ids: Tensor, numbers: Tensor) -> Tensor:
+        rows, values = self.ids(ids), numbers[:, :NUMBERS]
+        sums = rows.sum(1)
+        total = sums[:, :DIM] + values @ self.vectors
+        squares = (rows * rows).sum(1)[:, :DIM].sum(1) + values**2 @ self.vectors.square().sum(1)
+        rest = self.deep(torch.cat([rows.flatten(1), numbers], 1)) + self.wide(numbers)
+        return (total.square().sum(1) - squares) / 2 + sums[:, DIM] + rest[:, 0]
+
+
+def torch_run(path: Path, _: str) -> tuple[float, float, float]:
+    keep_freed_memory()
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    began = time.perf_counter()
+    frame = pandas.read_csv(path, engine="pyarrow", dtype_backend="pyarrow")
+    codes, rows = [], 0
+    for name in frame.columns[-IDS:]:
+        numbered, values = pandas.factorize(frame[name], use_na_sentinel=False)
+        codes.append(numbered + rows)
+        rows += len(values)
+    raw = np.log1p(frame.iloc[:, 1:-IDS].to_numpy(np.float32, na_value=np.nan))
+    standard = np.nan_to_num((raw - np.nanmean(raw, 0)) / np.nanstd(raw, 0))
+    numbers = torch.from_numpy(np.hstack([standard, np.isnan(raw)])).contiguous()
+    ids, labels = torch.from_numpy(np.stack(codes, 1)), torch.tensor(frame.label.to_numpy()).float()
+    read = time.perf_counter()
+    model = DeepFM(rows)
+    dense = [parameter for parameter in model.parameters() if parameter is not model.ids.weight]
+    optimizers = (
+        torch.optim.Adagrad(model.ids.parameters(), lr=0.03, eps=1e-4),
+        torch.optim.AdamW(dense, lr=2e-3, betas=(0.9, 0.95), weight_decay=0, fused=True),
+    )
+    held, rest = torch.randperm(len(ids)).tensor_split([min(HELD_OUT, len(ids) // 10)])
+    for batch in rest.split(BATCH):
+        model.zero_grad()
+        F.binary_cross_entropy_with_logits(
+            model(ids[batch], numbers[batch]), labels[batch]
+        ).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    with torch.no_grad():
+        scores = torch.cat([model(ids[batch], numbers[batch]) for batch in held.split(BATCH)])
+    auc = roc_auc_score(labels[held], scores)
+    with tempfile.TemporaryFile() as file:
+        torch.save(
+            [model.state_dict(), *(optimizer.state_dict() for optimizer in optimizers)], file
+        )
+    return time.perf_counter() - began, read - began, auc
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    contenders = {"torch with pandas": (torch_run, ""), "Shoal": (shoal_run, "")}
+    results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in contenders}
+    with tempfile.TemporaryDirectory() as folder:
+        write_clicks(path := Path(folder, "clicks.csv"), options.rows)
+        for _ in range(options.rounds):
+            for name, (run, extra) in contenders.items():
+                with multiprocessing.get_context("spawn").Pool(1) as pool:
+                    results[name].append(pool.apply(run, (path, extra)))
+    print(describe_machine("torch", "pandas", "pyarrow", "numba"))
+    print(
+        "| Contender | Seconds | Samples/s | Reading | AUC | Speed-up |\n|---|---|---|---|---|---|"
+    )
+    peer = [result[0] for result in results["torch with pandas"]]
+    for name, runs in results.items():
+        total, reading, auc = (statistics.median(column) for column in zip(*runs, strict=True))
+        ratio = speedup([run[0] for run in runs], peer) if name.startswith("Shoal") else ""
+        figures = f"{total:.1f} | {options.rows / total:,.0f} | {reading / total:.0%} | {auc:.3f}"
+        print(f"| {name} | {figures} | {ratio} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""CSV, TSV and Criteo's raw format. Every cell is read as text, whatever it looks like."""
+
+import csv
+import io
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
+
+from shoal.data._blocks import Block, column_name, column_names, lacking, whole_records
+from shoal.errors import ShoalError
+from shoal.kernels._cells import last_record_end
+
+_CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    delimiter: str
+    lines: int
+    """How many lines come before the first row."""
+
+
+def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(lines, delimiter=delimiter)
+    try:
+        for cells in reader:
+            yield reader.line_num, cells
+    except csv.Error:
+        return
+
+
+def find_header(
+    path: Path, lines: Sequence[str], wanted: Collection[str], delimiters: str
+) -> Header:
+    """The first of the file's opening records that has the most `wanted` names, and then cells."""
+
+    def merit(header: Header) -> tuple[int, int]:
+        return sum(column_name(name) in wanted for name in header.names), len(header.names)
+
+    headers = [
+        Header(cells, delimiter, end)
+        for delimiter in delimiters
+        for end, cells in _records(lines, delimiter)
+    ]
+    best = max(headers, key=merit, default=Header([], ",", 0))
+    if not merit(best)[0]:
+        names = [column_name(name)[:40] for name in best.names]
+        raise lacking(f"{path}, line {best.lines}", next(iter(wanted)), names)
+    return Header(
+        column_names(best.names, f"{path}, line {best.lines}"), best.delimiter, best.lines
+    )
+
+
+def criteo_header(line: str) -> Header | None:
+    """For a line of Criteo's raw format: a label or none, 13 counts and 26 hashes."""
+    cells = line.rstrip("\n").split("\t")
+    counts = all(cell.removeprefix("-").isdigit() for cell in cells[:-26] if cell)
+    return Header(_CRITEO[-len(cells) :], "\t", 0) if len(cells) in (39, 40) and counts else None
+
+
+def _last_end(data: bytes, delimiter: str) -> int:
+    if b'"' not in data:
+        return data.rfind(b"\n") + 1
+    return last_record_end(np.frombuffer(data, np.uint8), ord(delimiter))
+
+
+def _line_by_record(data: bytes, line: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
+    """Each record that is not blank, with its first line. It is slow, and only for errors."""
+    record = b""
+    for text in io.BytesIO(data):
+        record += text
+        if _last_end(record, delimiter) == len(record):
+            if record.strip(b" \n"):
+                yield line, record
+            line, record = line + record.count(b"\n"), b""
+
+
+def _parse(data: bytes, header: Header) -> pa.Table:
+    return arrow_csv.read_csv(
+        pa.py_buffer(data),
+        arrow_csv.ReadOptions(column_names=header.names, block_size=len(data), use_threads=False),
+        arrow_csv.ParseOptions(
+            delimiter=header.delimiter,
+            newlines_in_values=True,
+            invalid_row_handler=lambda row: "error" if row.text.strip(" ") else "skip",
+        ),
+        arrow_csv.ConvertOptions(
+            column_types=dict.fromkeys(header.names, pa.string()),
+            strings_can_be_null=True,
+            null_values=[""],
+            check_utf8=False,
+        ),
+    )
+
+
+def read_delimited(path: Path, header: Header) -> Iterator[Block]:
+    def where(data: bytes, line: int, row: int) -> str:
+        records = _line_by_record(data, line, header.delimiter)
+        return f"{path}, line {next(islice(records, row, None))[0]}"
+
+    for line, data in whole_records(
+        path, partial(_last_end, delimiter=header.delimiter), header.lines
+    ):
+        try:
+            table = _parse(data, header)
+        except pa.ArrowInvalid as error:
+            raise _ragged(path, data, line, header, error) from None
+        if len(table):
+            columns = {name: table[name].combine_chunks() for name in header.names}
+            place = partial(where, data, line)
+            yield Block(len(table), columns, place, decimal_comma=header.delimiter == ";")
+
+
+def _ragged(path: Path, data: bytes, line: int, header: Header, error: Exception) -> ShoalError:
+    for number, record in _line_by_record(data, line, header.delimiter):
+        for _, cells in _records([record.decode()], header.delimiter):
+            if len(cells) != len(header.names):
+                return ShoalError(
+                    f"{path}, line {number} has {len(cells)} cell(s) and the header has "
+                    f"{len(header.names)}; mend it, and quote any cell with {header.delimiter!r}."
+                )
+    return ShoalError(f"{path} cannot be parsed after line {line} ({error!s:.100}); mend it.")

@@ -1,0 +1,130 @@
+"""Reads a column of any Arrow type as ids, as numbers or as labels."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.data._blocks import Block
+from shoal.errors import ShoalError
+from shoal.kernels._cells import ids_of_cells
+from shoal.kernels._runtime import Array
+
+MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
+_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_LABELS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0),
+}
+
+
+def flags(mask: pa.Array) -> Array:
+    return mask.fill_null(False).to_numpy(zero_copy_only=False)
+
+
+class Cells:
+    """A column's values, one after another, and the bounds of each row's if it may have several."""
+
+    def __init__(self, block: Block, name: str) -> None:
+        self.block, self.name = block, name
+        values = block.columns.get(name, pa.nulls(block.rows))
+        self.bounds: Array | None = None
+        if pa.types.is_nested(values.type) and hasattr(values.type, "value_type"):
+            sizes = pc.list_value_length(values).fill_null(0).to_numpy()
+            self.bounds, values = np.append(0, sizes.cumsum()), values.flatten()
+        self.values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        kind = self.values.type
+        self.numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
+
+    def refusal(self, place: int, problem: str) -> ShoalError:
+        """About the value at `place`."""
+        row = place if self.bounds is None else np.searchsorted(self.bounds, place, "right") - 1
+        value = self.values[place].as_py()
+        shown = "empty" if value is None else f"{value!r:.50}"
+        return ShoalError(f"{self.block.where(int(row))}: {self.name} is {shown}, {problem}")
+
+    def text(self) -> pa.Array:
+        values = self.values
+        try:
+            if pa.types.is_decimal(values.type):
+                return pa.array(
+                    [None if v is None else f"{v:f}" for v in values.to_pylist()], "string"
+                )
+            return values.cast(pa.string())
+        except pa.ArrowException:
+            problem = f"of type {values.type}; leave it out with --columns {self.name}=skip."
+            raise self.refusal(0, problem) from None
+
+    def ids(self, separator: str | None) -> tuple[Array, Array]:
+        """The ids, and how many each row has. A value is the same id in any type of column."""
+        if pa.types.is_integer(self.values.type):
+            ids = self.values.drop_null().to_numpy().astype(np.int64)
+            counts = flags(self.values.is_valid()).astype(np.int32)
+        else:
+            text = (self._float_text() if self.numeric else self.text()).fill_null("")
+            offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
+            data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+            offsets.flags.writeable = data.flags.writeable = False
+            ids, counts = ids_of_cells(offsets, data, ord(separator) if separator else -1)
+        if self.bounds is not None:
+            counts = np.diff(np.append(0, counts.cumsum())[self.bounds]).astype(np.int32)
+        return ids, counts
+
+    def _float_text(self) -> pa.Array:
+        values = self.values.to_numpy(zero_copy_only=False)
+        if (inexact := np.abs(values) > 2 ** (np.finfo(values.dtype).nmant + 1)).any():
+            problem = "a float too large to be an exact id; store ids as integers or as text."
+            raise self.refusal(int(inexact.argmax()), problem)
+        whole = pa.array(np.nan_to_num(values).astype(np.int64), mask=np.isnan(values))
+        return pc.if_else(np.mod(values, 1) > 0, self.text(), whole.cast(pa.string()))
+
+    def numbers(self, width: int) -> Array:
+        """(rows, width) float64 values, with NaN for missing ones."""
+        values = self._floats()
+        if (infinite := np.isinf(values)).any():
+            raise self.refusal(int(infinite.argmax()), "not a finite number; leave the cell empty.")
+        if self.bounds is None and width == 1:
+            return values[:, None]
+        bounds = np.append(0, (~np.isnan(values)).cumsum()) if self.bounds is None else self.bounds
+        sizes = np.diff(bounds)
+        if (odd := (sizes != 0) & (sizes != width)).any():
+            raise ShoalError(
+                f"{self.block.where(int(odd.argmax()))}: {self.name} has {sizes[odd.argmax()]} "
+                f"number(s); give {width} or none, or read it with --columns {self.name}=id."
+            )
+        out = np.full((self.block.rows, width), np.nan)
+        out[sizes != 0] = values[: bounds[-1]].reshape(-1, width)
+        return out
+
+    def _floats(self) -> Array:
+        values = self.values if self.numeric or self.values.type == pa.bool_() else self.text()
+        try:
+            floats = values.cast(pa.float64(), safe=False)
+        except pa.ArrowInvalid:
+            text = pc.utf8_lower(pc.utf8_trim_whitespace(values))
+            text = pc.if_else(pc.is_in(text, MISSING), None, pc.replace_substring(text, "−", "-"))
+            if self.block.decimal_comma:
+                text = pc.replace_substring(text, ",", ".")
+            if (bad := flags(pc.invert(pc.match_substring_regex(text, _NUMBER)))).any():
+                problem = (
+                    f"not a plain number; write it like 1234.5, or give --columns {self.name}=id."
+                )
+                raise self.refusal(int(bad.argmax()), problem) from None
+            floats = text.cast(pa.float64())
+        return floats.to_numpy(zero_copy_only=False)
+
+    def labels(self) -> Array:
+        """(rows,) float32 zeros and ones, with NaN where a row has no label."""
+        coded = self.text().fill_null("").dictionary_encode()
+        words = (word.strip().lower().replace(",", ".") for word in coded.dictionary.to_pylist())
+        plain = (word.rstrip("0").rstrip(".") if "." in word else word for word in words)
+        known = np.array([_LABELS.get(word, -1 if word else np.nan) for word in plain], np.float32)
+        labels = known[coded.indices.to_numpy()]
+        if (labels < 0).any():
+            problem = "not a label; use 1 and 0, true and false, or yes and no, or another --label."
+            raise self.refusal(int((labels < 0).argmax()), problem)
+        if self.bounds is None:
+            return labels
+        sizes = np.diff(self.bounds)
+        if (sizes > 1).any():
+            raise self.refusal(self.bounds[(sizes > 1).argmax()] + 1, "a second label; keep one.")
+        return np.where(sizes == 1, np.append(labels, np.float32(0))[self.bounds[:-1]], np.nan)

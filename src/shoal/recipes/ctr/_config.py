@@ -1,0 +1,138 @@
+"""The options of the ctr recipe."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal
+
+from shoal.data._tabular import Format
+from shoal.errors import ShoalError, _require_at_least
+from shoal.sparse._connection import location
+from shoal.sparse._initializers import parse_initializer
+from shoal.sparse._optimizers import OPTIMIZERS
+from shoal.sparse._policies import Admission, Eviction
+from shoal.sparse._table import Mode
+from shoal.training._config import TrainConfig
+from shoal.training._schedule import OptimConfig
+
+_MOST_LOCAL_SERVERS = 256
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The dense part of the model."""
+
+    style: Literal["deepfm", "wide-deep", "dnn"] = "deepfm"
+    """dnn is an MLP on the pooled columns. wide-deep adds a linear term, and deepfm pairs too."""
+    hidden: tuple[int, ...] = (128, 64)
+    """The widths of the MLP's layers."""
+    pooling: Literal["sum", "mean"] = "sum"
+    """How the rows of a cell with several ids are joined."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, {"--model.hidden": min(self.hidden, default=1)})
+
+
+@dataclass(frozen=True)
+class TableConfig:
+    """The table that holds a row for every id of every column."""
+
+    dim: int = 16
+    """The size of an id's vector. Styles with a linear term keep one more number in its row."""
+    init: str = "truncated_normal(0, 0.01)"
+    """Also normal(mean, std), uniform(low, high), constant(value), or Paddle's spelling."""
+    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "adagrad"
+    lr: float = 0.03
+    """The rows' learning rate. It is constant, and the schedule is only the dense part's."""
+    eps: float = 1e-4
+    """Added to the root in Adagrad and Adam. It keeps a rare id's first steps small."""
+    admit_count: int | None = None
+    """Give an id its row once it has occurred this often."""
+    admit_probability: float | None = None
+    """Give an id its row with this probability at each occurrence."""
+    max_age: int | None = None
+    """Evict an id that has not occurred in this many steps."""
+    min_frequency: float | None = None
+    """Evict an id whose occurrences, each halved every --table.half-life steps, sum to less."""
+    half_life: float = 1000.0
+    evict_every: int = 100
+    """Steps between the sweeps that apply those two rules."""
+    max_mb: float | None = None
+    """Evict the ids that are longest unseen when the table passes this many MiB."""
+
+    def __post_init__(self) -> None:
+        positive = ("dim", "admit_count", "max_age", "half_life", "evict_every")
+        for least, names in ((1, positive), (0, ("lr", "min_frequency")), (0.001, ("max_mb",))):
+            _require_at_least(
+                least, {f"--table.{n.replace('_', '-')}": vars(self)[n] for n in names}
+            )
+        parse_initializer(self.init)
+        self.rules()
+
+    def rules(self) -> dict[str, Any]:
+        """The optimizer, admission and eviction, as `Table` takes them."""
+        admit: dict[str, Any] = {"count": self.admit_count, "probability": self.admit_probability}
+        evict: dict[str, Any] = {
+            "max_age": self.max_age,
+            "min_frequency": self.min_frequency,
+            "max_bytes": self.max_mb and int(self.max_mb * 2**20),
+        }
+        admits, evicts = (any(v is not None for v in rule.values()) for rule in (admit, evict))
+        sweeps: dict[str, Any] = {"half_life": self.half_life, "every": self.evict_every}
+        eps = {} if self.optimizer == "sgd" else {"eps": self.eps}
+        return {
+            "optimizer": OPTIMIZERS[self.optimizer](self.lr, **eps),
+            "admission": Admission(**admit) if admits else None,
+            "eviction": Eviction(**evict, **sweeps) if evicts else None,
+        }
+
+
+@dataclass(frozen=True)
+class CTRConfig(TrainConfig):
+    """Train a click-through model on CSV, TSV, Parquet, Criteo or slot files, by default once."""
+
+    val_share: float = 0.1
+    """The share of --data to hold out, up to --val-limit samples."""
+    val_limit: int = 100_000
+    """The most samples to hold out."""
+    batch: int = 512
+    """Samples in a step, over all processes."""
+    checkpoint_every: int = 5000
+    """Steps between checkpoints; 0 for only the one at the end."""
+    eval_every: int = 1000
+    """Steps between evaluations; 0 for only the one at the end."""
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=2e-3, weight_decay=0.0))
+    label: str = "label"
+    """The column that is 1 for a click and 0 for none."""
+    format: Format = "auto"
+    """slot is slot:value, id-slot is id:slot, and multislot a count before each slot's values."""
+    slots: tuple[str, ...] = ()
+    """The names of a multislot file's slots, in order. By default label, 1, 2 and so on."""
+    columns: tuple[str, ...] = ()
+    """Corrections: NAME=id, NAME=ids:SEPARATOR, NAME=number or NAME=skip. NAME may have a *."""
+    servers: str | None = None
+    """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
+    mode: Mode = "sync"
+    """How trainers reach the servers. Only sync follows the one-process run."""
+    geo_steps: int = 4
+    """Steps between exchanges in geo mode."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    table: TableConfig = field(default_factory=TableConfig)
+
+    USUAL_LENGTH: ClassVar = {"epochs": 1}
+    PER_SITTING: ClassVar = (*TrainConfig.PER_SITTING, "servers")
+    INHERITED: ClassVar = ("model", "table", "label", "slots", "columns")
+    FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label", "columns")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(1, {"--geo-steps": self.geo_steps})
+        if self.servers is not None and not self.servers.isdecimal():
+            for address in self.servers.split(","):
+                location(address.strip())
+        elif len(self.servers or "") > 9 or int(self.servers or 0) > _MOST_LOCAL_SERVERS:
+            raise ShoalError(f"--servers is {self.servers}; start at most {_MOST_LOCAL_SERVERS}.")
+
+    def local_servers(self) -> int | None:
+        """How many to start, or None if they have addresses. Only sync mode can do with none."""
+        if self.servers is not None and not self.servers.isdecimal():
+            return None
+        return int(self.servers or 0) or int(self.mode != "sync")

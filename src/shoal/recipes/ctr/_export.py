@@ -1,0 +1,73 @@
+"""A trained model as plain files: its table in Parquet, and its dense part in safetensors."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyarrow import parquet
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from shoal.errors import ShoalError, _require_version
+from shoal.recipes.ctr._config import ModelConfig
+from shoal.recipes.ctr._model import ClickModel
+from shoal.recipes.ctr._schema import Schema
+from shoal.sparse._optimizers import SGD
+from shoal.sparse._table import Table
+from shoal.sparse._wire import from_batch, owned, to_batch
+
+SETTINGS, _DENSE, _TABLE = "model.json", "dense.safetensors", "table.parquet"
+_FORMAT, _VERSION = "shoal-ctr", 1
+
+
+def export(model: ClickModel, config: ModelConfig, schema: Schema, folder: Path) -> None:
+    table = model.ids.table
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / SETTINGS).unlink(missing_ok=True)  # It comes last, and so marks a whole export.
+    vector = pa.list_(pa.from_numpy_dtype(np.dtype(table._spec.dtype)), table.dim)
+    columns = pa.schema([("id", pa.int64()), ("weight", vector)])
+    with parquet.ParquetWriter(folder / _TABLE, columns, use_dictionary=False) as writer:
+        for ids, rows in table.items():
+            writer.write_batch(to_batch({"id": ids.numpy(), "weight": rows.numpy()}))
+    save_file({name: p.detach().cpu() for name, p in model.named_parameters()}, folder / _DENSE)
+    schema.save(folder)
+    settings = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "model": asdict(config),
+        "row_width": table.dim,
+        "dtype": table._spec.dtype,
+        "column_keys": {column.name: column.key for column in schema.id_columns},
+    }
+    (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
+
+
+def empty_model(
+    config: ModelConfig, schema: Schema, row_width: int, dtype: torch.dtype
+) -> ClickModel:
+    """A CPU model to load weights into, whose table keeps no optimizer state."""
+    with torch.device("meta"):
+        model = ClickModel(config, schema, Table(row_width, optimizer=SGD(), dtype=dtype))
+    return model.to(dtype).to_empty(device="cpu").eval()
+
+
+def read_export(folder: Path) -> tuple[ClickModel, Schema]:
+    schema = Schema.load(folder)
+    try:
+        settings = json.loads((folder / SETTINGS).read_bytes())
+        _require_version(folder / SETTINGS, settings["version"], _VERSION)
+        dtype = getattr(torch, settings["dtype"])
+        model = empty_model(ModelConfig(**settings["model"]), schema, settings["row_width"], dtype)
+        model.load_state_dict(load_file(folder / _DENSE))
+        with parquet.ParquetFile(folder / _TABLE) as file:
+            for batch in file.iter_batches(columns=["id", "weight"]):
+                page = {name: owned(values) for name, values in from_batch(batch).items()}
+                if page["weight"].shape[1:] != (settings["row_width"],):
+                    raise ValueError(f"{_TABLE} has rows of another width")
+                model.ids.table._restore({**page, "last_step": np.zeros(len(batch), np.int32)})
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
+        raise ShoalError(f"{folder} is damaged ({error!s:.200}); export it again.") from None
+    return model, schema

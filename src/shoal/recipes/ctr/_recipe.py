@@ -1,0 +1,196 @@
+"""Click-through prediction on tabular files."""
+
+import json
+import logging
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.data._blocks import column_name
+from shoal.data._cache import cached, stamps
+from shoal.data._tabular import TabularFile, open_tabular, tabular_files
+from shoal.errors import ShoalError
+from shoal.parallel._agreement import failing_together, results_of
+from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Mesh, Place
+from shoal.random._draws import normal
+from shoal.recipes.ctr._auc import area_under_curve
+from shoal.recipes.ctr._builtin import generated_clicks
+from shoal.recipes.ctr._clicks import Clicks
+from shoal.recipes.ctr._config import CTRConfig
+from shoal.recipes.ctr._export import export
+from shoal.recipes.ctr._inference import describe, infer_schema
+from shoal.recipes.ctr._model import ClickModel, row_width
+from shoal.recipes.ctr._schema import Schema
+from shoal.recipes.ctr._scoring import write_scores
+from shoal.sparse._client import Servers
+from shoal.sparse._optimizers import SGD
+from shoal.sparse._shard import compile_kernels
+from shoal.sparse._table import Table
+from shoal.training._config import full_path
+from shoal.training._plan import weight_dtype
+from shoal.training._recipe import Recipe
+
+log = logging.getLogger("shoal")
+
+# A trainer must give up on a server before its peers give up on the trainer.
+_SERVER_TIMEOUT_SHARE = 0.8
+
+
+class CTRRecipe(Recipe[CTRConfig]):
+    name = "ctr"
+    config_type = CTRConfig
+
+    _servers: Servers | None = None
+    _trains = False
+
+    def check(self, layout: Layout) -> None:
+        if layout.size() != layout.dp:
+            raise ShoalError(
+                f"ctr splits only along dp, not {layout}; use --nproc {layout.size()}."
+            )
+        place = Place.from_environment()
+        if place and place.local_size < place.size and self.config.local_servers():
+            raise ShoalError(
+                "servers that Shoal starts listen on loopback, and this run spans machines; start "
+                "them with shoal serve, and give --servers HOST:PORT,..."
+            )
+
+    def _open(
+        self, paths: Sequence[str], wanted: Sequence[str]
+    ) -> tuple[list[TabularFile], object]:
+        """The files, and what stands for them in the cache."""
+        config, files = self.config, tabular_files(paths or [generated_clicks()])
+        opened = [open_tabular(file, config.format, wanted, config.slots) for file in files]
+        return opened, [stamps(files), config.format, config.slots]
+
+    @cached_property
+    def schema(self) -> Schema:
+        if self.assets is not None:
+            return Schema.load(self.assets)
+        config, label = self.config, column_name(self.config.label)
+        files, key = self._open(config.data, [label])
+
+        def infer(folder: Path) -> None:
+            guessed = infer_schema(files, label, config.columns)
+            (folder / "guess.json").write_text(json.dumps(guessed.to_json()))
+
+        guess = cached("columns", [key, label, config.columns], infer) / "guess.json"
+        schema = Schema.from_json(json.loads(guess.read_text()))
+        return schema.scaled_to(Clicks.of(files, schema, key).rows)
+
+    def prepare(self) -> None:
+        if not self.config.data:
+            log.info("The built-in data is a generated click log, and not a record of real clicks")
+        advice = "as in the earlier run" if self.assets else "correct any with --columns NAME=KIND"
+        log.info("\n".join([f"Columns ({advice}):", *describe(self.schema)]))
+        # Servers find them compiled, and so meet their first deadline.
+        compile_kernels(str(weight_dtype(self.config)).removeprefix("torch."))
+
+    def save_assets(self, folder: Path) -> None:
+        self.schema.save(folder)
+
+    def _wanted(self) -> list[str]:
+        return [self.schema.label, *(column.name for column in self.schema.columns)]
+
+    def samples(self, paths: Sequence[str]) -> Clicks:
+        files, key = self._open(paths, self._wanted())
+        clicks = Clicks.of(files, self.schema, key)
+        others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
+        log.info(f"{files[0].path.name}{others} ({files[0].format}): {clicks.report()}")
+        return clicks
+
+    @contextmanager
+    def connect(self, mesh: Mesh) -> Iterator[None]:
+        config, count, self._trains = self.config, self.config.local_servers(), True
+        with ExitStack() as stack:
+
+            def arrange() -> Any:
+                if mesh.rank != 0:
+                    return None
+                namespace = f"{socket.gethostname()}:{full_path(config.out or '')}"
+                if not count:
+                    return config.servers, None, namespace
+                local = stack.enter_context(Servers.local(count))
+                log.info(f"Started {count} server(s): {', '.join(local.addresses)}")
+                return local.addresses, local.token, namespace
+
+            if count != 0:
+                addresses, token, namespace = results_of(arrange, mesh.group())[0]
+                timeout = _SERVER_TIMEOUT_SHARE * config.timeout
+                self._servers = Servers(
+                    addresses, token=token, timeout=timeout, namespace=namespace
+                )
+                self._drop_tables(mesh)  # Those of a sitting that crashed.
+            yield
+            if count is None:
+                self._drop_tables(mesh)
+
+    def _drop_tables(self, mesh: Mesh) -> None:
+        assert self._servers is not None
+        with failing_together(mesh.group()):
+            if mesh.rank == 0:
+                self._servers.drop_tables()
+
+    def build_model(self) -> ClickModel:
+        config = self.config
+        table = Table(
+            row_width(config.model, config.table.dim),
+            config.table.init,
+            seed=config.seed,
+            name="ids",
+            dtype=weight_dtype(config),
+            servers=self._servers,
+            mode=config.mode if self._servers else "sync",
+            geo_steps=config.geo_steps,
+            # A model that only scores leaves the optimizer's state on disk.
+            **(config.table.rules() if self._trains else {"optimizer": SGD()}),
+        )
+        return ClickModel(config.model, self.schema, table)
+
+    def initial_value(
+        self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
+    ) -> Tensor | float:
+        if len(shape) < 2:
+            return 0.0
+        std = 0.01 if name == "number_vectors" else shape[1] ** -0.5
+        return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
+
+    def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        labels = targets.to(output.dtype)
+        return {"loss": F.binary_cross_entropy_with_logits(output, labels, reduction="sum")}
+
+    def counts(self, targets: Tensor) -> dict[str, float]:
+        return {"loss": len(targets)}
+
+    def observe(self, output: Tensor, targets: Tensor) -> Tensor:
+        return torch.stack([output, targets.to(output.dtype)], dim=1)
+
+    def scores(self, observations: Tensor) -> dict[str, float | None]:
+        return {"auc": area_under_curve(*observations.numpy().T)}
+
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+        assert isinstance(model, ClickModel)
+        size = model.ids.table._mode.size
+        return {"table_rows": size.rows, "table_bytes": size.bytes}
+
+    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+        return [f"table: {metrics['table_rows']:,} rows, {metrics['table_bytes'] / 2**20:,.1f} MiB"]
+
+    def predict(
+        self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
+    ) -> None:
+        assert isinstance(model, ClickModel)
+        write_scores(model, self.schema, self._open(paths, self._wanted()[1:])[0], out, keep)
+
+    def export(self, model: nn.Module, folder: Path) -> str:
+        assert isinstance(model, ClickModel)
+        export(model, self.config.model, self.schema, folder)
+        return f"load it with shoal.ClickPredictor({str(folder)!r})"

@@ -1,0 +1,135 @@
+"""How each column is read. It is settled when a run starts, and never changes after that."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.data._blocks import Block, lacking
+from shoal.errors import ShoalError, _require_version
+from shoal.kernels._cells import deal, padded_rows
+from shoal.kernels._runtime import Array
+from shoal.random._draws import key_of
+from shoal.recipes.ctr._cells import Cells
+
+NAME = "columns.json"
+_VERSION = 1
+_MOST_IDS = 2**16 - 1
+_FURTHEST = 8.0
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Literal["id", "number", "skip"]
+    separator: str | None = None
+    """What is between the ids of one cell."""
+    width: int = 1
+    """The numbers in one cell."""
+    note: str = ""
+    """What the first rows showed."""
+
+    @property
+    def key(self) -> int:
+        """A table's id is a value XOR its column's key, so that columns share no rows."""
+        return key_of("column", self.name)
+
+
+class Rows(NamedTuple):
+    """Rows in the form that the cache keeps."""
+
+    ids: Array  # Row after row, and in each, column after column.
+    bounds: Array  # (rows + 1,) where each row's ids start.
+    counts: Array  # (rows, id columns)
+    numbers: Array  # (rows, numbers), each sign(x) log(1 + |x|), or NaN.
+
+
+@dataclass(frozen=True)
+class Schema:
+    label: str
+    columns: tuple[Column, ...]
+    means: tuple[float, ...] = ()
+    deviations: tuple[float, ...] = ()
+
+    @cached_property
+    def id_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "id"]
+
+    @cached_property
+    def number_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "number"]
+
+    @property
+    def numbers(self) -> int:
+        return sum(column.width for column in self.number_columns)
+
+    def encode(self, block: Block) -> Rows:
+        for column in () if block.sparse else (*self.id_columns, *self.number_columns):
+            if column.name not in block.columns:
+                raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
+        found = [Cells(block, column.name).ids(column.separator) for column in self.id_columns]
+        counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
+        if counts.max(initial=0) > _MOST_IDS:
+            place, row = np.unravel_index(counts.argmax(), counts.shape)
+            raise ShoalError(
+                f"{block.where(int(row))}: {self.id_columns[place].name} has {counts.max():,} ids; "
+                f"keep at most {_MOST_IDS:,} in a cell."
+            )
+        bounds = np.append(0, counts.sum(0).cumsum())
+        ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
+        for column, (values, sizes) in zip(self.id_columns, found, strict=True):
+            deal(values, sizes, column.key, cursors, ids)
+        parts = [
+            Cells(block, column.name).numbers(column.width).T for column in self.number_columns
+        ]
+        raw = torch.from_numpy(np.concatenate([np.empty((0, block.rows)), *parts]))
+        numbers = raw.abs().log1p_().copysign_(raw).float().T.contiguous().numpy()
+        return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers)
+
+    def scaled_to(self, rows: Rows) -> "Schema":
+        """With each number's mean and deviation over an even sample of the rows."""
+        sample = np.ma.masked_invalid(rows.numbers[:: 1 + len(rows.numbers) // 2**18].astype(float))
+        means, deviations = sample.mean(0).filled(0), sample.std(0).filled(0)
+        deviations[deviations < 1e-6] = 1
+        return replace(self, means=tuple(means.tolist()), deviations=tuple(deviations.tolist()))
+
+    def inputs(self, rows: Rows, chosen: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """What the model takes: padded ids, their counts, and the numbers with missing flags."""
+        standard = (rows.numbers.take(chosen, 0) - self._scales[0]) / self._scales[1]
+        missing = np.isnan(standard)
+        numbers = np.hstack([np.where(missing, 0, standard).clip(-_FURTHEST, _FURTHEST), missing])
+        ids, counts = padded_rows(rows.ids, rows.bounds, chosen), rows.counts.take(chosen, 0)
+        return (
+            torch.from_numpy(ids),
+            torch.from_numpy(counts.astype(np.int64)),
+            torch.from_numpy(numbers),
+        )
+
+    @cached_property
+    def _scales(self) -> Array:
+        return np.array([self.means, self.deviations], np.float32)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Schema":
+        columns = tuple(Column(**column) for column in fields["columns"])
+        return cls(fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]))
+
+    def save(self, folder: Path) -> None:
+        (folder / NAME).write_text(json.dumps(self.to_json(), indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Schema":
+        try:
+            fields = json.loads((folder / NAME).read_bytes())
+            _require_version(folder / NAME, fields["version"], _VERSION)
+            return cls.from_json(fields)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ShoalError(f"{folder / NAME} is missing or damaged; restore it.") from None

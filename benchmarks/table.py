@@ -5,7 +5,6 @@ A batch is 4,096 x 26 ids, drawn by Zipf's law with exponent 1.05. Shoal gets th
 """
 
 import argparse
-import atexit
 import multiprocessing
 import resource
 import statistics
@@ -22,6 +21,8 @@ from shoal import sparse
 from shoal.devices._host import keep_freed_memory
 
 SHAPE, DIM, BATCHES = (4096, 26), 16, 40
+# Never closed: a contender's servers end when its process does.
+RUNNING = ExitStack()
 
 
 def row_numbers(rows: int) -> list[torch.Tensor]:
@@ -40,9 +41,7 @@ def all_ids(rows: int) -> Iterator[torch.Tensor]:
 
 
 def filled_table(rows: int, servers: int) -> sparse.Table:
-    stack = ExitStack()
-    atexit.register(stack.close)
-    where = stack.enter_context(sparse.Servers.local(servers)) if servers else None
+    where = RUNNING.enter_context(sparse.Servers.local(servers)) if servers else None
     table = sparse.Table(DIM, optimizer=sparse.Adagrad(lr=0.05), name="bench", servers=where)
     for ids in all_ids(rows):
         table.pull(ids)

@@ -1,5 +1,9 @@
 """The layers against torch's, with a dense matrix that starts from the same rows."""
 
+import runpy
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,3 +171,19 @@ def test_dense_part_on_cuda():
     model(IDS).sum().backward()
     sparse.step(model)
     torch.testing.assert_close(table.pull(IDS), matrix - model[1].weight.cpu())
+
+
+def test_layer_trains_inside_a_compiled_model():
+    table, matrix = table_and_matrix()
+    model = nn.Sequential(sparse.EmbeddingBag(table, "sum"), nn.ReLU())
+    torch.compile(model, backend="aot_eager")(IDS[:, None]).sum().backward()
+    sparse.step(model)
+    torch.testing.assert_close(table.pull(IDS), matrix - (matrix > 0).double())
+
+
+def test_example_learns_on_a_server(addresses, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["sparse_loop.py", addresses[0]])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sparse_loop.py"))
+    *_, rows, _, loss = capsys.readouterr().out.split()
+    assert rows == "500"
+    assert float(loss) < 0.1

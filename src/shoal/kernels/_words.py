@@ -1,4 +1,4 @@
-"""Machine words as addresses and as hashes, for the table kernels."""
+"""Machine words as addresses and as hashes, for tables and the order of samples."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from shoal.kernels._runtime import Array, kernel, lean_kernel
 AHEAD = 96
 # What a visit to a random place in memory costs, in multiply-adds.
 MISS_WORK = 512
+_INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 
 
 @intrinsic
@@ -64,6 +65,25 @@ def uniforms(ids: Array, key: int, columns: int) -> Array:
     for row in range(len(ids)):
         state = mix(mix(ids[row]) ^ key)
         for column in range(columns):
-            word = np.uint64(mix(state + (column + 1) * -0x61C8864680B583EB))
+            word = np.uint64(mix(state + (column + 1) * _INCREMENT))
             out[row, column] = (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
+    return out
+
+
+@kernel
+def permute(indices: Array, size: int, half: int, keys: Array) -> Array:
+    """Where a keyed permutation of range(size) sends `indices`.
+
+    A Feistel network permutes the numbers of 2 * `half` bits, and is applied again to whatever
+    lands beyond `size`, which keeps it one to one.
+    """
+    out, mask = indices.copy(), (1 << half) - 1
+    for place in range(len(out)):
+        while True:
+            left, right = out[place] >> half, out[place] & mask
+            for key in keys:
+                left, right = right, left ^ (mix((right + 1) * _INCREMENT + key) & mask)
+            out[place] = (left << half) | right
+            if out[place] < size:
+                break
     return out

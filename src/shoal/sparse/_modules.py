@@ -66,8 +66,9 @@ class _Lookup(TableUser, MeshAware):
     def _join(self, mesh: Mesh) -> None:
         self.table._join(mesh._data)
 
-    @torch.compiler.disable
     def _pooled(self, ids: Tensor, bounds: Array, weights: Tensor | None) -> Tensor:
+        if torch.compiler.is_compiling():  # As a decorator, it would add seconds to every import.
+            return torch.compiler.disable(self._pooled)(ids, bounds, weights)
         learns = self.training and torch.is_grad_enabled()
         absent = "create" if learns else "first" if self.training else "zeros"
         table, flat = self.table, id_array(ids)

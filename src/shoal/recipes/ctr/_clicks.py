@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -23,8 +23,6 @@ from shoal.errors import ShoalError
 from shoal.kernels._runtime import Array
 from shoal.recipes.ctr._cells import Cells, flags
 from shoal.recipes.ctr._schema import Rows, Schema
-
-log = logging.getLogger("shoal")
 
 _DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
 
@@ -110,7 +108,13 @@ def _labelled(block: Block, label: str) -> tuple[Block, Array]:
 
 
 def _blocks(files: Sequence[TabularFile]) -> Iterator[Block]:
-    return (block for file in files for block in file.blocks())
+    """Each block is parsed on another thread, while the one before it is encoded."""
+    blocks = (block for file in files for block in file.blocks())
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, blocks, None)
+        while (block := coming.result()) is not None:
+            coming = pool.submit(next, blocks, None)
+            yield block
 
 
 def _write(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:

@@ -54,8 +54,9 @@ def assert_same_curve(folder, reference, tolerance=1e-8):
         actual, expected = metrics(folder, key), metrics(reference, key)
         assert expected
         assert [line["step"] for line in actual] == [line["step"] for line in expected]
-        wanted = pytest.approx([line[key] for line in expected], rel=tolerance, abs=0)
-        assert [line[key] for line in actual] == wanted, key
+        # A step that fp16 skipped has no gradient norm.
+        wanted = pytest.approx([line[key] or 0 for line in expected], rel=tolerance, abs=0)
+        assert [line[key] or 0 for line in actual] == wanted, key
 
 
 def assert_identical(folder, reference):

@@ -10,6 +10,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ClickPredictor",
+    "Device",
     "ExpertLoad",
     "Group",
     "Mesh",
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from shoal import random, sparse
     from shoal.checkpoint._load import load
     from shoal.checkpoint._save import save
+    from shoal.devices._device import Device
     from shoal.errors import PeerError, ShoalError
     from shoal.moe._layer import MoE
     from shoal.moe._load import ExpertLoad, expert_load
@@ -61,6 +63,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "ClickPredictor": "recipes.ctr._predictor",
+    "Device": "devices._device",
     "ExpertLoad": "moe._load",
     "Group": "parallel._group",
     "Mesh": "parallel._mesh",

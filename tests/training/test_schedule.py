@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from shoal.devices._device import CPU
+from shoal.devices._kinds import CPU
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
 from shoal.training._optimizer import build_optimizer

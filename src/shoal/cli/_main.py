@@ -15,13 +15,18 @@ from shoal.launch._worker import Failure, follow_launcher, hand_over, has_launch
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
-    "train": ("_train", "train RECIPE", "train a model, or resume a run; the recipe is gpt or ctr"),
+    "train": (
+        "_train",
+        "train RECIPE",
+        "train a model, or resume a run; the recipe is gpt, ernie or ctr",
+    ),
     "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),
-    "generate": ("_trained", "generate RUN", "continue a prompt"),
+    "generate": ("_trained", "generate RUN", "continue a prompt, or fill in its [MASK]"),
     "predict": ("_trained", "predict RUN", "score the rows of a file"),
     "export": ("_trained", "export RUN", "write the model for use elsewhere"),
     "serve": ("_serve", "serve", "run a parameter server for embedding tables"),
+    "doctor": ("_doctor", "doctor", "show which devices are usable, and check them"),
 }
 _ECHO_SECONDS = 15
 
@@ -45,7 +50,12 @@ def run(arguments: Sequence[str]) -> Failure | None:
         return None
     if name not in _COMMANDS:
         raise ShoalError(f"there is no command {name!r}; {_suggest(name, _COMMANDS)}")
-    module = importlib.import_module(f"shoal.cli.{_COMMANDS[name][0]}")
+    try:
+        module = importlib.import_module(f"shoal.cli.{_COMMANDS[name][0]}")
+    except RuntimeError as error:
+        if "backend extension" not in str(error):
+            raise
+        raise ShoalError("torch cannot load one of its backends; shoal doctor says why.") from None
     return getattr(module, f"{name}_command")(list(arguments[1:]))
 
 

@@ -16,7 +16,7 @@ from shoal.recipes._registry import find_recipe
 from shoal.training._config import TrainConfig
 from shoal.training._loop import train
 from shoal.training._options import updated
-from shoal.training._plan import Plan, plan_run, saved_config
+from shoal.training._plan import Plan, inherited_config, plan_run, saved_config
 from shoal.training._progress import conclude
 from shoal.training._recipe import Recipe
 from shoal.training._run_folder import RunFolder, read_options
@@ -25,14 +25,14 @@ from shoal.training._run_folder import RunFolder, read_options
 def _peek(arguments: list[str]) -> argparse.Namespace:
     """The options that decide where the defaults of all the others come from."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for name in ("config", "out", "init-from", "layout", "nproc", "steps", "epochs"):
+    for name in ("config", "out", "init-from", "layout", "nproc", "steps", "epochs", "preset"):
         parser.add_argument(f"--{name}", nargs="?")
     parser.add_argument("--init_from", nargs="?")
     return parser.parse_known_args(arguments)[0]
 
 
 def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
-    """The recipe's defaults, under those of a resumed or source run, under the config file's."""
+    """The recipe's defaults, under a resumed or source run's, a preset's and the config file's."""
     given, config = _peek(arguments), kind.config_type()
     table: dict[str, Any] = {}
     if given.config:
@@ -45,8 +45,9 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
         fresh = {name: getattr(config, name) for name in config.PER_SITTING}
         config = replace(saved_config(kind, RunFolder(out)), **fresh)
     elif source := given.init_from or from_file.init_from:
-        saved = saved_config(kind, RunFolder(source))
-        config = replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
+        config = inherited_config(kind, source)
+    if (preset := given.preset or from_file.preset) not in (None, config.preset):
+        config = updated(replace(config, preset=preset), config.PRESETS[preset], Path(preset))
     config = updated(_cleared(config, table), table, Path(given.config or ""))
     return replace(_cleared(config, vars(given)), out=out)
 

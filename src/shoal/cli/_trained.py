@@ -51,7 +51,7 @@ def eval_command(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Generate:
-    """Print a prompt and its continuation by a run's latest checkpoint."""
+    """Print a prompt, continued or with each [MASK] filled in, by a run's latest checkpoint."""
 
     run: Positional[str]
     """The run folder."""

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from shoal.devices._device import device_of
+from shoal.devices._registry import device_of
 from shoal.errors import ShoalError, _one_of
 from shoal.kernels._experts import ExpertWeights, apply_experts
 from shoal.moe._dispatch import dispatch_and_combine

@@ -79,6 +79,9 @@ class Router(MeshAware, AuxiliaryLoss):
     def _join(self, mesh: Mesh) -> None:
         self.peers = mesh._data
 
+    def _skip_step(self) -> None:
+        self._step_counts = None
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights."""
         routing, gate, experts = self.routing, self.routing.gate, len(self.weight)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from shoal.devices._device import select_device
+from shoal.devices._registry import select_device
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import require_agreement
 from shoal.parallel._group import Group, everyone

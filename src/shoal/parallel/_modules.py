@@ -22,6 +22,9 @@ class MeshAware(nn.Module):
     def _join(self, mesh: Mesh) -> None:
         """Called once the parameters are in place."""
 
+    def _skip_step(self) -> None:
+        """Forget what the forward passes gathered for an optimizer step that will not come."""
+
 
 class AuxiliaryLoss(nn.Module):
     """A layer that adds a term to the loss."""

@@ -88,6 +88,7 @@ def forward_backward(
     seed: int | None = None,
     step: int = 0,
     autocast: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    scale_loss: Callable[[Tensor], Tensor] = lambda loss: loss,
 ) -> dict[str, Tensor]:
     """Add the gradient of the mean loss over all ranks' targets, plus `aux_loss`, to the model's.
 
@@ -97,6 +98,7 @@ def forward_backward(
     At most `micro_batch` samples go through the model at a time, inside `autocast()`. Shoal's
     layers key their draws by `seed` and `step`, or else by a draw from rank 0's torch generator.
     A `seed` also reseeds that generator for each rank and pass, so other draws resume exactly.
+    `scale_loss`, such as a GradScaler's `scale`, multiplies the gradients and not what is returned.
 
     Returns global means: each named term, their total as "loss", and "aux_loss".
     """
@@ -125,9 +127,11 @@ def forward_backward(
                 sums = _sums(loss_fn(call_model(model, inputs), targets), count, targets, totals)
             terms = [sums[name] / total for name, total in totals.items()]
             terms.append(aux_loss(model).to(terms[0].device) * (stop - start) / max(1, sum(sizes)))
-            share = torch.stack(terms)
+            share = torch.stack(
+                [term.to(torch.promote_types(term.dtype, torch.float32)) for term in terms]
+            )
             # The reduction takes the mean over ranks, and these shares are meant to add up.
-            (share.sum() * group.size).backward()
+            scale_loss(share.sum() * group.size).backward()
         shares.append(share.detach())
     *means, auxiliary = all_reduce(torch.stack(shares).sum(0), group=group, check=False)
     total = torch.stack(means).sum()

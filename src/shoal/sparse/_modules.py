@@ -66,6 +66,9 @@ class _Lookup(TableUser, MeshAware):
     def _join(self, mesh: Mesh) -> None:
         self.table._join(mesh._data)
 
+    def _skip_step(self) -> None:
+        self.table._zero_grad()
+
     def _pooled(self, ids: Tensor, bounds: Array, weights: Tensor | None) -> Tensor:
         if torch.compiler.is_compiling():  # As a decorator, it would add seconds to every import.
             return torch.compiler.disable(self._pooled)(ids, bounds, weights)

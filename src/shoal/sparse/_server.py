@@ -3,9 +3,7 @@
 import hmac
 import ipaddress
 import json
-import resource
 import socket
-import sys
 import threading
 import time
 from collections import Counter, deque
@@ -15,6 +13,7 @@ from typing import Any
 import pyarrow as pa
 from pyarrow import flight
 
+from shoal.devices._kinds import CPU
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel._tables import Page
 from shoal.sparse._service import Reply, Service
@@ -103,11 +102,10 @@ class Server(flight.FlightServerBase):
 
     def stats(self) -> dict[str, Any]:
         tables = self._service.tables()
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return {
             "rows": sum(table["rows"] for table in tables),
             "bytes": sum(table["bytes"] for table in tables),
-            "peak_resident_bytes": peak * (1 if sys.platform == "darwin" else 1024),
+            "peak_resident_bytes": CPU().memory()[0],
             **self._traffic.report(),
             "tables": tables,
         }

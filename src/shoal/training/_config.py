@@ -2,14 +2,18 @@
 
 import math
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from shoal.errors import ShoalError, _require_at_least
+from shoal.data._hub import is_hub_name
+from shoal.devices._device import Device
+from shoal.devices._precision import check_operators, mixed_precision
+from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.parallel._layout import Layout
 from shoal.training._schedule import OptimConfig
 
-Precision = Literal["fp32", "bf16", "fp64"]
+Precision = Literal["fp32", "bf16", "fp16", "fp64"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,9 @@ class TrainConfig:
     out: str | None = None
     """The run folder; by default runs/RECIPE. The same command again resumes it."""
     init_from: str | None = None
-    """Another run, whose model and latest weights this one starts from."""
+    """Another run or a Hugging Face model, whose architecture and weights this one starts from."""
+    preset: str | None = None
+    """A named set of defaults, for recipes that have them."""
     config: str | None = None
     """A TOML file with the same fields as these options. Options win."""
     layout: str | None = None
@@ -33,9 +39,15 @@ class TrainConfig:
     nproc: int | None = None
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
-    """auto, cpu or cuda."""
+    """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
     precision: Precision = "fp32"
-    """bf16 keeps the weights in fp32. fp64 is for checks."""
+    """bf16 and fp16 keep the weights in fp32. fp64 is for checks."""
+    allow_ops: tuple[str, ...] = ()
+    """Further operators to run in half precision, such as softmax."""
+    deny_ops: tuple[str, ...] = ()
+    """Operators to keep in fp32 under bf16 or fp16."""
+    loss_scale: float = 65536.0
+    """What fp16 first multiplies the loss by. It halves at an overflow, and grows again."""
     steps: int | None = None
     """The length of the run and of its schedule. More steps extend a run."""
     epochs: float | None = None
@@ -58,6 +70,8 @@ class TrainConfig:
     """Seconds that a process waits for its peers."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
+    # For each preset, a table of options like a config file's.
+    PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     # The length of a run that is given neither.
     USUAL_LENGTH: ClassVar[dict[str, Any]] = {"steps": 1000}
     # These describe one sitting, and a resumed run does not take them from its folder.
@@ -65,7 +79,7 @@ class TrainConfig:
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
-    ADJUSTABLE: ClassVar = (
+    ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
         *("epochs", "timeout"),
     )
@@ -84,6 +98,7 @@ class TrainConfig:
                 "--nproc": self.nproc,
                 "--val-limit": self.val_limit,
                 "--timeout": self.timeout,
+                "--loss-scale": self.loss_scale,
             },
         )
         _require_at_least(
@@ -96,6 +111,10 @@ class TrainConfig:
         )
         if self.epochs is not None and not 0 < self.epochs < 1e9:
             raise ShoalError(f"--epochs is {self.epochs}; use a number above 0.")
+        check_operators(self.allow_ops, self.deny_ops)
+        if self.preset is not None and self.preset not in self.PRESETS:
+            cure = _suggest(self.preset, self.PRESETS) if self.PRESETS else "this recipe has none."
+            raise ShoalError(f"--preset {self.preset} is unknown; {cure}")
         if not 0 < self.val_share <= 0.5:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
         if abs(self.seed) >= 2**63:
@@ -108,13 +127,16 @@ class TrainConfig:
         by_epochs = self.epochs and math.ceil(round(self.epochs * samples / self.batch, 9))
         return int(min(steps for steps in (self.steps, by_epochs) if steps is not None)) or 1
 
+    def autocast(self, device: Device) -> AbstractContextManager[None]:
+        return mixed_precision(device, self.precision, self.allow_ops, self.deny_ops)
+
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""
         return replace(
             self,
             data=tuple(map(full_path, self.data)),
             val_data=tuple(map(full_path, self.val_data)),
-            init_from=self.init_from and full_path(self.init_from),
+            init_from=self.init_from and path_or_hub_name(self.init_from),
         )
 
     def arrangement(self, running: int | None) -> Layout:
@@ -126,6 +148,10 @@ class TrainConfig:
         if running not in (None, layout.size()):
             raise ShoalError(f"{needs}, but the launcher started {running}; make them agree.")
         return layout
+
+
+def path_or_hub_name(name: str) -> str:
+    return name if is_hub_name(name) else full_path(name)
 
 
 def full_path(path: str) -> str:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from shoal.data._order import Indices
 from shoal.data._samples import Samples
-from shoal.devices._device import device_of
+from shoal.devices._registry import device_of
 from shoal.parallel._agreement import gather_json
 from shoal.parallel._collectives import all_to_all
 from shoal.parallel._group import Group
@@ -35,7 +35,7 @@ def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
     for start in range(0, len(samples), at_once):
         batch = samples.batch(own_share(np.arange(start, min(start + at_once, len(samples))), mesh))
         inputs, targets = to_device(batch, mesh.device)
-        with device_of(mesh.device).autocast(config.precision):
+        with config.autocast(device_of(mesh.device)):
             output = call_model(model, inputs)
             losses, observed = recipe.loss(output, targets), recipe.observe(output, targets)
         if observed is not None:

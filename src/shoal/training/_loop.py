@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from shoal.checkpoint._load import load
 from shoal.checkpoint._save import save
 from shoal.data._order import shuffled
@@ -13,14 +15,15 @@ from shoal.errors import ShoalError
 from shoal.parallel._agreement import failing_together, require_agreement
 from shoal.parallel._clip import clip_grad_norm_
 from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import MeshAware
 from shoal.parallel._step import forward_backward
 from shoal.parallel._tables import tables
 from shoal.training._evaluate import evaluate, own_share
+from shoal.training._loss_scale import LossScale
 from shoal.training._optimizer import build_optimizer
 from shoal.training._options import to_table
 from shoal.training._plan import Plan, placed_model
 from shoal.training._progress import Progress, announce, conclude
-from shoal.training._run_folder import RunFolder
 
 
 class Trainer:
@@ -28,42 +31,49 @@ class Trainer:
 
     def __init__(self, plan: Plan, mesh: Mesh) -> None:
         self.plan, self.mesh, config = plan, mesh, plan.config
-        self.model = placed_model(
-            plan.recipe, mesh, initialise=not (plan.start or config.init_from)
-        )
+        checkpoint, extra = plan.first_checkpoint(), {}
+        self.model = placed_model(plan.recipe, mesh, initialise=checkpoint is None)
         self.optimizer = build_optimizer(self.model, config.optim, plan.device)
         self._tables = tables(self.model).values()
-        if plan.start:
-            load(plan.run.checkpoint(plan.start), model=self.model, optimizer=self.optimizer)
-        elif config.init_from:
-            load(RunFolder(config.init_from).latest_checkpoint(), model=self.model)
+        if checkpoint is not None:
+            extra = load(
+                checkpoint, model=self.model, optimizer=self.optimizer if plan.start else None
+            )
+        scaling = (plan.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
+        self._scale = LossScale(plan.device, **scaling) if config.precision == "fp16" else None
 
     def step(self, step: int) -> dict[str, Any]:
         """Train on the batch of `step`, counted from 1, and return its line of metrics."""
-        plan, config, recipe = self.plan, self.plan.config, self.plan.recipe
-        began = time.perf_counter()
-        self.optimizer.zero_grad()
-        first = (step - 1) * config.batch
-        indices = shuffled(first, first + config.batch, len(plan.training), config.seed)
+        plan, config, recipe, scale = self.plan, self.plan.config, self.plan.recipe, self._scale
+        began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
         losses = forward_backward(
             self.model,
-            plan.training.batch(own_share(indices, self.mesh)),
+            self._batch(step),
             recipe.loss,
             count=recipe.counts,
             micro_batch=config.micro_batch,
             seed=config.seed,
             step=step,
-            autocast=partial(plan.device.autocast, config.precision),
+            autocast=partial(config.autocast, plan.device),
+            scale_loss=scale.scaled if scale else lambda loss: loss,
         )
+        sound = scale is None or scale.unscale(self.model)
         grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
-        values = {name: float(value) for name, value in {**losses, "grad_norm": grad_norm}.items()}
-        _require_finite(values, step)
-        lr = config.optim.learning_rate(step, plan.steps)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.step()
-        for table in self._tables:
-            table._step()
+        values: dict[str, Any] = {
+            k: float(v) for k, v in {**losses, "grad_norm": grad_norm}.items()
+        }
+        if scale is None:
+            _require_finite(values, step)
+        else:
+            values["loss_scale"] = scale.scale
+            sound = scale.settle(
+                sound and all(map(math.isfinite, values.values())), self.mesh.group()
+            )
+        if sound:
+            self._update(lr)
+        else:
+            values = self._skip(values)
+        plan.device.clear_gradients(self.optimizer)
         own = recipe.step_metrics(self.model, step)
         return {
             "step": step,
@@ -72,6 +82,27 @@ class Trainer:
             "step_seconds": time.perf_counter() - began,
             **own,
         }
+
+    def _batch(self, step: int) -> tuple[Any, Any]:
+        config, samples = self.plan.config, self.plan.training
+        start, stop = (step - 1) * config.batch, step * config.batch
+        indices = shuffled(start, stop, len(samples), config.seed)
+        epochs = np.arange(start, stop) // len(samples)
+        return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
+
+    def _update(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        for table in self._tables:
+            table._step()
+
+    def _skip(self, values: dict[str, float]) -> dict[str, Any]:
+        for module in self.model.modules():
+            if isinstance(module, MeshAware):
+                module._skip_step()
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        return {**finite, "skipped": True}
 
     def validate(self, step: int) -> dict[str, Any]:
         for table in self._tables:
@@ -84,7 +115,8 @@ class Trainer:
         run, leads = self.plan.run, self.mesh.rank == 0
         if leads:
             run.flush_metrics()
-        extra = {"step": step, "fingerprints": self.plan.fingerprints()}
+        extra: dict[str, Any] = {"step": step, "fingerprints": self.plan.fingerprints()}
+        extra |= {"loss_scale": self._scale.state()} if self._scale else {}
         save(run.checkpoint(step), model=self.model, optimizer=self.optimizer, extra=extra)
         if leads:
             run.prune(self.plan.config.keep_checkpoints)

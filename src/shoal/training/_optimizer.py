@@ -16,11 +16,10 @@ def build_optimizer(model: nn.Module, config: OptimConfig, device: Device) -> to
         # Stacked experts' biases have two dimensions, so the name decides too.
         (spared if parameter.dim() < 2 or name.endswith("bias") else decayed).append(parameter)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
-    return torch.optim.AdamW(
+    return device.adamw(
         groups,
         lr=config.lr,
         betas=(config.beta1, config.beta2),
         eps=config.eps,
         weight_decay=config.weight_decay,
-        fused=device.fused_optimizer or None,
     )

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import nn
 
 from shoal.checkpoint._manifest import Manifest
 from shoal.data._samples import Samples, hold_out
-from shoal.devices._device import Device, select_device
+from shoal.devices._device import Device
+from shoal.devices._registry import require_precision, select_device
 from shoal.errors import ShoalError
 from shoal.parallel._layout import DATA_AXES, Layout
 from shoal.parallel._mesh import Mesh, Place
 from shoal.parallel._parallelize import parallelize, require_supported, shard_dims
-from shoal.training._config import TrainConfig
+from shoal.training._config import TrainConfig, path_or_hub_name
 from shoal.training._options import differences, updated
 from shoal.training._recipe import Recipe
 from shoal.training._run_folder import RunFolder, read_options
@@ -42,6 +44,12 @@ class Plan:
         """The step that this sitting ends with."""
         return min(self.steps, self.config.stop_at or self.steps)
 
+    def first_checkpoint(self) -> Path | None:
+        """Where the weights come from, unless the recipe supplies them."""
+        if self.start:
+            return self.run.checkpoint(self.start)
+        return self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
+
     def fingerprints(self) -> dict[str, str]:
         return {"data": self.training.fingerprint(), "val_data": self.validation.fingerprint()}
 
@@ -53,6 +61,14 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
     if recipe != kind.name:
         raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind.name}; name another.")
     return updated(kind.config_type(), table, run.config)
+
+
+def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
+    """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
+    if not RunFolder(source).config.exists():
+        return kind.pretrained_config(path_or_hub_name(source))
+    saved, config = saved_config(kind, RunFolder(source)), kind.config_type()
+    return replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
 
 
 def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) -> Plan:
@@ -67,7 +83,7 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
             f"without a sample; use a batch of {shares} or more, or a smaller layout."
         )
     device = select_device(config.device, place.local_size if place else layout.size())
-    device.check_precision(config.precision)
+    require_precision(device, config.precision)
     run.require_ours()
 
     start, assets, earlier = max(run.saved_steps(), default=0), None, None
@@ -76,9 +92,8 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
         _require_same_run(saved, config, run)
         assets, extends = run.path, saved.steps
     elif config.init_from:
-        source = RunFolder(config.init_from)
-        _require_same_model(saved_config(kind, source), config, source)
-        assets = source.path
+        _require_same_model(inherited_config(kind, config.init_from), config)
+        assets = source.path if (source := RunFolder(config.init_from)).config.exists() else None
     recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
     recipe.check(layout)
     recipe.prepare()
@@ -108,11 +123,11 @@ def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -
         )
 
 
-def _require_same_model(saved: TrainConfig, config: TrainConfig, source: RunFolder) -> None:
+def _require_same_model(saved: TrainConfig, config: TrainConfig) -> None:
     for name, text in differences(saved, config).items():
         if name.split(".")[0] in config.FIXED or name in config.FIXED:
             raise ShoalError(
-                f"--init-from {source.path} supplies the model, whose {text}; leave it out."
+                f"--init-from {config.init_from} supplies the model, whose {text}; leave it out."
             )
 
 

@@ -50,9 +50,13 @@ def conclude(plan: Plan, step: int, trained: bool) -> None:
     if step < plan.steps:
         log.info(f"Stopped after step {step} of {plan.steps}; go on without --stop-at: {saved}")
     elif trained:
-        log.info(f"Finished: {saved}")
+        log.info(f"Finished, with a peak of {plan.device.memory()[0] / 2**30:.1f} GiB: {saved}")
     else:
         log.info(f"{plan.run.path} has done its {step} steps; more --steps or --epochs extend it")
+
+
+def _figure(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4f}"
 
 
 class Progress:
@@ -77,11 +81,7 @@ class Progress:
         """Take a line of metrics, of a step or of an evaluation."""
         step = line["step"]
         if "step_seconds" not in line:
-            scores = (
-                f"{name} {'undefined' if value is None else f'{value:.4f}'}"
-                for name, value in line.items()
-                if name != "step"
-            )
+            scores = (f"{name} {_figure(value)}" for name, value in line.items() if name != "step")
             log.info("  ".join([f"step {step}", *scores]))
             return
         self._seconds.append(line["step_seconds"])
@@ -92,7 +92,7 @@ class Progress:
         plan, config = self._plan, self._plan.config
         unit, per_sample = plan.recipe.throughput()
         seconds, summary = median(self._seconds), plan.recipe.summary(line)
-        figures = [f"step {step}/{plan.steps}", f"loss {line['loss']:.4f}"]
+        figures = [f"step {step}/{plan.steps}", f"loss {_figure(line['loss'])}"]
         # The first step also compiles the kernels, and says nothing about speed.
         if len(self._seconds) > 2:
             figures.append(f"{config.batch * per_sample / seconds:,.0f} {unit}/s")

@@ -37,6 +37,11 @@ class Recipe(ABC, Generic[Config]):
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
         self.config, self.assets = config, assets
 
+    @classmethod
+    def pretrained_config(cls, source: str) -> TrainConfig:
+        """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
+        raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
+
     def check(self, layout: Layout) -> None:
         """Refuse options that do not go together or do not suit `layout`, before data is read."""
 

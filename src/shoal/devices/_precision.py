@@ -1,0 +1,76 @@
+"""Mixed precision: torch's autocast, overruled for the operators on two lists."""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from shoal.devices._device import Device
+from shoal.errors import ShoalError, _suggest
+
+_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CAST = (torch.float32, *_HALVES.values())
+
+
+def check_operators(allowed: Collection[str], denied: Collection[str]) -> None:
+    for option, names in (("--allow-ops", allowed), ("--deny-ops", denied)):
+        for name in names:
+            if not any(callable(getattr(home, name, None)) for home in (F, Tensor)):
+                cure = _suggest(name, [*dir(F), *dir(Tensor)])
+                cure = cure if cure.endswith("?") else "use a function's name, such as softmax."
+                raise ShoalError(f"{option} {name} is not a torch operator; {cure}")
+            if name.endswith("_"):
+                raise ShoalError(
+                    f"{option} {name} works in place, so cannot be cast; leave it out."
+                )
+            if name in allowed and name in denied:
+                raise ShoalError(f"{name} is in both --allow-ops and --deny-ops; keep one.")
+
+
+class _Lists(TorchFunctionMode):
+    def __init__(self, kind: str, dtypes: dict[str, torch.dtype]) -> None:
+        super().__init__()
+        self._kind, self._dtypes = kind, dtypes
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        dtype, kwargs = self._dtypes.get(getattr(func, "__name__", "")), kwargs or {}
+        # Code that has turned autocast off, as the router does, has chosen its own precision.
+        if dtype is None or not torch.is_autocast_enabled(self._kind):
+            return func(*args, **kwargs)
+
+        def cast(value: Any) -> Any:
+            if type(value) in (list, tuple):
+                return type(value)(map(cast, value))
+            ours = isinstance(value, Tensor) and value.device.type == self._kind
+            return value.to(dtype) if ours and value.dtype in _CAST else value
+
+        with torch.autocast(self._kind, enabled=False):
+            return func(*cast(args), **{name: cast(value) for name, value in kwargs.items()})
+
+
+@contextmanager
+def mixed_precision(
+    device: Device, precision: str, allowed: Collection[str] = (), denied: Collection[str] = ()
+) -> Iterator[None]:
+    """`allowed` and `denied` extend the device's lists, and win over them."""
+    half = _HALVES.get(precision)
+    if half is None:
+        yield
+        return
+    lists = device.allowed_ops, device.denied_ops, allowed, denied
+    dtypes = {
+        name: dtype
+        for names, dtype in zip(lists, (half, torch.float32) * 2, strict=True)
+        for name in names
+    }
+    with (
+        torch.autocast(device.name, half),
+        _Lists(device.name, dtypes) if dtypes else nullcontext(),
+    ):
+        yield

@@ -6,15 +6,18 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.devices._device import CUDA
+from shoal.devices._kinds import CUDA
 from shoal.kernels import _runtime
 from shoal.kernels._attention import causal_attention, plain_causal_attention
 from shoal.kernels._cross_entropy import IGNORED, linear_cross_entropy, plain_linear_cross_entropy
+from shoal.kernels._dropout import dropout
 from shoal.kernels._experts import ExpertWeights, apply_experts, looped_product
 from shoal.kernels._linear import linear
 from shoal.kernels._matmul import matmul, workspace
+from shoal.kernels._packed_attention import Drop, packed_attention
 from shoal.kernels._rms_norm import rms_norm
 from shoal.kernels._rotary import plain_rotate, rotate
+from shoal.random._draws import random_words
 from tests.closeness import assert_tensors_equal
 
 
@@ -157,3 +160,38 @@ def test_failure_on_a_thread_reaches_the_caller(threads):
 @pytest.mark.skipif("OpenMP" not in torch.__config__.parallel_info(), reason="no OpenMP in torch")
 def test_torch_still_exposes_its_openmp():
     assert _runtime._torch_openmp().omp_get_max_threads() == torch.get_num_threads()
+
+
+def test_cross_entropy_with_a_bias(threads):
+    targets = torch.randint(31, (600,))
+    assert_matches(
+        lambda x, w, b: linear_cross_entropy(x, w, targets, b),
+        lambda x, w, b: F.cross_entropy(F.linear(x, w, b), targets, reduction="sum"),
+        *(torch.randn(600, 19), torch.randn(31, 19), torch.randn(31)),
+    )
+
+
+def test_dropout(threads):
+    def drop(x):
+        return dropout(x, torch.arange(-20, 20) * 0x1234567890ABCDEF, 0.3)
+
+    assert_matches(drop, drop, torch.randn(40, 77))
+
+
+def test_dropout_keeps_its_share_independently_and_preserves_the_mean():
+    out = dropout(torch.ones(2000, 512), random_words(0, torch.arange(2000)), 0.1)
+    assert (out == 0).float().mean() == pytest.approx(0.1, abs=1e-3)
+    assert out.mean() == pytest.approx(1, abs=2e-3)
+    for shifted in (out.roll(1, 0), out.roll(1, 1), out.roll(256, 1)):
+        assert ((out - 1) * (shifted - 1)).mean().abs() < 5e-4
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.2])
+def test_packed_attention(threads, rate):
+    queries, keys = torch.tensor([3, 1, 150]), torch.tensor([40, 1, 170])
+    drop = Drop(rate, random_words(0, torch.arange(154)), 3) if rate else None
+
+    def attend(*inputs):
+        return packed_attention(*inputs, queries, keys, drop)
+
+    assert_matches(attend, attend, torch.randn(154, 2, 10), *torch.randn(2, 211, 2, 10))

@@ -52,9 +52,11 @@ def test_curve_follows_one_process(on, options, one_process, tmp_path, gate, lay
 def third_gradients(layout, *parts):
     plan = plan_command(words(*parts, "--layout", layout), Place.from_environment())
     trainer = Trainer(plan, shoal.init(layout, device="cpu"))
+    seen = []
+    trainer.optimizer.register_step_pre_hook(lambda *_: seen.append(gradients(trainer.model)))
     for step in (1, 2, 3):
         trainer.step(step)
-    return gradients(trainer.model)
+    return seen[-1]
 
 
 @pytest.mark.parametrize("gate", MODELS)

@@ -10,8 +10,11 @@ from shoal.data._order import Indices
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def batch(self, indices: Indices) -> tuple[Any, Any]:
-        """The (inputs, targets) of these samples, of which there may be none."""
+    def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Any]:
+        """The (inputs, targets) of these samples, of which there may be none.
+
+        In training each has an epoch, by which to draw its masks or other noise afresh.
+        """
 
     def fingerprint(self) -> str:
         """Differs when the data does, so that a resumed run can tell."""
@@ -26,8 +29,8 @@ class Subset:
     def __len__(self) -> int:
         return self.size
 
-    def batch(self, indices: Indices) -> tuple[Any, Any]:
-        return self.whole.batch(self.to_whole(indices))
+    def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Any]:
+        return self.whole.batch(self.to_whole(indices), epochs)
 
     def fingerprint(self) -> str:
         return self.whole.fingerprint()

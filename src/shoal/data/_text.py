@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.data._files import existing_files, files_under, open_text, plain_suffix, require_text
 from shoal.errors import ShoalError, _suggest
@@ -47,6 +47,10 @@ def text_files(paths: Iterable[Path]) -> list[Path]:
     return existing_files(files)
 
 
+def is_json(path: Path) -> bool:
+    return plain_suffix(path) in _JSON_SUFFIXES
+
+
 class TextReader:
     """A text file is one document, and so is each line of a JSON Lines file."""
 
@@ -59,10 +63,11 @@ class TextReader:
         self.empty_documents = 0
         with_text = set()
         for file in self.files:
-            is_json = plain_suffix(file) in _JSON_SUFFIXES
-            for blocks in _json_documents(file, self.field) if is_json else [_text_blocks(file)]:
+            for blocks in (
+                _json_documents(file, self.field) if is_json(file) else [text_blocks(file)]
+            ):
                 empty = True
-                for piece in _pieces(blocks):
+                for piece in pieces_of(blocks):
                     empty = False
                     yield piece
                 self.empty_documents += empty
@@ -74,7 +79,7 @@ class TextReader:
             raise ShoalError(f"the files in {self.paths[0]} are all empty; give some with text.")
 
 
-def _text_blocks(path: Path) -> Iterator[str]:
+def text_blocks(path: Path) -> Iterator[str]:
     line = 1
     with open_text(path) as file:
         while block := file.read(_LONGEST_PIECE):
@@ -84,16 +89,20 @@ def _text_blocks(path: Path) -> Iterator[str]:
 
 
 def _json_documents(path: Path, field: str) -> Iterator[list[str]]:
+    return ([record_text(record, field, where)] for record, where in json_records(path))
+
+
+def json_records(path: Path) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each line's object, and where it is."""
     with open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
-            if line.isspace():
-                continue
-            require_text(line, path, number)
-            yield [_json_text(line, field, f"{path}, line {number}")]
+            if not line.isspace():
+                require_text(line, path, number)
+                yield _json_record(line, where := f"{path}, line {number}"), where
 
 
-def _json_text(line: str, field: str, where: str) -> str:
-    example = f'write one object on each line, like {{"{field}": "..."}}.'
+def _json_record(line: str, where: str) -> dict[str, Any]:
+    example = 'write one object on each line, like {"text": "..."}.'
     if len(line) == _LONGEST_LINE:
         raise ShoalError(f"{where} is over {_LONGEST_LINE:,} characters long; {example}")
     try:
@@ -103,6 +112,11 @@ def _json_text(line: str, field: str, where: str) -> str:
         raise ShoalError(f"{where} is not valid JSON ({reason}); {example}") from None
     if not isinstance(record, dict):
         raise ShoalError(f"{where} is not a JSON object; {example}")
+    return record
+
+
+def record_text(record: dict[str, Any], field: str, where: str) -> str:
+    example = f'write it like {{"{field}": "..."}}.'
     if field not in record:
         strings = [f"--text-field {name}" for name, v in record.items() if isinstance(v, str)]
         cure = _suggest(f"--text-field {field}", strings) if strings else example
@@ -117,7 +131,7 @@ def _json_text(line: str, field: str, where: str) -> str:
     return text
 
 
-def _pieces(blocks: Iterable[str]) -> Iterator[Piece]:
+def pieces_of(blocks: Iterable[str]) -> Iterator[Piece]:
     """One document in pieces; none at all if it is blank."""
     rest, started = "", False
     for block in blocks:

@@ -14,6 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from shoal.data._hub import hub_file, is_hub_name
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")
@@ -64,9 +65,12 @@ class Tokenizer:
         """Equal for tokenizers that give the same tokens."""
         return hashlib.sha256(f"{self.end_token}{self.backend.to_str()}".encode()).hexdigest()
 
+    def _roles(self) -> dict[str, object]:
+        return {"eos_token": self.end_token}
+
     def save(self, folder: Path) -> None:
         """Write the two files from which both Shoal and transformers load it."""
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": self.end_token}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles()}
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
@@ -155,29 +159,10 @@ def _read(path: Path, lowercase: bool) -> tokenizers.Tokenizer:
 
 def _download(name: str) -> Path:
     """The hub's cached folder for `name`, with its tokenizer's files in it."""
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".txt")):
+    if not is_hub_name(name) or name.endswith((".json", ".txt")):
         raise ShoalError(f"--tokenizer {name} does not exist; check the path.")
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
-    found: dict[str, str] = {}
-    reason = "it has no tokenizer.json or vocabulary"
-    for file in _FILES:
-        if "tokenizer.json" in found and file != "tokenizer_config.json":
-            continue
-        try:
-            found[file] = hf_hub_download(name, file)
-        except LocalEntryNotFoundError:
-            reason = "the hub cannot be reached"
-            break
-        except EntryNotFoundError:
-            continue
-        except Exception as error:  # Its HTTP client's errors differ between releases.
-            reason = str(error).strip().splitlines()[0].rstrip(".")
-            break
-    if not found:
-        raise ShoalError(
-            f"--tokenizer {name} is not a file or folder, and not to be had from the Hugging Face "
-            f"hub ({reason}); check the name, or give a local copy."
-        )
-    return Path(next(iter(found.values()))).parent
+    whole = hub_file(name, _FILES[0], "--tokenizer")
+    others = [hub_file(name, file, "--tokenizer") for file in _FILES[-1 if whole else 1 :]]
+    for path in filter(None, (whole, *others)):
+        return path.parent
+    raise ShoalError(f"{name} has no tokenizer.json or vocabulary; name another --tokenizer.")

@@ -72,7 +72,7 @@ def _forward(
 
 
 @kernel
-def _through_softmax(weights: Array, grad: Array, scale: np.float32) -> None:
+def through_softmax(weights: Array, grad: Array, scale: np.float32) -> None:
     """Replace the gradient of the weights by that of the unscaled scores."""
     for row in range(weights.shape[0]):
         mean = np.float32(0)
@@ -103,7 +103,7 @@ def _backward(
                 multiply(weights.T, incoming, for_values[:end], True, space)
                 scores = scratch[1, : weights.size].reshape(weights.shape)
                 multiply(incoming, values[:end].T, scores, False, space)
-                _through_softmax(weights, scores, np.float32(size**-0.5))
+                through_softmax(weights, scores, np.float32(size**-0.5))
                 multiply(scores, keys[:end], grad_query[sample, first:end, head], False, space)
                 multiply(scores.T, queries, for_keys[:end], True, space)
 

@@ -1,11 +1,12 @@
 """Deduplicates ids, and pools rows into bags. `F.embedding_bag` is the specification.
 
 Shapes: N ids, U distinct ones, B bags, D columns. Sums run in the order of the ids.
+The loops stay on one thread: woken threads spin on, and take the cores that a request needs.
 """
 
 import numpy as np
 
-from shoal.kernels._runtime import ELEMENT_WORK, Array, kernel, run_parts, split
+from shoal.kernels._runtime import Array, kernel
 from shoal.kernels._words import mix, scaled
 
 
@@ -42,23 +43,14 @@ def shards_of(ids: Array, shards: int) -> Array:
 
 
 @kernel
-def _pool(rows: Array, places: Array, bounds: Array, weights: Array, out: Array) -> None:
+def pool(rows: Array, places: Array, bounds: Array, weights: Array) -> Array:
+    """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
+    out = np.zeros((len(bounds) - 1, rows.shape[1]), rows.dtype)
     for bag in range(len(out)):
-        for column in range(out.shape[1]):
-            out[bag, column] = 0
         for index in range(bounds[bag], bounds[bag + 1]):
             place, weight = places[index], weights[index]
             for column in range(out.shape[1]):
                 out[bag, column] += weight * rows[place, column]
-
-
-def pool(rows: Array, places: Array, bounds: Array, weights: Array) -> Array:
-    """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
-    out = np.empty((len(bounds) - 1, rows.shape[1]), rows.dtype)
-    work = ELEMENT_WORK * rows.shape[1] * (1 + len(places) // max(1, len(out)))
-    run_parts(
-        split(len(out), work), lambda _, a, b: _pool(rows, places, bounds[a:], weights, out[a:b])
-    )
     return out
 
 

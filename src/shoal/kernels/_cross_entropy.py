@@ -16,21 +16,27 @@ IGNORED = -100
 _ROWS_AT_ONCE = 512
 
 
-def plain_linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-    logits = F.linear(x, weight)
+def plain_linear_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    logits = F.linear(x, weight, bias)
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+def linear_cross_entropy(
+    x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None
+) -> Tensor:
     """The summed loss of x (tokens, hidden) @ weight (classes, hidden).T on targets (tokens,)."""
-    if not applies(x, weight):
-        return plain_linear_cross_entropy(x, weight, targets)
+    if not applies(x, weight, bias):
+        return plain_linear_cross_entropy(x, weight, targets, bias)
     known = (targets == IGNORED) | ((targets >= 0) & (targets < len(weight)))
     if targets.shape != x.shape[:1] or not known.all():
         raise IndexError(f"expected {len(x)} targets from 0 to {len(weight) - 1}")
-    wanted = torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)
-    return _LinearCrossEntropy.apply(x, weight, targets, wanted)
+    wanted = torch.is_grad_enabled() and any(
+        t is not None and t.requires_grad for t in (x, weight, bias)
+    )
+    return _LinearCrossEntropy.apply(x, weight, bias, targets, wanted)
 
 
 @kernel
@@ -57,23 +63,29 @@ class _LinearCrossEntropy(torch.autograd.Function):
     """Takes the gradients during the forward pass, while each chunk of logits is in the cache."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, wanted: bool) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: bool
+    ) -> Tensor:
         losses = x.new_empty(len(x))
         scratch = x.new_empty(min(len(x), _ROWS_AT_ONCE), len(weight))
         if wanted:
             grad_x, grad_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
-            ctx.save_for_backward(grad_x, grad_weight)
+            grad_bias = None if bias is None else torch.zeros_like(bias)
+            ctx.save_for_backward(grad_x, grad_weight, grad_bias)
         for start in range(0, len(x), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
             logits = matmul(x[rows], weight.T, scratch[: len(x[rows])])
+            if bias is not None:
+                logits += bias
             _score(array(logits), array(targets[rows]), array(losses[rows]))
             if wanted:
                 matmul(logits, weight, grad_x[rows])
                 matmul(logits.T, x[rows], grad_weight, add=start > 0)
+                if grad_bias is not None:
+                    grad_bias += logits.sum(0)
         return losses.sum()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, grad_weight = ctx.saved_tensors
-        return grad_x * grad, grad_weight * grad, None, None
+        return *(None if each is None else each * grad for each in ctx.saved_tensors), None, None

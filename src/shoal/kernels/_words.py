@@ -1,4 +1,4 @@
-"""Machine words as addresses and as hashes, for tables and the order of samples."""
+"""Machine words as addresses and as hashes, for tables and for keyed draws."""
 
 from typing import Any
 
@@ -58,6 +58,18 @@ def mix(value: int) -> Any:
     return np.int64(word ^ (word >> np.uint64(31)))
 
 
+@lean_kernel
+def _share(state: int) -> Any:
+    return (np.int64(np.uint64(mix(state)) >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+@lean_kernel
+def next_uniform(state: Array) -> float:
+    """The next draw from (0, 1) of the stream whose int64 state is state[0]."""
+    state[0] += _INCREMENT
+    return _share(state[0])
+
+
 @kernel
 def uniforms(ids: Array, key: int, columns: int) -> Array:
     """(len(ids), columns) float64 draws from (0, 1): each id's own SplitMix64 stream."""
@@ -65,8 +77,7 @@ def uniforms(ids: Array, key: int, columns: int) -> Array:
     for row in range(len(ids)):
         state = mix(mix(ids[row]) ^ key)
         for column in range(columns):
-            word = np.uint64(mix(state + (column + 1) * _INCREMENT))
-            out[row, column] = (np.int64(word >> np.uint64(12)) + 0.5) * 2.0**-52
+            out[row, column] = _share(state + (column + 1) * _INCREMENT)
     return out
 
 

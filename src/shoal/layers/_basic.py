@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from shoal.kernels._cross_entropy import linear_cross_entropy
 from shoal.kernels._linear import linear
 from shoal.kernels._rms_norm import rms_norm
 
@@ -9,6 +10,14 @@ from shoal.kernels._rms_norm import rms_norm
 class Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class TokenHead(Linear):
+    def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits (..., vocabulary); or for targets (...), their summed loss without the logits."""
+        if targets is None:
+            return super().forward(input)
+        return linear_cross_entropy(input.flatten(0, -2), self.weight, targets.flatten(), self.bias)
 
 
 class RMSNorm(nn.RMSNorm):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from shoal.checkpoint._load import load
-from shoal.devices._device import device_of
+from shoal.devices._registry import device_of, require_precision
 from shoal.errors import ShoalError, _suggest
 from shoal.parallel._mesh import Mesh, init
 from shoal.training._plan import placed_model, saved_config
@@ -17,6 +17,7 @@ from shoal.training._run_folder import RunFolder, read_options
 
 _BUILT_IN = {
     "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),
+    "ernie": ("shoal.recipes.ernie._recipe", "ErnieRecipe"),
     "ctr": ("shoal.recipes.ctr._recipe", "CTRRecipe"),
 }
 
@@ -36,7 +37,7 @@ def open_run(path: str | Path, device: str, **options: Any) -> tuple[Recipe[Any]
     config = saved_config(kind, run)
     recipe = kind(replace(config, **{k: v for k, v in options.items() if v is not None}), run.path)
     mesh = init(device=device)
-    device_of(mesh.device).check_precision(recipe.config.precision)
+    require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
     load(checkpoint, model=model)
     return recipe, model.eval(), mesh

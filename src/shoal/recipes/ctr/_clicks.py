@@ -64,7 +64,9 @@ class Clicks:
     def __len__(self) -> int:
         return self.summary["rows"]
 
-    def batch(self, indices: Indices) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+    def batch(
+        self, indices: Indices, epochs: Indices | None = None
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
         return self.schema.inputs(self.rows, indices), torch.from_numpy(self._labels[indices])
 
     def fingerprint(self) -> str:

@@ -1,12 +1,11 @@
 """The options of the gpt recipe."""
 
-import os
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.moe._gates import GATES, GateName
-from shoal.training._config import TrainConfig, full_path
+from shoal.training._config import TrainConfig, path_or_hub_name
 
 
 @dataclass(frozen=True)
@@ -116,7 +115,5 @@ class GPTConfig(TrainConfig):
         _require_at_least(1, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
 
     def with_full_paths(self) -> Self:
-        config = super().with_full_paths()
-        if self.tokenizer and os.path.exists(path := full_path(self.tokenizer)):
-            return replace(config, tokenizer=path)
-        return config
+        tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)
+        return replace(super().with_full_paths(), tokenizer=tokenizer)

@@ -8,9 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shoal.kernels._cross_entropy import linear_cross_entropy
 from shoal.layers._attention import Angles, CausalAttention, KeyValueCache, rotary_angles
-from shoal.layers._basic import Linear, RMSNorm
+from shoal.layers._basic import RMSNorm, TokenHead
 from shoal.layers._mlp import MLP
 from shoal.moe._layer import MoE
 from shoal.recipes.gpt._config import ModelConfig
@@ -64,7 +63,7 @@ class GPT(nn.Module):
         self.positions = nn.Embedding(seq_len, config.hidden) if config.style == "gpt2" else None
         self.blocks = nn.ModuleList(Block(self.config, seq_len) for _ in range(config.layers))
         self.norm = _norm(config)
-        self.head = Linear(config.hidden, vocab_size, bias=False)
+        self.head = TokenHead(config.hidden, vocab_size, bias=False)
         if self.config.tie_embeddings:
             self.head.weight = self.embedding.weight
 
@@ -85,7 +84,4 @@ class GPT(nn.Module):
 
     def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits."""
-        x = self.features(tokens)
-        if targets is None:
-            return self.head(x)
-        return linear_cross_entropy(x.flatten(0, 1), self.head.weight, targets.flatten())
+        return self.head(self.features(tokens), targets)

@@ -33,7 +33,7 @@ log = logging.getLogger("shoal")
 class NextTokens(Windows):
     """The model takes the targets too, so that it never has to hold all the logits."""
 
-    def batch(self, indices: Any) -> tuple[Any, Tensor]:
+    def batch(self, indices: Any, epochs: Any = None) -> tuple[Any, Tensor]:
         tokens, targets = super().batch(indices)
         return (tokens, targets), targets
 

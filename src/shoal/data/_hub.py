@@ -1,0 +1,101 @@
+"""A Hugging Face model, from a folder or the hub: its settings, and parts of its weights."""
+
+import json
+import pickle
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from shoal.errors import ShoalError
+
+_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)) and not Path(name).exists()
+
+
+def hub_file(name: str, file: str, option: str) -> Path | None:
+    """The hub's cached copy of a model's file, or None if the model has no such file."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except LocalEntryNotFoundError:
+        reason = "the hub cannot be reached, or has no such model"
+    except EntryNotFoundError:
+        return None
+    except Exception as error:  # Its HTTP client's errors differ between releases.
+        reason = str(error).strip().splitlines()[0].rstrip(".")
+    raise ShoalError(
+        f"{option} {name} is not a file or folder, and not to be had from the Hugging Face hub "
+        f"({reason}); check the name, or give a local copy."
+    )
+
+
+class PretrainedModel:
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+    def _file(self, name: str) -> Path | None:
+        if is_hub_name(self.source):
+            return hub_file(self.source, name, "--init-from")
+        return path if (path := Path(self.source, name)).is_file() else None
+
+    def refusal(self, problem: str) -> ShoalError:
+        return ShoalError(f"--init-from {self.source} {problem}")
+
+    def _json(self, path: Path) -> dict[str, Any]:
+        try:
+            return dict(json.loads(path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            raise self.refusal(f"has a damaged {path.name}; copy it again.") from None
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        if (path := self._file("config.json")) is None:
+            raise self.refusal("is neither a run folder nor a model with a config.json; check it.")
+        return self._json(path)
+
+    @cached_property
+    def weights(self) -> dict[str, Any]:
+        """By name, objects that read only the part that they are indexed with."""
+        for name in _WEIGHTS:
+            if whole := self._file(name):
+                return self._open(whole)
+            if index := self._file(f"{name}.index.json"):
+                parts = sorted(set(self._json(index).get("weight_map", {}).values()))
+                paths = [self._file(part) if Path(part).name == part else None for part in parts]
+                if None in paths:
+                    raise self.refusal(f"lacks {parts[paths.index(None)]}; copy it again.")
+                return {k: v for path in paths if path for k, v in self._open(path).items()}
+        raise self.refusal(f"has no {' or '.join(_WEIGHTS)}; give a model with weights.")
+
+    def _open(self, path: Path) -> dict[str, Any]:
+        try:
+            if path.suffix == ".bin":
+                return dict(torch.load(path, "cpu", weights_only=True))
+            file = safe_open(path, "pt")
+            return {name: file.get_slice(name) for name in list(file.keys())}
+        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError):
+            raise self.refusal(
+                f"has a {path.name} that is damaged, or holds more than tensors; copy it again."
+            ) from None
+
+    def reader(self, name: str, shape: torch.Size) -> Callable[[tuple[slice, ...]], Tensor]:
+        """A function from an index to that part of a weight, once it is seen to have `shape`."""
+        weight = self.weights[name]
+        found = weight.shape if isinstance(weight, Tensor) else weight.get_shape()
+        if list(found) != list(shape):
+            raise self.refusal(
+                f"has {name} of shape {list(found)}, and its config.json implies {list(shape)}; "
+                "copy both from one model."
+            )
+        return weight.__getitem__

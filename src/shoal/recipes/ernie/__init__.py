@@ -1,0 +1,3 @@
+"""ERNIE: pretraining with masked words, phrases and names, and two sentence tasks."""
+
+__all__: list[str] = []

@@ -1,0 +1,100 @@
+"""A post-norm encoder with ERNIE's heads, as single-device code. It never computes on padding.
+
+Shapes: B samples, S the most tokens in one, T tokens in all, M tokens to predict, H hidden.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.kernels._cross_entropy import IGNORED
+from shoal.layers._basic import Linear, TokenHead
+from shoal.layers._packed import Dropout, PackedAttention, Packing
+from shoal.recipes.ernie._config import ModelConfig
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+}
+
+
+class Output(NamedTuple):
+    masked: Tensor
+    """The summed loss of the masked tokens."""
+    order: Tensor
+    """(B, 2) logits: in order, or swapped."""
+    dialogue: Tensor
+    """(B, 2) logits: real, or fake."""
+    logits: Tensor | None
+    """(M, vocabulary), but only in eval mode."""
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        assert config.ffn_hidden is not None
+        self.attention = PackedAttention(config.hidden, config.heads, config.dropout)
+        self.attention_dropout, self.mlp_dropout = Dropout(config.dropout), Dropout(config.dropout)
+        self.attention_norm = nn.LayerNorm(config.hidden, config.norm_eps)
+        self.up = Linear(config.hidden, config.ffn_hidden)
+        self.down = Linear(config.ffn_hidden, config.hidden)
+        self.mlp_norm = nn.LayerNorm(config.hidden, config.norm_eps)
+        self.activation = _ACTIVATIONS[config.activation]
+
+    def forward(self, x: Tensor, packing: Packing, only: Tensor | None, kept: Packing) -> Tensor:
+        """(T, H) to the same, or to the rows `only`, which `kept` then describes."""
+        rows = x if only is None else x.index_select(0, only)
+        gathered = self.attention(rows, kept, x, packing)
+        x = self.attention_norm(rows + self.attention_dropout(gathered, kept))
+        return self.mlp_norm(x + self.mlp_dropout(self.down(self.activation(self.up(x))), kept))
+
+
+class Ernie(nn.Module):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.config, hidden = config.settled(), config.hidden
+        self.embedding = nn.Embedding(vocab_size, hidden)
+        self.positions = nn.Embedding(config.positions, hidden)
+        self.types = nn.Embedding(config.token_types, hidden)
+        self.tasks = nn.Embedding(config.task_types, hidden) if config.task_types else None
+        self.embedding_norm = nn.LayerNorm(hidden, config.norm_eps)
+        self.dropout = Dropout(config.dropout)
+        self.blocks = nn.ModuleList(Block(self.config) for _ in range(config.layers))
+        self.transform = Linear(hidden, hidden)
+        self.transform_norm = nn.LayerNorm(hidden, config.norm_eps)
+        self.head = TokenHead(hidden, vocab_size)
+        self.head.weight = self.embedding.weight
+        self.pooler = nn.Linear(hidden, hidden)
+        self.order, self.dialogue = nn.Linear(hidden, 2), nn.Linear(hidden, 2)
+
+    def forward(self, tokens: Tensor, types: Tensor, lengths: Tensor, labels: Tensor) -> Output:
+        """For tokens, types and labels (B, S), and lengths (B,). A type is a half, or a role."""
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        real = places < lengths[:, None]
+        packing = Packing.of(real)
+        x = (
+            self.embedding(tokens[real])
+            + self.types(types[real])
+            + self.positions(packing.positions)
+        )
+        if self.tasks is not None:
+            x = x + self.tasks(tokens.new_zeros(1))
+        x = self.dropout(self.embedding_norm(x), packing)
+
+        # The heads read only the first token and the masked ones, so the last block does no more.
+        read = (labels != IGNORED) | (places == 0)
+        only, kept = read[real].nonzero()[:, 0], Packing.of(read)
+        for block in self.blocks[:-1]:
+            x = block(x, packing, None, packing)
+        x = self.blocks[-1](x, packing, only, kept)
+
+        first, targets = kept.positions == 0, labels[:, 1:][read[:, 1:]]
+        pooled = self.pooler(x[first]).tanh()
+        x = self.transform_norm(_ACTIVATIONS[self.config.activation](self.transform(x[~first])))
+        logits = None if self.training else self.head(x)
+        return Output(self.head(x, targets), self.order(pooled), self.dialogue(pooled), logits)

@@ -79,7 +79,8 @@ def main() -> None:
             arguments = [*COMMON.split(), *WORKLOADS[workload].split(), "--out", f"{folder}/run"]
             arguments += ["--data", options.data] if options.data else []
             plan = plan_command(arguments, None)
-            plan.recipe.export(Trainer(plan, shoal.init(device="cpu")).model, Path(folder))
+            model = Trainer(plan, shoal.init(device="cpu")).model
+            plan.recipe._export(dict(model.named_parameters()), Path(folder))
             steps = warmup + options.rounds * repeats
             peer = partial(transformers_step, arguments, folder, steps=steps)
             contenders = {

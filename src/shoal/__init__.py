@@ -10,13 +10,18 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ClickPredictor",
+    "Columns",
     "Device",
     "ExpertLoad",
     "Group",
     "Mesh",
     "MoE",
     "PeerError",
+    "Recipe",
+    "Rows",
     "ShoalError",
+    "Stage",
+    "TrainConfig",
     "all_gather",
     "all_reduce",
     "all_to_all",
@@ -32,8 +37,11 @@ __all__ = [
     "parallelize",
     "random",
     "reduce_scatter",
+    "reshard",
     "save",
+    "shard",
     "sparse",
+    "verify",
 ]
 
 if TYPE_CHECKING:
@@ -52,24 +60,34 @@ if TYPE_CHECKING:
         broadcast,
         reduce_scatter,
     )
+    from shoal.parallel._dtensors import reshard, shard
     from shoal.parallel._gradients import no_sync
     from shoal.parallel._group import Group
     from shoal.parallel._mesh import Mesh, init
     from shoal.parallel._modules import aux_loss
     from shoal.parallel._parallelize import parallelize
     from shoal.parallel._placement import full_state_dict
+    from shoal.parallel._plan import Columns, Rows, Stage
     from shoal.parallel._step import forward_backward
     from shoal.recipes.ctr._predictor import ClickPredictor
+    from shoal.training._config import TrainConfig
+    from shoal.training._recipe import Recipe
+    from shoal.verification._function import verify
 
 _HOMES = {
     "ClickPredictor": "recipes.ctr._predictor",
+    "Columns": "parallel._plan",
     "Device": "devices._device",
     "ExpertLoad": "moe._load",
     "Group": "parallel._group",
     "Mesh": "parallel._mesh",
     "MoE": "moe._layer",
     "PeerError": "errors",
+    "Recipe": "training._recipe",
+    "Rows": "parallel._plan",
     "ShoalError": "errors",
+    "Stage": "parallel._plan",
+    "TrainConfig": "training._config",
     "all_gather": "parallel._collectives",
     "all_reduce": "parallel._collectives",
     "all_to_all": "parallel._collectives",
@@ -84,7 +102,10 @@ _HOMES = {
     "no_sync": "parallel._gradients",
     "parallelize": "parallel._parallelize",
     "reduce_scatter": "parallel._collectives",
+    "reshard": "parallel._dtensors",
     "save": "checkpoint._save",
+    "shard": "parallel._dtensors",
+    "verify": "verification._function",
 }
 
 

@@ -12,6 +12,14 @@ from tests.runs import TINY_GPT, refusal, words
     ("options", "phrase"),
     [
         ("--layout ep=3", "--layout ep=3 cannot split 4 experts; use ep=2 or 4."),
+        (
+            "--layout tp=4",
+            "cannot split 2 key-value heads; use tp=1 or 2. On 4 process(es), 'dp=4', ",
+        ),
+        (
+            "--layout pp=3",
+            "there are 2; use a smaller pp. On 3 process(es), 'dp=3' or 'fsdp=3' would",
+        ),
         ("--layout xp=2", "unknown axis 'xp'"),
         ("--layout dp2", "write it like dp=2,ep=2"),
         ("--layout dp=0", "sizes from 1 up"),

@@ -251,7 +251,7 @@ def test_predict_names_a_missing_column_and_leaves_no_file(three_days, tmp_path)
 @pytest.mark.parametrize(
     ("options", "phrase"),
     [
-        ("--layout ep=2", "use --nproc 2"),
+        ("--layout tp=2", "'dp=2' or 'fsdp=2' would work"),
         ("--servers here", "write HOST:PORT"),
         ("--table.init normal", "write normal(mean, std)"),
         ("--epochs 0", "above 0"),

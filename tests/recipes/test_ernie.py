@@ -91,7 +91,16 @@ def one_process(options, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("layout", "extra"), [("dp=2", ""), ("dp=4", "--micro-batch 1"), ("dp=1", "--micro-batch 3")]
+    ("layout", "extra"),
+    [
+        ("dp=2", ""),
+        ("dp=4", "--micro-batch 1"),
+        ("dp=1", "--micro-batch 3"),
+        ("fsdp=2", ""),
+        ("tp=2", ""),
+        ("pp=2", ""),
+        ("tp=2,pp=2", "--recompute"),
+    ],
 )
 def test_layouts_agree_with_dropout_on(on, options, one_process, tmp_path, layout, extra):
     on(layout, command, options, extra, "--stop-at 8 --layout", layout, "--out", tmp_path)

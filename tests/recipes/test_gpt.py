@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data import _corpus
+from shoal.data import _corpus, _hub
 from shoal.recipes._registry import open_run
 from shoal.recipes.gpt._export import export
 from tests.closeness import assert_tensors_equal
@@ -39,9 +39,7 @@ def test_transformers_gives_the_same_logits_and_gradients(exported, tmp_path):
     theirs.loss.backward()
     (model(tokens, targets) / targets.numel()).backward()
     # Exported in the weights' place, our gradients arrive under transformers' names and shapes.
-    for parameter in model.parameters():
-        parameter.data = parameter.grad
-    export(model, None, tmp_path)
+    export(model, {name: p.grad for name, p in model.named_parameters()}, None, tmp_path)
     ours = dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
     assert_tensors_equal(ours, {name: p.grad for name, p in reference.named_parameters()}, 1e-4)
 
@@ -62,6 +60,14 @@ def test_sampling_is_seeded_and_goes_past_the_trained_length(exported, capsys):
         texts.append(capsys.readouterr().out)
     assert texts[0] == texts[1] != texts[2]
     assert len(texts[0]) > 60
+
+
+def test_large_export_comes_in_shards_that_transformers_joins(exported, tmp_path, monkeypatch):
+    monkeypatch.setattr(_hub, "_FILE_BYTES", 20_000)
+    command("export", exported[0] / "run", "--out", tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    sharded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    torch.testing.assert_close(sharded.state_dict(), exported[1].state_dict(), rtol=0, atol=0)
 
 
 def test_model_that_transformers_cannot_express_is_refused(text, tmp_path):

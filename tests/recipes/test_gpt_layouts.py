@@ -1,8 +1,10 @@
 """The layout is not a hyperparameter: whole runs of the trainer against the one-process run."""
 
+import itertools
 from functools import cache
 
 import pytest
+import torch
 
 import shoal
 from shoal.cli._train import plan_command
@@ -47,6 +49,119 @@ def test_curve_follows_one_process(on, options, one_process, tmp_path, gate, lay
     assert_same_curve(tmp_path, one_process(gate))
     for key in ("tokens_per_expert", "dropped_tokens"):
         assert metrics(tmp_path)[-1][key] == metrics(one_process(gate))[-1][key]
+
+
+AXES = ("dp", "fsdp", "ep", "tp", "pp")
+PAIRS = [f"{first}=2,{second}=2" for first, second in itertools.combinations(AXES, 2)]
+EVERY = [*(f"{axis}=2" for axis in AXES), *PAIRS, "ep=2,tp=2,pp=2"]
+# Each has what the other lacks: grouped queries and a separate head, or biases and a tied one.
+STYLES = {
+    "sigmoid": "--model.heads 4 --model.kv-heads 2 --model.z-loss 0.001 --vocab-size 301",
+    "switch": "--batch 7 --model.expert-hidden 23",
+}
+
+
+@pytest.fixture(scope="module")
+def eight_steps(options, tmp_path_factory):
+    """For a gate, the command and its run on one process."""
+
+    @cache
+    def run(gate):
+        arguments = words("train", options(gate), STYLES[gate], "--steps 8 --val-limit 8")
+        command(arguments, "--out", out := tmp_path_factory.mktemp(gate))
+        return arguments, out
+
+    return run
+
+
+def slow_unless(quick, *values):
+    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("layout", "gate"),
+    [
+        slow_unless(layout.count("=") == 1 or (layout in PAIRS and (n + g) % 2), layout, gate)
+        for n, layout in enumerate(EVERY)
+        for g, gate in enumerate(STYLES)
+    ],
+)
+def test_every_axis_and_pair_follows_one_process(on, eight_steps, tmp_path, layout, gate):
+    arguments, reference = eight_steps(gate)
+    on(layout, command, arguments, "--layout", layout, "--out", tmp_path)
+    assert_same_curve(tmp_path, reference)
+    assert metrics(tmp_path)[-1]["aux_loss"] == pytest.approx(metrics(reference)[-1]["aux_loss"])
+    assert metrics(tmp_path)[-1]["tokens_per_expert"] == metrics(reference)[-1]["tokens_per_expert"]
+
+
+@pytest.mark.parametrize("shift", [slow_unless(shift == 3, shift) for shift in range(1, 15)])
+def test_checkpoint_goes_from_any_layout_to_any_other(on, eight_steps, tmp_path, shift):
+    arguments, reference = eight_steps("switch")
+    layouts = EVERY[:-1] if shift == 3 else EVERY
+    for stop in range(1, 9):
+        layout = layouts[(stop * shift + 3 * (stop > 4)) % len(layouts)]
+        on(layout, command, arguments, f"--layout {layout} --stop-at {stop} --out", tmp_path)
+    assert_same_curve(tmp_path, reference)
+
+
+@pytest.mark.parametrize("what", ["", "experts"])
+@pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,ep=2", "tp=2,pp=2"])
+def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
+    arguments, reference = eight_steps("switch")
+    on(layout, command, arguments, f"--recompute {what} --layout {layout} --out", tmp_path)
+    assert_same_curve(tmp_path, reference)
+    for key in ("aux_loss", "dropped_tokens"):
+        assert metrics(tmp_path)[-1][key] == pytest.approx(metrics(reference)[-1][key])
+
+
+def saved_elements(*parts):
+    trainer, sizes = Trainer(plan_command(words(*parts), None), shoal.init(device="cpu")), []
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda t: sizes.append(t.numel()) or t, lambda t: t
+    ):
+        trainer.model(*trainer._batch(1)[0])
+    return sum(sizes)
+
+
+def test_recompute_keeps_fewer_activations(options, tmp_path):
+    choices = "", "--recompute experts", "--recompute"
+    plain, experts, blocks = (
+        saved_elements(options("naive"), c, "--out", tmp_path) for c in choices
+    )
+    assert plain > 1.2 * experts > 1.5 * blocks
+
+
+def largest_part(layout, *parts):
+    plan, asked = plan_command(words(*parts, "--layout", layout), Place.from_environment()), []
+    give = plan.recipe.initial_value
+    plan.recipe.initial_value = lambda name, *rest: asked.append(name) or give(name, *rest)
+    model = Trainer(plan, shoal.init(layout, device="cpu")).model
+    made = [p for name, p in model.named_parameters() if name in asked]
+    assert sum(p.numel() for p in made) == sum(p.numel() for p in model.parameters())
+    return sum(p.untyped_storage().nbytes() for p in made)
+
+
+@pytest.mark.parametrize("layout", ["fsdp=2", "tp=2", "pp=2"])
+def test_each_process_makes_only_its_half_of_the_model(on, options, tmp_path, layout):
+    arguments = words(options("gshard"), "--out", tmp_path)
+    assert max(on(2, largest_part, layout, arguments)) < 0.52 * largest_part("dp=1", arguments)
+
+
+def test_dense_model_in_fp16_on_stages_and_tensors(on, options, tmp_path):
+    arguments = words(
+        "train",
+        options("naive", "fp16"),
+        "--model.kv-heads 2 --model.experts 0 --steps 4 --loss-scale 64",
+    )
+    on(
+        4,
+        command,
+        arguments,
+        "--layout tp=2,pp=2 --allow-ops silu --recompute --out",
+        tmp_path / "split",
+    )
+    command(arguments, "--precision fp32 --out", tmp_path / "one")
+    assert_same_curve(tmp_path / "split", tmp_path / "one", 0.01)
 
 
 def third_gradients(layout, *parts):

@@ -1,7 +1,7 @@
 """Reads a checkpoint into a model on any layout. Each rank reads only its own parts."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +48,8 @@ def load_in(
             reader.check_optimizer(optimizer, named_groups(model, optimizer))
     with torch.no_grad():
         for key, (tensor, placement) in tensors.items():
-            tensor.copy_(reader.read(key, placement))
+            if placement.here:
+                tensor.copy_(reader.read(key, placement))
     if optimizer is not None:
         optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
     read_tables(folder, reader.manifest, tables(model), group)
@@ -78,7 +79,7 @@ class _Reader:
             if key.startswith("model/") and key not in tensors:
                 raise self._misfit(f"has {key.removeprefix('model/')}, which the model lacks")
         for key, (tensor, placement) in tensors.items():
-            name, shape = key.removeprefix("model/"), placement.whole_shape(tensor.shape)
+            name, shape = key.removeprefix("model/"), list(placement.shape)
             if key not in saved:
                 raise self._misfit(f"lacks {name}, which the model has")
             if saved[key].shape != shape:
@@ -102,7 +103,7 @@ class _Reader:
     def read(self, key: str, placement: Placement) -> Tensor:
         """This rank's part of a tensor, joined from the pieces that overlap it."""
         entry = self.manifest.tensors[key]
-        wanted = placement.index(entry.shape)
+        wanted = placement.index()
         sizes = [part.stop - part.start for part in wanted]
         result = torch.empty(sizes, dtype=getattr(torch, entry.dtype), device="cpu")
         out = torch.view_as_real(result) if result.is_complex() else result
@@ -126,6 +127,28 @@ class _Reader:
         return self._open[name]
 
 
+class SavedWeights(Mapping[str, Tensor]):
+    """A checkpoint's whole parameters and buffers, each read when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self._reader = _Reader(folder)
+        for file in self._reader.manifest.files:
+            self._reader.verify(file)
+
+    def __iter__(self) -> Iterator[str]:
+        keys = self._reader.manifest.tensors
+        return (key.removeprefix("model/") for key in keys if key.startswith("model/"))
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def __getitem__(self, name: str) -> Tensor:
+        key = f"model/{name}"
+        tensor = self._reader.read(key, Placement(self._reader.manifest.tensors[key].shape))
+        self._reader._open.clear()  # An open file keeps the pages that were read from it.
+        return tensor
+
+
 def _optimizer_state_dict(
     reader: _Reader, model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
@@ -133,14 +156,17 @@ def _optimizer_state_dict(
     assert saved is not None
     groups = named_groups(model, optimizer)
     parameters = {name: parameter for group in groups for name, parameter in group.items()}
-    state = {name: dict(fields) for name, fields in saved["state"].items()}
+    state = {
+        name: dict(fields)
+        for name, fields in saved["state"].items()
+        if where[parameters[name]].here
+    }
     for key, entry in reader.manifest.tensors.items():
         if key.startswith("optimizer/"):
             name, field = key.removeprefix("optimizer/").rsplit("/", 1)
-            placement = where[parameters[name]]
-            whole = placement.whole_shape(parameters[name].shape)
-            part = reader.read(key, state_placement(entry.shape, whole, placement))
-            state.setdefault(name, {})[field] = part
+            if (placement := where[parameters[name]]).here:
+                part = reader.read(key, state_placement(entry.shape, placement.shape, placement))
+                state.setdefault(name, {})[field] = part
     settings = [
         {
             **current,

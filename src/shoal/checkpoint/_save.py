@@ -65,6 +65,7 @@ def save(
 
         with _writing(target):
             report: dict[str, Any] = {"pieces": _write_pieces(tensors, path_of)}
+            report["state"] = settings["state"] if settings else {}
             report["tables"] = write_tables(tables(model), group, path_of)
             for path in paths:
                 _flush(path)
@@ -74,6 +75,8 @@ def save(
     with failing_together(group), _writing(target):
         if group.rank == 0:
             files = {name: digest for report in reports for name, digest in report["files"].items()}
+            if settings:  # Each stage knows only its own parameters' state.
+                settings["state"] = {k: v for report in reports for k, v in report["state"].items()}
             rows = joined_tables([report["tables"] for report in reports])
             manifest = Manifest(generation, files, _entries(reports), settings, rows, kept)
             write_atomically(staging / NAME, manifest.to_json())
@@ -115,10 +118,9 @@ def _write_pieces(tensors: dict[str, Placed], path_of: Callable[[str], Path]) ->
                 values = values.clone()
             storages.add(values.untyped_storage().data_ptr())
             stored[key] = torch.view_as_real(values) if values.is_complex() else values
-            whole = placement.whole_shape(tensor.shape)
-            offsets = [part.start for part in placement.index(whole)]
+            offsets = [part.start for part in placement.index()]
             dtype = str(tensor.dtype).removeprefix("torch.")
-            pieces[key] = dtype, whole, offsets, list(tensor.shape)
+            pieces[key] = dtype, list(placement.shape), offsets, list(tensor.shape)
     if not stored:
         return {}
     save_file(stored, path := path_of(""))

@@ -1,6 +1,7 @@
 """Names the state of a model and its optimizer in a way that no layout changes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -20,7 +21,9 @@ def model_tensors(model: nn.Module) -> dict[str, Placed]:
         if not isinstance(tensor, Tensor):
             raise ShoalError(f"{name} is not a tensor and cannot be saved; put it in extra=.")
         found.setdefault(tensor, f"model/{name}")
-    return {key: (tensor, where.get(tensor, Placement())) for tensor, key in found.items()}
+    return {
+        key: (tensor, where.get(tensor, Placement(tensor.shape))) for tensor, key in found.items()
+    }
 
 
 def named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
@@ -35,9 +38,14 @@ def named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tenso
 
 
 def state_placement(shape: Sequence[int], of: Sequence[int], placement: Placement) -> Placement:
-    """Optimizer state is split like its parameter, of shape `of`, wherever their sizes match."""
+    """Optimizer state is split like its parameter, of shape `of`, wherever their sizes match.
+
+    The two shapes are both whole or both local.
+    """
     dims = placement.dims if len(shape) == len(of) else {}
-    return Placement(placement.mesh, {axis: d for axis, d in dims.items() if shape[d] == of[d]})
+    split = {axis: dim for axis, dim in dims.items() if shape[dim] == of[dim]}
+    whole = [placement.shape[d] if d in split.values() else size for d, size in enumerate(shape)]
+    return replace(placement, shape=whole, dims=split)
 
 
 def optimizer_state(
@@ -48,7 +56,9 @@ def optimizer_state(
     tensors: dict[str, Placed] = {}
     plain: dict[str, dict[str, Any]] = {}
     for name, parameter in (item for group in groups for item in group.items()):
-        for field, value in optimizer.state.get(parameter, {}).items():
+        for field, value in (
+            optimizer.state.get(parameter, {}).items() if where[parameter].here else ()
+        ):
             if isinstance(value, Tensor):
                 placement = state_placement(value.shape, parameter.shape, where[parameter])
                 tensors[f"optimizer/{name}/{field}"] = value, placement

@@ -18,7 +18,7 @@ from shoal.training._loop import train
 from shoal.training._options import updated
 from shoal.training._plan import Plan, inherited_config, plan_run, saved_config
 from shoal.training._progress import conclude
-from shoal.training._recipe import Recipe
+from shoal.training._recipe import Recipe, short_name
 from shoal.training._run_folder import RunFolder, read_options
 
 
@@ -37,10 +37,10 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     table: dict[str, Any] = {}
     if given.config:
         recipe, table = read_options(Path(given.config))
-        if recipe not in (None, kind.name):
+        if short_name(recipe or kind._name) != short_name(kind._name):
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
     from_file = updated(config, table, Path(given.config or ""))
-    out = given.out or from_file.out or f"runs/{kind.name}"
+    out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
     if RunFolder(out).saved_steps():
         fresh = {name: getattr(config, name) for name in config.PER_SITTING}
         config = replace(saved_config(kind, RunFolder(out)), **fresh)
@@ -60,19 +60,27 @@ def _cleared(config: TrainConfig, given: dict[str, Any]) -> TrainConfig:
     return config
 
 
-def plan_command(arguments: list[str], place: Place | None) -> Plan:
-    """The run that `shoal train ARGUMENTS` describes."""
+def parse_recipe(arguments: list[str], command: str) -> tuple[type[Recipe[Any]], TrainConfig]:
     if arguments[:1] in (["-h"], ["--help"]):
         arguments = ["gpt", "--help"]
     if not arguments or arguments[0].startswith("-"):
-        raise ShoalError("shoal train needs a recipe before its options; try shoal train gpt.")
+        raise ShoalError(
+            f"shoal {command} needs a recipe before its options; try shoal {command} gpt."
+        )
     kind, options = find_recipe(arguments[0]), arguments[1:]
-    config = parse(
-        kind.config_type, options, f"train {kind.name}", default=_defaults(kind, options)
-    )
+    for place, option in reversed(list(enumerate(options, 1))):
+        if option == "--recompute" and [*options, "-"][place].startswith("-"):
+            options.insert(place, "blocks")
+    defaults = _defaults(kind, options)
+    config = parse(kind.config_type, options, f"{command} {arguments[0]}", default=defaults)
     if not config.out:
         raise ShoalError("--out is empty; name a folder for the run.")
-    return plan_run(kind, config, place)
+    return kind, config
+
+
+def plan_command(arguments: list[str], place: Place | None) -> Plan:
+    """The run that `shoal train ARGUMENTS` describes."""
+    return plan_run(*parse_recipe(arguments, "train"), place)
 
 
 def train_command(arguments: list[str]) -> Failure | None:

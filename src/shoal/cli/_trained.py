@@ -8,14 +8,21 @@ from pathlib import Path
 
 from tyro.conf import Positional, UseAppendAction
 
+from shoal.checkpoint._load import SavedWeights
 from shoal.cli._arguments import parse
-from shoal.devices._host import keep_freed_memory
+from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
-from shoal.recipes._registry import open_run
+from shoal.launch._processes import launch
+from shoal.launch._worker import Failure
+from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Place
+from shoal.recipes._registry import open_run, saved_recipe
 from shoal.training._config import Precision, full_path
 from shoal.training._evaluate import evaluate
-from shoal.training._plan import split_samples
+from shoal.training._model import require_layout
+from shoal.training._plan import samples_of, split_samples
 from shoal.training._recipe import Sampling
+from shoal.training._run_folder import RunFolder
 
 log = logging.getLogger("shoal")
 
@@ -33,20 +40,31 @@ class Eval:
     """By default, the run's."""
     micro_batch: int | None = None
     """The most samples in one forward pass. By default, the run's."""
+    layout: str | None = None
+    """How to split a model that is too large for one process."""
 
 
-def eval_command(arguments: list[str]) -> None:
-    options = parse(Eval, arguments, "eval")
+def eval_command(arguments: list[str]) -> Failure | None:
+    options, place = parse(Eval, arguments, "eval"), Place.from_environment()
+    if options.layout and place is None and (layout := Layout.parse(options.layout)).size() > 1:
+        require_layout(saved_recipe(options.run), layout)
+        return launch(["-P", "-m", "shoal", "eval", *arguments], layout.size())
     keep_freed_memory()
+    share_threads(place.local_size if place else 1)
     recipe, model, mesh = open_run(
-        options.run, options.device, precision=options.precision, micro_batch=options.micro_batch
+        options.run,
+        options.device,
+        options.layout,
+        precision=options.precision,
+        micro_batch=options.micro_batch,
     )
     paths = options.data or recipe.config.val_data
     scores = evaluate(
-        recipe, model, recipe.samples(paths) if paths else split_samples(recipe)[1], mesh
+        recipe, model, samples_of(recipe, paths) if paths else split_samples(recipe)[1], mesh
     )
     if mesh.rank == 0:
         print(json.dumps(scores))
+    return None
 
 
 @dataclass(frozen=True)
@@ -77,7 +95,7 @@ def generate_command(arguments: list[str]) -> None:
     options = parse(Generate, arguments, "generate")
     recipe, model, _ = open_run(options.run, options.device)
     sampling = Sampling(options.max_tokens, options.temperature, options.top_k, options.seed)
-    print(recipe.generate(model, options.prompt, sampling))
+    print(recipe._generate(model, options.prompt, sampling))
 
 
 @dataclass(frozen=True)
@@ -108,7 +126,7 @@ def predict_command(arguments: list[str]) -> None:
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         try:
-            recipe.predict(model, options.data, partial, [*chain(*options.keep)])
+            recipe._predict(model, options.data, partial, [*chain(*options.keep)])
             partial.replace(out)
         finally:
             partial.unlink(missing_ok=True)
@@ -131,9 +149,12 @@ def export_command(arguments: list[str]) -> None:
     options = parse(Export, arguments, "export")
     if not options.out:
         raise ShoalError("--out is empty; name a folder for the model.")
-    recipe, model, _ = open_run(options.run, "cpu")
+    recipe, weights = (
+        saved_recipe(options.run),
+        SavedWeights(RunFolder(options.run).latest_checkpoint()),
+    )
     try:
-        advice = recipe.export(model, Path(options.out).expanduser())
+        advice = recipe._export(weights, Path(options.out).expanduser())
     except OSError as error:
         raise ShoalError(f"cannot write {options.out}: {error.strerror}; choose another.") from None
     log.info(f"Wrote {options.out}; {advice}")

@@ -1,20 +1,22 @@
-"""A Hugging Face model, from a folder or the hub: its settings, and parts of its weights."""
+"""A Hugging Face model, from a folder or the hub: its settings, and its weights in parts."""
 
 import json
 import pickle
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal.errors import ShoalError
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_FILE_BYTES = 1 << 30
 
 
 def is_hub_name(name: str) -> bool:
@@ -99,3 +101,32 @@ class PretrainedModel:
                 "copy both from one model."
             )
         return weight.__getitem__
+
+
+def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
+    """Write safetensors as transformers lays them out, holding one file's worth at a time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    parts: list[list[str]] = []
+    held: dict[str, Tensor] = {}
+    total = 0
+
+    def flush() -> None:
+        save_file(held, folder / f".part-{len(parts)}", {"format": "pt"})
+        parts.append(list(held))
+        held.clear()
+
+    for name, tensor in weights:
+        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > _FILE_BYTES:
+            flush()
+        held[name], total = tensor.detach().cpu().contiguous().clone(), total + tensor.nbytes
+    flush()
+    for old in (*folder.glob("model-*-of-*.safetensors"), *folder.glob("model.safetensors*")):
+        old.unlink()
+    homes: dict[str, str] = {}
+    for number, names in enumerate(parts):
+        file = f"model-{number + 1:05}-of-{len(parts):05}.safetensors" if parts[1:] else _WEIGHTS[0]
+        (folder / f".part-{number}").rename(folder / file)
+        homes |= dict.fromkeys(names, file)
+    if len(parts) > 1:
+        index = {"metadata": {"total_size": total}, "weight_map": homes}
+        (folder / f"{_WEIGHTS[0]}.index.json").write_text(json.dumps(index, indent=1))

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from shoal.launch._worker import FOLDER_VARIABLE, Failure, first_failure
@@ -22,11 +22,27 @@ def _loopback() -> str:
     return "lo" if "lo" in names else "lo0"
 
 
-def launch(arguments: Sequence[str], processes: int) -> Failure | None:
+def environment_of_one() -> dict[str, str]:
+    """This process's environment, for a child that belongs to no group."""
+    ranks = (
+        "RANK",
+        "WORLD_SIZE",
+        "LOCAL_RANK",
+        "LOCAL_WORLD_SIZE",
+        STORE_VARIABLE,
+        FOLDER_VARIABLE,
+    )
+    return {name: value for name, value in os.environ.items() if name not in ranks}
+
+
+def launch(
+    arguments: Sequence[str], processes: int, variables: Mapping[str, str] | None = None
+) -> Failure | None:
     """Run `python *arguments` once for each rank. Returns the failure that came first, if any."""
     with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
         environment = {
             **os.environ,
+            **(variables or {}),
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
             "GLOO_SOCKET_IFNAME": _loopback(),

@@ -8,9 +8,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from shoal.errors import ShoalError, _one_of
 from shoal.kernels._attention import causal_attention
 from shoal.kernels._rotary import rotate
 from shoal.layers._basic import Linear
+from shoal.parallel._layout import Layout
+
+
+def require_whole_heads(heads: int, layout: Layout) -> None:
+    if heads % layout.tp:
+        sizes = [size for size in range(1, heads + 1) if heads % size == 0]
+        raise ShoalError(
+            f"tp={layout.tp} cannot split {heads} key-value heads; use tp={_one_of(sizes)}."
+        )
 
 
 class Angles(NamedTuple):
@@ -54,8 +64,8 @@ class CausalAttention(nn.Module):
     def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
         """(B, S, H) to the same shape."""
         query, key, value = (
-            projection(x).unflatten(2, (-1, self.head_size))
-            for projection in (self.query, self.key, self.value)
+            rows.unflatten(2, (rows.shape[2] // self.head_size, self.head_size))
+            for rows in (self.query(x), self.key(x), self.value(x))
         )
         if angles is not None:
             query, key = rotate(query, *angles), rotate(key, *angles)

@@ -5,6 +5,7 @@ from torch import Tensor, nn
 from shoal.kernels._cross_entropy import linear_cross_entropy
 from shoal.kernels._linear import linear
 from shoal.kernels._rms_norm import rms_norm
+from shoal.parallel._modules import ScoresTargets
 
 
 class Linear(nn.Linear):
@@ -12,7 +13,7 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-class TokenHead(Linear):
+class TokenHead(Linear, ScoresTargets):
     def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
         """Logits (..., vocabulary); or for targets (...), their summed loss without the logits."""
         if targets is None:

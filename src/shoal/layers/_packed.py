@@ -12,6 +12,9 @@ from shoal.devices._registry import device_of
 from shoal.kernels._dropout import dropout
 from shoal.kernels._packed_attention import Drop, packed_attention
 from shoal.layers._basic import Linear
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import MeshAware
+from shoal.parallel._placement import chunk
 from shoal.random._draws import random_words
 from shoal.random._scope import DrawScope, current_scope, key_from_torch, sample_keys
 
@@ -45,12 +48,15 @@ class Dropout(nn.Module):
         return dropout(x, packing.keys(self), self.rate) if self.training and self.rate else x
 
 
-class PackedAttention(nn.Module):
+class PackedAttention(MeshAware):
     def __init__(self, hidden: int, heads: int, rate: float) -> None:
         super().__init__()
-        self.head_size, self.rate, self.first_head = hidden // heads, rate, 0
+        self.heads, self.head_size, self.rate, self.first_head = heads, hidden // heads, rate, 0
         self.query, self.key = Linear(hidden, hidden), Linear(hidden, hidden)
         self.value, self.out = Linear(hidden, hidden), Linear(hidden, hidden)
+
+    def _join(self, mesh: Mesh) -> None:
+        self.first_head = chunk(self.heads, mesh.group("tp")).start
 
     def forward(self, asking: Tensor, askers: Packing, x: Tensor, packing: Packing) -> Tensor:
         """What the tokens `asking`, which are some or all of x (T, H), gather from x."""

@@ -1,9 +1,10 @@
 """Expert MLPs, stacked on dimension 0."""
 
 from collections.abc import Mapping
-from typing import Literal
+from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.devices._registry import device_of
@@ -13,7 +14,9 @@ from shoal.moe._dispatch import dispatch_and_combine
 from shoal.parallel._group import Group
 from shoal.parallel._layout import Layout
 from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import MeshAware
+from shoal.parallel._modules import MeshAware, RecomputesAlone
+from shoal.parallel._placement import chunk
+from shoal.parallel._recompute import recomputed
 
 Activation = Literal["swiglu", "gelu"]
 
@@ -26,17 +29,17 @@ def require_even_split(experts: int, layout: Layout) -> None:
         )
 
 
-class Experts(nn.Module):
+class Experts(MeshAware, RecomputesAlone):
     """`count` MLPs: SwiGLU without biases, or GELU with them."""
 
     def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
         super().__init__()
-        gated = activation == "swiglu"
+        self.hidden, gated = hidden, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(count, width, hidden))
         self.down = nn.Parameter(torch.empty(count, hidden, width))
         self.gate = nn.Parameter(torch.empty(count, width, hidden)) if gated else None
         self.up_bias = None if gated else nn.Parameter(torch.empty(count, width))
-        self.down_bias = None if gated else nn.Parameter(torch.empty(count, hidden))
+        self.down_bias: Tensor | None = None if gated else nn.Parameter(torch.empty(count, hidden))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
@@ -45,24 +48,40 @@ class Experts(nn.Module):
             bound = parameter.shape[2] ** -0.5 if parameter.dim() == 3 else 0.0
             nn.init.uniform_(parameter, -bound, bound)
 
+    def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
+        return {name: {"tp": 2 if name == "down" else 1} for name in ExpertWeights._fields}
+
+    def _join(self, mesh: Mesh) -> None:
+        self._outputs = chunk(self.hidden, mesh.group("tp"))
+
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """Sum the outputs for tokens (T, hidden) of experts choices (T, K) by weights (T, K)."""
-        stacks = ExpertWeights(self.up, self.down, self.gate, self.up_bias, self.down_bias)
-        return apply_experts(
-            tokens, choices, weights, stacks, device_of(tokens.device).grouped_product
-        )
+        """Sum the outputs for tokens (T, hidden) of experts choices (T, K) by weights (T, K).
+
+        Under `tp` that is this rank's share of the sum.
+        """
+        last_bias = self.down_bias
+        if last_bias is not None and last_bias.shape[1] < self.hidden:
+            last_bias = F.pad(last_bias, (self._outputs.start, self.hidden - self._outputs.stop))
+        inputs = tokens, choices, weights, self.up, self.down, self.gate, self.up_bias, last_bias
+        return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
 
 
-class RoutedExperts(Experts, MeshAware):
+def _apply(tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any) -> Tensor:
+    product = device_of(tokens.device).grouped_product
+    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product)
+
+
+class RoutedExperts(Experts):
     """Experts that the `ep` axis shares out."""
 
     peers = Group((0,), 0)
 
-    def _shard_dims(self, layout: Layout) -> Mapping[str, int]:
+    def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
         require_even_split(len(self.up), layout)
-        return {"ep": 0}
+        return {name: {"ep": 0, **dims} for name, dims in super()._shard_dims(layout).items()}
 
     def _join(self, mesh: Mesh) -> None:
+        super()._join(mesh)
         self.peers = mesh.group("ep")
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:

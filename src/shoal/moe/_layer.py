@@ -3,15 +3,19 @@
 from typing import get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.moe._experts import Activation, Experts, RoutedExperts
 from shoal.moe._gates import GATES, GateName
 from shoal.moe._router import Router, Routing
+from shoal.parallel._group import Group
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import MeshAware
+from shoal.parallel._tensor_parallel import fan_in, fan_out
 
 
-class MoE(nn.Module):
+class MoE(MeshAware):
     """Sends each token through `top_k` of `experts` MLPs: (batch, seq, hidden) to the same shape.
 
     Options left as None take the gate's default. Add `shoal.aux_loss(model)` to the loss.
@@ -73,11 +77,15 @@ class MoE(nn.Module):
             z_loss=z_loss,
             bias_rate=bias_rate,
         )
+        self._sharers = Group((0,), 0)
         self.router = Router(hidden, experts, routing)
         self.experts = RoutedExperts(experts, hidden, expert_hidden, activation)
         self.shared = (
             Experts(shared_experts, hidden, expert_hidden, activation) if shared_experts else None
         )
+
+    def _join(self, mesh: Mesh) -> None:
+        self._sharers = mesh.group("tp")
 
     def forward(self, x: Tensor) -> Tensor:
         """A (batch, hidden) input is taken as sequences of one token."""
@@ -85,9 +93,9 @@ class MoE(nn.Module):
         if x.dim() not in (2, 3) or x.shape[-1] != hidden:
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")
         choices, weights = self.router(x if x.dim() == 3 else x[:, None])
-        tokens = x.reshape(-1, hidden)
+        tokens, weights = (fan_out(t, self._sharers) for t in (x.reshape(-1, hidden), weights))
         out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1))
         if self.shared is not None:
             everyone = torch.arange(len(self.shared.up), device=x.device).expand(len(tokens), -1)
             out = out + self.shared(tokens, everyone, weights.new_ones(everyone.shape))
-        return out.view(x.shape)
+        return fan_in(out, self._sharers).view(x.shape)

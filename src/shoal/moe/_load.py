@@ -8,6 +8,7 @@ from torch import nn
 
 from shoal.moe._layer import MoE
 from shoal.parallel._collectives import all_reduce
+from shoal.parallel._placement import mesh_of
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _LAYERS_DRAWN = 8
@@ -29,7 +30,9 @@ def expert_load(model: nn.Module) -> dict[str, ExpertLoad]:
     if not routers:
         return {}
     tallies = [router.take_tally() for router in routers.values()]
-    total = all_reduce(torch.cat(tallies), group=next(iter(routers.values())).peers, check=False)
+    total = torch.cat(tallies)
+    if (mesh := mesh_of(model)) is not None:
+        all_reduce(total, group=mesh._contributors, check=False)
     parts = [part.tolist() for part in total.cpu().split([len(tally) for tally in tallies])]
     return {
         name: ExpertLoad(part[:-1], part[-1]) for name, part in zip(routers, parts, strict=True)

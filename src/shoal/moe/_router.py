@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.module_tracker import ModuleTracker
 
 from shoal.errors import ShoalError
 from shoal.moe import _gates as gates
@@ -20,10 +19,9 @@ from shoal.parallel._collectives import all_reduce
 from shoal.parallel._group import Group
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._modules import AuxiliaryLoss, MeshAware
+from shoal.parallel._wrapping import recomputing
 from shoal.random._draws import uniform
 from shoal.random._scope import DrawScope, current_scope, key_from_torch, sample_keys
-
-_autograd = ModuleTracker()
 
 
 @dataclass(frozen=True)
@@ -61,7 +59,7 @@ class Router(MeshAware, AuxiliaryLoss):
 
     def __init__(self, hidden: int, experts: int, routing: Routing) -> None:
         super().__init__()
-        self.routing = routing
+        self.routing, self.experts = routing, experts
         self.weight = nn.Parameter(torch.empty(experts, hidden))
         self.register_buffer("bias", torch.empty(experts) if routing.gate.biased_sigmoid else None)
         self.peers = Group((0,), 0)
@@ -84,7 +82,7 @@ class Router(MeshAware, AuxiliaryLoss):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights."""
-        routing, gate, experts = self.routing, self.routing.gate, len(self.weight)
+        routing, gate, experts = self.routing, self.routing.gate, self.experts
         # Rounding in half precision would change which experts win.
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.training and gate.jitter:
@@ -108,7 +106,8 @@ class Router(MeshAware, AuxiliaryLoss):
             losses = losses + routing.balance_loss * gates.balance_losses(shares, counted)
         if routing.z_loss:
             losses = losses + routing.z_loss * gates.z_losses(logits)
-        self._loss = losses.sum() / max(1, len(x))
+        if not recomputing():
+            self._loss = losses.sum() / max(1, len(x))
         if not self.training:
             return choices, weights
 
@@ -118,7 +117,7 @@ class Router(MeshAware, AuxiliaryLoss):
             choices = torch.where(kept, choices, -1)
         capacity = routing.capacity(x.shape[1], experts)
         dropped = None if capacity is None else gates.over_capacity(choices, experts, capacity)
-        if not _autograd.is_bw:  # A forward pass during backward is a recomputation.
+        if not recomputing():
             self._count(choices, dropped)
         return (choices if dropped is None else choices.masked_fill(dropped, -1)), weights
 
@@ -128,12 +127,12 @@ class Router(MeshAware, AuxiliaryLoss):
 
     def take_tally(self) -> Tensor:
         """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
-        zeros = self.weight.new_zeros(len(self.weight) + 1, dtype=torch.int64)
+        zeros = self.weight.new_zeros(self.experts + 1, dtype=torch.int64)
         tally, self._tally = _plus(zeros, self._tally), None
         return tally
 
     def _count(self, choices: Tensor, dropped: Tensor | None) -> None:
-        counts = gates.count_choices(choices, len(self.weight)).sum(0)
+        counts = gates.count_choices(choices, self.experts).sum(0)
         lost = counts.new_zeros(1) if dropped is None else dropped.sum()[None]
         self._tally = _plus(torch.cat([counts, lost]), self._tally)
         if self.bias is not None:
@@ -146,6 +145,8 @@ class Router(MeshAware, AuxiliaryLoss):
     def _move_bias(self) -> None:
         """Favour the experts that got less than their share of all ranks' tokens in this step."""
         assert self.bias is not None
+        if not len(self.bias):  # It is on another stage.
+            return
         counts = _plus(torch.zeros_like(self.bias, dtype=torch.int64), self._step_counts)
         all_reduce(counts, group=self.peers, check=False)
         shortfall = counts.sum() - counts * len(counts)

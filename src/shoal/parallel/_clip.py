@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from shoal.errors import ShoalError
 from shoal.parallel._collectives import all_reduce
-from shoal.parallel._group import Group
-from shoal.parallel._placement import placements
+from shoal.parallel._placement import mesh_of, placements
 from shoal.parallel._tables import tables
 
 
@@ -30,20 +29,15 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     single = all(p.dtype not in (torch.float64, torch.complex128) for p in parameters)
     like = parameters[0] if parameters else torch.zeros(())
     zero = like.new_zeros((), dtype=torch.float32 if parameters and single else torch.float64)
-    by_split: dict[tuple[Group, ...], list[Tensor]] = {}
-    for parameter in parameters:
-        # A shard with no gradient still joins its peers' reduction.
-        grads = by_split.setdefault(tuple(group for _, group in where[parameter].splits()), [])
-        if parameter.grad is not None:
-            grads.append(parameter.grad)
+    grads = {p: p.grad for p in parameters if p.grad is not None}
+    mesh = mesh_of(model)
+    if mesh is not None and any(where[p].is_split for p in parameters):
+        own = [grad for p, grad in grads.items() if where[p].is_first_replica()]
+        dense = all_reduce(_squared_norm(own, zero).clone(), group=mesh.group(), check=False)
+    else:
+        dense = _squared_norm(list(grads.values()), zero)
     rows = tables(model).values()
-    total = zero + sum(table._squared_norm() for table in rows)
-    for groups, grads in by_split.items():
-        squares = _squared_norm(grads, zero).clone()
-        for group in groups:
-            all_reduce(squares, group=group, check=False)
-        total = total + squares
-    norm = total.sqrt()
+    norm = (dense + sum(table._squared_norm() for table in rows)).sqrt()
     # Reading the norm is free on the CPU and saves a pass; elsewhere it would stall the device.
     if not (norm.is_cpu and norm + 1e-6 <= max_norm):
         nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)

@@ -45,11 +45,16 @@ def _tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled()
 
 
-def _anew(tensor: Tensor, run: _Map, adjoint: _Map) -> Tensor:
+def linked(tensor: Tensor, run: _Map, adjoint: _Map) -> Tensor:
+    """`run(tensor)`, with the gradient that `adjoint` gives."""
     if not _tracked(tensor):
-        return run(dense(tensor))
+        return run(tensor)
     # Autograd forbids changing a view that a Function returns; the detached alias is not one.
-    return _Linked.apply(tensor, lambda x: run(dense(x)).detach(), adjoint)
+    return _Linked.apply(tensor, lambda x: run(x).detach(), adjoint)
+
+
+def _anew(tensor: Tensor, run: _Map, adjoint: _Map) -> Tensor:
+    return linked(tensor, lambda x: run(dense(x)), adjoint)
 
 
 def _write(tensor: Tensor, values: Tensor) -> Tensor:

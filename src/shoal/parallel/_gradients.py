@@ -5,8 +5,10 @@ first step, so that a resumed run adds in another order. Here each placement has
 and buckets and their order are fixed by the model alone.
 """
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -37,8 +39,8 @@ class _Bucket:
     another did. A parameter that nobody used keeps no gradient, as in one process.
     """
 
-    def __init__(self, parameters: list[Tensor], group: Group) -> None:
-        self.group = group
+    def __init__(self, parameters: list[Tensor], group: Group, divisor: int) -> None:
+        self.group, self._divisor = group, divisor
         sizes = [parameter.numel() for parameter in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
         *parts, self.used = self.flat.split([*sizes, len(sizes)])
@@ -55,7 +57,7 @@ class _Bucket:
 
     def take(self, parameter: Tensor) -> None:
         assert parameter.grad is not None
-        torch.div(parameter.grad, self.group.size, out=self.views[parameter])
+        torch.div(parameter.grad, self._divisor, out=self.views[parameter])
         parameter.grad = self.views[parameter]
         self.waiting.remove(parameter)
 
@@ -77,6 +79,10 @@ class _Bucket:
             if parameter.grad is None and self.used[place] != 0:
                 parameter.grad = view
         self.reset()
+
+
+def _divided(divisor: int, grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad / divisor
 
 
 def _dense_strides(tensor: Tensor) -> tuple[int, ...]:
@@ -117,8 +123,9 @@ class GradientSync:
         where = placements(model)
         by_axes: dict[tuple[str, ...], list[Tensor]] = {}
         for parameter in reversed(trainable):
-            axes = tuple(axis for axis in DATA_AXES if axis not in where[parameter].dims)
-            by_axes.setdefault(axes, []).append(parameter)
+            # A parameter on every stage, like a tied embedding, has some of its gradient on each.
+            axes = tuple(axis for axis in where[parameter].replica_axes() if axis != "tp")
+            by_axes.setdefault(axes, []).extend([parameter] * where[parameter].here)
         self._buckets = [b for axes, some in by_axes.items() for b in self._hook(some, axes)]
         # Backward reaches parameters roughly last to first, and a bucket waits for its first.
         order: dict[Tensor, int] = {parameter: place for place, parameter in enumerate(trainable)}
@@ -129,12 +136,15 @@ class GradientSync:
         group = self.mesh._group(axes, purpose="gradients")
         # A shard serves the samples of all ranks along the axes that split it, so its gradient
         # arrives summed over them. Dividing on arrival stays right however passes accumulate.
-        if (served := self.mesh.data_size // group.size) > 1:
-            self._hooks += [p.register_hook(lambda grad: grad / served) for p in parameters]
+        copies = math.prod(self.mesh.group(axis).size for axis in axes if axis in DATA_AXES)
+        if (served := self.mesh.data_size // copies) > 1:
+            self._hooks += [p.register_hook(partial(_divided, served)) for p in parameters]
         if group.size == 1:
             return []
         self._hooks += [p.register_post_accumulate_grad_hook(self._ready) for p in parameters]
-        return [_Bucket(batch, group) for batch in batches_by_kind(parameters, _BUCKET_BYTES)]
+        return [
+            _Bucket(batch, group, copies) for batch in batches_by_kind(parameters, _BUCKET_BYTES)
+        ]
 
     @torch.no_grad()
     def _ready(self, parameter: Tensor) -> None:
@@ -150,7 +160,7 @@ class GradientSync:
             )
         if self._started is None:
             self._started = 0
-            _after_backward(self._finish)
+            _after_backward(self.finish)
         bucket.take(parameter)
         # Strictly in order, because ranks may reach their parameters in different orders.
         while self._started < len(self._buckets) and not self._buckets[self._started].waiting:
@@ -158,7 +168,8 @@ class GradientSync:
             self._started += 1
 
     @torch.no_grad()
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Reduce whatever has not been, and wait for all of it."""
         started, self._started = self._started, None
         for bucket in self._buckets[started:]:
             bucket.start()
@@ -166,10 +177,14 @@ class GradientSync:
             bucket.finish()
 
 
+def syncs_of(model: nn.Module) -> list[GradientSync]:
+    return [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
+
+
 @contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Accumulate gradients locally. The first backward pass after the block reduces them all."""
-    syncs = [vars(module)[_ATTRIBUTE] for module in model.modules() if _ATTRIBUTE in vars(module)]
+    syncs = syncs_of(model)
     before = [sync.enabled for sync in syncs]
     for sync in syncs:
         sync.enabled = False

@@ -66,6 +66,8 @@ class Mesh:
         for axis in AXES:
             self.group(axis)
         self._data = self.group(*DATA_AXES)
+        # Each of these ranks holds a different part of the loss.
+        self._contributors = self.group("pp", *DATA_AXES)
 
     @property
     def data_rank(self) -> int:
@@ -132,12 +134,12 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
         dist.init_process_group(
             kind.backend, store=store, rank=place.rank, world_size=size, timeout=limit
         )
-        atexit.register(_leave)
+        atexit.register(leave)
     require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
     return Mesh(arranged, card, limit)
 
 
-def _leave() -> None:
+def leave() -> None:
     _subgroup.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

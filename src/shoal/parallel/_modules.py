@@ -12,8 +12,8 @@ from shoal.parallel._mesh import Mesh
 class MeshAware(nn.Module):
     """A layer that splits its own parameters, or talks to its peers on other ranks."""
 
-    def _shard_dims(self, layout: Layout) -> Mapping[str, int]:
-        """For each mesh axis that splits this layer's own parameters, the dimension it splits.
+    def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
+        """For its own parameters by name, the dimension that each mesh axis splits.
 
         Raises a ShoalError for a layout that the layer cannot take.
         """
@@ -24,6 +24,16 @@ class MeshAware(nn.Module):
 
     def _skip_step(self) -> None:
         """Forget what the forward passes gathered for an optimizer step that will not come."""
+
+
+class RecomputesAlone(nn.Module):
+    """A layer whose activations are worth dropping even where its block's are kept."""
+
+    recomputes = False
+
+
+class ScoresTargets(nn.Module):
+    """A head that returns the summed cross-entropy when it is given targets as well."""
 
 
 class AuxiliaryLoss(nn.Module):

@@ -1,48 +1,45 @@
 """Puts a model on a mesh."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import describe, require_agreement
+from shoal.parallel._batch_norm import share_statistics
 from shoal.parallel._collectives import broadcast, broadcast_coalesced, named_tensors
 from shoal.parallel._gradients import GradientSync
-from shoal.parallel._layout import Layout
 from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import MeshAware
-from shoal.parallel._placement import Placement, is_placed, placements, record
+from shoal.parallel._modules import MeshAware, RecomputesAlone
+from shoal.parallel._pipeline import Pipeline
+from shoal.parallel._placement import Placement, is_placed, record
+from shoal.parallel._plan import Split, SplitPlan, resolve
+from shoal.parallel._recompute import Recomputed
+from shoal.parallel._sharded_state import shard_state
+from shoal.parallel._tensor_parallel import split_layers
+from shoal.random._scope import key_from_torch
 
 Model = TypeVar("Model", bound=nn.Module)
 Init = Callable[[str, torch.Size, tuple[slice, ...]], Tensor | float]
+Recompute = Literal["blocks", "experts"]
 
 
-def require_supported(layout: Layout) -> None:
-    for axis in ("fsdp", "tp", "pp"):
-        if layout.size(axis) > 1:
-            raise ShoalError(
-                f"--layout {layout}: this version cannot split a model along {axis}; use dp and ep."
-            )
-
-
-def shard_dims(model: nn.Module, layout: Layout) -> dict[nn.Module, dict[str, int]]:
-    """How `layout` splits each module's own parameters; raises if the model cannot take it."""
-    require_supported(layout)
-    found: dict[nn.Module, dict[str, int]] = {}
-    for module in model.modules():
-        dims = module._shard_dims(layout) if isinstance(module, MeshAware) else {}
-        found[module] = {axis: dim for axis, dim in dims.items() if layout.size(axis) > 1}
-    return found
-
-
-def parallelize(model: Model, mesh: Mesh, *, init: Init | None = None) -> Model:
+def parallelize(
+    model: Model,
+    mesh: Mesh,
+    plan: SplitPlan | None = None,
+    *,
+    init: Init | None = None,
+    recompute: Recompute | None = None,
+) -> Model:
     """Move `model` to `mesh.device`, split it over the mesh, and keep its gradients in step.
 
-    The model is changed in place, keeps its names, and starts from rank 0's values. A tensor on
-    the meta device is never made whole: `init(name, shape, index)` returns its part `[index]`, or
-    a number to fill it with. Make the optimizer afterwards.
+    The model is changed in place, keeps its names, and starts from rank 0's values. `plan` maps
+    patterns of module names to `Columns`, `Rows` and `Stage`, for the `tp` and `pp` axes. A tensor
+    on the meta device is never made whole: `init(name, shape, index)` returns its part `[index]`,
+    or a number to fill it with. Make the optimizer afterwards.
     """
     if any(map(is_placed, model.modules())):
         raise ShoalError("this model is already parallelized; call parallelize once, on the whole.")
@@ -52,44 +49,93 @@ def parallelize(model: Model, mesh: Mesh, *, init: Init | None = None) -> Model:
         f"{' frozen' * (isinstance(tensor, nn.Parameter) and not tensor.requires_grad)}"
         for name, tensor in named
     ]
-    require_agreement("parallelize", mesh.group(), holdings)
+    require_agreement("parallelize", mesh.group(), [*holdings, f"{plan} {recompute}"])
     if init is None and (empty := [name for name, tensor in named if tensor.is_meta]):
         raise ShoalError(f"{empty[0]} is on the meta device and has no values; pass init=.")
-    for module, dims in shard_dims(model, mesh._layout).items():
-        record(module, Placement(mesh, dims))
+    split = resolve(model, mesh._layout, plan)
+    repeated = recomputed_modules(model, split, recompute)
+    where = {
+        t: Placement(t.shape, mesh, split.dims[t], split.tensor_stages.get(t)) for _, t in named
+    }
 
-    where = placements(model)
-    by_replicas: dict[tuple[str, ...], list[Tensor]] = {}
-    with torch.no_grad():
-        for name, tensor in named:
-            placement = where[tensor]
-            if tensor.is_meta or not placement.dims:
-                by_replicas.setdefault(placement.replica_axes(), []).append(tensor)
-            _place(name, tensor, placement, mesh, init)
-    for axes, tensors in by_replicas.items():
-        broadcast_coalesced(tensors, 0, mesh.group(*axes))
+    # Each of these wraps the forward that the one before it left.
+    if mesh.data_size > 1 or recompute:
+        share_statistics(model, mesh._data)
+    split_layers(split.styles, mesh.group("tp"))
+    record(model, mesh, where)
+    _distribute(named, where, mesh, init)
+    shard_state(model, split.blocks, where, mesh.group("fsdp"))
+    for module in repeated:
+        if isinstance(module, RecomputesAlone) and recompute == "experts":
+            module.recomputes = True
+        else:
+            Recomputed(module)
+    if split.stages:
+        Pipeline(model, split.stages, mesh)
 
     for module in model.modules():
         if isinstance(module, MeshAware):
             module._join(mesh)
-    if mesh.data_size > 1:
+    if mesh.data_size > 1 or split.stages:
         GradientSync(mesh).attach(model)
+    if (together := mesh.group("tp")).size > 1:
+        # They repeat one computation between the split layers, and must draw the same dropout.
+        key = torch.tensor(key_from_torch(), device=together._device)
+        torch.manual_seed(int(broadcast(key, 0, together, check=False)))
     return model
 
 
-def _place(name: str, tensor: Tensor, placement: Placement, mesh: Mesh, init: Init | None) -> None:
-    """Give `tensor` this rank's part. It stays the same object, so tied weights stay tied."""
-    index = placement.index(tensor.shape)
-    tensor.grad = None
+def recomputed_modules(model: nn.Module, split: Split, recompute: str | None) -> list[nn.Module]:
+    if recompute is None:
+        return []
+    experts: list[nn.Module] = [
+        module for module in model.modules() if isinstance(module, RecomputesAlone)
+    ]
+    found = {"blocks": split.blocks, "experts": experts}.get(recompute)
+    if not found:
+        raise ShoalError(
+            f"recompute {recompute} finds nothing to recompute; use blocks, for a model with a "
+            "list of them or a plan with Stage(), or experts, for one with MoE layers."
+        )
+    return found
+
+
+@torch.no_grad()
+def _distribute(
+    named: list[tuple[str, Tensor]], where: dict[Tensor, Placement], mesh: Mesh, init: Init | None
+) -> None:
+    by_replicas: dict[tuple[str, ...], list[Tensor]] = {}
+    for name, tensor in named:
+        placement = where[tensor]
+        if tensor.is_meta or not placement.is_split:
+            alike = by_replicas.setdefault(placement.replica_axes(), [])
+            alike += [tensor] * placement.here
+        _become(tensor, _own_part(name, tensor, placement, mesh, init))
+    for axes, tensors in by_replicas.items():
+        broadcast_coalesced(tensors, 0, mesh._group(axes))
+
+
+def _own_part(
+    name: str, tensor: Tensor, placement: Placement, mesh: Mesh, init: Init | None
+) -> Tensor:
+    index = placement.index()
+    if not placement.here and index:
+        index = (slice(0, 0), *index[1:])  # It keeps its name, so all ranks' optimizers look alike.
     if tensor.is_meta:
         assert init is not None
-        part = torch.empty(tensor[index].shape, dtype=tensor.dtype, device=mesh.device)
-        part[...] = init(name, tensor.shape, index)
-    elif placement.dims:
+        part = torch.zeros(tensor[index].shape, dtype=tensor.dtype, device=mesh.device)
+        if placement.here and part.numel():
+            part[...] = init(name, tensor.shape, index)
+        return part
+    if placement.is_split:
         first = broadcast(tensor.to(mesh.device), 0, mesh.group(), check=False)
-        part = first[index].clone()
-    else:
-        part = tensor.to(mesh.device)
+        return first[index].clone(memory_format=torch.contiguous_format)
+    return tensor.to(mesh.device)
+
+
+def _become(tensor: Tensor, part: Tensor) -> None:
+    """The tensor stays the same object, so tied weights stay tied."""
+    tensor.grad = None
     if part.device == tensor.device:
         tensor.data = part
         return

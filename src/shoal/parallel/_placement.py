@@ -1,12 +1,12 @@
 """Where each tensor of a model lives. Reduction, clipping and checkpoints read only this."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from shoal.parallel._collectives import all_gather
+from shoal.parallel import _transport as transport
 from shoal.parallel._group import Group, everyone
 from shoal.parallel._layout import AXES
 from shoal.parallel._mesh import Mesh
@@ -14,47 +14,80 @@ from shoal.parallel._mesh import Mesh
 _ATTRIBUTE = "_shoal_placements"
 
 
+def chunk(size: int, group: Group, rank: int | None = None) -> slice:
+    """A rank's part of `size` items, cut as `torch.chunk` does: the last may be short or empty."""
+    each, rank = -(-size // group.size), group.rank if rank is None else rank
+    return slice(min(rank * each, size), min((rank + 1) * each, size))
+
+
+def joined(part: Tensor, dim: int, size: int, group: Group) -> Tensor:
+    """The group's chunks of a dimension of `size`, as one new tensor. It has no gradient."""
+    padded = transport.dense(part.movedim(dim, 0))
+    if missing := chunk(size, group, 0).stop - len(padded):
+        padded = torch.cat([padded, padded.new_zeros(missing, *padded.shape[1:])])
+    return transport.all_gather(padded, group).flatten(0, 1)[:size].movedim(0, dim).contiguous()
+
+
 @dataclass(frozen=True)
 class Placement:
-    """Split evenly along `dims[axis]` over each axis in `dims`, and replicated over the rest.
+    """A tensor of `shape`, cut along `dims[axis]` for each axis in turn, and copied over the rest.
 
-    With no mesh, the model was never parallelized, and every process holds all of it.
+    With a `stage`, only that stage of the pipeline holds it. With no mesh, the model was never
+    parallelized, and every process holds all of it.
     """
 
+    shape: Sequence[int]
     mesh: Mesh | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
+    stage: int | None = None
 
-    def splits(self) -> list[tuple[int, Group]]:
-        """Each split dimension, with the group whose members hold its parts."""
-        mesh = self.mesh
-        return [(dim, mesh.group(axis)) for axis, dim in self.dims.items()] if mesh else []
+    @property
+    def here(self) -> bool:
+        return self.mesh is None or self.stage in (None, self.mesh.group("pp").rank)
 
-    def whole_shape(self, local: Sequence[int]) -> list[int]:
-        shape = list(local)
-        for dim, group in self.splits():
-            shape[dim] *= group.size
-        return shape
+    @property
+    def is_split(self) -> bool:
+        return bool(self.dims) or self.stage is not None
 
-    def index(self, whole: Sequence[int]) -> tuple[slice, ...]:
-        """This process's part of a tensor of shape `whole`."""
-        index = [slice(0, size) for size in whole]
-        for dim, group in self.splits():
-            part = whole[dim] // group.size
-            index[dim] = slice(group.rank * part, (group.rank + 1) * part)
+    def without(self, axis: str) -> "Placement":
+        return replace(self, dims={name: dim for name, dim in self.dims.items() if name != axis})
+
+    def index(self) -> tuple[slice, ...]:
+        """This process's part of the whole, if it is `here`."""
+        index = [slice(0, size) for size in self.shape]
+        for axis, dim in self.dims.items():
+            assert self.mesh is not None
+            start, part = (
+                index[dim].start,
+                chunk(index[dim].stop - index[dim].start, self.mesh.group(axis)),
+            )
+            index[dim] = slice(start + part.start, start + part.stop)
         return tuple(index)
 
+    def local_shape(self) -> list[int]:
+        return [part.stop - part.start for part in self.index()]
+
     def replica_axes(self) -> tuple[str, ...]:
-        return tuple(axis for axis in AXES if axis not in self.dims)
+        split = {*self.dims, *["pp"] * (self.stage is not None)}
+        return tuple(axis for axis in AXES if axis not in split)
 
     def is_first_replica(self) -> bool:
         if self.mesh is None:
             return everyone().rank == 0
-        return all(self.mesh.group(axis).rank == 0 for axis in self.replica_axes())
+        return self.here and all(self.mesh.group(axis).rank == 0 for axis in self.replica_axes())
 
 
-def record(module: nn.Module, placement: Placement) -> None:
-    """Note the placement of the module's own parameters. Its buffers are replicated."""
-    setattr(module, _ATTRIBUTE, placement)
+def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """The module's own parameters and buffers, under every name that it has for them."""
+    return [
+        *module.named_parameters(recurse=False, remove_duplicate=False),
+        *module.named_buffers(recurse=False, remove_duplicate=False),
+    ]
+
+
+def record(model: nn.Module, mesh: Mesh, where: Mapping[Tensor, Placement]) -> None:
+    for module in model.modules():
+        setattr(module, _ATTRIBUTE, (mesh, {name: where[t] for name, t in own_tensors(module)}))
 
 
 def is_placed(module: nn.Module) -> bool:
@@ -65,18 +98,29 @@ def placements(model: nn.Module) -> dict[Tensor, Placement]:
     """The placement of every parameter and buffer, in the model's order."""
     found: dict[Tensor, Placement] = {}
     for module in model.modules():
-        placement = vars(module).get(_ATTRIBUTE, Placement())
-        found.update(dict.fromkeys(module.parameters(recurse=False), placement))
-        found.update(dict.fromkeys(module.buffers(recurse=False), Placement(placement.mesh)))
+        mesh, known = vars(module).get(_ATTRIBUTE, (None, {}))
+        for name, tensor in own_tensors(module):
+            placement = known.get(name)
+            found[tensor] = (
+                placement if placement and placement.is_split else Placement(tensor.shape, mesh)
+            )
     return found
 
 
 def whole(local: Tensor, placement: Placement) -> Tensor:
     """A new tensor that joins all ranks' parts of a parameter, or of its gradient."""
-    tensor = local.detach()
-    for dim, group in placement.splits():
-        tensor = all_gather(tensor, dim, group, check=False)
-    return tensor if placement.dims else tensor.clone()
+    mesh, tensor, rest = placement.mesh, local.detach(), placement
+    if mesh is None or not placement.is_split:
+        return tensor.clone()
+    if not placement.here:
+        tensor = tensor.new_empty(placement.shape)
+    for axis, dim in reversed(list(placement.dims.items() if placement.here else ())):
+        rest = rest.without(axis)
+        tensor = joined(tensor, dim, rest.local_shape()[dim], mesh.group(axis))
+    if placement.stage is not None:
+        tensor = transport.dense(tensor).clone()
+        transport.broadcast(tensor, placement.stage, mesh.group("pp"))
+    return tensor
 
 
 @torch.no_grad()
@@ -88,11 +132,11 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     for name, tensor in state.items():
         if isinstance(tensor, Tensor):
             if tensor not in copies:
-                copies[tensor] = whole(tensor, where.get(tensor, Placement()))
+                copies[tensor] = whole(tensor, where.get(tensor, Placement(tensor.shape)))
             state[name] = copies[tensor]
     return state
 
 
 def mesh_of(model: nn.Module) -> Mesh | None:
     """The mesh that the model was put on, if any."""
-    return next((vars(m)[_ATTRIBUTE].mesh for m in model.modules() if is_placed(m)), None)
+    return next((vars(m)[_ATTRIBUTE][0] for m in model.modules() if is_placed(m)), None)

@@ -26,21 +26,21 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     # A contiguous tensor may still carry odd strides on dimensions of size 0 or 1.
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def broadcast(tensor: Tensor, source: int, group: Group) -> None:
     if group.size > 1 and tensor.numel():
-        dist.broadcast(_bytes(tensor), group.ranks[source], group._handle)
+        dist.broadcast(as_bytes(tensor), group.ranks[source], group._handle)
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
     """(group.size, *tensor.shape)."""
     out = tensor.new_empty(group.size, *tensor.shape)
     if group.size > 1 and tensor.numel():
-        dist.all_gather(list(_bytes(out).chunk(group.size)), _bytes(tensor), group._handle)
+        dist.all_gather(list(as_bytes(out).chunk(group.size)), as_bytes(tensor), group._handle)
     else:
         out.copy_(tensor)
     return out
@@ -52,7 +52,7 @@ def all_to_all(tensor: Tensor, send: Sequence[int], receive: Sequence[int], grou
     out = tensor.new_empty(sum(receive), *tensor.shape[1:])
     row = tensor.shape[1:].numel() * tensor.element_size()
     sizes = [[count * row for count in counts] for counts in (receive, send)]
-    dist.all_to_all_single(_bytes(out), _bytes(tensor), sizes[0], sizes[1], group._handle)
+    dist.all_to_all_single(as_bytes(out), as_bytes(tensor), sizes[0], sizes[1], group._handle)
     return out
 
 
@@ -99,6 +99,11 @@ def reduce_scatter(parts: Tensor, op: str, group: Group) -> Tensor:
     if group.size == 1 or not parts.numel():
         return parts[0].clone()
     wide = _widen(parts, op)
+    if wide.is_cpu and op in ("sum", "mean"):
+        # gloo would reduce everything everywhere, which is twice the traffic.
+        each = [1] * group.size
+        arrived = all_to_all(wide, each, each, group)
+        return _narrow(arrived.sum(0, dtype=wide.dtype), op, parts.dtype, group)
     out = wide.new_empty(wide.shape[1:])
     dist.reduce_scatter(
         out.view(-1), list(wide.view(group.size, -1)), OPERATIONS[op], group._handle

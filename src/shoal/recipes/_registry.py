@@ -1,8 +1,12 @@
 """Finds a recipe by name, and opens a trained run."""
 
 import importlib
+import importlib.util
+import sys
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
@@ -11,7 +15,10 @@ from shoal.checkpoint._load import load
 from shoal.devices._registry import device_of, require_precision
 from shoal.errors import ShoalError, _suggest
 from shoal.parallel._mesh import Mesh, init
-from shoal.training._plan import placed_model, saved_config
+from shoal.random._draws import key_of
+from shoal.training._config import full_path
+from shoal.training._model import placed_model
+from shoal.training._plan import saved_config
 from shoal.training._recipe import Recipe
 from shoal.training._run_folder import RunFolder, read_options
 
@@ -23,21 +30,65 @@ _BUILT_IN = {
 
 
 def find_recipe(name: str) -> type[Recipe[Any]]:
-    if name not in _BUILT_IN:
-        raise ShoalError(f"there is no recipe {name!r}; {_suggest(name, _BUILT_IN)}")
-    module, attribute = _BUILT_IN[name]
-    return getattr(importlib.import_module(module), attribute)
+    """A built-in recipe, or a user's own as FILE.py:CLASS."""
+    if name in _BUILT_IN:
+        module, attribute = _BUILT_IN[name]
+        return getattr(importlib.import_module(module), attribute)
+    file, _, attribute = name.rpartition(":")
+    if not file.endswith(".py"):
+        cure = (
+            "write FILE.py:CLASS."
+            if ".py" in name
+            else _suggest(name, [*_BUILT_IN, "FILE.py:CLASS"])
+        )
+        raise ShoalError(f"there is no recipe {name!r}; {cure}")
+    path = Path(full_path(file))
+    if not path.is_file():
+        raise ShoalError(f"the recipe's file {path} does not exist; check the path.")
+    members = vars(_user_module(path)).items()
+    recipes = {
+        k: v
+        for k, v in members
+        if isinstance(v, type) and issubclass(v, Recipe) and v is not Recipe
+    }
+    if attribute not in recipes:
+        cure = _suggest(attribute, recipes) if recipes else "subclass shoal.Recipe."
+        raise ShoalError(f"{path} has no recipe {attribute}; {cure}")
+    if missing := sorted(recipes[attribute].__abstractmethods__):
+        raise ShoalError(f"{attribute} in {path} is not complete; define {' and '.join(missing)}.")
+    recipes[attribute]._name = f"{path}:{attribute}"
+    return recipes[attribute]
 
 
-def open_run(path: str | Path, device: str, **options: Any) -> tuple[Recipe[Any], nn.Module, Mesh]:
-    """A run's recipe, with `options` changed where given, and its latest model in eval mode."""
+@cache
+def _user_module(path: Path) -> ModuleType:
+    name = f"shoal_recipe_{abs(key_of(str(path)))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # It may import its neighbours, as a script can.
+    spec.loader.exec_module(module)
+    return module
+
+
+def saved_recipe(path: str | Path, **options: Any) -> Recipe[Any]:
+    """The recipe of a run that has a checkpoint, with `options` changed where they are given."""
     run = RunFolder(path)
-    checkpoint = run.latest_checkpoint()
+    run.latest_checkpoint()
     kind = find_recipe(str(read_options(run.config)[0]))
-    config = saved_config(kind, run)
-    recipe = kind(replace(config, **{k: v for k, v in options.items() if v is not None}), run.path)
-    mesh = init(device=device)
+    given = {name: value for name, value in options.items() if value is not None}
+    recipe = kind(replace(saved_config(kind, run), recompute=None, **given), run.path)
+    if kind._name not in _BUILT_IN:  # The built-in ones need nothing but their assets.
+        recipe.prepare()
+    return recipe
+
+
+def open_run(
+    path: str | Path, device: str, layout: str | None = None, **options: Any
+) -> tuple[Recipe[Any], nn.Module, Mesh]:
+    """A run's recipe, and its latest model in eval mode."""
+    recipe, mesh = saved_recipe(path, **options), init(layout, device=device)
     require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
-    load(checkpoint, model=model)
+    load(RunFolder(path).latest_checkpoint(), model=model)
     return recipe, model.eval(), mesh

@@ -35,7 +35,7 @@ class TrainConfig:
     config: str | None = None
     """A TOML file with the same fields as these options. Options win."""
     layout: str | None = None
-    """How to split the work, such as dp=2,ep=2. One process starts for each place in it."""
+    """How to split the work, such as dp=2,ep=2; also fsdp, tp and pp. It sets the processes."""
     nproc: int | None = None
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
@@ -58,6 +58,8 @@ class TrainConfig:
     """Samples in a step, over all processes."""
     micro_batch: int | None = None
     """The most samples in one forward pass. By default, a process's whole share."""
+    recompute: Literal["blocks", "experts"] | None = None
+    """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
     seed: int = 0
     """Sets the initial weights, the order of samples and all noise."""
     checkpoint_every: int = 250
@@ -76,7 +78,7 @@ class TrainConfig:
     USUAL_LENGTH: ClassVar[dict[str, Any]] = {"steps": 1000}
     # These describe one sitting, and a resumed run does not take them from its folder.
     PER_SITTING: ClassVar[tuple[str, ...]] = (
-        *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch"),
+        *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (

@@ -11,10 +11,10 @@ from shoal.data._order import Indices
 from shoal.data._samples import Samples
 from shoal.devices._registry import device_of
 from shoal.parallel._agreement import gather_json
+from shoal.parallel._batches import call_model, loss_sums, named, to_device
 from shoal.parallel._collectives import all_to_all
 from shoal.parallel._group import Group
 from shoal.parallel._mesh import Mesh
-from shoal.parallel._step import call_model, to_device
 from shoal.training._recipe import Recipe
 
 
@@ -40,8 +40,9 @@ def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
             losses, observed = recipe.loss(output, targets), recipe.observe(output, targets)
         if observed is not None:
             observations.append(observed.cpu().double())
-        sums.update({name: float(value) for name, value in losses.items()})
-        counts.update(recipe.counts(batch[1]))
+        counted = named(recipe.counts(batch[1]))
+        sums.update({name: float(value) for name, value in loss_sums(losses, counted).items()})
+        counts.update({name: float(count) for name, count in counted.items()})
     model.train(was_training)
     reports = gather_json([sums, counts], mesh._data)
     means = {

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -20,9 +21,10 @@ from shoal.parallel._step import forward_backward
 from shoal.parallel._tables import tables
 from shoal.training._evaluate import evaluate, own_share
 from shoal.training._loss_scale import LossScale
+from shoal.training._model import placed_model
 from shoal.training._optimizer import build_optimizer
 from shoal.training._options import to_table
-from shoal.training._plan import Plan, placed_model
+from shoal.training._plan import Plan
 from shoal.training._progress import Progress, announce, conclude
 
 
@@ -42,8 +44,11 @@ class Trainer:
         scaling = (plan.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self._scale = LossScale(plan.device, **scaling) if config.precision == "fp16" else None
 
-    def step(self, step: int) -> dict[str, Any]:
-        """Train on the batch of `step`, counted from 1, and return its line of metrics."""
+    def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Train on the batch of `step`, counted from 1, and return its line of metrics.
+
+        `inspect` is called while the gradients are as backward left them.
+        """
         plan, config, recipe, scale = self.plan, self.plan.config, self.plan.recipe, self._scale
         began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
         losses = forward_backward(
@@ -58,6 +63,7 @@ class Trainer:
             scale_loss=scale.scaled if scale else lambda loss: loss,
         )
         sound = scale is None or scale.unscale(self.model)
+        inspect()
         grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
         values: dict[str, Any] = {
             k: float(v) for k, v in {**losses, "grad_norm": grad_norm}.items()
@@ -74,7 +80,7 @@ class Trainer:
         else:
             values = self._skip(values)
         plan.device.clear_gradients(self.optimizer)
-        own = recipe.step_metrics(self.model, step)
+        own = recipe._step_metrics(self.model, step)
         return {
             "step": step,
             **values,
@@ -131,7 +137,7 @@ def train(plan: Plan, mesh: Mesh) -> None:
         with failing_together(mesh.group()):
             if leads:
                 stack.enter_context(plan.run.lock())
-        stack.enter_context(plan.recipe.connect(mesh))
+        stack.enter_context(plan.recipe._connect(mesh))
         trainer = Trainer(plan, mesh)
         with failing_together(mesh.group()):
             if leads:
@@ -163,7 +169,7 @@ def _open_run(plan: Plan) -> None:
         raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
     table = {name: value for name, value in to_table(plan.config).items() if name != "config"}
     with run.writing():
-        run.write_config(plan.recipe.name, table)
+        run.write_config(plan.recipe._name, table)
         if not plan.start:
             plan.recipe.save_assets(run.path)
         run.rewind_metrics(plan.start)

@@ -1,24 +1,22 @@
 """Everything that can be checked and prepared before a run's processes meet."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import nn
-
 from shoal.checkpoint._manifest import Manifest
+from shoal.data._pairs import Pairs
 from shoal.data._samples import Samples, hold_out
 from shoal.devices._device import Device
 from shoal.devices._registry import require_precision, select_device
 from shoal.errors import ShoalError
-from shoal.parallel._layout import DATA_AXES, Layout
-from shoal.parallel._mesh import Mesh, Place
-from shoal.parallel._parallelize import parallelize, require_supported, shard_dims
+from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Place
 from shoal.training._config import TrainConfig, path_or_hub_name
+from shoal.training._model import require_layout, weight_dtype
 from shoal.training._options import differences, updated
-from shoal.training._recipe import Recipe
+from shoal.training._recipe import Recipe, short_name
 from shoal.training._run_folder import RunFolder, read_options
 
 
@@ -58,15 +56,15 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
     """The options of a run that has a checkpoint."""
     run.latest_checkpoint()
     recipe, table = read_options(run.config)
-    if recipe != kind.name:
-        raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind.name}; name another.")
+    if short_name(str(recipe)) != short_name(kind._name):
+        raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind._name}; name another.")
     return updated(kind.config_type(), table, run.config)
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
     """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
     if not RunFolder(source).config.exists():
-        return kind.pretrained_config(path_or_hub_name(source))
+        return kind._pretrained_config(path_or_hub_name(source))
     saved, config = saved_config(kind, RunFolder(source)), kind.config_type()
     return replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
 
@@ -76,12 +74,6 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
     assert config.out is not None
     run, config = RunFolder(config.out), config.with_full_paths()
     layout = config.arrangement(place.size if place else None)
-    require_supported(layout)
-    if config.batch < (shares := layout.size(*DATA_AXES)):
-        raise ShoalError(
-            f"--batch {config.batch} leaves some of the {shares} processes of --layout {layout} "
-            f"without a sample; use a batch of {shares} or more, or a smaller layout."
-        )
     device = select_device(config.device, place.local_size if place else layout.size())
     require_precision(device, config.precision)
     run.require_ours()
@@ -95,9 +87,9 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
         _require_same_model(inherited_config(kind, config.init_from), config)
         assets = source.path if (source := RunFolder(config.init_from)).config.exists() else None
     recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
-    recipe.check(layout)
+    recipe._check(Layout())
     recipe.prepare()
-    shard_dims(empty_model(recipe), layout)
+    require_layout(recipe, layout)
     training, validation = split_samples(recipe)
     steps = config.length(len(training))
     recipe.config = replace(recipe.config, steps=steps, optim=config.optim.settled(steps))
@@ -142,31 +134,22 @@ def _require_same_data(plan: Plan) -> None:
             )
 
 
+def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
+    samples = recipe.samples(paths)
+    if hasattr(samples, "fingerprint"):
+        return samples
+    return Pairs(samples, weight_dtype(recipe.config))
+
+
 def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
     """The training and the validation samples."""
     config = recipe.config
-    samples = recipe.samples(config.data)
+    samples = samples_of(recipe, config.data)
     if config.val_data:
-        return samples, recipe.samples(config.val_data)
+        return samples, samples_of(recipe, config.val_data)
     if len(samples) < 2:
         raise ShoalError(
             f"--data {' '.join(config.data)} has only one sample, so none can be held out; give "
             "more data, shorter samples, or --val-data."
         )
     return hold_out(samples, max(1, min(int(config.val_share * len(samples)), config.val_limit)))
-
-
-def weight_dtype(config: TrainConfig) -> torch.dtype:
-    return torch.float64 if config.precision == "fp64" else torch.float32
-
-
-def empty_model(recipe: Recipe[Any]) -> nn.Module:
-    with torch.device("meta"):
-        return recipe.build_model().to(weight_dtype(recipe.config))
-
-
-def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Module:
-    """The model on the mesh; with zeros for a checkpoint to fill unless `initialise`."""
-    dtype = weight_dtype(recipe.config)
-    init = partial(recipe.initial_value, dtype=dtype) if initialise else lambda *_: 0.0
-    return parallelize(empty_model(recipe), mesh, init=init)

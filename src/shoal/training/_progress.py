@@ -19,6 +19,7 @@ from torch import nn
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._placement import placements
 from shoal.training._plan import Plan
+from shoal.training._recipe import short_name
 
 log = logging.getLogger("shoal")
 
@@ -28,10 +29,10 @@ _LOG_SECONDS = 10.0
 
 def announce(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
     config, where = plan.config, placements(model)
-    size = sum(math.prod(where[p].whole_shape(p.shape)) for p in model.parameters())
-    unit, per_sample = plan.recipe.throughput()
+    size = sum(math.prod(where[p].shape) for p in model.parameters())
+    unit, per_sample = plan.recipe._throughput()
     log.info(
-        f"Training {plan.recipe.name} with {size:,} parameters on {plan.layout} "
+        f"Training {short_name(plan.recipe._name)} with {size:,} parameters on {plan.layout} "
         f"({mesh.device.type}, {config.precision}) in {plan.run.path}"
     )
     log.info(
@@ -90,8 +91,8 @@ class Progress:
             return
         self._shown_at = time.monotonic()
         plan, config = self._plan, self._plan.config
-        unit, per_sample = plan.recipe.throughput()
-        seconds, summary = median(self._seconds), plan.recipe.summary(line)
+        unit, per_sample = plan.recipe._throughput()
+        seconds, summary = median(self._seconds), plan.recipe._summary(line)
         figures = [f"step {step}/{plan.steps}", f"loss {_figure(line['loss'])}"]
         # The first step also compiles the kernels, and says nothing about speed.
         if len(self._seconds) > 2:

@@ -10,10 +10,12 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shoal.data._samples import Samples
+from shoal.data._hub import write_weights
 from shoal.errors import ShoalError
+from shoal.parallel._batches import count_targets
 from shoal.parallel._layout import Layout
 from shoal.parallel._mesh import Mesh
+from shoal.parallel._plan import SplitPlan
 from shoal.training._config import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -30,52 +32,56 @@ class Sampling:
 
 
 class Recipe(ABC, Generic[Config]):
-    name: ClassVar[str]
-    config_type: ClassVar[type[TrainConfig]]
+    """A task for `shoal train FILE.py:NAME`. It needs `samples`, `build_model` and `loss`.
+
+    The methods with an underscore serve the built-in recipes, and may change.
+    """
+
+    config_type: ClassVar[type[TrainConfig]] = TrainConfig
+    """A frozen dataclass whose fields become the command's options."""
+    _name: ClassVar[str]
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
         self.config, self.assets = config, assets
 
-    @classmethod
-    def pretrained_config(cls, source: str) -> TrainConfig:
-        """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
-        raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
-
-    def check(self, layout: Layout) -> None:
-        """Refuse options that do not go together or do not suit `layout`, before data is read."""
-
     def prepare(self) -> None:
-        """Learn what the model needs from the data, and settle the open options in `config`."""
+        """Learn what the model needs from the data, or from `assets`."""
 
     def save_assets(self, folder: Path) -> None:
         """Keep what `prepare` learned, such as a tokenizer."""
 
-    def connect(self, mesh: Mesh) -> AbstractContextManager[Any]:
-        """Hold whatever the model needs outside this process, such as servers, while it trains."""
-        return nullcontext()
-
     @abstractmethod
-    def samples(self, paths: Sequence[str]) -> Samples:
-        """The samples in `paths`, or the built-in ones if there are none."""
+    def samples(self, paths: Sequence[str]) -> Any:
+        """The samples in `paths`, or the built-in ones if there are none.
+
+        Return (inputs, targets) with the samples first, or a torch Dataset of such pairs.
+        """
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The single-device model. It is called on the meta device."""
+        """The single-device model. Torch's generator has just been seeded with --seed."""
 
-    @abstractmethod
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
     ) -> Tensor | float:
-        """The part `[index]` of a parameter or buffer, as a function of the seed and the name."""
+        """The part `[index]` of a parameter or buffer, as a function of the seed and the name.
+
+        Define it to have the model built on the meta device, so that no process holds all of it.
+        """
+        raise NotImplementedError
+
+    def plan(self) -> SplitPlan:
+        """How `tp` and `pp` split the model."""
+        return {}
 
     @abstractmethod
-    def loss(self, output: Any, targets: Any) -> Mapping[str, Tensor]:
-        """Named sums over the micro-batch. The loss is the total of their means."""
+    def loss(self, output: Any, targets: Any) -> Tensor | Mapping[str, Tensor]:
+        """The mean over the micro-batch's targets; or named sums, whose means then add up."""
 
-    @abstractmethod
-    def counts(self, targets: Any) -> Mapping[str, float]:
-        """How many terms each named sum has."""
+    def counts(self, targets: Any) -> float | Mapping[str, float]:
+        """How many terms that mean has, or each sum. By default the class labels, or samples."""
+        return count_targets(targets)
 
     def observe(self, output: Any, targets: Any) -> Tensor | None:
         """Rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
@@ -85,27 +91,45 @@ class Recipe(ABC, Generic[Config]):
         """An evaluation's metrics other than the loss, from float64 rows in any order."""
         return {}
 
-    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+    @classmethod
+    def _pretrained_config(cls, source: str) -> TrainConfig:
+        """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
+        raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
+
+    def _check(self, layout: Layout) -> None:
+        """Refuse options that do not go together or do not suit `layout`, before data is read."""
+
+    def _connect(self, mesh: Mesh) -> AbstractContextManager[Any]:
+        """Hold whatever the model needs outside this process, such as servers, while it trains."""
+        return nullcontext()
+
+    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         """The recipe's own entries in a step's line of metrics. Every rank calls it."""
         return {}
 
-    def throughput(self) -> tuple[str, int]:
+    def _throughput(self) -> tuple[str, int]:
         """What speed is counted in, and how many of those make a sample."""
         return "samples", 1
 
-    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
         """Lines about a step for the progress display; a plain log shows only the first."""
         return []
 
-    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
-        raise ShoalError(f"a {self.name} run cannot generate text; try shoal eval.")
+    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+        raise ShoalError(f"a run of {self._name} cannot generate text; try shoal eval.")
 
-    def predict(
+    def _predict(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         """Write the model's output for each sample in `paths`, with the columns in `keep`."""
-        raise ShoalError(f"a {self.name} run cannot score rows; try shoal generate or shoal eval.")
+        raise ShoalError(f"a run of {self._name} cannot score rows; try shoal eval.")
 
-    def export(self, model: nn.Module, folder: Path) -> str:
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         """Write the model for use elsewhere, and say how to load it."""
-        raise ShoalError(f"a {self.name} run has no export; read its checkpoint with shoal.load.")
+        write_weights(weights.items(), folder)
+        return "its safetensors files have the model's own names"
+
+
+def short_name(name: str) -> str:
+    """A recipe's name, less the file that it is in."""
+    return name.rpartition(":")[2]

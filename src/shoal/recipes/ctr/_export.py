@@ -11,13 +11,17 @@ from pyarrow import parquet
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from shoal.checkpoint._load import load_in
 from shoal.errors import ShoalError, _require_version
-from shoal.recipes.ctr._config import ModelConfig
-from shoal.recipes.ctr._model import ClickModel
+from shoal.parallel._group import Group
+from shoal.recipes.ctr._config import CTRConfig, ModelConfig
+from shoal.recipes.ctr._model import ClickModel, row_width
 from shoal.recipes.ctr._schema import Schema
 from shoal.sparse._optimizers import SGD
 from shoal.sparse._table import Table
 from shoal.sparse._wire import from_batch, owned, to_batch
+from shoal.training._model import weight_dtype
+from shoal.training._run_folder import RunFolder
 
 SETTINGS, _DENSE, _TABLE = "model.json", "dense.safetensors", "table.parquet"
 _FORMAT, _VERSION = "shoal-ctr", 1
@@ -52,6 +56,13 @@ def empty_model(
     with torch.device("meta"):
         model = ClickModel(config, schema, Table(row_width, optimizer=SGD(), dtype=dtype))
     return model.to(dtype).to_empty(device="cpu").eval()
+
+
+def trained_model(run: Path, config: CTRConfig, schema: Schema) -> ClickModel:
+    width = row_width(config.model, config.table.dim)
+    model = empty_model(config.model, schema, width, weight_dtype(config))
+    load_in(Group((0,), 0), RunFolder(run).latest_checkpoint(), model)
+    return model
 
 
 def read_export(folder: Path) -> tuple[ClickModel, Schema]:

@@ -9,18 +9,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.checkpoint._load import load_in
 from shoal.data._blocks import Block, column_names
 from shoal.data._tabular import arrow_block
 from shoal.errors import ShoalError
-from shoal.parallel._group import Group
 from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._export import SETTINGS, empty_model, read_export
-from shoal.recipes.ctr._model import row_width
+from shoal.recipes.ctr._export import SETTINGS, read_export, trained_model
 from shoal.recipes.ctr._recipe import CTRRecipe
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import score_block
-from shoal.training._plan import saved_config, weight_dtype
+from shoal.training._plan import saved_config
 from shoal.training._run_folder import RunFolder
 
 
@@ -34,9 +31,8 @@ class ClickPredictor:
             return
         config = saved_config(CTRRecipe, RunFolder(path))
         assert isinstance(config, CTRConfig)
-        self._schema, width = Schema.load(path), row_width(config.model, config.table.dim)
-        self._model = empty_model(config.model, self._schema, width, weight_dtype(config))
-        load_in(Group((0,), 0), RunFolder(path).latest_checkpoint(), self._model)
+        self._schema = Schema.load(path)
+        self._model = trained_model(path, config, self._schema)
 
     @property
     def columns(self) -> list[str]:

@@ -25,7 +25,7 @@ from shoal.recipes.ctr._auc import area_under_curve
 from shoal.recipes.ctr._builtin import generated_clicks
 from shoal.recipes.ctr._clicks import Clicks
 from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._export import export
+from shoal.recipes.ctr._export import export, trained_model
 from shoal.recipes.ctr._inference import describe, infer_schema
 from shoal.recipes.ctr._model import ClickModel, row_width
 from shoal.recipes.ctr._schema import Schema
@@ -35,7 +35,7 @@ from shoal.sparse._optimizers import SGD
 from shoal.sparse._shard import compile_kernels
 from shoal.sparse._table import Table
 from shoal.training._config import full_path
-from shoal.training._plan import weight_dtype
+from shoal.training._model import weight_dtype
 from shoal.training._recipe import Recipe
 
 log = logging.getLogger("shoal")
@@ -45,17 +45,13 @@ _SERVER_TIMEOUT_SHARE = 0.8
 
 
 class CTRRecipe(Recipe[CTRConfig]):
-    name = "ctr"
+    _name = "ctr"
     config_type = CTRConfig
 
     _servers: Servers | None = None
     _trains = False
 
-    def check(self, layout: Layout) -> None:
-        if layout.size() != layout.dp:
-            raise ShoalError(
-                f"ctr splits only along dp, not {layout}; use --nproc {layout.size()}."
-            )
+    def _check(self, layout: Layout) -> None:
         place = Place.from_environment()
         if place and place.local_size < place.size and self.config.local_servers():
             raise ShoalError(
@@ -108,7 +104,7 @@ class CTRRecipe(Recipe[CTRConfig]):
         return clicks
 
     @contextmanager
-    def connect(self, mesh: Mesh) -> Iterator[None]:
+    def _connect(self, mesh: Mesh) -> Iterator[None]:
         config, count, self._trains = self.config, self.config.local_servers(), True
         with ExitStack() as stack:
 
@@ -176,21 +172,22 @@ class CTRRecipe(Recipe[CTRConfig]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"auc": area_under_curve(*observations.numpy().T)}
 
-    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         assert isinstance(model, ClickModel)
         size = model.ids.table._mode.size
         return {"table_rows": size.rows, "table_bytes": size.bytes}
 
-    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
         return [f"table: {metrics['table_rows']:,} rows, {metrics['table_bytes'] / 2**20:,.1f} MiB"]
 
-    def predict(
+    def _predict(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         assert isinstance(model, ClickModel)
         write_scores(model, self.schema, self._open(paths, self._wanted()[1:])[0], out, keep)
 
-    def export(self, model: nn.Module, folder: Path) -> str:
-        assert isinstance(model, ClickModel)
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+        assert self.assets is not None
+        model = trained_model(self.assets, self.config, self.schema)
         export(model, self.config.model, self.schema, folder)
         return f"load it with shoal.ClickPredictor({str(folder)!r})"

@@ -12,7 +12,7 @@ from shoal.data._blocks import Block, column_name, lacking
 from shoal.data._tabular import TabularFile
 from shoal.errors import ShoalError
 from shoal.kernels._runtime import Array
-from shoal.parallel._step import to_device
+from shoal.parallel._batches import to_device
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._schema import Schema

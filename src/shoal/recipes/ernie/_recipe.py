@@ -17,7 +17,9 @@ from shoal.data._hub import PretrainedModel
 from shoal.data._stores import find_stores
 from shoal.errors import ShoalError
 from shoal.kernels._cross_entropy import IGNORED
+from shoal.layers._attention import require_whole_heads
 from shoal.parallel._layout import Layout
+from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
 from shoal.random._draws import normal
 from shoal.recipes.ernie import _transformers as transformers
 from shoal.recipes.ernie._config import ErnieConfig
@@ -34,7 +36,7 @@ _CONTINUING_LR = 5e-5
 
 
 class ErnieRecipe(Recipe[ErnieConfig]):
-    name = "ernie"
+    _name = "ernie"
     config_type = ErnieConfig
 
     def __init__(self, config: ErnieConfig, assets: Path | None) -> None:
@@ -43,7 +45,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         self._tasks = ["masked", "order"]
 
     @classmethod
-    def pretrained_config(cls, source: str) -> ErnieConfig:
+    def _pretrained_config(cls, source: str) -> ErnieConfig:
         (model, vocab_size), usual = (
             transformers.read_config(PretrainedModel(source)),
             ErnieConfig(),
@@ -54,14 +56,23 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         )
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
-    def check(self, layout: Layout) -> None:
-        if layout.ep > 1:
-            raise ShoalError(f"--layout {layout} shares out experts, and ernie has none; use dp.")
+    def _check(self, layout: Layout) -> None:
+        require_whole_heads(self.config.model.heads, layout)
         if self.config.seq_len > (positions := self.config.model.positions):
             raise ShoalError(
                 f"--seq-len {self.config.seq_len} is more than the model's {positions} positions; "
                 "lower it."
             )
+
+    def plan(self) -> SplitPlan:
+        widening = ("attention.query", "attention.key", "attention.value", "up")
+        return {
+            "embedding": Rows(),
+            "blocks.*": Stage(),
+            **{f"blocks.*.{name}": Columns() for name in widening},
+            **{f"blocks.*.{name}": Rows() for name in ("attention.out", "down")},
+            "head": Columns(gather=True),
+        }
 
     def _documents(self, paths: Sequence[str]) -> Documents:
         for path in paths:
@@ -155,11 +166,11 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         named = zip(self._tasks, right, asked, strict=True)
         return {f"{task}_accuracy": hits / count if count else None for task, hits, count in named}
 
-    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
         return ["  ".join(f"{t} {metrics[t]:.4f}" for t in self._tasks if metrics[t] is not None)]
 
     @torch.no_grad()
-    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         """The prompt with its likeliest token for each [MASK], filled in from the left."""
         assert isinstance(model, Ernie)
         tokenizer, (text, *rest) = self.tokenizer, prompt.split("[MASK]")
@@ -191,7 +202,6 @@ class ErnieRecipe(Recipe[ErnieConfig]):
             )
         return text
 
-    def export(self, model: nn.Module, folder: Path) -> str:
-        assert isinstance(model, Ernie)
-        transformers.export(model, self.tokenizer, folder)
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+        transformers.export(self.config, weights, self.tokenizer, folder)
         return f"load it with transformers.ErnieForPreTraining.from_pretrained({str(folder)!r})"

@@ -2,17 +2,15 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
-from shoal.data._hub import PretrainedModel
+from shoal.data._hub import PretrainedModel, write_weights
 from shoal.errors import ShoalError
-from shoal.recipes.ernie._config import Activation, ModelConfig
+from shoal.recipes.ernie._config import Activation, ErnieConfig, ModelConfig
 from shoal.recipes.ernie._model import Ernie
 from shoal.recipes.ernie._wordpiece import WordPieces
 
@@ -117,21 +115,22 @@ def weight_readers(
     return readers
 
 
-def export(model: Ernie, tokenizer: WordPieces, folder: Path) -> None:
-    config = model.config
+def export(
+    options: ErnieConfig, weights: Mapping[str, Tensor], tokenizer: WordPieces, folder: Path
+) -> None:
+    config = options.model
     settings = {
         "architectures": ["ErnieForPreTraining"],
         "model_type": "ernie",
         **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
         "attention_probs_dropout_prob": config.dropout,
-        "vocab_size": model.embedding.num_embeddings,
+        "vocab_size": options.vocab_size,
         "use_task_id": config.task_types > 0,
         "task_type_vocab_size": config.task_types or 3,
         "pad_token_id": tokenizer.pad_id,
         "dtype": "float32",
     }
-    named = ((their_name(name), parameter) for name, parameter in model.named_parameters())
-    folder.mkdir(parents=True, exist_ok=True)
-    save_torch_state_dict({k: p.detach().to("cpu", torch.float32) for k, p in named if k}, folder)
+    named = ((their_name(name), tensor) for name, tensor in weights.items())
+    write_weights(((name, tensor.float()) for name, tensor in named if name), folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=1))
     tokenizer.save(folder)

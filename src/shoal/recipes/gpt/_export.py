@@ -2,13 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import save_torch_state_dict
 from torch import Tensor
 
+from shoal.data._hub import write_weights
 from shoal.data._tokenizer import Tokenizer
 from shoal.errors import ShoalError
 from shoal.recipes.gpt._config import ModelConfig
@@ -68,22 +69,21 @@ def _parts(name: str) -> tuple[str | None, str, str]:
     return match[1], match[2], match[3]
 
 
-def _llama_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
+def _llama_weights(state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in state.items():
         layer, module, field = _parts(name)
         prefix = f"model.layers.{layer}." if layer else ""
         if module == "mlp.experts":
             for expert, matrix in enumerate(tensor):
-                inner = f"block_sparse_moe.experts.{expert}.{_MIXTRAL_EXPERTS[field]}"
-                weights[f"{prefix}{inner}.weight"] = matrix.clone()
+                yield (
+                    f"{prefix}block_sparse_moe.experts.{expert}.{_MIXTRAL_EXPERTS[field]}.weight",
+                    matrix,
+                )
         else:
-            weights[f"{prefix}{_LLAMA_NAMES[module]}.{field}"] = tensor
-    return weights
+            yield f"{prefix}{_LLAMA_NAMES[module]}.{field}", tensor
 
 
-def _gpt2_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
-    weights = {}
+def _gpt2_weights(state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
     for name, tensor in state.items():
         layer, module, field = _parts(name)
         if module == "attention.query":
@@ -91,8 +91,7 @@ def _gpt2_weights(state: dict[str, Tensor]) -> dict[str, Tensor]:
         if module in _GPT2_NAMES:
             # Inside its blocks GPT-2 keeps matrices as (in, out).
             prefix, tensor = (f"transformer.h.{layer}.", tensor.t()) if layer else ("", tensor)
-            weights[f"{prefix}{_GPT2_NAMES[module]}.{field}"] = tensor.contiguous()
-    return weights
+            yield f"{prefix}{_GPT2_NAMES[module]}.{field}", tensor
 
 
 def _settings(model: GPT) -> dict[str, Any]:
@@ -134,11 +133,14 @@ def _settings(model: GPT) -> dict[str, Any]:
     return llama | mixtral if config.experts else llama
 
 
-def export(model: GPT, tokenizer: Tokenizer | None, folder: Path) -> str:
-    """Write a Hugging Face folder, and return the name of its architecture."""
+def export(
+    model: GPT, state: Mapping[str, Tensor], tokenizer: Tokenizer | None, folder: Path
+) -> str:
+    """Write `state` as a Hugging Face folder, and return the name of its architecture.
+
+    `model` gives only the shape. `state` has no tied head, which transformers ties again.
+    """
     _require_counterpart(model.config)
-    # A tied head is not among the named parameters, and transformers ties it again.
-    state = {name: parameter.detach().cpu() for name, parameter in model.named_parameters()}
     end = tokenizer.end_id if tokenizer else None
     settings = {
         **_settings(model),
@@ -149,8 +151,7 @@ def export(model: GPT, tokenizer: Tokenizer | None, folder: Path) -> str:
         "dtype": "float32",
     }
     weights = (_gpt2_weights if model.config.style == "gpt2" else _llama_weights)(state)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_torch_state_dict({name: tensor.float() for name, tensor in weights.items()}, folder)
+    write_weights(((name, tensor.float()) for name, tensor in weights), folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=1))
     if tokenizer is not None:
         tokenizer.save(folder)

@@ -18,11 +18,13 @@ from shoal.data._tokenizer import DEFAULT_VOCABULARY, Tokenizer, load_tokenizer
 from shoal.data._windows import Windows
 from shoal.errors import ShoalError
 from shoal.kernels._cross_entropy import IGNORED
-from shoal.moe._experts import require_even_split
+from shoal.layers._attention import require_whole_heads
 from shoal.moe._load import describe_load, expert_load
 from shoal.parallel._layout import Layout
+from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
 from shoal.random._draws import normal
 from shoal.recipes.gpt._config import GPTConfig
+from shoal.recipes.gpt._export import export
 from shoal.recipes.gpt._generate import continuation
 from shoal.recipes.gpt._model import GPT
 from shoal.training._recipe import Recipe, Sampling
@@ -39,20 +41,29 @@ class NextTokens(Windows):
 
 
 class GPTRecipe(Recipe[GPTConfig]):
-    name = "gpt"
+    _name = "gpt"
     config_type = GPTConfig
 
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
         self._corpora: dict[tuple[str, ...], Corpus] = {}
 
-    def check(self, layout: Layout) -> None:
-        if layout.ep > 1 and not self.config.model.experts:
-            raise ShoalError(
-                f"--layout {layout} shares out experts, and --model.experts 0 has none; use "
-                f"dp={layout.size()}."
-            )
-        require_even_split(self.config.model.experts, layout)
+    def _check(self, layout: Layout) -> None:
+        require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
+
+    def plan(self) -> SplitPlan:
+        plan: dict[str, Any] = {
+            "embedding": (Rows(), Stage(0)),
+            "blocks.*": Stage(),
+            **{f"blocks.*.attention.{name}": Columns() for name in ("query", "key", "value")},
+            "blocks.*.attention.out": Rows(),
+            "head": (Columns(gather=True), Stage(-1)),
+        }
+        if not self.config.model.experts:  # Experts know how to split themselves.
+            widening = ("up", "gate") if self.config.model.style == "llama" else ("up",)
+            plan |= {f"blocks.*.mlp.{name}": Columns() for name in widening}
+            plan["blocks.*.mlp.down"] = Rows()
+        return plan
 
     def _corpus(self, paths: Sequence[str]) -> Corpus:
         if (key := tuple(paths)) not in self._corpora:
@@ -129,22 +140,22 @@ class GPTRecipe(Recipe[GPTConfig]):
     def counts(self, targets: Tensor) -> dict[str, float]:
         return {"loss": int((targets != IGNORED).sum())}
 
-    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         metrics: dict[str, Any] = {"tokens": step * self.config.batch * self.config.seq_len}
         if layers := expert_load(model).values():
             metrics["tokens_per_expert"] = [layer.tokens_per_expert for layer in layers]
             metrics["dropped_tokens"] = [layer.dropped for layer in layers]
         return metrics
 
-    def throughput(self) -> tuple[str, int]:
+    def _throughput(self) -> tuple[str, int]:
         return "tokens", self.config.seq_len
 
-    def summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
         if "tokens_per_expert" not in metrics:
             return []
         return describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
 
-    def generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         assert isinstance(model, GPT)
         tokenizer = self.tokenizer
         if tokenizer is None:
@@ -163,9 +174,8 @@ class GPTRecipe(Recipe[GPTConfig]):
         # Decoded together for the spacing, but the prompt is shown as it was typed.
         return prompt + tokenizer.decode([*tokens, *new])[len(tokenizer.decode(tokens)) :]
 
-    def export(self, model: nn.Module, folder: Path) -> str:
-        from shoal.recipes.gpt._export import export
-
-        assert isinstance(model, GPT)
-        architecture = export(model, self.tokenizer, folder)
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+        with torch.device("meta"):
+            model = self.build_model()
+        architecture = export(model, weights, self.tokenizer, folder)
         return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"

@@ -1,0 +1,72 @@
+"""A batch is (inputs, targets), each a tensor or a tuple or dict of them, with samples first."""
+
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.errors import ShoalError
+from shoal.kernels._cross_entropy import IGNORED
+from shoal.parallel._wrapping import map_tensors
+
+LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
+Count = Callable[[Any], float | Tensor | Mapping[str, float]]
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return map_tensors(batch, lambda tensor: tensor.to(device))
+
+
+def samples_in(batch: Any) -> int:
+    lengths: set[int] = set()
+    map_tensors(batch, lambda tensor: lengths.update(tensor.shape[:1]))
+    if len(lengths) != 1:
+        raise ShoalError(
+            f"the batch's tensors have {sorted(lengths)} samples; give all of them the same first "
+            "dimension."
+        )
+    return lengths.pop()
+
+
+def count_targets(targets: Any) -> int:
+    """Class labels that are not ignored; for any other targets, samples."""
+    if isinstance(targets, Tensor) and targets.dtype == torch.int64:
+        return int((targets != IGNORED).sum())
+    return samples_in(targets)
+
+
+def named(value: Any) -> dict[str, Any]:
+    return dict(value) if isinstance(value, Mapping) else {"loss": value}
+
+
+def call_model(model: nn.Module, inputs: Any) -> Any:
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
+
+
+def micro_batches(batch: Any, passes: int, device: torch.device) -> list[tuple[int, int, Any]]:
+    """(start, stop, samples) for `passes` even runs of the batch, some of them perhaps empty."""
+    samples = samples_in(batch)
+    bounds = [-(-samples * done // passes) for done in range(passes + 1)]
+
+    def cut(start: int, stop: int) -> Any:
+        return to_device(map_tensors(batch, lambda t: t[start:stop] if t.dim() else t), device)
+
+    return [(start, stop, cut(start, stop)) for start, stop in pairwise(bounds)]
+
+
+def loss_sums(losses: Any, counts: Any) -> dict[str, Tensor]:
+    """Named sums, from what a loss function and its count return."""
+    if named(losses).keys() != named(counts).keys():
+        raise ShoalError(
+            f"the loss has terms {sorted(named(losses))} and the count {sorted(named(counts))}; "
+            "give each named sum a count of the same name."
+        )
+    if isinstance(losses, Mapping):
+        return dict(losses)
+    number = float(named(counts)["loss"])
+    # The mean of nothing is NaN, but this rank must still run backward with its peers.
+    return {"loss": (losses if number else losses.nan_to_num()) * number}

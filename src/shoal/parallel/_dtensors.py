@@ -1,0 +1,101 @@
+"""Single tensors on a mesh, as torch's DTensors."""
+
+import atexit
+from collections.abc import Mapping
+from functools import cache
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from shoal.devices._registry import device_of
+from shoal.errors import ShoalError
+from shoal.parallel._collectives import broadcast
+from shoal.parallel._layout import AXES, Layout, check_axis
+from shoal.parallel._mesh import Mesh, leave
+
+
+@cache
+def _device_mesh(layout: Layout, kind: str, world: object) -> DeviceMesh:
+    axes = tuple(axis for axis in AXES if layout.size(axis) > 1) or ("dp",)
+    grid = np.arange(layout.size()).reshape([layout.size(axis) for axis in axes])
+    return DeviceMesh(kind, grid.tolist(), mesh_dim_names=axes)
+
+
+def device_mesh(mesh: Mesh) -> DeviceMesh:
+    """Torch's view of the mesh. It has only the axes that split something."""
+    if not dist.is_initialized():  # Even one process needs a group, for DTensor's sake.
+        backend = device_of(mesh.device).backend
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        atexit.register(leave)
+    return _device_mesh(mesh._layout, mesh.device.type, dist.group.WORLD)
+
+
+def _in_order(grid: DeviceMesh, dims: int, by_axis: Mapping[str, Placement]) -> list[Placement]:
+    for axis, placement in by_axis.items():
+        check_axis(axis, "the placement")
+        if not isinstance(placement, Placement):
+            raise ShoalError(
+                f"{axis}={placement!r} is not a placement; use Shard(dim) or Replicate()."
+            )
+        if isinstance(placement, Shard) and not -dims <= placement.dim < dims:
+            raise ShoalError(f"{axis}={placement!r} does not fit a tensor of {dims} dimension(s).")
+    ordered = [by_axis.get(axis, Replicate()) for axis in grid.mesh_dim_names or ()]
+    return [Shard(each.dim % dims) if isinstance(each, Shard) else each for each in ordered]
+
+
+def _arranged(tensor: DTensor, placements: list[Placement]) -> DTensor:
+    """As `redistribute`, which makes no partial sums."""
+    grid = tensor.device_mesh
+    new = [
+        p.is_partial() and p != was for p, was in zip(placements, tensor.placements, strict=True)
+    ]
+    result = tensor.redistribute(
+        grid, [Replicate() if n else p for n, p in zip(new, placements, strict=True)]
+    )
+    if not any(new):
+        return result
+    if any(isinstance(p, Partial) and p.reduce_op != "sum" for p in placements):
+        raise ShoalError("a tensor can be made partial only as a sum; use Partial().")
+    first = all(grid.get_local_rank(dim) == 0 for dim, is_new in enumerate(new) if is_new)
+    # The first rank holds the value and the others zero, and each gets the whole gradient.
+    local = result.to_local(
+        grad_placements=[Replicate() if p.is_partial() else p for p in placements]
+    )
+    local = local if first else local - local.detach()
+    return DTensor.from_local(local, grid, placements, shape=result.shape, stride=result.stride())
+
+
+def _spread(whole: Tensor, grid: DeviceMesh, by_axis: Mapping[str, Placement]) -> DTensor:
+    copies = DTensor.from_local(whole.resolve_conj().contiguous(), grid, [Replicate()] * grid.ndim)
+    return _arranged(copies, _in_order(grid, whole.dim(), by_axis))
+
+
+def shard(tensor: Tensor, mesh: Mesh, **placements: Placement) -> DTensor:
+    """Rank 0's `tensor` as a DTensor, such as with `tp=Shard(1)`; other axes replicate it.
+
+    A leaf that requires a gradient gives a new leaf. Any other tensor keeps its history.
+    """
+    if isinstance(tensor, DTensor):
+        raise ShoalError("this tensor is already a DTensor; use shoal.reshard.")
+    grid, here = device_mesh(mesh), tensor.to(mesh.device)
+    first = broadcast(here.detach().clone(memory_format=torch.contiguous_format), 0, mesh.group())
+    if tensor.is_leaf:
+        return _spread(first, grid, placements).detach().requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+    return _spread(first + (here - here.detach()), grid, placements)
+
+
+def reshard(tensor: DTensor, mesh: Mesh | None = None, **placements: Placement) -> DTensor:
+    """The same values under other placements, and on `mesh` if that is given. Gradients flow.
+
+    Between two different meshes, the tensor is whole on every rank for a moment.
+    """
+    if not isinstance(tensor, DTensor):
+        raise ShoalError("this tensor is not a DTensor; use shoal.shard.")
+    grid = tensor.device_mesh if mesh is None else device_mesh(mesh)
+    if grid == tensor.device_mesh:
+        return _arranged(tensor, _in_order(grid, tensor.dim(), placements))
+    return _spread(tensor.full_tensor().to(grid.device_type), grid, placements)

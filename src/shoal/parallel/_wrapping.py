@@ -1,0 +1,57 @@
+"""Changes how a module runs, and leaves its class, its names and its hooks as they are."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.module_tracker import ModuleTracker
+
+_autograd = ModuleTracker()
+
+
+def recomputing() -> bool:
+    """Whether this forward pass repeats an earlier one, for the sake of its backward pass."""
+    return _autograd.is_bw
+
+
+class Forward:
+    """Takes the place of a module's `forward`, which it keeps as `inner`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.inner = module, module.forward
+        self.__wrapped__ = self.inner  # For code that inspects the signature.
+        module.forward = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+@contextmanager
+def standing_in(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+    """Within the block, each (module, name) has another tensor for its parameter.
+
+    `_parameters` is private, and the one place that takes a tensor with a history.
+    """
+    before = {(module, name): module._parameters[name] for module, name in tensors}
+
+    def put(values: Mapping[tuple[nn.Module, str], Any]) -> None:
+        for (module, name), tensor in values.items():
+            module._parameters[name] = tensor
+
+    put(tensors)
+    try:
+        yield
+    finally:
+        put(before)
+
+
+def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, Mapping):
+        return {name: map_tensors(item, function) for name, item in value.items()}
+    if isinstance(value, tuple | list):
+        items = [map_tensors(item, function) for item in value]
+        return getattr(value, "_make", type(value))(items)
+    return value

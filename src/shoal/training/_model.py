@@ -1,0 +1,96 @@
+"""Builds a recipe's model, checks a layout against it, and puts it on the mesh."""
+
+from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from shoal.errors import ShoalError, _one_of
+from shoal.parallel._layout import DATA_AXES, Layout
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import RecomputesAlone
+from shoal.parallel._parallelize import parallelize, recomputed_modules
+from shoal.parallel._plan import resolve
+from shoal.training._config import TrainConfig
+from shoal.training._recipe import Recipe
+
+_SUGGESTED = 8
+
+
+def weight_dtype(config: TrainConfig) -> torch.dtype:
+    return torch.float64 if config.precision == "fp64" else torch.float32
+
+
+def built_model(recipe: Recipe[Any]) -> nn.Module:
+    """On the meta device, if the recipe can give its initial values in parts."""
+    in_parts = type(recipe).initial_value is not Recipe.initial_value
+    with torch.random.fork_rng([]), torch.device("meta") if in_parts else nullcontext():
+        torch.manual_seed(recipe.config.seed)
+        model = recipe.build_model()
+    real = weight_dtype(recipe.config)
+    for tensor in chain(model.parameters(), model.buffers()):
+        # `Module.to` would make complex parameters real.
+        if tensor.is_floating_point() or tensor.is_complex():
+            tensor.data = tensor.data.to(real.to_complex() if tensor.is_complex() else real)
+    return model
+
+
+def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Module:
+    """The model on the mesh. Unless `initialise`, a checkpoint is about to fill it."""
+    model, config = built_model(recipe), recipe.config
+    dtypes = {name: t.dtype for name, t in chain(model.named_parameters(), model.named_buffers())}
+    saved = set() if initialise else set(model.state_dict(keep_vars=True))
+
+    def init(name: str, shape: torch.Size, index: tuple[slice, ...]) -> torch.Tensor | float:
+        return 0.0 if name in saved else recipe.initial_value(name, shape, index, dtypes[name])
+
+    return parallelize(model, mesh, recipe.plan(), init=init, recompute=config.recompute)
+
+
+def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
+    if (batch := recipe.config.batch) < (shares := layout.size(*DATA_AXES)):
+        raise ShoalError(
+            f"--batch {batch} leaves some of the {shares} processes of --layout {layout} "
+            f"without a sample; use a batch of {shares} or more, or a smaller layout."
+        )
+    if layout.ep > 1 and not any(isinstance(m, RecomputesAlone) for m in model.modules()):
+        raise ShoalError(f"--layout {layout} shares out experts, and this model has none.")
+    recipe._check(layout)
+    recomputed_modules(model, resolve(model, layout, recipe.plan()), recipe.config.recompute)
+
+
+def _layouts(size: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
+    if len(axes) == 1:
+        yield {axes[0]: size}
+        return
+    for part in (part for part in range(1, size + 1) if size % part == 0):
+        yield from ({**rest, axes[-1]: part} for rest in _layouts(size // part, axes[:-1]))
+
+
+def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
+    """Refuse a layout that the model or the batch cannot take, naming some that they can."""
+    model = built_model(recipe)
+    check = partial(_require_fit, recipe, model)
+    check(Layout())
+
+    def fits(other: Layout) -> bool:
+        try:
+            check(other)
+        except ShoalError:
+            return False
+        return True
+
+    try:
+        check(layout)
+    except ShoalError as error:
+        for size in range(min(layout.size(), 1 << 14), 0, -1):
+            every = (Layout(**sizes) for sizes in _layouts(size, ("dp", "fsdp", "ep", "tp", "pp")))
+            simplest = sorted(every, key=lambda other: str(other).count(","))
+            if working := list(islice(filter(fits, simplest), _SUGGESTED)):
+                advice = _one_of(f"'{other}'" for other in working)
+                raise ShoalError(f"{error} On {size} process(es), {advice} would work.") from None
+        raise

@@ -1,0 +1,62 @@
+"""Recipes for the tests of shoal verify: a sound one, and some with a planted fault."""
+
+import os
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import shoal
+
+
+class Sound(shoal.Recipe):
+    def samples(self, paths):
+        x = torch.randn(64, 4, generator=torch.Generator().manual_seed(0))
+        return torch.utils.data.TensorDataset(x, x.sin())
+
+    def build_model(self):
+        return nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 4))
+
+    def plan(self):
+        return {"0": shoal.Columns(), "2": shoal.Rows()}
+
+    def loss(self, output, targets):
+        return F.mse_loss(output, targets)
+
+
+class Scaled(Sound):
+    def build_model(self):
+        model = super().build_model()
+        model[0].weight.register_hook(
+            lambda g: g * (dist.get_world_size() if dist.is_initialized() else 1)
+        )
+        return model
+
+
+class Unreduced(Sound):
+    def build_model(self):
+        model, kept = super().build_model(), []
+        bias = model[2].bias
+
+        def keep_own_gradient(grad):
+            kept[:] = [grad.clone()]
+
+        def restore(_):
+            queue = torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(lambda: bias.grad.copy_(kept[0])))
+
+        bias.register_hook(keep_own_gradient)
+        bias.register_post_accumulate_grad_hook(restore)
+        return model
+
+
+class PerRank(Sound):
+    def initial_value(self, name, shape, index, dtype):
+        seed = int(os.environ.get("RANK", 0)) if name == "2.weight" else 0
+        return shoal.random.normal(seed, name, shape, index, dtype=dtype)
+
+
+class Noisy(Sound):
+    def build_model(self):
+        return super().build_model().append(nn.Dropout(0.5))

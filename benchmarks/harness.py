@@ -53,6 +53,24 @@ def take_turns(
     return seconds
 
 
+def turns_together(
+    contenders: Mapping[str, Callable[[], object]], rounds: int, repeats: int
+) -> dict[str, list[float]]:
+    """As `take_turns`, for contenders that share the ranks of one process group."""
+    import torch.distributed as dist
+
+    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    for _ in range(1 + rounds):
+        for name, work in contenders.items():
+            dist.barrier()
+            began = time.perf_counter()
+            for _ in range(repeats):
+                work()
+            dist.barrier()
+            seconds[name].append((time.perf_counter() - began) / repeats)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
 def speedup(ours: list[float], theirs: list[float]) -> str:
     """The median of the rounds' ratios, with the lowest and the highest."""
     ratios = [slow / fast for fast, slow in zip(ours, theirs, strict=True)]

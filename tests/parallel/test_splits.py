@@ -206,6 +206,8 @@ def misuse_of_a_pipeline():
     refused = pytest.raises(shoal.ShoalError, match="output of 0 is used on a later stage")
     with refused if mesh.rank else contextlib.nullcontext():
         shoal.forward_backward(model, (torch.ones(1, 2), torch.ones(1, 2)), F.mse_loss)
+    if mesh.rank:  # Stage 0 is waiting to add up the loss.
+        shoal.all_reduce(torch.zeros(2), group=mesh.group("pp"), check=False)
 
 
 def test_value_that_bypasses_the_stages_is_an_error_and_not_a_wrong_answer(on):

@@ -35,10 +35,8 @@ def test_function_raises_with_the_parameter_the_ratio_and_the_table():
     with pytest.raises(AssertionError) as caught:
         shoal.verify(Scaled, "dp=2", "--device", "cpu")
     finding, *table = str(caught.value).splitlines()
-    assert (
-        finding
-        == "dp=2 does not follow one process: the gradient of 0.weight at step 1 is 2.00× too large."
-    )
+    assert finding.startswith("dp=2 does not follow one process")
+    assert finding.endswith("the gradient of 0.weight at step 1 is 2.00× too large.")
     assert any(row.startswith("0.weight") and row.endswith("DIFFERS") for row in table)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from shoal.parallel._wrapping import Forward
+from shoal.parallel._wrapping import Forward, stand_ins, standing_in
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -29,11 +29,17 @@ def replayable(setting: Setting) -> Iterator[None]:
 def recomputed(function: Callable[..., Any], *args: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*args)
-    setting = _setting.get()
+    setting, standing = _setting.get(), stand_ins()
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with setting(), standing_in(standing):
+            yield
+
     # Stopping early could leave one rank out of a collective that the others repeat.
     with set_checkpoint_early_stop(False):
         return checkpoint(
-            function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), setting())
+            function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), again())
         )
 
 

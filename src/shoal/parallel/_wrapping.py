@@ -2,12 +2,16 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+StandIns = Mapping[tuple[nn.Module, str], Tensor]
+
 _autograd = ModuleTracker()
+_standing: ContextVar[StandIns | None] = ContextVar("shoal_stand_ins", default=None)
 
 
 def recomputing() -> bool:
@@ -28,7 +32,7 @@ class Forward:
 
 
 @contextmanager
-def standing_in(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[None]:
+def standing_in(tensors: StandIns) -> Iterator[None]:
     """Within the block, each (module, name) has another tensor for its parameter.
 
     `_parameters` is private, and the one place that takes a tensor with a history.
@@ -40,10 +44,17 @@ def standing_in(tensors: Mapping[tuple[nn.Module, str], Tensor]) -> Iterator[Non
             module._parameters[name] = tensor
 
     put(tensors)
+    token = _standing.set({**stand_ins(), **tensors})
     try:
         yield
     finally:
+        _standing.reset(token)
         put(before)
+
+
+def stand_ins() -> StandIns:
+    """Those of all the `standing_in` blocks that the caller is in."""
+    return _standing.get() or {}
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:

@@ -82,7 +82,7 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
     if start:
         saved = saved_config(kind, run)
         _require_same_run(saved, config, run)
-        assets, extends = run.path, saved.steps
+        assets, earlier = run.path, saved.steps
     elif config.init_from:
         _require_same_model(inherited_config(kind, config.init_from), config)
         assets = source.path if (source := RunFolder(config.init_from)).config.exists() else None

@@ -34,7 +34,9 @@ def updater(model: nn.Module, total: Callable[[Tensor], object]) -> Callable[[],
     optimizer = torch.optim.AdamW([{"params": some} for some in groups], 1e-4, fused=True)
 
     def update() -> float:
-        plain, split = ([getattr(p.grad, "_local_tensor", p.grad) for p in some] for some in kinds)
+        for p in kinds[1]:  # The embedding's comes whole.
+            p.grad = p.grad.redistribute(placements=p.placements)
+        plain, split = [p.grad for p in kinds[0]], [p.grad.to_local() for p in kinds[1]]
         squares = nn.utils.get_total_norm(split or plain).square()
         total(squares)
         norm = (squares + nn.utils.get_total_norm(plain if split else []).square()).sqrt()

@@ -29,6 +29,7 @@ __all__ = [
     "broadcast",
     "clip_grad_norm_",
     "expert_load",
+    "fft",
     "forward_backward",
     "full_state_dict",
     "init",
@@ -45,7 +46,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shoal import random, sparse
+    from shoal import fft, random, sparse
     from shoal.checkpoint._load import load
     from shoal.checkpoint._save import save
     from shoal.devices._device import Device

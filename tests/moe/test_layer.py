@@ -165,3 +165,9 @@ def test_sigmoid_bias_moves_once_a_step_towards_idle_experts():
 def test_bad_options_are_refused(options, phrase):
     with pytest.raises(shoal.ShoalError, match=phrase):
         shoal.MoE(4, 4, 4, **options)
+
+
+def test_kernels_leave_parameters_resizable_for_torchs_fsdp():
+    layer = shoal.MoE(8, 16, 4)
+    layer(torch.randn(2, 32, 8)).sum().backward()
+    assert all(parameter.untyped_storage().resizable() for parameter in layer.parameters())

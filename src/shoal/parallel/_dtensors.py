@@ -3,6 +3,7 @@
 import atexit
 from collections.abc import Mapping
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shoal.devices._registry import device_of
 from shoal.errors import ShoalError
 from shoal.parallel._collectives import broadcast
+from shoal.parallel._dtensor_rules import settled
 from shoal.parallel._layout import AXES, Layout, check_axis
 from shoal.parallel._mesh import Mesh, leave
 
@@ -62,9 +64,7 @@ def _arranged(tensor: DTensor, placements: list[Placement]) -> DTensor:
         raise ShoalError("a tensor can be made partial only as a sum; use Partial().")
     first = all(grid.get_local_rank(dim) == 0 for dim, is_new in enumerate(new) if is_new)
     # The first rank holds the value and the others zero, and each gets the whole gradient.
-    local = result.to_local(
-        grad_placements=[Replicate() if p.is_partial() else p for p in placements]
-    )
+    local = result.to_local(grad_placements=settled(placements))
     local = local if first else local - local.detach()
     return DTensor.from_local(local, grid, placements, shape=result.shape, stride=result.stride())
 
@@ -74,17 +74,25 @@ def _spread(whole: Tensor, grid: DeviceMesh, by_axis: Mapping[str, Placement]) -
     return _arranged(copies, _in_order(grid, whole.dim(), by_axis))
 
 
+def _leaf(tensor: Any, requires_grad: bool) -> DTensor:
+    """Left to torch, its gradient would be placed as the last operator happened to leave it."""
+    tensor, own = tensor.detach(), settled(tensor.placements)
+    if tensor.is_floating_point() or tensor.is_complex():
+        tensor.requires_grad_().register_hook(lambda grad: grad.redistribute(placements=own))
+    return tensor.requires_grad_(requires_grad)
+
+
 def shard(tensor: Tensor, mesh: Mesh, **placements: Placement) -> DTensor:
     """Rank 0's `tensor` as a DTensor, such as with `tp=Shard(1)`; other axes replicate it.
 
-    A leaf that requires a gradient gives a new leaf. Any other tensor keeps its history.
+    A leaf gives a new leaf, whose gradient is placed as it is. Any other tensor keeps its history.
     """
     if isinstance(tensor, DTensor):
         raise ShoalError("this tensor is already a DTensor; use shoal.reshard.")
     grid, here = device_mesh(mesh), tensor.to(mesh.device)
     first = broadcast(here.detach().clone(memory_format=torch.contiguous_format), 0, mesh.group())
     if tensor.is_leaf:
-        return _spread(first, grid, placements).detach().requires_grad_(tensor.requires_grad)  # type: ignore[return-value]
+        return _leaf(_spread(first, grid, placements), tensor.requires_grad)
     return _spread(first + (here - here.detach()), grid, placements)
 
 

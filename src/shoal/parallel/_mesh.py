@@ -14,6 +14,7 @@ import torch.distributed as dist
 from shoal.devices._registry import select_device
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import require_agreement
+from shoal.parallel._dtensor_rules import install_rules
 from shoal.parallel._group import Group, everyone
 from shoal.parallel._layout import AXES, DATA_AXES, Layout, check_axis
 
@@ -47,7 +48,7 @@ ALONE = Place(0, 1, 0, 1)
 
 
 @cache
-def _subgroup(
+def subgroup(
     world: object, members: tuple[tuple[int, ...], ...], purpose: str, timeout: timedelta
 ) -> Any:
     """Meshes share their groups, each of which holds threads and sockets until the end."""
@@ -101,7 +102,7 @@ class Mesh:
         grid = np.arange(self.size).reshape([self._layout.size(axis) for axis in AXES])
         grid = np.moveaxis(grid, [AXES.index(axis) for axis in axes], range(-len(axes), 0))
         members = grid.reshape(-1, self._layout.size(*axes)).tolist()
-        handle = _subgroup(dist.group.WORLD, tuple(map(tuple, members)), purpose, self._timeout)
+        handle = subgroup(dist.group.WORLD, tuple(map(tuple, members)), purpose, self._timeout)
         mine = next(ranks for ranks in members if self.rank in ranks)
         return Group(tuple(mine), mine.index(self.rank), handle)
 
@@ -136,10 +137,11 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
         )
         atexit.register(leave)
     require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
+    install_rules()
     return Mesh(arranged, card, limit)
 
 
 def leave() -> None:
-    _subgroup.cache_clear()
+    subgroup.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

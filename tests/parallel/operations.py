@@ -23,6 +23,7 @@ OPERATIONS = {
         "z * w", "z / w", "z.conj()", "z.conj_physical()", "z.conj().resolve_conj()", "z.sgn()",
         "z.exp()", "z.log()", "z.sqrt()", "z.tanh()", "z @ w.mH", "F.linear(z, w)",
         "torch.einsum('ij,kj->ik', z, w)", "z.sum(1)", "z.mean()", "z.cumsum(0)", "z[1:, :2]",
+        "z.diagonal()", "torch.lerp(z, w, 0.5j)", "torch.addmm(z @ w.mT, z, w.mT, alpha=2j)",
     ],
     "complex scalars": [
         "z ** (1 + 2j)", "(1 + 2j) ** z", "r.abs() ** 1j", "z.masked_fill(r > 0, 2j)",
@@ -38,6 +39,7 @@ OPERATIONS = {
         "change(z, lambda x: x[1:, 1:].mul_(r[1:, 1:]))", "change(z, lambda x: x[0].zero_())",
         "change(z, lambda x: x.conj()[1:].add_(w[1:]))",
         "change(z, lambda x: x.narrow(1, 1, 2).imag.copy_(s[:, :2]))",
+        "change(z, lambda x: x.mT[1:].zero_())", "change(z, lambda x: x.diagonal().zero_())",
     ],
     "Fourier": [
         "fft.fft2(r)", "fft.rfft2(r)", "fft.ifft(z, dim=0)", "fft.irfft2(z, s=r.shape)",

@@ -15,7 +15,7 @@ from shoal.launch._worker import Failure, follow_launcher, hand_over, has_launch
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
-    "train": ("_train", "train RECIPE", "train or resume gpt, ernie, ctr or FILE.py:CLASS"),
+    "train": ("_train", "train RECIPE", "train or resume gpt, ernie, ctr, fno or FILE.py:CLASS"),
     "verify": ("_verify", "verify RECIPE", "check that a layout trains as one process does"),
     "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),

@@ -5,7 +5,7 @@ import gzip
 import io
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -35,6 +35,16 @@ def existing_files(files: list[Path]) -> list[Path]:
         if not file.is_file():
             raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
     return files
+
+
+def files_in(paths: Sequence[str]) -> list[Path]:
+    """The files that are named, and those in the folders that are."""
+    found = []
+    for path in map(Path, paths):
+        if not (inside := files_under(path) if path.is_dir() else [path]):
+            raise ShoalError(f"{path} is an empty folder; check the path.")
+        found += inside
+    return existing_files(found)
 
 
 @contextmanager

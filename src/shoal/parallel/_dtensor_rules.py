@@ -90,7 +90,8 @@ def _with_complex_scalars(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     def local(value: Any) -> Any:
         if not isinstance(value, DTensor):
             return value
-        return value.expand(shape).redistribute(mesh, placements).to_local()
+        expanded: Any = value.expand(shape)
+        return expanded.redistribute(mesh, placements).to_local()
 
     result = op(*map(local, args), **kwargs).contiguous()
     stride = torch.empty(shape, device="meta").stride()
@@ -177,7 +178,6 @@ def _overloads(*names: str) -> Iterator[Any]:
         yield from (getattr(packet, overload) for overload in packet.overloads())
 
 
-@cache
 @torch.no_grad()
 def _fourier(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     """`torch.fft` on a DTensor, whose own rule fails on the ranks that have an empty shard."""
@@ -195,6 +195,7 @@ def _fourier(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
     return DTensor.from_local(local, x.device_mesh, kept, shape=whole.shape, stride=whole.stride())
 
 
+@cache
 def install_rules() -> None:
     register_sharding([aten._conj_physical.default, aten._neg_view.default])(_linear_elementwise)
     ours: dict[Any, Handler] = dict.fromkeys(_overloads(*_SLICING), _slicing)

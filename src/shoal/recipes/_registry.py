@@ -26,6 +26,7 @@ _BUILT_IN = {
     "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),
     "ernie": ("shoal.recipes.ernie._recipe", "ErnieRecipe"),
     "ctr": ("shoal.recipes.ctr._recipe", "CTRRecipe"),
+    "fno": ("shoal.recipes.fno._recipe", "FNORecipe"),
 }
 
 

@@ -126,8 +126,18 @@ class Recipe(ABC, Generic[Config]):
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         """Write the model for use elsewhere, and say how to load it."""
-        write_weights(weights.items(), folder)
-        return "its safetensors files have the model's own names"
+        paired = []
+
+        def storable(name: str) -> tuple[str, Tensor]:
+            if (tensor := weights[name]).dtype != torch.complex128:
+                return name, tensor
+            paired.append(name)
+            return name, torch.view_as_real(tensor)
+
+        write_weights(map(storable, weights), folder)
+        caveat = "; the format has no complex128, so apply torch.view_as_complex to "
+        advice = "its safetensors files have the model's own names"
+        return advice + caveat + ", ".join(paired) if paired else advice
 
 
 def short_name(name: str) -> str:

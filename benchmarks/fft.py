@@ -23,12 +23,17 @@ CASES = {"fft2": torch.complex64, "rfft2": torch.float32}
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """The most that `work` has allocated for tensors at one time, on any rank."""
+    """The most that `work` has allocated for tensors at one time."""
     with torch.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
     changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    return int(shoal.all_reduce(torch.tensor(max(accumulate(changes))), "max"))
+    return max(accumulate(changes))
+
+
+def least_peak(work: Callable[[], object]) -> int:
+    """The profiler misses a buffer's release if gloo's thread happens to hold it last."""
+    return int(shoal.all_reduce(torch.tensor(min(peak_bytes(work) for _ in range(8))), "max"))
 
 
 def on_each_rank(rounds: int) -> None:
@@ -41,7 +46,7 @@ def on_each_rank(rounds: int) -> None:
         works = {fft: partial(getattr(fft, name), x) for fft in (shoal.fft, torch.fft)}
         results = (work().full_tensor() / SIZE for work in works.values())
         torch.testing.assert_close(*results, atol=1e-4, rtol=0)
-        ours, theirs = ((peak_bytes(work) + x.to_local().nbytes) / 2**20 for work in works.values())
+        ours, theirs = ((least_peak(work) + x.to_local().nbytes) / 2**20 for work in works.values())
         times = list(turns_together(works, rounds, repeats=3).values())
         if dist.get_rank() == 0:
             cells = [name, f"{ours:.0f}", f"{theirs:.0f}", f"{ours / theirs:.2f}×"]
@@ -58,7 +63,7 @@ def main() -> None:
     print(describe_machine("torch"))
     print("| | Shoal (MiB) | Stock (MiB) | Memory | Shoal (ms) | Stock (ms) | Speed-up |")
     print("|---" * 7 + "|", flush=True)
-    if failure := launch(sys.argv, PROCESSES, {}):
+    if failure := launch(sys.argv, PROCESSES, {"KINETO_LOG_LEVEL": "6"}):
         sys.exit(failure.message)
 
 

@@ -116,7 +116,7 @@ def test_complex_model_trains_and_resumes_as_in_one_process(on, tmp_path, layout
 class Fit(shoal.Recipe):
     def samples(self, paths):
         draws = torch.Generator().manual_seed(0)
-        x = torch.randn(64, 8, generator=draws)
+        x = torch.randn(64, 8, generator=draws, dtype=torch.float64)
         return x, torch.fft.rfft(x)
 
     def build_model(self):

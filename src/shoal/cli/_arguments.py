@@ -14,17 +14,29 @@ from shoal.errors import ShoalError, _suggest
 Options = TypeVar("Options")
 
 
-def _option_names(kind: Any, prefix: str = "--") -> Iterator[str]:
+def _options(kind: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
     for field in dataclasses.fields(kind):
         name = prefix + field.name.replace("_", "-")
         if dataclasses.is_dataclass(field.type):
-            yield from _option_names(field.type, f"{name}.")
+            yield from _options(field.type, f"{name}.")
         else:
-            yield name
+            yield name, field.type
+            if field.type is bool:
+                yield f"{prefix}no-{name.removeprefix(prefix)}", bool
+
+
+def _with_truths(arguments: Sequence[str], kind: Any) -> list[str]:
+    """An option that may be true, false or unset means true when it stands alone."""
+    optional = {name for name, hint in _options(kind) if hint == bool | None}
+    spelled = []
+    for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
+        alone = argument.replace("_", "-") in optional and following.startswith("-")
+        spelled += [argument, "True"] if alone else [argument]
+    return spelled
 
 
 def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
-    known = [*_option_names(kind), "--help"]
+    known = [*dict(_options(kind)), "--help"]
     for argument in arguments:
         name = argument.split("=")[0].replace("_", "-")
         if re.fullmatch(r"--[\w.-]+", name) and name not in known:
@@ -38,7 +50,7 @@ def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
 def parse(kind: type[Options], arguments: Sequence[str], command: str, **default: Any) -> Options:
     """The options of `shoal COMMAND`. Its help ends the process, and a mistake is a ShoalError."""
     _require_known(arguments, kind, command)
-    complaint = io.StringIO()
+    arguments, complaint = _with_truths(arguments, kind), io.StringIO()
     try:
         with redirect_stderr(complaint):
             return tyro.cli(kind, args=arguments, prog=f"shoal {command}", **default)

@@ -23,6 +23,7 @@ from shoal.parallel._batches import (
     samples_in,
 )
 from shoal.parallel._collectives import all_reduce
+from shoal.parallel._empty import pass_of
 from shoal.parallel._gradients import no_sync, syncs_of
 from shoal.parallel._group import Group
 from shoal.parallel._modules import aux_loss
@@ -85,7 +86,8 @@ def forward_backward(
 
         @contextmanager
         def setting() -> Iterator[None]:
-            with drawing(DrawScope(keys[0], sum(sizes[: group.rank]) + start, sites)), autocast():
+            scope = DrawScope(keys[0], sum(sizes[: group.rank]) + start, sites)
+            with drawing(scope), autocast(), pass_of(stop - start):
                 yield
 
         if seed is not None:

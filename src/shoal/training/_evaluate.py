@@ -13,6 +13,7 @@ from shoal.devices._registry import device_of
 from shoal.parallel._agreement import gather_json
 from shoal.parallel._batches import call_model, loss_sums, named, to_device
 from shoal.parallel._collectives import all_to_all
+from shoal.parallel._empty import pass_of
 from shoal.parallel._group import Group
 from shoal.parallel._mesh import Mesh
 from shoal.training._recipe import Recipe
@@ -33,9 +34,10 @@ def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
     observations = []
     model.eval()
     for start in range(0, len(samples), at_once):
-        batch = samples.batch(own_share(np.arange(start, min(start + at_once, len(samples))), mesh))
+        indices = own_share(np.arange(start, min(start + at_once, len(samples))), mesh)
+        batch = samples.batch(indices)
         inputs, targets = to_device(batch, mesh.device)
-        with config.autocast(device_of(mesh.device)):
+        with config.autocast(device_of(mesh.device)), pass_of(len(indices)):
             output = call_model(model, inputs)
             losses, observed = recipe.loss(output, targets), recipe.observe(output, targets)
         if observed is not None:

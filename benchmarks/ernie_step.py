@@ -20,7 +20,7 @@ import shoal
 from shoal.cli._train import plan_command
 from shoal.data._order import shuffled
 from shoal.devices._host import keep_freed_memory
-from shoal.training._loop import Trainer
+from shoal.training._trainer import Trainer
 
 WORKLOAD = (
     "ernie --device cpu --batch 16 --seq-len 128 --vocab-size 18000 --model.hidden 256 "

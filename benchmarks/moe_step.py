@@ -19,7 +19,7 @@ import shoal
 from shoal.cli._train import plan_command
 from shoal.data._order import shuffled
 from shoal.devices._host import keep_freed_memory
-from shoal.training._loop import Trainer
+from shoal.training._trainer import Trainer
 
 COMMON = (
     "gpt --device cpu --batch 8 --seq-len 256 --vocab-size 4096 "

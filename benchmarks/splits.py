@@ -20,9 +20,9 @@ import shoal
 from shoal.cli._train import plan_command
 from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.launch._processes import launch
-from shoal.parallel._mesh import Place
-from shoal.training._loop import Trainer
+from shoal.parallel._rendezvous import Place
 from shoal.training._model import built_model, placed_model
+from shoal.training._trainer import Trainer
 
 
 def state_bytes(trainer: Trainer) -> int:

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 
 __all__ = ["PeerError", "ShoalError"]
 
+_RESUME = "run the same command again to resume from the last checkpoint."
+
 
 class ShoalError(Exception):
     """A mistake that the user can mend. The message names the cause and the cure."""

@@ -9,8 +9,8 @@ import torch
 import shoal
 from shoal.cli._train import plan_command
 from shoal.layers._packed import Dropout
-from shoal.parallel._mesh import Place
-from shoal.training._loop import Trainer
+from shoal.parallel._rendezvous import Place
+from shoal.training._trainer import Trainer
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, words
 from tests.workers import Workers

@@ -12,7 +12,7 @@ import shoal
 from shoal.cli._train import plan_command
 from shoal.recipes._registry import open_run
 from shoal.recipes.ernie._transformers import their_name
-from shoal.training._loop import Trainer
+from shoal.training._trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.runs import assert_same_curve, command, metrics, refusal, words
 

@@ -8,8 +8,8 @@ import torch
 
 import shoal
 from shoal.cli._train import plan_command
-from shoal.parallel._mesh import Place
-from shoal.training._loop import Trainer
+from shoal.parallel._rendezvous import Place
+from shoal.training._trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, metrics, words

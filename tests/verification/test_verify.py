@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 import shoal
 from shoal.cli._verify import _record, verification_plan
-from shoal.parallel._mesh import Place
+from shoal.parallel._rendezvous import Place
 from shoal.verification._steps import compare
 from tests.closeness import assert_tensors_equal
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, weights, words

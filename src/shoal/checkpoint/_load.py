@@ -10,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint._manifest import Manifest, file_digest
+from shoal.checkpoint._manifest import Manifest
 from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
 from shoal.checkpoint._tables import misfit, read_tables
 from shoal.errors import ShoalError
@@ -34,12 +34,16 @@ def load(
 
 
 def load_in(
-    group: Group, folder: Path, model: nn.Module, optimizer: Optimizer | None = None
+    group: Group,
+    folder: Path,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    verified: bool = False,
 ) -> dict[str, Any]:
     with failing_together(group):
         reader = _Reader(folder)
-        for file in list(reader.manifest.files)[group.rank :: group.size]:
-            reader.verify(file)
+        if not verified:
+            reader.manifest.verify(folder, group)
         tensors = model_tensors(model)
         reader.check_model(tensors)
         if problem := misfit(reader.manifest, tables(model)):
@@ -60,15 +64,6 @@ class _Reader:
     def __init__(self, folder: Path) -> None:
         self.folder, self.manifest = folder, Manifest.read(folder)
         self._open: dict[str, Any] = {}
-
-    def verify(self, file: str) -> None:
-        path = self.folder / file
-        try:
-            problem = file_digest(path) != self.manifest.files[file] and "fails its checksum"
-        except OSError as error:
-            problem = f"cannot be read ({error.strerror})"
-        if problem:
-            raise ShoalError(f"{path} {problem}; use an earlier checkpoint, or restore this one.")
 
     def _misfit(self, problem: str) -> ShoalError:
         return ShoalError(f"the checkpoint {self.folder} {problem}; build it as it was when saved.")
@@ -132,8 +127,7 @@ class SavedWeights(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path) -> None:
         self._reader = _Reader(folder)
-        for file in self._reader.manifest.files:
-            self._reader.verify(file)
+        self._reader.manifest.verify(folder, Group((0,), 0))
 
     def __iter__(self) -> Iterator[str]:
         keys = self._reader.manifest.tensors

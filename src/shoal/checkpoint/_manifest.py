@@ -2,15 +2,27 @@
 
 import hashlib
 import json
+import math
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shoal.errors import ShoalError, _require_version
+from shoal.parallel._group import Group
 
 FORMAT = "shoal-checkpoint"
 VERSION = 1
 NAME = "manifest.json"
+
+
+class Damaged(ShoalError):
+    """The files are wrong in themselves, and not just out of reach or too new."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}; use an earlier checkpoint, or restore this one.")
+        self.problem = problem
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,19 @@ class Entry:
     dtype: str
     shape: list[int]
     pieces: list[Piece]
+
+    def is_filled(self) -> bool:
+        inside = all(
+            {type(offset), type(size), type(whole)} == {int}
+            and 0 <= offset <= offset + size <= whole
+            for piece in self.pieces
+            for offset, size, whole in zip(piece.offsets, piece.shape, self.shape, strict=True)
+        )
+        return (
+            inside
+            and isinstance(vars(torch).get(self.dtype), torch.dtype)
+            and sum(math.prod(piece.shape) for piece in self.pieces) == math.prod(self.shape)
+        )
 
 
 @dataclass(frozen=True)
@@ -51,18 +76,20 @@ class Manifest:
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         path = folder / NAME
-        damaged = ShoalError(f"{path} is damaged; use an earlier checkpoint, or restore this one.")
+        damaged = Damaged(f"{path} is damaged")
         try:
             body = json.loads(path.read_bytes())
         except (FileNotFoundError, NotADirectoryError):
-            raise ShoalError(f"{folder} is not a checkpoint: it has no {NAME}.") from None
+            raise Damaged(f"{folder} is not a checkpoint: it has no {NAME}") from None
         except OSError as error:
             raise ShoalError(f"{path} cannot be read: {error.strerror}.") from None
         except (ValueError, RecursionError):
             raise damaged from None
         if not isinstance(body, dict) or body.pop("format", None) != FORMAT:
-            raise ShoalError(f"{path} is not a Shoal checkpoint's manifest; name another folder.")
-        _require_version(path, body.pop("version", None), VERSION)
+            raise Damaged(f"{path} is not a Shoal checkpoint's manifest")
+        if type(version := body.pop("version", None)) is not int or version < 1:
+            raise damaged
+        _require_version(path, version, VERSION)
         if body.pop("sha256", None) != _digest(body):
             raise damaged
         try:
@@ -71,11 +98,34 @@ class Manifest:
                 for key, entry in body.pop("tensors").items()
             }
             manifest = cls(tensors=tensors, **body)
-        except (KeyError, TypeError, AttributeError):
-            raise damaged from None
-        if any(Path(name).name != name for name in manifest.files):
-            raise damaged
-        return manifest
+            if manifest._is_consistent():
+                return manifest
+        except (KeyError, TypeError, AttributeError, ValueError):
+            pass
+        raise damaged
+
+    def _is_consistent(self) -> bool:
+        """Its files are all in the folder and have checksums, and its pieces fill their tensors."""
+        named = {piece.file for entry in self.tensors.values() for piece in entry.pieces}
+        named |= {file for table in self.tables.values() for file in table["files"]}
+        return (
+            named <= self.files.keys()
+            and all(Path(name).name == name and name.isprintable() for name in self.files)
+            and all(entry.is_filled() for entry in self.tensors.values())
+            and type(self.generation) is int
+            and isinstance(self.extra, dict)
+        )
+
+    def verify(self, folder: Path, group: Group) -> None:
+        """Check this rank's share of the files."""
+        for name in list(self.files)[group.rank :: group.size]:
+            try:
+                if file_digest(folder / name) != self.files[name]:
+                    raise Damaged(f"{folder / name} fails its checksum")
+            except FileNotFoundError:
+                raise Damaged(f"{folder / name} is missing") from None
+            except OSError as error:
+                raise ShoalError(f"{folder / name} cannot be read: {error.strerror}.") from None
 
 
 def _digest(body: dict[str, Any]) -> str:

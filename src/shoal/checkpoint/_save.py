@@ -14,12 +14,13 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal.checkpoint._durable import flush, write_atomically
 from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
-from shoal.checkpoint._tables import joined_tables, write_tables
+from shoal.checkpoint._tables import Inspection, joined_tables, snapshots_of, write_tables
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import failing_together, results_of
-from shoal.parallel._group import everyone
+from shoal.parallel._group import Group, everyone
 from shoal.parallel._tables import tables
 from shoal.parallel._transport import dense
 
@@ -36,55 +37,93 @@ def save(
     Every rank calls it, with a folder that all of them can see. `extra` is any JSON data, and
     rank 0's is kept. A checkpoint already in the folder stays valid until the new one is whole.
     """
-    target, group = Path(folder).absolute(), everyone()
-    with failing_together(group), _writing(target):
-        tensors, settings = model_tensors(model), None
-        if optimizer is not None:
-            state, settings = optimizer_state(model, optimizer)
-            tensors |= state
-        settings = _as_json(settings, "the optimizer's state")
-        kept = _as_json(dict(extra or {}), "extra")
-        previous = Manifest.read(target) if (target / NAME).exists() else None
-        # A new folder is filled under another name. An old one changes when its manifest does.
-        staging = target if target.exists() else target.with_name(f".{target.name}.partial")
-        if group.rank == 0 and staging != target:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir(parents=True)
+    Draft(Path(folder), model, optimizer, extra or {}, copy=False).write(everyone())
 
-    generation = previous.generation + 1 if previous else 0
-    for table in tables(model).values():
-        table._flush()
 
-    def write_own_files() -> dict[str, Any]:
-        paths: list[Path] = []
+class Draft:
+    """This rank's share of a checkpoint, as it is now. With `copy`, training may go on at once."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: nn.Module,
+        optimizer: Optimizer | None,
+        extra: Mapping[str, Any],
+        copy: bool,
+    ) -> None:
+        self._target, group = folder.absolute(), everyone()
+        for table in tables(model).values():
+            table._flush()
+        # As a barrier too: no rank takes another step until every server has begun its snapshot.
+        with failing_together(group):
+            tensors, settings = model_tensors(model), None
+            if optimizer is not None:
+                state, settings = optimizer_state(model, optimizer)
+                tensors |= state
+            self._settings = _as_json(settings, "the optimizer's state")
+            self._extra = _as_json(dict(extra), "extra")
+            self._values, self._pieces = _own_pieces(tensors, copy)
+            self._tables = snapshots_of(tables(model), group)
+
+    def write(self, group: Group, inspect: Inspection = lambda key, values: None) -> None:
+        """`inspect` sees all that is written, and may refuse it with a ShoalError."""
+        target = self._target
+        with failing_together(group), _writing(target):
+            previous = Manifest.read(target) if (target / NAME).exists() else None
+            # A new folder is filled under another name. An old one changes when its manifest does.
+            staging = target if target.exists() else target.with_name(f".{target.name}.partial")
+            if group.rank == 0 and staging != target:
+                shutil.rmtree(staging, ignore_errors=True)
+                staging.mkdir(parents=True)
+        generation, paths = previous.generation + 1 if previous else 0, list[Path]()
 
         def path_of(part: str) -> Path:
             ending = f"{f'.{generation}' if generation else ''}.safetensors"
             paths.append(staging / f"rank-{group.rank:05}{part}{ending}")
             return paths[-1]
 
-        with _writing(target):
-            report: dict[str, Any] = {"pieces": _write_pieces(tensors, path_of)}
-            report["state"] = settings["state"] if settings else {}
-            report["tables"] = write_tables(tables(model), group, path_of)
-            for path in paths:
-                _flush(path)
-            return {**report, "files": {path.name: file_digest(path) for path in paths}}
+        def write_own_files() -> dict[str, Any]:
+            with _writing(target):
+                report = self._write_files(path_of, inspect)
+                for path in paths:
+                    flush(path)
+                return {**report, "files": {path.name: file_digest(path) for path in paths}}
 
-    reports = results_of(write_own_files, group)
-    with failing_together(group), _writing(target):
-        if group.rank == 0:
-            files = {name: digest for report in reports for name, digest in report["files"].items()}
-            if settings:  # Each stage knows only its own parameters' state.
-                settings["state"] = {k: v for report in reports for k, v in report["state"].items()}
-            rows = joined_tables([report["tables"] for report in reports])
-            manifest = Manifest(generation, files, _entries(reports), settings, rows, kept)
-            write_atomically(staging / NAME, manifest.to_json())
-            if staging != target:
-                staging.rename(target)
-                _flush(target.parent)
-            for stale in previous.files if previous else ():
-                (target / stale).unlink(missing_ok=True)
+        try:
+            reports = results_of(write_own_files, group)
+        except ShoalError:
+            for path in paths:  # On a full disk, they would leave no room for the next attempt.
+                path.unlink(missing_ok=True)
+            raise
+        with failing_together(group), _writing(target):
+            if group.rank == 0:
+                write_atomically(staging / NAME, self._manifest(generation, reports).to_json())
+                if staging != target:
+                    staging.rename(target)
+                    flush(target.parent)
+                for stale in previous.files if previous else ():
+                    (target / stale).unlink(missing_ok=True)
+
+    def _write_files(self, path_of: Callable[[str], Path], inspect: Inspection) -> dict[str, Any]:
+        pieces = {}
+        if self._values:
+            for key, values in self._values.items():
+                inspect(key, values)
+            save_file(self._values, path := path_of(""))
+            pieces = {key: (path.name, *piece) for key, piece in self._pieces.items()}
+        return {
+            "pieces": pieces,
+            "state": self._settings["state"] if self._settings else {},
+            "tables": write_tables(self._tables, path_of, inspect),
+        }
+
+    def _manifest(self, generation: int, reports: list[dict[str, Any]]) -> Manifest:
+        files = {name: digest for report in reports for name, digest in report["files"].items()}
+        # Each stage knows only its own parameters' state.
+        state = {name: fields for report in reports for name, fields in report["state"].items()}
+        settings = self._settings and {**self._settings, "state": state}
+        rows = joined_tables([report["tables"] for report in reports])
+        return Manifest(generation, files, _entries(reports), settings, rows, self._extra)
 
 
 @contextmanager
@@ -107,13 +146,13 @@ def _as_json(value: Any, what: str) -> Any:
         ) from None
 
 
-def _write_pieces(tensors: dict[str, Placed], path_of: Callable[[str], Path]) -> dict[str, Any]:
-    """Write the pieces of which this rank holds the first copy, and describe them."""
+def _own_pieces(tensors: dict[str, Placed], copy: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The values of which this rank holds the first replica, on the CPU, and their places."""
     stored: dict[str, Tensor] = {}
     pieces, storages = {}, set()
     for key, (tensor, placement) in tensors.items():
         if placement.is_first_replica():
-            values = dense(tensor).cpu()
+            values = dense(tensor).to("cpu", copy=copy)
             if values.untyped_storage().data_ptr() in storages:  # safetensors refuses aliases.
                 values = values.clone()
             storages.add(values.untyped_storage().data_ptr())
@@ -121,10 +160,7 @@ def _write_pieces(tensors: dict[str, Placed], path_of: Callable[[str], Path]) ->
             offsets = [part.start for part in placement.index()]
             dtype = str(tensor.dtype).removeprefix("torch.")
             pieces[key] = dtype, list(placement.shape), offsets, list(tensor.shape)
-    if not stored:
-        return {}
-    save_file(stored, path := path_of(""))
-    return {key: (path.name, *piece) for key, piece in pieces.items()}
+    return stored, pieces
 
 
 def _entries(reports: list[dict[str, Any]]) -> dict[str, Entry]:
@@ -134,20 +170,3 @@ def _entries(reports: list[dict[str, Any]]) -> dict[str, Entry]:
             entry = entries.setdefault(key, Entry(dtype, whole, []))
             entry.pieces.append(Piece(file, offsets, shape))
     return entries
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def write_atomically(path: Path, text: str) -> None:
-    """Replace the file's text in one step that survives a power cut."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    _flush(partial)
-    partial.replace(path)
-    _flush(path.parent)

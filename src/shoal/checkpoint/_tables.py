@@ -5,13 +5,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from safetensors.numpy import load_file, save_file
 
 from shoal.checkpoint._manifest import Manifest
-from shoal.errors import ShoalError
 from shoal.parallel._agreement import failing_together
 from shoal.parallel._group import Group
 from shoal.parallel._tables import Page, RowParameters
+
+Snapshots = dict[str, tuple[dict[str, Any], Iterator[Page]]]
+Inspection = Callable[[str, torch.Tensor], None]
 
 _FILE_BYTES = 16 << 20
 
@@ -31,24 +34,29 @@ def _filled(pages: Iterator[Page]) -> Iterator[Page]:
     yield from map(joined, held.values())
 
 
+def snapshots_of(tables: Mapping[str, RowParameters], group: Group) -> Snapshots:
+    """Each table's description and this rank's pages, which later steps do not change."""
+    started = {name: table._snapshot(group) for name, table in tables.items()}
+    return {
+        name: ({**tables[name]._description(), "clock": clock}, pages)
+        for name, (clock, pages) in started.items()
+    }
+
+
 def write_tables(
-    tables: Mapping[str, RowParameters], group: Group, path_of: Callable[[str], Path]
+    snapshots: Snapshots, path_of: Callable[[str], Path], inspect: Inspection
 ) -> dict[str, dict[str, Any]]:
     """Write this rank's pages, and describe each table with the files that hold them."""
-    snapshots = {name: table._snapshot(group) for name, table in tables.items()}
     written = {}
-    for place, (name, (clock, pages)) in enumerate(snapshots.items()):
+    for place, (name, (description, pages)) in enumerate(snapshots.items()):
         files, rows = [], 0
         for number, page in enumerate(_filled(pages)):
+            if "weight" in page:
+                inspect(f"table/{name}", torch.from_numpy(page["weight"]))
+                rows += len(page["weight"])
             save_file(page, path := path_of(f"-table-{place}-{number:05}"))
             files.append(path.name)
-            rows += len(page.get("weight", ()))
-        written[name] = {
-            **tables[name]._description(),
-            "clock": clock,
-            "rows": rows,
-            "files": files,
-        }
+        written[name] = {**description, "rows": rows, "files": files}
     return written
 
 
@@ -82,10 +90,6 @@ def read_tables(
 ) -> None:
     for name, table in tables.items():
         files = manifest.tables[name]["files"]
-        if not manifest.files.keys() >= set(files):
-            raise ShoalError(
-                f"{folder} is damaged; use an earlier checkpoint, or restore this one."
-            )
         shared = table._reset(manifest.tables[name]["clock"], group)
         with failing_together(group):
             for file in files[group.rank :: group.size] if shared else files:

@@ -3,6 +3,7 @@
 import importlib
 import logging
 import os
+import signal
 import sys
 import time
 import traceback
@@ -10,8 +11,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from shoal import __version__
+from shoal._children import follow_parent
 from shoal.errors import PeerError, ShoalError, _suggest
-from shoal.launch._worker import Failure, follow_launcher, hand_over, has_launcher
+from shoal.launch import _signals as signals
+from shoal.launch._worker import Failure, hand_over, has_launcher
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
@@ -69,8 +72,9 @@ class _Notes(logging.Handler):
 
 def main() -> None:
     arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
-    if has_launcher():
-        follow_launcher()
+    follow_parent()
+    if arguments[:1] == ["train"]:
+        signals.listen(deferred=has_launcher())
     if leads:
         log = logging.getLogger("shoal")
         # The other commands keep standard output for their result.
@@ -89,6 +93,7 @@ def main() -> None:
         if not has_launcher():
             raise
         failure = Failure(1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+    signals.ignore()
     if failure is not None:
         _leave(failure, leads)
 
@@ -96,10 +101,13 @@ def main() -> None:
 def _leave(failure: Failure, leads: bool) -> NoReturn:
     if has_launcher():
         hand_over(failure)
+    elif leads or failure.code != signals.STOPPED:
+        if failure.code == 2 and not leads:
+            # If rank 0 has met the same mistake, it says so, and torchrun ends us before we do.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(_ECHO_SECONDS)
+        print(f"shoal: {failure.message}", file=sys.stderr)
+    if has_launcher() or failure.code in (1, 130):
         sys.stdout.flush()
         os._exit(failure.code)  # Closing the process group would wait for peers that are stuck.
-    if not leads:
-        # If rank 0 has met the same mistake, it says so, and torchrun ends us before we repeat it.
-        time.sleep(_ECHO_SECONDS)
-    print(f"shoal: {failure.message}", file=sys.stderr)
     sys.exit(failure.code)

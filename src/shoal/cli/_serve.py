@@ -14,9 +14,8 @@ from shoal.cli._arguments import parse
 from shoal.data._files import open_text
 from shoal.devices._host import keep_freed_memory
 from shoal.errors import ShoalError, _require_at_least
-from shoal.launch._worker import follow_launcher
 from shoal.sparse._client import Servers
-from shoal.sparse._local import READY, TIED_VARIABLE
+from shoal.sparse._local import READY
 from shoal.sparse._server import Server
 from shoal.sparse._shard import compile_kernels
 from shoal.sparse._wire import TOKEN_VARIABLE, checked_token
@@ -77,8 +76,6 @@ def serve_command(arguments: list[str]) -> None:
     server = Server(options.host, options.port, options.token(), tls, options.max_request_mb << 20)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: os._exit(0))  # A clean stop would wait for stuck clients.
-    if TIED_VARIABLE in os.environ:
-        follow_launcher()
     print(f"{READY}{server.address}", flush=True)
     while True:
         if options.report_every:

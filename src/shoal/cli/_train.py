@@ -2,6 +2,9 @@
 
 import argparse
 import logging
+import math
+import os
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +13,13 @@ from shoal.cli._arguments import parse
 from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.errors import ShoalError
 from shoal.launch._processes import launch
+from shoal.launch._signals import STOPPED, requests
 from shoal.launch._worker import Failure, has_launcher
-from shoal.parallel._mesh import Place, init
+from shoal.parallel._group import everyone
+from shoal.parallel._mesh import init
+from shoal.parallel._rendezvous import Place
 from shoal.recipes._registry import find_recipe
+from shoal.training._checkpoints import damage_in
 from shoal.training._config import TrainConfig
 from shoal.training._loop import train
 from shoal.training._options import updated
@@ -20,6 +27,9 @@ from shoal.training._plan import Plan, inherited_config, plan_run, saved_config
 from shoal.training._progress import conclude
 from shoal.training._recipe import Recipe, short_name
 from shoal.training._run_folder import RunFolder, read_options
+
+# --time-limit counts from the launcher's start, across restarts.
+_BEGAN_VARIABLE = "SHOAL_BEGAN"
 
 
 def _peek(arguments: list[str]) -> argparse.Namespace:
@@ -84,17 +94,34 @@ def plan_command(arguments: list[str], place: Place | None) -> Plan:
 
 
 def train_command(arguments: list[str]) -> Failure | None:
+    began = float(os.environ.get(_BEGAN_VARIABLE) or time.time() - time.process_time())
     place, log = Place.from_environment(), logging.getLogger("shoal")
     log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
     plan = plan_command(arguments, place)
-    log.disabled = False
-    if plan.start >= plan.last:
+    log.disabled, config, size = False, plan.config, plan.layout.size()
+    if (
+        place is None
+        and plan.start >= plan.last
+        and not damage_in(plan.run, plan.start, everyone())
+    ):
         conclude(plan, plan.start, trained=False)
         return None
-    if place is None and plan.layout.size() > 1:
+    requests.deferred = True
+    if place is None and (size > 1 or config.max_restarts):
         # -P keeps a file such as random.py in the working directory from shadowing a module.
-        return launch(["-P", "-m", "shoal", "train", *arguments], plan.layout.size())
+        command, variables = (
+            ["-P", "-m", "shoal", "train", *arguments],
+            {_BEGAN_VARIABLE: str(began)},
+        )
+        return launch(
+            command, size, variables, restarts=config.max_restarts, timeout=config.timeout
+        )
+    if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", config.max_restarts)) < config.max_restarts:
+        log.warning("Under torchrun, only torchrun can restart a run; give --max-restarts to it")
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
-    train(plan, init(str(plan.layout), device=plan.device.name, timeout=plan.config.timeout))
-    return None
+    mesh = init(str(plan.layout), device=plan.device.name, timeout=config.timeout)
+    stopped = train(
+        plan, mesh, math.inf if config.time_limit is None else began + config.time_limit
+    )
+    return None if stopped is None else Failure(STOPPED, f"{stopped}; the same command resumes it.")

@@ -15,7 +15,7 @@ from shoal.errors import ShoalError, _require_at_least
 from shoal.launch._processes import launch
 from shoal.launch._worker import Failure
 from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Place
+from shoal.parallel._rendezvous import Place
 from shoal.recipes._registry import open_run, saved_recipe
 from shoal.training._config import Precision, full_path
 from shoal.training._evaluate import evaluate

@@ -14,7 +14,8 @@ from shoal.devices._registry import select_device
 from shoal.errors import PeerError, ShoalError
 from shoal.launch._processes import environment_of_one, launch
 from shoal.launch._worker import Failure, has_launcher
-from shoal.parallel._mesh import Place, init
+from shoal.parallel._mesh import init
+from shoal.parallel._rendezvous import Place
 from shoal.training._plan import Plan, plan_run
 from shoal.verification._function import DIFFERS
 from shoal.verification._steps import compare, record

@@ -1,9 +1,7 @@
-"""A worker's side of the launcher: it leaves when the launcher does, and hands over its errors."""
+"""A worker's side of the launcher: it hands over its errors."""
 
 import json
 import os
-import signal
-import threading
 import time
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -20,18 +18,6 @@ class Failure:
 def has_launcher() -> bool:
     """Whether Shoal's own launcher started this process."""
     return FOLDER_VARIABLE in os.environ
-
-
-def follow_launcher() -> None:
-    """End this process as soon as the launcher ends, even by kill -9."""
-
-    def wait_for_the_end() -> None:
-        os.read(0, 1)
-        os.kill(os.getpid(), signal.SIGTERM)
-
-    # Ctrl-C reaches every process in the terminal, and the launcher speaks for all of them.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=wait_for_the_end, daemon=True).start()
 
 
 def hand_over(failure: Failure) -> None:

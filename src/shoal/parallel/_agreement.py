@@ -1,7 +1,10 @@
 """Small messages between ranks, as JSON, so that all of them fail together and say why."""
 
 import json
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import zip_longest
 from typing import Any
@@ -95,3 +98,21 @@ def _share(result: Any, problem: ShoalError | None, group: Group) -> list[Any]:
         if message is not None:
             raise (PeerError if of_peer else ShoalError)(message)
     return [result for result, _, _ in reports]
+
+
+@contextmanager
+def keeping_in_touch(group: Group) -> Iterator[None]:
+    """For a block without collectives, which may take some ranks longer than the timeout."""
+    done = threading.Event()
+
+    def report() -> None:
+        while not all(gather_json(done.wait(0.1), group)):
+            time.sleep(0.02)
+
+    with ThreadPoolExecutor(1) as pool:
+        reporting = pool.submit(report)
+        try:
+            yield
+        finally:
+            done.set()
+        reporting.result()

@@ -22,6 +22,7 @@ from shoal.parallel._group import Group
 from shoal.parallel._layout import DATA_AXES
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._placement import placements
+from shoal.parallel._roll_call import waited
 
 _BUCKET_BYTES = 8 << 20
 _ATTRIBUTE = "_shoal_gradient_sync"
@@ -74,7 +75,7 @@ class _Bucket:
 
     def finish(self) -> None:
         assert self.work is not None
-        self.work.wait()
+        waited(self.work.wait)
         for place, (parameter, view) in enumerate(self.views.items()):
             if parameter.grad is None and self.used[place] != 0:
                 parameter.grad = view

@@ -1,8 +1,6 @@
 """The processes of a run, arranged along five axes."""
 
 import atexit
-import os
-from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -13,36 +11,12 @@ import torch.distributed as dist
 
 from shoal.devices._registry import select_device
 from shoal.errors import ShoalError
+from shoal.parallel import _roll_call as roll_call
 from shoal.parallel._agreement import require_agreement
 from shoal.parallel._dtensor_rules import install_rules
 from shoal.parallel._group import Group, everyone
 from shoal.parallel._layout import AXES, DATA_AXES, Layout, check_axis
-
-# Shoal's own launcher names a file here, so a one-machine run needs no rendezvous port.
-STORE_VARIABLE = "SHOAL_STORE"
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where a launcher has put this process."""
-
-    rank: int
-    size: int
-    local_rank: int
-    local_size: int
-
-    @classmethod
-    def from_environment(cls) -> "Place | None":
-        """None if no launcher started this process."""
-        if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
-            return None
-        return cls(
-            int(os.environ["RANK"]),
-            int(os.environ["WORLD_SIZE"]),
-            int(os.environ.get("LOCAL_RANK", 0)),
-            int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-        )
-
+from shoal.parallel._rendezvous import Place, choose_interface, fresh_store
 
 ALONE = Place(0, 1, 0, 1)
 
@@ -52,7 +26,8 @@ def subgroup(
     world: object, members: tuple[tuple[int, ...], ...], purpose: str, timeout: timedelta
 ) -> Any:
     """Meshes share their groups, each of which holds threads and sockets until the end."""
-    return dist.new_subgroups_by_enumeration(list(map(list, members)), timeout=timeout)[0]
+    ranks = list(map(list, members))
+    return roll_call.waited(dist.new_subgroups_by_enumeration, ranks, timeout=timeout)[0]
 
 
 class Mesh:
@@ -117,7 +92,8 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
     """Join the processes that torchrun started, and arrange them as `layout`, such as "dp=2,ep=2".
 
     With no layout all processes are replicas; with no launcher there is one process. A process
-    group that is already running is reused. `timeout` bounds each collective, in seconds.
+    group that is already running is reused. Within `timeout` seconds, a collective that waits for a
+    dead or stalled rank raises a `PeerError` that names it.
     """
     place = Place.from_environment() or ALONE
     size = dist.get_world_size() if dist.is_initialized() else place.size
@@ -128,20 +104,21 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
             f"start them with torchrun --nproc-per-node {arranged.size()}, or change the layout."
         )
     kind = select_device(device, place.local_size)
-    card, limit = kind.bind(place.local_rank), timedelta(seconds=timeout)
+    card, limit = kind.bind(place.local_rank), timedelta(seconds=roll_call.patience(timeout))
     if size > 1 and not dist.is_initialized():
-        path = os.environ.get(STORE_VARIABLE)
-        store = dist.FileStore(path, size) if path else None
-        dist.init_process_group(
-            kind.backend, store=store, rank=place.rank, world_size=size, timeout=limit
-        )
+        choose_interface(place)
+        store = fresh_store(place, limit.total_seconds())
         atexit.register(leave)
+        roll_call.start(store, place.rank, size, timeout)
+        joining = {"store": store, "rank": place.rank, "world_size": size, "timeout": limit}
+        roll_call.waited(dist.init_process_group, kind.backend, **joining)
     require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
     install_rules()
     return Mesh(arranged, card, limit)
 
 
 def leave() -> None:
+    roll_call.stop()
     subgroup.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

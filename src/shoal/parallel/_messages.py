@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoal.parallel import _transport as transport
 from shoal.parallel._group import Group
+from shoal.parallel._roll_call import waited
 
 _DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)}, key=str)
 _HEADER = 32
@@ -30,20 +31,20 @@ class Link:
         self._sending = [each for each in self._sending if not each[0].is_completed()]
         for message in (_header(tensor, self._group), transport.as_bytes(transport.dense(tensor))):
             if message.numel():
-                work = dist.isend(message, self._group.ranks[stage], self._group._handle)
+                work = waited(dist.isend, message, self._group.ranks[stage], self._group._handle)
                 self._sending.append((work, message))
 
     def receive(self, stage: int) -> Tensor:
         source, handle = self._group.ranks[stage], self._group._handle
         header = torch.empty(_HEADER, dtype=torch.int64, device=self._group._device)
-        dist.recv(header, source, handle)
+        waited(dist.recv, header, source, handle)
         dtype, tracked, dims, *shape = header.tolist()
         tensor = torch.empty(shape[:dims], dtype=_DTYPES[dtype], device=self._device)
         if tensor.numel():
-            dist.recv(transport.as_bytes(tensor), source, handle)
+            waited(dist.recv, transport.as_bytes(tensor), source, handle)
         return tensor.requires_grad_(bool(tracked))
 
     def finish(self) -> None:
         for work, _ in self._sending:
-            work.wait()
+            waited(work.wait)
         self._sending = []

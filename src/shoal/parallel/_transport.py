@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shoal.parallel._group import Group
+from shoal.parallel._roll_call import waited
 
 OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
@@ -33,14 +34,16 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def broadcast(tensor: Tensor, source: int, group: Group) -> None:
     if group.size > 1 and tensor.numel():
-        dist.broadcast(as_bytes(tensor), group.ranks[source], group._handle)
+        waited(dist.broadcast, as_bytes(tensor), group.ranks[source], group._handle)
 
 
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
     """(group.size, *tensor.shape)."""
     out = tensor.new_empty(group.size, *tensor.shape)
     if group.size > 1 and tensor.numel():
-        dist.all_gather(list(as_bytes(out).chunk(group.size)), as_bytes(tensor), group._handle)
+        waited(
+            dist.all_gather, list(as_bytes(out).chunk(group.size)), as_bytes(tensor), group._handle
+        )
     else:
         out.copy_(tensor)
     return out
@@ -52,7 +55,9 @@ def all_to_all(tensor: Tensor, send: Sequence[int], receive: Sequence[int], grou
     out = tensor.new_empty(sum(receive), *tensor.shape[1:])
     row = tensor.shape[1:].numel() * tensor.element_size()
     sizes = [[count * row for count in counts] for counts in (receive, send)]
-    dist.all_to_all_single(as_bytes(out), as_bytes(tensor), sizes[0], sizes[1], group._handle)
+    waited(
+        dist.all_to_all_single, as_bytes(out), as_bytes(tensor), sizes[0], sizes[1], group._handle
+    )
     return out
 
 
@@ -90,7 +95,7 @@ def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
     if group.size == 1 or not tensor.numel():
         return tensor
     wide = _widen(tensor, op)
-    dist.all_reduce(wide, OPERATIONS[op], group._handle)
+    waited(dist.all_reduce, wide, OPERATIONS[op], group._handle)
     return _narrow(wide, op, tensor.dtype, group)
 
 
@@ -105,7 +110,11 @@ def reduce_scatter(parts: Tensor, op: str, group: Group) -> Tensor:
         arrived = all_to_all(wide, each, each, group)
         return _narrow(arrived.sum(0, dtype=wide.dtype), op, parts.dtype, group)
     out = wide.new_empty(wide.shape[1:])
-    dist.reduce_scatter(
-        out.view(-1), list(wide.view(group.size, -1)), OPERATIONS[op], group._handle
+    waited(
+        dist.reduce_scatter,
+        out.view(-1),
+        list(wide.view(group.size, -1)),
+        OPERATIONS[op],
+        group._handle,
     )
     return _narrow(out, op, parts.dtype, group)

@@ -14,8 +14,8 @@ from shoal.parallel._tables import Page
 from shoal.sparse._wire import PROTOCOL, TOKEN_VARIABLE, from_batch, to_batch
 
 # A port that refuses connections has no server, and a server's tables die with it. This long
-# covers one that is still starting.
-_REFUSED_SECONDS = 10.0
+# covers one that is still starting, and this long a proxy before one that has answered already.
+_REFUSED_SECONDS, _LOST_SECONDS = 10.0, 2.0
 _CHANNEL = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
@@ -37,6 +37,7 @@ class Connection:
         self, address: str, token: str | None, roots: bytes | None, timeout: float
     ) -> None:
         self.address, self._timeout = address, timeout
+        self._refusable = min(_REFUSED_SECONDS, timeout)
         self._headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
         self._client = flight.FlightClient(
             location(address), tls_root_certs=roots, generic_options=_CHANNEL
@@ -75,6 +76,7 @@ class Connection:
             chunks = list(reader)
         if len(chunks) != 1:
             raise OSError("the reply was cut short")
+        self._refusable = min(_LOST_SECONDS, self._timeout)
         data, metadata = chunks[0]
         return json.loads(metadata.to_pybytes()), {} if data is None else from_batch(data)
 
@@ -93,7 +95,7 @@ class Connection:
                 "--tls-cert, and that SHOAL_TLS_CA names the certificate that signed that one."
             ) from None
         cure = "check the server, and then resume from the last checkpoint."
-        if "connection refused" in reason and waited >= min(_REFUSED_SECONDS, self._timeout):
+        if "connection refused" in reason and waited >= self._refusable:
             raise PeerError(f"the server {self.address} is not running; {cure}") from None
         if waited >= self._timeout:
             raise PeerError(

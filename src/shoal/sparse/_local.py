@@ -3,15 +3,13 @@
 import os
 import select
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shoal._children import start_child
 from shoal.errors import PeerError
 from shoal.sparse._wire import TOKEN_VARIABLE
 
-# Set for a server that is to leave when its standard input closes.
-TIED_VARIABLE = "SHOAL_SERVER_TIED"
 READY = "Serving tables on "
 _START_SECONDS = 300
 
@@ -24,15 +22,12 @@ def local_servers(count: int, token: str) -> Iterator[list[str]]:
         for name, value in os.environ.items()
         if name not in ("RANK", "WORLD_SIZE", "SHOAL_LAUNCH_FOLDER")
     }
-    environment |= {TOKEN_VARIABLE: token, TIED_VARIABLE: "1"}
-    command = [sys.executable, "-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
+    environment |= {TOKEN_VARIABLE: token}
+    command = ["-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
     servers: list[subprocess.Popen[str]] = []
     try:
         for _ in range(count):
-            pipe = subprocess.PIPE
-            servers.append(
-                subprocess.Popen(command, env=environment, stdin=pipe, stdout=pipe, text=True)
-            )
+            servers.append(start_child(command, environment, stdout=subprocess.PIPE, text=True))
         yield [_address(server) for server in servers]
     finally:
         for server in servers:

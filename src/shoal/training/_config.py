@@ -69,7 +69,11 @@ class TrainConfig:
     eval_every: int = 250
     """Steps between evaluations; 0 for only the one at the end."""
     timeout: float = 600.0
-    """Seconds that a process waits for its peers."""
+    """Seconds within which a stalled process or server is named."""
+    max_restarts: int = 0
+    """How often to go on from the last checkpoint after a process or server dies or stalls."""
+    time_limit: float | None = None
+    """Save and leave after the step that passes this many seconds since the command began."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
     # For each preset, a table of options like a config file's.
@@ -79,6 +83,7 @@ class TrainConfig:
     # These describe one sitting, and a resumed run does not take them from its folder.
     PER_SITTING: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
+        *("max_restarts", "time_limit"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
@@ -109,6 +114,8 @@ class TrainConfig:
                 "--checkpoint-every": self.checkpoint_every,
                 "--keep-checkpoints": self.keep_checkpoints,
                 "--eval-every": self.eval_every,
+                "--max-restarts": self.max_restarts,
+                "--time-limit": self.time_limit,
             },
         )
         if self.epochs is not None and not 0 < self.epochs < 1e9:

@@ -1,149 +1,47 @@
 """The training loop."""
 
 import math
+import signal
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from shoal.checkpoint._load import load
-from shoal.checkpoint._save import save
-from shoal.data._order import shuffled
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together, require_agreement
-from shoal.parallel._clip import clip_grad_norm_
+from shoal.launch._signals import requests
+from shoal.parallel._agreement import (
+    failing_together,
+    gather_integers,
+    require_agreement,
+    results_of,
+)
 from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import MeshAware
-from shoal.parallel._step import forward_backward
-from shoal.parallel._tables import tables
-from shoal.training._evaluate import evaluate, own_share
-from shoal.training._loss_scale import LossScale
-from shoal.training._model import placed_model
-from shoal.training._optimizer import build_optimizer
+from shoal.training._checkpoints import Checkpoints, sound_step
 from shoal.training._options import to_table
 from shoal.training._plan import Plan
 from shoal.training._progress import Progress, announce, conclude
+from shoal.training._trainer import Trainer
 
 
-class Trainer:
-    """The model and optimizer of a planned run, as they were at `plan.start`."""
+def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
+    """Take the run from `plan.start` to its end, or to --stop-at. Every rank calls it.
 
-    def __init__(self, plan: Plan, mesh: Mesh) -> None:
-        self.plan, self.mesh, config = plan, mesh, plan.config
-        checkpoint, extra = plan.first_checkpoint(), {}
-        self.model = placed_model(plan.recipe, mesh, initialise=checkpoint is None)
-        self.optimizer = build_optimizer(self.model, config.optim, plan.device)
-        self._tables = tables(self.model).values()
-        if checkpoint is not None:
-            extra = load(
-                checkpoint, model=self.model, optimizer=self.optimizer if plan.start else None
-            )
-        scaling = (plan.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
-        self._scale = LossScale(plan.device, **scaling) if config.precision == "fp16" else None
-
-    def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
-        """Train on the batch of `step`, counted from 1, and return its line of metrics.
-
-        `inspect` is called while the gradients are as backward left them.
-        """
-        plan, config, recipe, scale = self.plan, self.plan.config, self.plan.recipe, self._scale
-        began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
-        losses = forward_backward(
-            self.model,
-            self._batch(step),
-            recipe.loss,
-            count=recipe.counts,
-            micro_batch=config.micro_batch,
-            seed=config.seed,
-            step=step,
-            autocast=partial(config.autocast, plan.device),
-            scale_loss=scale.scaled if scale else lambda loss: loss,
-        )
-        sound = scale is None or scale.unscale(self.model)
-        inspect()
-        grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
-        values: dict[str, Any] = {
-            k: float(v) for k, v in {**losses, "grad_norm": grad_norm}.items()
-        }
-        if scale is None:
-            _require_finite(values, step)
-        else:
-            values["loss_scale"] = scale.scale
-            sound = scale.settle(
-                sound and all(map(math.isfinite, values.values())), self.mesh.group()
-            )
-        if sound:
-            self._update(lr)
-        else:
-            values = self._skip(values)
-        plan.device.clear_gradients(self.optimizer)
-        own = recipe._step_metrics(self.model, step)
-        return {
-            "step": step,
-            **values,
-            "lr": lr,
-            "step_seconds": time.perf_counter() - began,
-            **own,
-        }
-
-    def _batch(self, step: int) -> tuple[Any, Any]:
-        config, samples = self.plan.config, self.plan.training
-        start, stop = (step - 1) * config.batch, step * config.batch
-        indices = shuffled(start, stop, len(samples), config.seed)
-        epochs = np.arange(start, stop) // len(samples)
-        return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
-
-    def _update(self, lr: float) -> None:
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        self.optimizer.step()
-        for table in self._tables:
-            table._step()
-
-    def _skip(self, values: dict[str, float]) -> dict[str, Any]:
-        for module in self.model.modules():
-            if isinstance(module, MeshAware):
-                module._skip_step()
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        return {**finite, "skipped": True}
-
-    def validate(self, step: int) -> dict[str, Any]:
-        for table in self._tables:
-            table._flush()
-        scores = evaluate(self.plan.recipe, self.model, self.plan.validation, self.mesh)
-        _require_finite(scores, step)
-        return {"step": step, **scores}
-
-    def checkpoint(self, step: int) -> None:
-        run, leads = self.plan.run, self.mesh.rank == 0
-        if leads:
-            run.flush_metrics()
-        extra: dict[str, Any] = {"step": step, "fingerprints": self.plan.fingerprints()}
-        extra |= {"loss_scale": self._scale.state()} if self._scale else {}
-        save(run.checkpoint(step), model=self.model, optimizer=self.optimizer, extra=extra)
-        if leads:
-            run.prune(self.plan.config.keep_checkpoints)
-
-
-def train(plan: Plan, mesh: Mesh) -> None:
-    """Take the run from `plan.start` to its end, or to --stop-at. Every rank calls it."""
+    If a signal or the `deadline`, by `time.time`, ends it before that, it says so.
+    """
     config, last, leads = plan.config, plan.last, mesh.rank == 0
-    holdings = [f"a run folder at step {plan.start}", f"the data {plan.fingerprints()}"]
-    require_agreement("training", mesh.group(), holdings)
     with ExitStack() as stack:
-        with failing_together(mesh.group()):
-            if leads:
-                stack.enter_context(plan.run.lock())
+        plan = _claim(plan, mesh, stack)
+        if plan.start >= last:
+            conclude(plan, plan.start, trained=False)
+            return None
         stack.enter_context(plan.recipe._connect(mesh))
-        trainer = Trainer(plan, mesh)
+        trainer = Trainer(plan, mesh, verified=plan.start > 0)
         with failing_together(mesh.group()):
             if leads:
                 _open_run(plan)
         announce(plan, trainer.model, mesh)
         progress = stack.enter_context(Progress(plan, shown=leads))
+        checkpoints = stack.enter_context(Checkpoints(plan.run, config.keep_checkpoints, mesh))
 
         def record(line: dict[str, Any]) -> None:
             if leads:
@@ -151,34 +49,63 @@ def train(plan: Plan, mesh: Mesh) -> None:
                 progress.show(line)
 
         for step in range(plan.start + 1, last + 1):
-            record(trainer.step(step))
+            paused, checkpoints.paused = checkpoints.paused, 0.0
+            record({**trainer.step(step), "checkpoint_seconds": paused})
             if step == plan.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
-            if step == last or _due(step, config.checkpoint_every):
-                trainer.checkpoint(step)
+            reason = _reason_to_stop(mesh, deadline, checkpoints)
+            leaving = step == last or reason is not None
+            if leaving or _due(step, config.checkpoint_every):
+                state = trainer.state(step)
+                checkpoints.save(step, trainer.model, trainer.optimizer, state, leaving)
+            if leaving:
+                break
+    if step < last:
+        return f"stopped by {reason}, and saved after step {step} of {plan.steps}"
     conclude(plan, last, trained=True)
+    return None
 
 
 def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _claim(plan: Plan, mesh: Mesh, stack: ExitStack) -> Plan:
+    """Lock the run folder, and start from the last checkpoint that is sound."""
+    run, group = plan.run, mesh.group()
+    holdings = [f"a run folder at step {plan.start}", f"the data {plan.fingerprints}"]
+    require_agreement("training", group, holdings)
+
+    def lock() -> list[int]:
+        stack.enter_context(run.lock())
+        if max(steps := run.saved_steps(), default=0) != plan.start:
+            raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
+        return steps
+
+    steps = results_of(lock if mesh.rank == 0 else list, group)[0]
+    return replace(plan, start=sound_step(run, steps, group))
+
+
 def _open_run(plan: Plan) -> None:
     run = plan.run
-    if max(run.saved_steps(), default=0) != plan.start:
-        raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
     table = {name: value for name, value in to_table(plan.config).items() if name != "config"}
     with run.writing():
+        run.clear_leftovers()
         run.write_config(plan.recipe._name, table)
         if not plan.start:
+            before = {
+                path: path.stat().st_mtime_ns for path in run.path.iterdir() if path.is_file()
+            }
             plan.recipe.save_assets(run.path)
+            files = (path for path in run.path.iterdir() if path.is_file())
+            run.flush(run.path, *(p for p in files if before.get(p) != p.stat().st_mtime_ns))
         run.rewind_metrics(plan.start)
 
 
-def _require_finite(values: dict[str, Any], step: int) -> None:
-    for name, value in values.items():
-        if value is not None and not math.isfinite(value):
-            raise ShoalError(
-                f"{name} is {value} at step {step}, so the run stopped without saving it; try a "
-                "lower --optim.lr, in a new run or with --init-from this one."
-            )
+def _reason_to_stop(mesh: Mesh, deadline: float, checkpoints: Checkpoints) -> str | None:
+    """The same on all ranks, whichever of them has heard a signal or has a clock that is ahead."""
+    own = requests.signal, time.time() >= deadline, checkpoints.error is not None
+    number, late, failed = map(max, zip(*gather_integers(own, mesh.group()), strict=True))
+    if failed:
+        checkpoints.wait()
+    return signal.Signals(number).name if number else "--time-limit" if late else None

@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shoal.checkpoint._manifest import Manifest
 from shoal.data._pairs import Pairs
 from shoal.data._samples import Samples, hold_out
 from shoal.devices._device import Device
 from shoal.devices._registry import require_precision, select_device
 from shoal.errors import ShoalError
 from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Place
+from shoal.parallel._rendezvous import Place
 from shoal.training._config import TrainConfig, path_or_hub_name
 from shoal.training._model import require_layout, weight_dtype
 from shoal.training._options import differences, updated
@@ -30,7 +30,7 @@ class Plan:
     validation: Samples
     steps: int
     start: int
-    """The step of the checkpoint to resume from, or 0."""
+    """The step of the checkpoint to resume from, or 0. Its files have yet to be verified."""
     extends: bool
 
     @property
@@ -48,6 +48,7 @@ class Plan:
             return self.run.checkpoint(self.start)
         return self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
 
+    @cached_property
     def fingerprints(self) -> dict[str, str]:
         return {"data": self.training.fingerprint(), "val_data": self.validation.fingerprint()}
 
@@ -77,6 +78,8 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
     device = select_device(config.device, place.local_size if place else layout.size())
     require_precision(device, config.precision)
     run.require_ours()
+    if place is None and run.config.exists():
+        run.require_idle()
 
     start, assets, earlier = max(run.saved_steps(), default=0), None, None
     if start:
@@ -124,8 +127,8 @@ def _require_same_model(saved: TrainConfig, config: TrainConfig) -> None:
 
 
 def _require_same_data(plan: Plan) -> None:
-    saved = Manifest.read(plan.run.checkpoint(plan.start)).extra["fingerprints"]
-    for name, fingerprint in plan.fingerprints().items():
+    saved = plan.run.latest_manifest().extra["fingerprints"]
+    for name, fingerprint in plan.fingerprints.items():
         if saved[name] != fingerprint:
             paths = " ".join(getattr(plan.config, name)) or "(built in)"
             raise ShoalError(

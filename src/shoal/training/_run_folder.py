@@ -1,18 +1,19 @@
 """The files of a run: its options, metrics and checkpoints."""
 
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 from filelock import FileLock, Timeout
 
-from shoal.checkpoint._save import write_atomically
+from shoal.checkpoint._durable import flush, write_atomically
+from shoal.checkpoint._manifest import Damaged, Manifest
 from shoal.errors import ShoalError, _require_version
 from shoal.training._options import read_toml
 
@@ -45,6 +46,22 @@ class RunFolder:
         if self.config.is_file():
             raise ShoalError(f"{self.path} has no checkpoint yet; train it further first.")
         raise ShoalError(f"{self.path} is not a run folder; give the --out folder of shoal train.")
+
+    def latest_manifest(self) -> Manifest:
+        """The last one that can be read, in a run that has checkpoints."""
+        problems = []
+        for step in reversed(self.saved_steps()):
+            try:
+                return Manifest.read(self.checkpoint(step))
+            except Damaged as damage:
+                problems.append(damage.problem)
+        raise self.without_sound_checkpoint(problems[0])
+
+    def without_sound_checkpoint(self, problem: str) -> ShoalError:
+        return ShoalError(
+            f"{problem}, and no checkpoint before it is sound; restore one, or move "
+            f"{self.path / 'checkpoints'} away to train from the start."
+        )
 
     def require_ours(self) -> None:
         """Refuse a folder where starting a run could overwrite somebody's files."""
@@ -80,6 +97,10 @@ class RunFolder:
                     f"another run is training in {self.path}; wait for it, or choose another --out."
                 ) from None
 
+    def require_idle(self) -> None:
+        with self.lock():
+            pass
+
     def write_config(self, recipe: str, table: Mapping[str, Any]) -> None:
         header = {"format_version": _VERSION, "recipe": recipe}
         write_atomically(self.config, tomli_w.dumps({**header, **table}))
@@ -104,10 +125,23 @@ class RunFolder:
         with self.writing(), self.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
 
-    def flush_metrics(self) -> None:
-        """Put the metrics on disk, so that no checkpoint is ever ahead of them."""
-        with self.writing(), self.metrics.open("a") as file:
-            os.fsync(file.fileno())
+    def flush(self, *paths: Path) -> None:
+        """Put the metrics on disk, or `paths`, so that no checkpoint is ever ahead of them."""
+        with self.writing():
+            for path in paths or [self.metrics]:
+                flush(path)
+
+    def set_aside(self, step: int) -> Path:
+        old = self.checkpoint(step)
+        names = (old.with_name(f"damaged-{step:06}{f'.{n}' * (n > 1)}") for n in count(1))
+        with self.writing():
+            return old.rename(next(name for name in names if not name.exists()))
+
+    def clear_leftovers(self) -> None:
+        """Remove what a crash left half written or half deleted."""
+        for ending in ("partial", "old"):
+            for folder in self.path.glob(f"checkpoints/.step-*.{ending}"):
+                shutil.rmtree(folder)
 
     def prune(self, keep: int) -> None:
         for step in self.saved_steps()[:-keep] if keep else ():

@@ -15,8 +15,8 @@ from shoal.parallel._batch_norm import BatchNorm
 from shoal.parallel._collectives import broadcast, named_tensors
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._placement import placements
-from shoal.training._loop import Trainer
 from shoal.training._plan import Plan
+from shoal.training._trainer import Trainer
 from shoal.verification._verdict import Measure, Report
 
 # Called with a step, a quantity, and this rank's part of that for each parameter.

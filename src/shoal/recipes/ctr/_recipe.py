@@ -17,9 +17,10 @@ from shoal.data._blocks import column_name
 from shoal.data._cache import cached, stamps
 from shoal.data._tabular import TabularFile, open_tabular, tabular_files
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together, results_of
+from shoal.parallel._agreement import failing_together, keeping_in_touch, results_of
 from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Mesh, Place
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._rendezvous import Place
 from shoal.random._draws import normal
 from shoal.recipes.ctr._auc import area_under_curve
 from shoal.recipes.ctr._builtin import generated_clicks
@@ -109,8 +110,10 @@ class CTRRecipe(Recipe[CTRConfig]):
         with ExitStack() as stack:
 
             def arrange() -> Any:
-                if mesh.rank != 0:
-                    return None
+                with keeping_in_touch(mesh.group()):
+                    return start() if mesh.rank == 0 else None
+
+            def start() -> Any:
                 namespace = f"{socket.gethostname()}:{full_path(config.out or '')}"
                 if not count:
                     return config.servers, None, namespace

@@ -1,0 +1,111 @@
+"""A run's checkpoints: written in the background, and checked before the run resumes from one."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any, Self
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shoal.checkpoint._manifest import Damaged, Manifest
+from shoal.checkpoint._save import Draft
+from shoal.errors import PeerError, ShoalError
+from shoal.parallel._agreement import failing_together, results_of
+from shoal.parallel._group import Group
+from shoal.parallel._layout import AXES
+from shoal.parallel._mesh import Mesh
+from shoal.training._run_folder import RunFolder
+
+log = logging.getLogger("shoal")
+
+
+def damage_in(run: RunFolder, step: int, group: Group) -> str | None:
+    def check() -> str | None:
+        try:
+            Manifest.read(run.checkpoint(step)).verify(run.checkpoint(step), group)
+        except Damaged as damage:
+            return damage.problem
+        return None
+
+    return next(filter(None, results_of(check, group)), None)
+
+
+def sound_step(run: RunFolder, steps: list[int], group: Group) -> int:
+    """The last of `steps` whose checkpoint is sound. The later ones are set aside."""
+    problems: dict[int, str] = {}
+    for step in reversed(steps):
+        if (problem := damage_in(run, step, group)) is None:
+            break
+        problems[step] = problem
+    else:
+        if steps:
+            raise run.without_sound_checkpoint(problems[steps[-1]])
+        return 0
+    with failing_together(group):
+        for damaged, problem in problems.items() if group.rank == 0 else ():
+            log.warning(f"{problem}; that checkpoint is now in {run.set_aside(damaged)}")
+    return step
+
+
+class Checkpoints:
+    """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
+
+    def __init__(self, run: RunFolder, keep: int, mesh: Mesh) -> None:
+        self._run, self._keep, self._group = run, keep, mesh._group(AXES, "checkpoints")
+        self._thread: threading.Thread | None = None
+        self.error: Exception | None = None
+        self.paused = 0.0
+        """The seconds for which they have held training up."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or (issubclass(kind, ShoalError) and not issubclass(kind, PeerError)):
+            self.wait()
+
+    def save(
+        self,
+        step: int,
+        model: nn.Module,
+        optimizer: Optimizer,
+        extra: Mapping[str, Any],
+        last: bool,
+    ) -> None:
+        began = time.perf_counter()
+        self.wait()
+        draft = Draft(self._run.checkpoint(step), model, optimizer, extra, copy=not last)
+        buffers = {f"model/{name}" for name, _ in model.named_buffers(remove_duplicate=False)}
+
+        def require_finite(key: str, values: Tensor) -> None:
+            # A buffer, such as an attention mask, may be infinite on purpose.
+            if key not in buffers and not values.isfinite().all():
+                raise ShoalError(
+                    f"{key} is not finite after step {step}, so the run stopped without saving it; "
+                    "try a lower learning rate, in a new run or with --init-from this one."
+                )
+
+        def write() -> None:
+            try:
+                with failing_together(self._group):
+                    if self._group.rank == 0:
+                        self._run.flush()
+                draft.write(self._group, require_finite)
+                with failing_together(self._group):
+                    if self._group.rank == 0:
+                        self._run.prune(self._keep)
+            except Exception as error:
+                self.error = error
+
+        self._thread = threading.Thread(target=write, name="shoal-checkpoint", daemon=True)
+        self._thread.start()
+        self.paused += time.perf_counter() - began
+
+    def wait(self) -> None:
+        if self._thread is not None:
+            self._thread.join()
+        error, self._thread, self.error = self.error, None, None
+        if error is not None:
+            raise error

@@ -1,0 +1,131 @@
+"""One step of training."""
+
+import math
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from shoal.checkpoint._load import load_in
+from shoal.data._order import shuffled
+from shoal.errors import ShoalError
+from shoal.parallel._clip import clip_grad_norm_
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import MeshAware
+from shoal.parallel._roll_call import seconds_waited
+from shoal.parallel._step import forward_backward
+from shoal.parallel._tables import tables
+from shoal.training._evaluate import evaluate, own_share
+from shoal.training._loss_scale import LossScale
+from shoal.training._model import placed_model
+from shoal.training._optimizer import build_optimizer
+from shoal.training._plan import Plan
+
+
+class Trainer:
+    """The model and optimizer of a planned run, as they were at `plan.start`."""
+
+    def __init__(self, plan: Plan, mesh: Mesh, verified: bool = False) -> None:
+        self.plan, self.mesh, config = plan, mesh, plan.config
+        checkpoint, extra = plan.first_checkpoint(), {}
+        self.model = placed_model(plan.recipe, mesh, initialise=checkpoint is None)
+        self.optimizer = build_optimizer(self.model, config.optim, plan.device)
+        self._tables = tables(self.model).values()
+        if checkpoint is not None:
+            optimizer = self.optimizer if plan.start else None
+            extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
+        scaling = (plan.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
+        self._scale = LossScale(plan.device, **scaling) if config.precision == "fp16" else None
+
+    def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
+        """Train on the batch of `step`, counted from 1, and return its line of metrics.
+
+        `inspect` is called while the gradients are as backward left them.
+        """
+        plan, config, recipe, scale = self.plan, self.plan.config, self.plan.recipe, self._scale
+        began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
+        batch = self._batch(step)
+        data_seconds, waited = time.perf_counter() - began, seconds_waited()
+        losses = forward_backward(
+            self.model,
+            batch,
+            recipe.loss,
+            count=recipe.counts,
+            micro_batch=config.micro_batch,
+            seed=config.seed,
+            step=step,
+            autocast=partial(config.autocast, plan.device),
+            scale_loss=scale.scaled if scale else lambda loss: loss,
+        )
+        sound = scale is None or scale.unscale(self.model)
+        inspect()
+        grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
+        values: dict[str, Any] = {
+            k: float(v) for k, v in {**losses, "grad_norm": grad_norm}.items()
+        }
+        if scale is None:
+            _require_finite(values, step)
+        else:
+            values["loss_scale"] = scale.scale
+            sound = scale.settle(
+                sound and all(map(math.isfinite, values.values())), self.mesh.group()
+            )
+        if sound:
+            self._update(lr)
+        else:
+            values = self._skip(values)
+        plan.device.clear_gradients(self.optimizer)
+        own = recipe._step_metrics(self.model, step)
+        return {
+            "step": step,
+            **values,
+            "lr": lr,
+            "step_seconds": time.perf_counter() - began,
+            "data_seconds": data_seconds,
+            "communication_seconds": seconds_waited() - waited,
+            **own,
+        }
+
+    def _batch(self, step: int) -> tuple[Any, Any]:
+        config, samples = self.plan.config, self.plan.training
+        start, stop = (step - 1) * config.batch, step * config.batch
+        indices = shuffled(start, stop, len(samples), config.seed)
+        epochs = np.arange(start, stop) // len(samples)
+        return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
+
+    def _update(self, lr: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        self.optimizer.step()
+        for table in self._tables:
+            table._step()
+
+    def _skip(self, values: dict[str, float]) -> dict[str, Any]:
+        for module in self.model.modules():
+            if isinstance(module, MeshAware):
+                module._skip_step()
+        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
+        return {**finite, "skipped": True}
+
+    def validate(self, step: int) -> dict[str, Any]:
+        for table in self._tables:
+            table._flush()
+        scores = evaluate(self.plan.recipe, self.model, self.plan.validation, self.mesh)
+        _require_finite(scores, step)
+        return {"step": step, **scores}
+
+    def state(self, step: int) -> dict[str, Any]:
+        """What a checkpoint holds besides the model and the optimizer."""
+        scale = {"loss_scale": self._scale.state()} if self._scale else {}
+        return {"step": step, "fingerprints": self.plan.fingerprints, **scale}
+
+
+def _require_finite(values: dict[str, Any], step: int) -> None:
+    for name, value in values.items():
+        if value is not None and not math.isfinite(value):
+            raise ShoalError(
+                f"{name} is {value} at step {step}, so the run stopped without saving it; try a "
+                "lower --optim.lr, in a new run or with --init-from this one."
+            )

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from shoal.cli._arguments import parse
-from shoal.data._files import open_text
+from shoal.data._decoding import read_text
 from shoal.devices._host import keep_freed_memory
 from shoal.errors import ShoalError, _require_at_least
 from shoal.sparse._client import Servers
@@ -57,9 +57,8 @@ class Serve:
     def token(self) -> str | None:
         if self.token_file is None:
             return checked_token(os.environ.get(TOKEN_VARIABLE))
-        with open_text(Path(self.token_file)) as file:
-            if token := checked_token(file.read()):
-                return token
+        if token := checked_token(read_text(Path(self.token_file), 4096)):
+            return token
         raise ShoalError(f"--token-file {self.token_file} is empty; put a secret in it.")
 
 

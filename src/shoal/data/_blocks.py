@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from shoal.data._files import open_text, require_text
+from shoal.data._decoding import open_text, require_text
 from shoal.errors import ShoalError
 
 _BLOCK_CHARS = 1 << 22
@@ -24,6 +24,8 @@ class Block:
     sparse: bool = False
     """Whether a column that is absent just has no values here."""
     decimal_comma: bool = False
+    passed_over: int = 0
+    """Lines here that are blank, or above the header."""
 
 
 def column_name(name: object) -> str:

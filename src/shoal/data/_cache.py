@@ -12,7 +12,7 @@ from filelock import FileLock
 from shoal.errors import ShoalError
 
 # Part of every key. Raise it when the same input should give other contents.
-_VERSION = 1
+_VERSION = 2
 
 
 def cache_root() -> Path:
@@ -21,9 +21,11 @@ def cache_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
 
 
-def stamps(files: Iterable[Path]) -> list[tuple[str, int, int]]:
-    """What tells that a file has changed, without reading it."""
-    return [(str(file.resolve()), (s := file.stat()).st_size, s.st_mtime_ns) for file in files]
+def stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
+    """What tells that a file has changed, even if a copy has kept its modification time."""
+    return [
+        (str(f.resolve()), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files
+    ]
 
 
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:

@@ -14,7 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from shoal.data._blocks import Block, column_name, column_names, lacking, whole_records
 from shoal.errors import ShoalError
-from shoal.kernels._cells import last_record_end
+from shoal.kernels._cells import record_ends
 
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 
@@ -25,6 +25,8 @@ class Header:
     delimiter: str
     lines: int
     """How many lines come before the first row."""
+    breaks: int = 0
+    """How many line breaks its own names have."""
 
 
 def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[str]]]:
@@ -53,9 +55,8 @@ def find_header(
     if not merit(best)[0]:
         names = [column_name(name)[:40] for name in best.names]
         raise lacking(f"{path}, line {best.lines}", next(iter(wanted)), names)
-    return Header(
-        column_names(best.names, f"{path}, line {best.lines}"), best.delimiter, best.lines
-    )
+    names = column_names(best.names, f"{path}, line {best.lines}")
+    return Header(names, best.delimiter, best.lines, "".join(best.names).count("\n"))
 
 
 def criteo_header(line: str) -> Header | None:
@@ -68,18 +69,24 @@ def criteo_header(line: str) -> Header | None:
 def _last_end(data: bytes, delimiter: str) -> int:
     if b'"' not in data:
         return data.rfind(b"\n") + 1
-    return last_record_end(np.frombuffer(data, np.uint8), ord(delimiter))
+    return record_ends(np.frombuffer(data, np.uint8), ord(delimiter))[1]
+
+
+def _count(data: bytes, delimiter: str) -> int:
+    values = np.frombuffer(data, np.uint8)
+    return record_ends(values, ord(delimiter))[0] if b'"' in data else data.count(b"\n")
 
 
 def _line_by_record(data: bytes, line: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
     """Each record that is not blank, with its first line. It is slow, and only for errors."""
-    record = b""
+    parts: list[bytes] = []
     for text in io.BytesIO(data):
-        record += text
-        if _last_end(record, delimiter) == len(record):
-            if record.strip(b" \n"):
+        resumed = b'"' * bool(parts) + text  # A line that goes on with a record starts in a quote.
+        parts.append(text)
+        if _last_end(resumed, delimiter) == len(resumed):
+            if (record := b"".join(parts)).strip(b" \n"):
                 yield line, record
-            line, record = line + record.count(b"\n"), b""
+            line, parts = line + len(parts), []
 
 
 def _parse(data: bytes, header: Header) -> pa.Table:
@@ -105,6 +112,7 @@ def read_delimited(path: Path, header: Header) -> Iterator[Block]:
         records = _line_by_record(data, line, header.delimiter)
         return f"{path}, line {next(islice(records, row, None))[0]}"
 
+    passed_over = max(0, header.lines - 1 - header.breaks)
     for line, data in whole_records(
         path, partial(_last_end, delimiter=header.delimiter), header.lines
     ):
@@ -112,10 +120,18 @@ def read_delimited(path: Path, header: Header) -> Iterator[Block]:
             table = _parse(data, header)
         except pa.ArrowInvalid as error:
             raise _ragged(path, data, line, header, error) from None
+        passed_over += _count(data, header.delimiter) - len(table)
         if len(table):
             columns = {name: table[name].combine_chunks() for name in header.names}
             place = partial(where, data, line)
-            yield Block(len(table), columns, place, decimal_comma=header.delimiter == ";")
+            yield Block(
+                len(table),
+                columns,
+                place,
+                decimal_comma=header.delimiter == ";",
+                passed_over=passed_over,
+            )
+            passed_over = 0
 
 
 def _ragged(path: Path, data: bytes, line: int, header: Header, error: Exception) -> ShoalError:

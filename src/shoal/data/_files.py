@@ -1,22 +1,37 @@
-"""Opens users' text files, whether compressed or not and whichever system saved them."""
+"""Finds users' files, and opens them whether they are compressed or not."""
 
-import codecs
+import bz2
 import gzip
 import io
+import lzma
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
 
-_MARKS = (
-    ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
-    ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+
+def _open_zstd(stream: Any) -> Any:
+    import pyarrow as pa  # Only here: it would add 50 MB to the reading of any text file.
+
+    return io.BufferedReader(pa.CompressedInputStream(stream, "zstd"), 1 << 16)
+
+
+class _Packing(NamedTuple):
+    name: str
+    start: bytes
+    open: Callable[[Any], Any]
+
+
+_PACKINGS = (
+    _Packing("gzip", rb"\x1f\x8b", gzip.open),
+    _Packing("zstd", rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18", _open_zstd),
+    _Packing("bzip2", rb"BZh[1-9](1AY&SY|\x17rE8P)", bz2.open),
+    _Packing("xz", rb"\xfd7zXZ\x00", lzma.open),
 )
-_NOT_TEXT = re.compile("[\0\ud800-\udfff]")
 
 
 def files_under(folder: Path) -> list[Path]:
@@ -49,51 +64,27 @@ def files_in(paths: Sequence[str]) -> list[Path]:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """A buffered stream of the file's contents, unpacked if it is gzipped."""
+    """A buffered stream of the file's contents, unpacked if it is compressed."""
+    packing = None
     try:
         with ExitStack() as stack:
             stream: Any = stack.enter_context(path.open("rb"))
-            if stream.peek(2).startswith(b"\x1f\x8b"):
-                stream = stack.enter_context(gzip.open(stream))
-            yield stream
-    except (gzip.BadGzipFile, EOFError, zlib.error):
-        raise ShoalError(f"{path} is a damaged or cut-off gzip file; copy it again.") from None
-    except OSError as error:
-        raise ShoalError(f"{path} cannot be read: {error.strerror}; check the path.") from None
-
-
-@contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, or what a byte-order mark says, with every line ending read as "\\n".
-
-    Bytes that are not UTF-8 come through as lone surrogates, for `require_text` to report.
-    """
-    with open_bytes(path) as stream:
-        start = stream.peek(4)
-        encoding = next((name for marks, name in _MARKS if start.startswith(marks)), "utf-8-sig")
-        errors = "surrogateescape" if encoding == "utf-8-sig" else "strict"
-        try:
-            yield io.TextIOWrapper(stream, encoding, errors)
-        except UnicodeDecodeError:
-            raise ShoalError(f"{path} is not valid {encoding}; save it again as UTF-8.") from None
-
-
-def require_text(text: str, path: Path, first_line: int) -> None:
-    """Refuse binary data or another encoding, naming the line."""
-    try:
-        if b"\0" not in text.encode():
-            return
-    except UnicodeEncodeError:
-        pass
-    match = _NOT_TEXT.search(text)
-    assert match is not None
-    line = first_line + text.count("\n", 0, match.start())
-    raise ShoalError(
-        f"{path}, line {line}: this is not UTF-8 text; convert the file, for example with "
-        "iconv -f WINDOWS-1252 -t UTF-8."
-    )
+            start = stream.peek(10)
+            packing = next((kind for kind in _PACKINGS if re.match(kind.start, start)), None)
+            yield stream if packing is None else stack.enter_context(packing.open(stream))
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        if packing is None or getattr(error, "errno", None):
+            reason = getattr(error, "strerror", error)
+            raise ShoalError(f"{path} cannot be read: {reason}; check the path.") from None
+        if "too much memory" in str(error):
+            raise ShoalError(
+                f"{path} was packed with a window over 128 MiB; unpack it with zstd -d --long=31."
+            ) from None
+        raise ShoalError(
+            f"{path} is a damaged or cut-off {packing.name} file; copy it again."
+        ) from None
 
 
 def plain_suffix(path: Path) -> str:
     """The suffix that says what a file holds: ".txt" for both a.TXT and a.txt.gz."""
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+    return Path(re.sub(r"\.(gz|zstd?|bz2|xz)$", "", path.name.lower())).suffix

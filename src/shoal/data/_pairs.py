@@ -54,11 +54,11 @@ class Pairs:
         return inputs, targets
 
     def fingerprint(self) -> str:
-        """A digest of the length and of samples spread through the data."""
+        """A digest of the length and of whole tensors, or of a Dataset's samples here and there."""
         digest = hashlib.sha256()
         spread = np.linspace(0, len(self) - 1, min(len(self), 32)).astype(np.int64)
         map_tensors(
-            self._items(spread, None),
+            self._source if self._whole else self._items(spread, None),
             lambda t: digest.update(as_bytes(dense(t).cpu()).numpy().data),
         )
         return f"{len(self)}:{digest.hexdigest()[:16]}"

@@ -22,6 +22,7 @@ class _Lines(NamedTuple):
     numbers: Array
     bounds: Array
     words: pa.Array
+    blank: int
 
     def where(self, row: int) -> str:
         return f"{self.path}, line {self.numbers[row]}"
@@ -32,7 +33,7 @@ class _Lines(NamedTuple):
             name: pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)
             for name, (counts, values) in slots.items()
         }
-        return Block(len(self.numbers), columns, self.where, sparse=True)
+        return Block(len(self.numbers), columns, self.where, sparse=True, passed_over=self.blank)
 
 
 def _lines(path: Path) -> Iterator[_Lines]:
@@ -43,7 +44,8 @@ def _lines(path: Path) -> Iterator[_Lines]:
         filled = np.flatnonzero(pc.binary_length(lines).to_numpy())
         if len(filled):
             words = pc.ascii_split_whitespace(lines.take(filled))
-            yield _Lines(path, first + filled, words.offsets.to_numpy(), words.values)
+            blank = len(lines) - 1 - len(filled)
+            yield _Lines(path, first + filled, words.offsets.to_numpy(), words.values, blank)
 
 
 def read_pairs(path: Path, slot_first: bool) -> Iterator[Block]:

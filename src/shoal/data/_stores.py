@@ -11,6 +11,7 @@ import numpy as np
 from shoal.data import _megatron as megatron
 from shoal.data import _paddlenlp as paddlenlp
 from shoal.data._cache import cached, stamps
+from shoal.data._checksum import checksum_in
 from shoal.data._files import files_under
 from shoal.data._megatron import Tokens
 from shoal.data._tokenizer import has_tokenizer
@@ -39,6 +40,9 @@ class Store:
         if not len(tokens):
             raise ShoalError(f"{self.files[0]} is empty; give a store that has tokens in it.")
         return tokens
+
+    def checksum(self) -> str:
+        return checksum_in(self.files, [self.tokens])
 
     def tokenizer_source(self) -> Path | None:
         """The store's own tokenizer, or else the one in its folder."""

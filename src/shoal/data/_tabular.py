@@ -4,23 +4,22 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TextIO
 
 import pyarrow as pa
-from pyarrow import parquet
 
 from shoal.data import _delimited as delimited
 from shoal.data import _slot_lines as slot_lines
 from shoal.data._blocks import LONGEST_RECORD, Block, column_names
-from shoal.data._files import existing_files, files_under, open_bytes, open_text, require_text
+from shoal.data._decoding import open_text, require_text
+from shoal.data._files import existing_files, files_under, open_bytes
+from shoal.data._parquet import parquet_batches
 from shoal.errors import ShoalError
 
 Format = Literal["auto", "csv", "tsv", "parquet", "criteo", "slot", "id-slot", "multislot"]
 
 _OPENING_LINES = 50
-_PARQUET_ROWS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ def open_tabular(
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ShoalError(f"{path} is a spreadsheet or an archive; save its table as CSV.")
     with open_text(path) as file:
-        lines = list(islice(iter(lambda: file.readline(LONGEST_RECORD >> 4), ""), _OPENING_LINES))
+        lines = list(_opening(file))
     require_text("".join(lines), path, 1)
     filled = [line for line in lines if line.strip()]
     if not filled:
@@ -74,6 +73,14 @@ def open_tabular(
     header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
     read = partial(delimited.read_delimited, path, header)
     return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", read)
+
+
+def _opening(file: TextIO) -> Iterator[str]:
+    room = LONGEST_RECORD >> 2
+    for _ in range(_OPENING_LINES):
+        if line := file.readline(room):
+            room -= len(line)
+            yield line
 
 
 def _guess(lines: Sequence[str]) -> Format:
@@ -100,11 +107,5 @@ def read_parquet(path: Path) -> Iterator[Block]:
     def where(done: int, row: int) -> str:
         return f"{path}, row {done + row + 1}"
 
-    done = 0
-    try:
-        with parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
-            for batch in file.iter_batches(_PARQUET_ROWS):
-                yield arrow_block(batch, partial(where, done), str(path))
-                done += len(batch)
-    except (pa.ArrowException, OSError) as error:
-        raise ShoalError(f"{path} is not sound Parquet ({error!s:.100}); copy it again.") from None
+    for done, batch in parquet_batches(path):
+        yield arrow_block(batch, partial(where, done), str(path))

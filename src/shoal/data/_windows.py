@@ -1,6 +1,5 @@
 """Cuts a stream of tokens into the samples of a language model."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -42,9 +41,3 @@ class Windows:
             self._fill(row, index * self._seq_len)
         tokens = torch.from_numpy(rows)
         return tokens[:, :-1].clamp(min=0), tokens[:, 1:].contiguous()
-
-    def fingerprint(self) -> str:
-        """A digest of the length and of windows spread through the stream."""
-        spread = np.linspace(0, len(self) - 1, min(len(self), 1024)).astype(np.int64)
-        digest = hashlib.sha256(self.batch(spread)[1].numpy().astype("<i8").tobytes())
-        return f"{self.tokens}:{digest.hexdigest()[:16]}"

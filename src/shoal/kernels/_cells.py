@@ -12,17 +12,21 @@ _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
 
 
 @kernel
-def last_record_end(data: Array, delimiter: int) -> int:
-    """Just past the last line break outside quotes, or 0. Only a field's start opens a quote."""
-    end, quoted, may_open = 0, False, True
+def record_ends(data: Array, delimiter: int) -> tuple[int, int]:
+    """How many line breaks are outside quotes, and the place just past the last, or 0.
+
+    Only a field's start opens a quote.
+    """
+    count, end, quoted, may_open = 0, 0, False, True
     for index in range(len(data)):
         byte = data[index]
         if byte == _QUOTE and (quoted or may_open):
             quoted, may_open = not quoted, True  # A doubled quote closes and opens again.
         elif not quoted:
             may_open = byte in (delimiter, _NEWLINE)
-            end = index + 1 if byte == _NEWLINE else end
-    return end
+            if byte == _NEWLINE:
+                count, end = count + 1, index + 1
+    return count, end
 
 
 @lean_kernel

@@ -1,6 +1,7 @@
 """Configs as nested dictionaries and TOML files, and the differences between two of them."""
 
 import dataclasses
+import re
 import tomllib
 import types
 import typing
@@ -8,29 +9,27 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from shoal.data._files import open_text, require_text
+from shoal.data._decoding import read_text
 from shoal.errors import ShoalError, _one_of, _suggest
 
 Config = TypeVar("Config")
 
+_LONGEST_FILE = 1 << 26
 _WORDS = {int: "a whole number", float: "a number", str: "a string", bool: "true or false"}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The file's tables, with keys spelled as fields: `top-k` and `top_k` are the same."""
-    with open_text(path) as file:
-        text = file.read()
-    require_text(text, path, 1)
+    """The file's tables, with keys spelled as fields: `Top-K` and `top_k` are the same."""
     try:
-        return _as_fields(tomllib.loads(text), path)
-    except tomllib.TOMLDecodeError as error:
+        return _as_fields(tomllib.loads(read_text(path, _LONGEST_FILE)), path)
+    except (ValueError, RecursionError) as error:
         raise ShoalError(f"{path} is not valid TOML: {error}; correct that line.") from None
 
 
 def _as_fields(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for key, value in table.items():
-        if (name := key.replace("-", "_")) in fields:
+        if (name := re.sub(r"[ -]", "_", key.strip().lower())) in fields:
             raise ShoalError(f"{path} sets {name} twice; keep one.")
         fields[name] = _as_fields(value, path) if isinstance(value, dict) else value
     return fields

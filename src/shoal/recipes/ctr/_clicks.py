@@ -1,6 +1,5 @@
 """Labelled rows, parsed once into the cache and memory-mapped from there."""
 
-import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from shoal.data._blocks import Block, lacking
 from shoal.data._cache import cached
+from shoal.data._checksum import checksum
 from shoal.data._order import Indices
 from shoal.data._tabular import TabularFile
 from shoal.errors import ShoalError
@@ -70,20 +70,15 @@ class Clicks:
         return self.schema.inputs(self.rows, indices), torch.from_numpy(self._labels[indices])
 
     def fingerprint(self) -> str:
-        """A digest of the length, the clicks, and rows spread through the data."""
-        spread = np.linspace(0, len(self) - 1, min(len(self), 1024)).astype(np.int64)
-        (ids, counts, _), labels = self.batch(spread)
-        # The last bits of a logarithm differ between machines.
-        numbers = np.nan_to_num(self.rows.numbers[spread]).astype(np.float16)
-        parts = (ids.numpy(), counts.numpy(), labels.numpy(), numbers)
-        digest = hashlib.sha256(b"".join(part.tobytes() for part in parts))
-        return f"{len(self)}:{self.summary['clicks']}:{digest.hexdigest()[:16]}"
+        return f"{len(self)}:{self.summary['checksum']}"
 
     def report(self) -> str:
         summary = self.summary
         parts = [f"{len(self):,} rows, {summary['clicks'] / len(self):.1%} of them clicks"]
         if summary["blank"]:
             parts.append(f"passed over {summary['blank']:,} with every cell empty")
+        if summary["lines"]:
+            parts.append(f"passed over {summary['lines']:,} line(s) that are blank or a title")
         if unknown := summary["unknown"]:
             counted = ", ".join(f"{name} ({count:,} values)" for name, count in unknown.items())
             parts.append(f"left out columns that the model does not have: {counted}")
@@ -120,7 +115,8 @@ def _blocks(files: Sequence[TabularFile]) -> Iterator[Block]:
 
 
 def _write(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
-    totals, unknown = Counter(rows=0, clicks=0, blank=0, ids=0), Counter[str]()
+    totals, unknown = Counter(rows=0, clicks=0, blank=0, lines=0, ids=0), Counter[str]()
+    checksums = [0] * 4
     known = {schema.label, *(column.name for column in schema.columns)}
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
@@ -128,9 +124,14 @@ def _write(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
         for whole in _blocks(files):
             block, labels = _labelled(whole, schema.label)
             totals.update(rows=block.rows, clicks=int(labels.sum()), blank=whole.rows - block.rows)
+            totals["lines"] += whole.passed_over
             if not block.rows:
                 continue
-            rows = schema.encode(block)
+            raw = schema.raw_rows(block)
+            # Before the logarithm, whose last bits differ between machines.
+            for place, values in enumerate((raw.ids, raw.counts, raw.numbers, labels)):
+                checksums[place] = checksum([values], checksums[place])
+            rows = raw.compressed()
             parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
             for name, values in parts.items():
                 out[name].write(values.astype(_DTYPES[name], copy=False).reshape(-1).data)
@@ -139,4 +140,5 @@ def _write(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
                 unknown[name] += len(Cells(block, name).values.drop_null())
     if not totals["rows"]:
         raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
-    (folder / "summary.json").write_text(json.dumps({**totals, "unknown": unknown}))
+    summary = {**totals, "unknown": unknown, "checksum": "".join(f"{c:08x}" for c in checksums)}
+    (folder / "summary.json").write_text(json.dumps(summary))

@@ -48,6 +48,11 @@ class Rows(NamedTuple):
     counts: Array  # (rows, id columns)
     numbers: Array  # (rows, numbers), each sign(x) log(1 + |x|), or NaN.
 
+    def compressed(self) -> "Rows":
+        """From rows whose numbers are still as they were read."""
+        raw = torch.from_numpy(self.numbers)
+        return self._replace(numbers=raw.abs().log1p_().copysign_(raw).float().numpy())
+
 
 @dataclass(frozen=True)
 class Schema:
@@ -68,7 +73,7 @@ class Schema:
     def numbers(self) -> int:
         return sum(column.width for column in self.number_columns)
 
-    def encode(self, block: Block) -> Rows:
+    def raw_rows(self, block: Block) -> Rows:
         for column in () if block.sparse else (*self.id_columns, *self.number_columns):
             if column.name not in block.columns:
                 raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
@@ -87,8 +92,7 @@ class Schema:
         parts = [
             Cells(block, column.name).numbers(column.width).T for column in self.number_columns
         ]
-        raw = torch.from_numpy(np.concatenate([np.empty((0, block.rows)), *parts]))
-        numbers = raw.abs().log1p_().copysign_(raw).float().T.contiguous().numpy()
+        numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
         return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers)
 
     def scaled_to(self, rows: Rows) -> "Schema":

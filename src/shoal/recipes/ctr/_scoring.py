@@ -24,7 +24,7 @@ _FORMULA = re.compile(r"(?![-+]?[0-9.]+([eE][-+]?[0-9]+)?$)\s*[-+=@]|[\t\r]")
 @torch.no_grad()
 def score_block(model: ClickModel, schema: Schema, block: Block) -> Array:
     """(rows,) probabilities of a click, as float64."""
-    rows, scores = schema.encode(block), []
+    rows, scores = schema.raw_rows(block).compressed(), []
     for start in range(0, block.rows, _ROWS_AT_ONCE):
         inputs = schema.inputs(rows, np.arange(start, min(start + _ROWS_AT_ONCE, block.rows)))
         scores.append(model(*to_device(inputs, model.out.weight.device)).cpu())

@@ -1,10 +1,11 @@
-"""Reads text, with the spans and the dialogue turns that JSON Lines records may have."""
+"""Reads text, with the spans and the dialogue turns that records may have."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.data._text import is_json, json_records, pieces_of, record_text, text_blocks, text_files
+from shoal.data._records import has_records, record_text, records
+from shoal.data._text import pieces_of, text_blocks, text_files
 from shoal.errors import ShoalError
 
 Span = tuple[int, int]
@@ -47,10 +48,10 @@ class Documents:
     def _documents(
         self, file: Path
     ) -> Iterator[list[tuple[Iterable[str], list[Span], int | None]]]:
-        if not is_json(file):
+        if not has_records(file):
             yield [(text_blocks(file), [], None)]
             return
-        for record, where in json_records(file):
+        for record, where in records(file, [self.field, "spans", *_TURN_FIELDS]):
             name = next((name for name in _TURN_FIELDS if record.get(name) is not None), None)
             if name is None:
                 text = record_text(record, self.field, where)

@@ -1,6 +1,5 @@
 """The samples of a store, masked afresh in each epoch."""
 
-import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.data._cache import cached
+from shoal.data._checksum import checksum_in
 from shoal.data._order import Indices
 from shoal.kernels._cross_entropy import IGNORED
 from shoal.random._draws import key_of
@@ -21,7 +21,7 @@ from shoal.recipes.ernie._wordpiece import WordPieces
 class MaskedSamples:
     def __init__(self, documents: Documents, tokenizer: WordPieces, config: ErnieConfig) -> None:
         self.store, folder = stored(documents, tokenizer, config.mask)
-        self._config, self._pad_id = config, tokenizer.pad_id
+        self._config, self._pad_id, self._folder = config, tokenizer.pad_id, folder
         self.bounds = mapped(
             cached("samples", [folder.name, config.seq_len], self._index) / "bounds", "<i8"
         )
@@ -68,9 +68,5 @@ class MaskedSamples:
         }
 
     def fingerprint(self) -> str:
-        """A digest of the length, and of tokens and boundaries spread through the store."""
-        spread = slice(None, None, 1 + len(self.store.tokens) // 2**18)
-        data = (
-            self.store.tokens[spread].astype("<i4").tobytes() + self.store.marks[spread].tobytes()
-        )
-        return f"{len(self.store.tokens)}:{hashlib.sha256(data).hexdigest()[:16]}"
+        checksum = checksum_in([self._folder / "tokens"], [self.store.tokens, self.store.marks])
+        return f"{len(self.store.tokens)}:{checksum}"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import rjieba
 
-from shoal.data._files import open_text, require_text
+from shoal.data._decoding import read_text
 from shoal.errors import ShoalError
 from shoal.kernels._runtime import Array
 from shoal.recipes.ernie._documents import Span
@@ -38,13 +38,14 @@ _NOUNS = _NAMES | {"n", "ng", "j"}
 _LONGEST_PHRASE = 3
 
 
+_LONGEST_LEXICON = 1 << 28
+
+
 class Lexicon:
     """Phrases and names, one on each line, matched without regard to case. A tab ends one."""
 
     def __init__(self, path: Path) -> None:
-        with open_text(path) as file:
-            text = file.read()
-        require_text(text, path, 1)
+        text = read_text(path, _LONGEST_LEXICON)
         entries = (_lowered(" ".join(line.split("\t")[0].split())) for line in text.splitlines())
         self._entries = set(filter(None, entries))
         if not self._entries:

@@ -1,6 +1,5 @@
 """Samples that are fields on a grid, in .npz files."""
 
-import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shoal.data._checksum import checksum_in
 from shoal.data._npz import UNREADABLE, map_member
 from shoal.data._order import Indices
 from shoal.errors import ShoalError, _require_version
@@ -69,7 +69,9 @@ class Fields:
 
 
 class FieldPairs:
-    def __init__(self, files: Sequence[Path], dtype: torch.dtype) -> None:
+    def __init__(self, files: Sequence[Path], dtype: torch.dtype, name: str = "") -> None:
+        """A `name` stands for solved data, whose last digits differ between machines."""
+        self._name = name
         self.x, self.y, self._dtype = Fields(files, "x"), Fields(files, "y"), dtype
         for path, x, y in zip(files, self.x.arrays, self.y.arrays, strict=True):
             if len(x) != len(y) or x.shape[2:] != y.shape[2:]:
@@ -85,15 +87,8 @@ class FieldPairs:
         return self.x.take(indices, self._dtype), self.y.take(indices, self._dtype)
 
     def fingerprint(self) -> str:
-        spread = np.linspace(0, len(self) - 1, min(len(self), 32)).astype(np.int64)
-        # Coarse, because another machine solves the built-in equations with other last digits.
-        signs = [
-            (v > v.mean() + 0.1 * v.std()).numpy()
-            for v in (self.x.take(spread), self.y.take(spread))
-        ]
-        return (
-            f"{len(self)}:{hashlib.sha256(b''.join(s.tobytes() for s in signs)).hexdigest()[:16]}"
-        )
+        checksum = self._name or checksum_in(self.x.files, [*self.x.arrays, *self.y.arrays])
+        return f"{len(self)}:{checksum}"
 
 
 @dataclass(frozen=True)

@@ -66,8 +66,9 @@ class FNORecipe(Recipe[FNOConfig]):
             x, y = solver(_SAMPLES, grid)
             np.savez(folder / "fields.npz", x=x.astype(np.float32), y=y.astype(np.float32))
 
+        name = "" if paths else f"{self.config.problem} on {grid} points"
         paths = paths or [str(cached(self.config.problem, [_SAMPLES, grid], solve) / "fields.npz")]
-        return FieldPairs(files_in(paths), weight_dtype(self.config))
+        return FieldPairs(files_in(paths), weight_dtype(self.config), name)
 
     def samples(self, paths: Sequence[str]) -> FieldPairs:
         pairs = self._pairs(paths)

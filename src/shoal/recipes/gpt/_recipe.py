@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from shoal.data._builtin import python_text
 from shoal.data._corpus import Corpus
+from shoal.data._stores import Store
 from shoal.data._tokenizer import DEFAULT_VOCABULARY, Tokenizer, load_tokenizer
 from shoal.data._windows import Windows
 from shoal.errors import ShoalError
@@ -22,7 +23,7 @@ from shoal.layers._attention import require_whole_heads
 from shoal.moe._load import describe_load, expert_load
 from shoal.parallel._layout import Layout
 from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
-from shoal.random._draws import normal
+from shoal.random._draws import key_of, normal
 from shoal.recipes.gpt._config import GPTConfig
 from shoal.recipes.gpt._export import export
 from shoal.recipes.gpt._generate import continuation
@@ -34,6 +35,13 @@ log = logging.getLogger("shoal")
 
 class NextTokens(Windows):
     """The model takes the targets too, so that it never has to hold all the logits."""
+
+    def __init__(self, stores: Sequence[Store], seq_len: int) -> None:
+        super().__init__([store.tokens for store in stores], seq_len)
+        self._sources = stores
+
+    def fingerprint(self) -> str:
+        return f"{self.tokens}:{key_of(*(store.checksum() for store in self._sources)) % 2**64:x}"
 
     def batch(self, indices: Any, epochs: Any = None) -> tuple[Any, Tensor]:
         tokens, targets = super().batch(indices)
@@ -105,14 +113,14 @@ class GPTRecipe(Recipe[GPTConfig]):
         else:
             self.tokenizer.save(folder)
 
-    def samples(self, paths: Sequence[str]) -> Windows:
+    def samples(self, paths: Sequence[str]) -> NextTokens:
         assert self.config.vocab_size is not None
         stores = self._corpus(paths).stores(self.tokenizer)
         size = min(self.config.vocab_size, self.tokenizer.size if self.tokenizer else math.inf)
         option = "--tokenizer that it was made with" if self.tokenizer else "right --vocab-size"
         for store in stores:
             store.require_within(int(size), f"train with the {option}.")
-        windows = NextTokens([store.tokens for store in stores], self.config.seq_len)
+        windows = NextTokens(stores, self.config.seq_len)
         if not len(windows):
             raise ShoalError(f"{paths[0]} has a single token and nothing to predict; give more.")
         return windows

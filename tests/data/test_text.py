@@ -1,10 +1,14 @@
+import bz2
 import gzip
 import json
+import lzma
 
+import pyarrow as pa
 import pytest
+from pyarrow import parquet
 
 import shoal
-from shoal.data import _text
+from shoal.data import _records, _text
 from shoal.data._prepare import write_store
 from shoal.data._stores import find_stores
 from shoal.data._text import TextReader
@@ -12,6 +16,10 @@ from shoal.data._tokenizer import load_tokenizer, sample, train_tokenizer
 
 DOCUMENTS = ["Première ligne\nsecond line", "数据 and data"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
 
 
 def documents(*paths):
@@ -28,12 +36,31 @@ def documents(*paths):
         LINES.replace("}\n", "}\r\n\r\n").encode(),
         LINES.rstrip().encode(),
         gzip.compress(LINES.encode()),
+        b"".join(zstd(line.encode("utf-8-sig")) for line in LINES.splitlines(keepends=True)),
+        bz2.compress(LINES.encode("utf-16")),
+        lzma.compress(LINES.encode()),
     ],
-    ids=["clean", "mark", "utf-16", "crlf and blank lines", "no last newline", "gzip"],
+    ids=["clean", "mark", "utf-16", "crlf", "no last newline", "gzip", "joined zstd", "bz2", "xz"],
 )
 def test_json_lines_as_people_save_them(tmp_path, content):
     (path := tmp_path / "mes données.JSONL").write_bytes(content)
     assert documents(path) == DOCUMENTS
+
+
+def test_parquet_rows_are_documents_and_empty_ones_are_counted(tmp_path):
+    table = pa.table({"id": [1, 2, 3], "body": [DOCUMENTS[0], None, DOCUMENTS[1]]})
+    parquet.write_table(table, tmp_path / "part.parquet", row_group_size=2)
+    reader = TextReader([tmp_path], "body")
+    assert ([piece.text for piece in reader], reader.empty_documents) == (DOCUMENTS, 1)
+    with pytest.raises(shoal.ShoalError, match=r"row 1 has no field .*--text-field body"):
+        documents(tmp_path)
+
+
+def test_line_over_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(_records, "_LONGEST_LINE", 20)
+    (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n' + LINES)
+    with pytest.raises(shoal.ShoalError, match="line 2 is over 20 characters"):
+        documents(path)
 
 
 def test_folder_is_read_in_name_order_without_hidden_or_other_files(tmp_path):
@@ -53,6 +80,12 @@ def test_folder_is_read_in_name_order_without_hidden_or_other_files(tmp_path):
         ("a.jsonl", b'{"body": "a"}\n', "--text-field body"),
         ("a.jsonl", b'{"text": 3}\n', "is not a string"),
         ("a.txt.gz", gzip.compress(b"words " * 999)[:-12], "cut-off gzip"),
+        ("a.txt.zst", zstd(b"words " * 999)[:-3], "cut-off zstd"),
+        ("a.parquet", b"PAR1 and nothing more", "is not sound Parquet"),
+        ("a.txt", "one\n训练数据，和模型".encode("gb18030"), "line 2: .* iconv -f GB18030"),
+        ("a.txt", "one\n\ncafé crème".encode("cp1252"), "line 3: .* iconv -f WINDOWS-1252"),
+        ("a.txt", "one two".encode("utf-16-le"), "line 1: .* iconv -f UTF-16LE"),
+        ("a.txt", "one\ntwo".encode("utf-16") + b"\0\xdc", "line 2 is not valid UTF-16"),
     ],
 )
 def test_bad_file_is_named_with_its_line(tmp_path, name, content, phrase):

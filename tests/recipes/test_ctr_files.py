@@ -29,6 +29,7 @@ COLUMNS = {
 }
 FILES = {
     "gzip": gzip.compress(CSV.encode()),
+    "zstd": pa.compress(CSV.encode(), "zstd", asbytes=True),
     "byte-order mark": CSV.encode("utf-8-sig"),
     "utf-16": CSV.encode("utf-16"),
     "crlf and blank lines": CSV.replace("\n", "\r\n\r\n").encode(),
@@ -87,6 +88,12 @@ def test_other_forms_give_the_clean_files_rows(clean, tmp_path, form, block, mon
     (path := tmp_path / "other").write_bytes(FILES[form])
     slots = ("label", "user", "tags", "price")
     torch.testing.assert_close(batch_of(path, slots=slots), batch_of(clean), rtol=0, atol=0)
+
+
+def test_what_is_passed_over_is_counted(tmp_path):
+    (path := tmp_path / "a.csv").write_text('Clicks\n\nlabel,a\n1,"x\n\ny"\n\n0,z\n,\n')
+    report = read(path)[1].report()
+    assert all(part in report for part in ("2 rows", "1 with every cell empty", "3 line(s)"))
 
 
 def test_folder_of_parquet_parts_gives_the_clean_files_rows(clean, tmp_path):

@@ -1,0 +1,66 @@
+"""Time and memory of reading 100 MB and 1 GB of text, and of a click log."""
+
+import argparse
+import gzip
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from ctr import write_clicks
+
+READ_CLICKS = """
+import sys
+from shoal.recipes.ctr._config import CTRConfig
+from shoal.recipes.ctr._recipe import CTRRecipe
+CTRRecipe(CTRConfig(data=(sys.argv[1],)), None).samples(sys.argv[1:])
+"""
+
+
+def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
+    """Seconds, and the peak MiB that are not pages of mapped files, which the system may drop."""
+    with tempfile.TemporaryDirectory(dir=folder) as cache:
+        began, peak = time.monotonic(), 0
+        environment = {**os.environ, "SHOAL_CACHE": cache}
+        child = psutil.Popen(
+            [sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL
+        )
+        while child.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                memory = child.memory_info()
+                peak = max(peak, memory.rss - getattr(memory, "shared", 0))
+            time.sleep(0.02)
+        assert child.returncode == 0
+        return time.monotonic() - began, peak / 2**20
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="a gzipped JSON Lines file")
+    options = parser.parse_args()
+    print("| Input | MB | Seconds | Peak memory (MiB) |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_clicks(folder / "some.csv", 100_000)
+        header, _, rows = (folder / "some.csv").read_bytes().partition(b"\n")
+        inputs = {
+            "text.jsonl": (b"", gzip.decompress(options.data.read_bytes())),
+            "clicks.csv": (header + b"\n", rows),
+        }
+        for file, (start, part) in inputs.items():
+            for size in (10**8, 10**9):
+                with (path := folder / file).open("wb") as out:
+                    out.writelines([start, *[part] * round(size / len(part))])
+                prepare = ["-m", "shoal", "prepare", str(path), "--out", f"{path}-{size}"]
+                seconds, peak = measure(
+                    ["-c", READ_CLICKS, str(path)] if start else prepare, folder
+                )
+                print(f"| {file} | {path.stat().st_size / 1e6:,.0f} | {seconds:.0f} | {peak:.0f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,141 @@
+"""Real runs that are signalled, stopped and killed."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import shoal
+from shoal.cli._main import run
+from shoal.training._run_folder import RunFolder
+from tests.jobs import Job, is_alive, until
+from tests.runs import assert_identical, command, metrics, words
+
+ROOT = Path(__file__).parents[2]
+TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
+
+
+class Line(shoal.Recipe):
+    """A rank hangs for as long as there is a file hang-RANK in the run folder."""
+
+    def samples(self, paths):
+        x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
+        return x, x.sum(1, keepdim=True)
+
+    def build_model(self):
+        return nn.Linear(4, 1)
+
+    def loss(self, output, targets):
+        while Path(self.config.out, f"hang-{os.environ.get('RANK', 0)}").exists():
+            time.sleep(0.05)
+        return (output - targets).square().mean()
+
+
+LINE = [f"{__file__}:Line"], "--device cpu --steps 100000 --checkpoint-every 0 --eval-every 0"
+
+
+def start(tmp_path, options, launcher="shoal"):
+    job = Job(
+        tmp_path / "log", launcher, "train", *LINE, options, "--out", tmp_path / "run", cwd=ROOT
+    )
+    job.reach(tmp_path / "run", 3)
+    return job
+
+
+def saved_step(tmp_path):
+    (step,) = RunFolder(tmp_path / "run").saved_steps()
+    assert [line["step"] for line in metrics(tmp_path / "run")] == list(range(1, step + 1))
+    return step
+
+
+def test_repeated_signals_to_all_save_one_step_and_the_run_resumes_exactly(on, tmp_path):
+    with start(tmp_path, "--nproc 2") as job:
+        family = job.family()
+        listening = [c for p in [job.process, *family] for c in p.net_connections() if not c.raddr]
+        assert {connection.laddr.ip for connection in listening} == {"127.0.0.1"}
+        os.killpg(job.process.pid, signal.SIGINT)
+        while job.process.poll() is None:
+            os.killpg(job.process.pid, signal.SIGTERM)
+            time.sleep(0.005)
+        assert job.wait() == 75, job.output
+    assert not any(map(is_alive, family))
+    step = saved_step(tmp_path)
+    assert job.output.count(f"saved after step {step} of") == 1
+    for name in ("run", "calm"):
+        on(
+            2,
+            command,
+            "train",
+            *LINE,
+            f"--stop-at {step + 2} --eval-every {step + 2} --out",
+            tmp_path / name,
+        )
+    assert_identical(tmp_path / "run", tmp_path / "calm")
+
+
+@pytest.mark.parametrize(("options", "rank"), [("--nproc 2", 1), ("--nproc 1", None)])
+def test_signal_to_one_process_saves(tmp_path, options, rank):
+    with start(tmp_path, options) as job:
+        (job.process if rank is None else job.rank(rank)).send_signal(signal.SIGUSR1)
+        assert job.wait() == 75, job.output
+    assert f"stopped by SIGUSR1, and saved after step {saved_step(tmp_path)}" in job.output
+
+
+def test_second_ctrl_c_aborts(tmp_path):
+    with start(tmp_path, "--max-restarts 1") as job:
+        (tmp_path / "run" / "hang-0").touch()
+        time.sleep(0.3)
+        family = job.family()
+        job.process.send_signal(signal.SIGINT)
+        until(lambda: "Ctrl-C again" in job.output)
+        time.sleep(0.2)
+        job.process.send_signal(signal.SIGINT)
+        assert job.wait() == 130
+    assert RunFolder(tmp_path / "run").saved_steps() == []
+    assert family and not any(map(is_alive, family))
+
+
+def test_time_limit_saves_and_always_makes_progress(tmp_path):
+    for step in (1, 2):
+        failure = run(words("train", *LINE, "--time-limit 0 --out", tmp_path))
+        assert (failure.code, RunFolder(tmp_path).saved_steps()[-1]) == (75, step)
+
+
+def test_stalled_rank_is_named_whether_stuck_or_stopped(tmp_path):
+    with start(tmp_path, "--nproc 2 --timeout 6 --max-restarts 1") as job:
+        (flag := tmp_path / "run" / "hang-1").touch()
+        until(lambda: "Restart 1 of 1" in job.output)
+        assert re.search(r"rank 1 \(on .*\) has stalled at .*test_faults.py", job.output)
+        flag.unlink()
+        until(lambda: job.output.count("Training Line") == 2)
+        job.reach(tmp_path / "run", 3)
+        (stopped := job.rank(0)).suspend()
+        assert job.wait() == 1
+    assert re.match(rf"shoal: rank 0 \(.*pid {stopped.pid}\)", job.output.splitlines()[-1])
+    assert not is_alive(stopped)
+
+
+def test_torchrun_restarts_a_run_and_takes_its_workers_with_it(tmp_path):
+    with start(tmp_path, "--checkpoint-every 2", f"{TORCHRUN} --max-restarts 1 -m shoal") as job:
+        until(RunFolder(tmp_path / "run").saved_steps)
+        job.rank(1).kill()
+        until(lambda: "Resuming after step" in job.output)
+        job.reach(tmp_path / "run", 3)
+        family = job.family()
+        job.rank(1).suspend()
+        job.process.kill()
+        until(lambda: not any(map(is_alive, family)), 10)
+
+
+def test_killing_a_worker_a_server_and_the_launcher_changes_nothing():
+    script = [sys.executable, ROOT / "benchmarks" / "faults.py", "--kills", "3", "--recipes", "ctr"]
+    done = subprocess.run(script, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr
+    assert "| ctr | 1 | 1 | 1 |" in done.stdout

@@ -8,7 +8,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -130,6 +130,9 @@ def manifest(folder):
 
 
 @many
+@example(place=97, value=...)  # The optimizer's kind.
+@example(place=98, value=None)  # Its groups.
+@example(place=320, value=...)  # A parameter's step.
 @given(
     place=st.integers(0, 999),
     value=st.sampled_from(

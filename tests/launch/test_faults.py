@@ -9,10 +9,7 @@ import time
 from pathlib import Path
 
 import pytest
-import torch
-from torch import nn
 
-import shoal
 from shoal.cli._main import run
 from shoal.training._run_folder import RunFolder
 from tests.jobs import Job, is_alive, until
@@ -22,29 +19,14 @@ ROOT = Path(__file__).parents[2]
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 
 
-class Line(shoal.Recipe):
-    """A rank hangs for as long as there is a file hang-RANK in the run folder."""
-
-    def samples(self, paths):
-        x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
-        return x, x.sum(1, keepdim=True)
-
-    def build_model(self):
-        return nn.Linear(4, 1)
-
-    def loss(self, output, targets):
-        while Path(self.config.out, f"hang-{os.environ.get('RANK', 0)}").exists():
-            time.sleep(0.05)
-        return (output - targets).square().mean()
-
-
-LINE = [f"{__file__}:Line"], "--device cpu --steps 100000 --checkpoint-every 0 --eval-every 0"
+LINE = (
+    [f"{ROOT}/tests/launch/line.py:Line"],
+    "--device cpu --steps 100000 --checkpoint-every 0 --eval-every 0",
+)
 
 
 def start(tmp_path, options, launcher="shoal"):
-    job = Job(
-        tmp_path / "log", launcher, "train", *LINE, options, "--out", tmp_path / "run", cwd=ROOT
-    )
+    job = Job(tmp_path / "log", launcher, "train", *LINE, options, "--out", tmp_path / "run")
     job.reach(tmp_path / "run", 3)
     return job
 
@@ -112,7 +94,7 @@ def test_stalled_rank_is_named_whether_stuck_or_stopped(tmp_path):
     with start(tmp_path, "--nproc 2 --timeout 6 --max-restarts 1") as job:
         (flag := tmp_path / "run" / "hang-1").touch()
         until(lambda: "Restart 1 of 1" in job.output)
-        assert re.search(r"rank 1 \(on .*\) has stalled at .*test_faults.py", job.output)
+        assert re.search(r"rank 1 \(on .*\) has stalled at .*line.py", job.output)
         flag.unlink()
         until(lambda: job.output.count("Training Line") == 2)
         job.reach(tmp_path / "run", 3)

@@ -18,7 +18,7 @@ SERVER, OPTIONS = (
 
 
 class Network:
-    """Host n has the address 192.0.2.n. Nothing is made outside the namespaces, which are unnamed."""
+    """Host n has the address 192.0.2.n. Nothing is made outside the namespaces."""
 
     def __init__(self, stack):
         self._stack, self._holders = stack, {}

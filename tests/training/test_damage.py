@@ -112,6 +112,7 @@ def test_steps_go_on_during_a_save_and_do_not_leak_into_it(recipe, text, tmp_pat
     assert_identical(tmp_path / "run", tmp_path / "calm")
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
 @pytest.mark.parametrize("rate", ["--optim.lr", "--table.lr"])
 def test_update_that_overflows_is_never_saved(tmp_path, rate):
     message = refusal(

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint._manifest import Manifest
+from shoal.checkpoint._manifest import Damaged, Manifest
 from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
 from shoal.checkpoint._tables import misfit, read_tables
 from shoal.errors import ShoalError
@@ -50,12 +50,15 @@ def load_in(
             raise reader._misfit(problem)
         if optimizer is not None:
             reader.check_optimizer(optimizer, named_groups(model, optimizer))
-    with torch.no_grad():
-        for key, (tensor, placement) in tensors.items():
-            if placement.here:
-                tensor.copy_(reader.read(key, placement))
-    if optimizer is not None:
-        optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
+    try:
+        with torch.no_grad():
+            for key, (tensor, placement) in tensors.items():
+                if placement.here:
+                    tensor.copy_(reader.read(key, placement))
+        if optimizer is not None:
+            optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
+    except (KeyError, SafetensorError) as error:
+        raise Damaged(f"{folder} lacks a part ({error})") from None
     read_tables(folder, reader.manifest, tables(model), group)
     return reader.manifest.extra
 

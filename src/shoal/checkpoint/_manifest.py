@@ -51,6 +51,7 @@ class Entry:
         )
         return (
             inside
+            and isinstance(self.shape, list)
             and isinstance(vars(torch).get(self.dtype), torch.dtype)
             and sum(math.prod(piece.shape) for piece in self.pieces) == math.prod(self.shape)
         )
@@ -114,6 +115,17 @@ class Manifest:
             and all(entry.is_filled() for entry in self.tensors.values())
             and type(self.generation) is int
             and isinstance(self.extra, dict)
+            and all(map(_describes_a_table, self.tables.values()))
+            and (self.optimizer is None or self._has_sound_optimizer(self.optimizer))
+        )
+
+    def _has_sound_optimizer(self, optimizer: dict[str, Any]) -> bool:
+        names = {name for group in optimizer["groups"] for name in group["params"]}
+        fields = (key.partition("/") for key in self.tensors)
+        owners = {rest.rpartition("/")[0] for kind, _, rest in fields if kind == "optimizer"}
+        plain = {name for name, state in optimizer["state"].items() if isinstance(state, dict)}
+        return (
+            "kind" in optimizer and plain == optimizer["state"].keys() and names >= owners | plain
         )
 
     def verify(self, folder: Path, group: Group) -> None:
@@ -126,6 +138,14 @@ class Manifest:
                 raise Damaged(f"{folder / name} is missing") from None
             except OSError as error:
                 raise ShoalError(f"{folder / name} cannot be read: {error.strerror}.") from None
+
+
+def _describes_a_table(table: dict[str, Any]) -> bool:
+    return (
+        {"dim", "optimizer"} <= table.keys()
+        and type(table["clock"]) is int
+        and 0 <= table["clock"] < 2**31
+    )
 
 
 def _digest(body: dict[str, Any]) -> str:

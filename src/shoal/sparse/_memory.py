@@ -32,6 +32,14 @@ def _zero_pages(size: int, huge: bool) -> mmap.mmap:
     return pages
 
 
+def _slots_for(ids: int) -> int:
+    """Sizes come from one series, so a table that was loaded has the size of one that grew."""
+    size = 1024
+    while ids > _FULLEST * size:
+        size = int(_GROWTH * size)
+    return size
+
+
 class Index:
     """Maps an id to a row other than 0, and to a stamp."""
 
@@ -39,11 +47,15 @@ class Index:
         # With one hash for all, ids read out of a large index would pile up in a small one.
         self._salt = secrets.randbits(63)
         self.count = self.rearrangements = 0
-        self._allocate(1024)
+        self._allocate(_slots_for(0))
 
     def _allocate(self, size: int) -> None:
         self._pages = _zero_pages(size * _slots.SLOT.itemsize, huge=size > _SLOTS_AT_ONCE)
         self.slots = np.frombuffer(self._pages, _slots.SLOT)
+
+    @property
+    def nbytes(self) -> int:
+        return _slots_for(self.count) * _slots.SLOT.itemsize
 
     def find(self, ids: Array, restamp: int = -1) -> tuple[Array, Array]:
         """The rows, 0 for absent ids, and the stamps that they had before any `restamp`."""
@@ -58,7 +70,7 @@ class Index:
 
     def put(self, ids: Array, rows: Array, stamps: Array | int) -> None:
         if self.count + len(ids) > _FULLEST * len(self.slots):
-            self._grow(int(max(_GROWTH * len(self.slots), (self.count + len(ids)) / _FULLEST + 1)))
+            self._grow(_slots_for(self.count + len(ids)))
         stamps = np.full(len(ids), stamps, np.uint32)
         self.count += _slots.put(self.slots, self._salt, ids, rows.astype(np.int32), stamps)
 
@@ -104,7 +116,7 @@ class Records:
 
     @property
     def nbytes(self) -> int:
-        return self._end * self.stride + self._free.nbytes
+        return self.count * self.stride
 
     def _reserve(self, end: int) -> None:
         while len(self._chunks) << self._shift < end:

@@ -43,7 +43,7 @@ class Shard:
 
     def size(self) -> Size:
         with self.lock:
-            return Size(self._records.count, self._records.nbytes + self._index.slots.nbytes)
+            return Size(self._records.count, self._records.nbytes + self._index.nbytes)
 
     def has(self, ids: Array) -> Array:
         with self.lock:
@@ -160,14 +160,11 @@ class Shard:
             """The last step, with ties broken by the id and never by its place in memory."""
             return (slots["stamp"] >> 1) + uniforms(slots["id"].copy(), 0, 1)[:, 0]
 
-        while (used := self._index.count * SLOT_BYTES + self._row_bytes()) > limit:
+        while (used := self._index.count * SLOT_BYTES + self._records.nbytes) > limit:
             order = np.concatenate([recency(slots) for slots in self._index.scan()])
             last = min(int(len(order) * (1 - 0.9 * limit / used)), len(order) - 1)
             order.partition(last)
             self._evict([s["id"][recency(s) <= order[last]] for s in self._index.scan()])
-
-    def _row_bytes(self) -> int:
-        return self._records.count * self._records.stride
 
     def _evict(self, parts: list[Array]) -> None:
         if len(ids := np.concatenate(parts)):

@@ -110,7 +110,7 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        """The memory of the rows, their optimizer state and their index, on all servers."""
+        """The memory that the rows, their optimizer state and their index need, on all servers."""
         return self._store.size().bytes
 
     def __len__(self) -> int:

@@ -1,3 +1,4 @@
+import json
 import math
 
 import numpy as np
@@ -6,16 +7,18 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from shoal.data import _corpus, _hub
+from shoal.recipes import gpt
 from shoal.recipes._registry import open_run
 from shoal.recipes.gpt._export import export
 from tests.closeness import assert_tensors_equal
 from tests.data.test_stores import megatron_prefix
-from tests.runs import TINY_GPT, command, metrics, refusal
+from tests.runs import TINY_GPT, command, metrics
 
 EXPORTS = {
     "MixtralForCausalLM": "--model.kv-heads 1",
     "LlamaForCausalLM": "--model.experts 0 --model.tie-embeddings True",
     "GPT2LMHeadModel": "--model.experts 0 --model.style gpt2",
+    "Qwen3MoeForCausalLM": "--model.qk-norm --model.head-size 12 --model.gate switch",
 }
 
 
@@ -70,9 +73,38 @@ def test_large_export_comes_in_shards_that_transformers_joins(exported, tmp_path
     torch.testing.assert_close(sharded.state_dict(), exported[1].state_dict(), rtol=0, atol=0)
 
 
-def test_model_that_transformers_cannot_express_is_refused(text, tmp_path):
-    command("train gpt", TINY_GPT, "--model.gate sigmoid --steps 1 --data", text, "--out", tmp_path)
-    assert "--model.gate sigmoid" in refusal("export", tmp_path, "--out", tmp_path / "model")
+@pytest.mark.parametrize(
+    ("options", "kind"),
+    [
+        ("--model.gate switch", "qwen2_moe"),
+        ("--model.shared-experts 2 --model.head-size 4", "qwen2_moe"),
+        ("--model.gate sigmoid --model.bias-rate 0.1", "glm4_moe"),
+        (
+            "--model.gate sigmoid --model.qk-norm --model.shared-experts 2 --model.top-k 1",
+            "glm4_moe",
+        ),
+        ("--model.gate gshard --model.rope-scaling 8 1 4 8", "mixtral"),
+        ("--model.experts 0 --model.qk-norm", "qwen3"),
+        ("--model.experts 0 --model.style gpt2 --model.kv-heads 1", "gpt2"),
+        ("--model.style gpt2 --model.gate sigmoid", "shoal_gpt"),
+        ("--model.qk-norm --model.shared-experts 1", "shoal_gpt"),
+    ],
+)
+def test_every_variant_exports_with_its_logits(options, kind, text, tmp_path):
+    command(
+        "train gpt", TINY_GPT, options, "--steps 6 --optim.lr 0.1 --data", text, "--out", tmp_path
+    )
+    command("export", tmp_path, "--out", folder := tmp_path / "model")
+    assert json.loads((folder / "config.json").read_text())["model_type"] == kind
+    tokens = torch.randint(300, (2, 16))
+    if kind == "shoal_gpt":
+        assert "shoal.recipes.gpt.load" in (folder / "LOADING.md").read_text()
+        logits = gpt.load(folder)(tokens)
+    else:
+        model, notes = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(notes.values())
+        logits = model(tokens).logits
+    torch.testing.assert_close(logits, open_run(tmp_path, "cpu")[1](tokens), rtol=0, atol=1e-4)
 
 
 def test_raw_text_is_tokenized_once(text, tmp_path, monkeypatch):

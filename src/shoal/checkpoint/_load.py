@@ -54,7 +54,7 @@ def load_in(
         with torch.no_grad():
             for key, (tensor, placement) in tensors.items():
                 if placement.here:
-                    tensor.copy_(reader.read(key, placement))
+                    tensor.copy_(reader.read(key, placement.index()))
         if optimizer is not None:
             optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
     except (KeyError, SafetensorError) as error:
@@ -98,10 +98,9 @@ class _Reader:
         if [set(group["params"]) for group in saved["groups"]] != [set(group) for group in groups]:
             raise self._misfit("groups its parameters differently from the optimizer")
 
-    def read(self, key: str, placement: Placement) -> Tensor:
-        """This rank's part of a tensor, joined from the pieces that overlap it."""
+    def read(self, key: str, wanted: tuple[slice, ...]) -> Tensor:
+        """A part of a tensor, joined from the pieces that overlap it."""
         entry = self.manifest.tensors[key]
-        wanted = placement.index()
         sizes = [part.stop - part.start for part in wanted]
         result = torch.empty(sizes, dtype=getattr(torch, entry.dtype), device="cpu")
         out = torch.view_as_real(result) if result.is_complex() else result
@@ -140,8 +139,11 @@ class SavedWeights(Mapping[str, Tensor]):
         return sum(1 for _ in self)
 
     def __getitem__(self, name: str) -> Tensor:
-        key = f"model/{name}"
-        tensor = self._reader.read(key, Placement(self._reader.manifest.tensors[key].shape))
+        shape = self._reader.manifest.tensors[f"model/{name}"].shape
+        return self.part(name, Placement(shape).index())
+
+    def part(self, name: str, index: tuple[slice, ...]) -> Tensor:
+        tensor = self._reader.read(f"model/{name}", index)
         self._reader._open.clear()  # An open file keeps the pages that were read from it.
         return tensor
 
@@ -162,8 +164,8 @@ def _optimizer_state_dict(
         if key.startswith("optimizer/"):
             name, field = key.removeprefix("optimizer/").rsplit("/", 1)
             if (placement := where[parameters[name]]).here:
-                part = reader.read(key, state_placement(entry.shape, placement.shape, placement))
-                state.setdefault(name, {})[field] = part
+                index = state_placement(entry.shape, placement.shape, placement).index()
+                state.setdefault(name, {})[field] = reader.read(key, index)
     settings = [
         {
             **current,

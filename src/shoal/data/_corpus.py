@@ -18,6 +18,7 @@ class Corpus:
         found = [(Path(path), find_stores(Path(path))) for path in paths]
         self._stores = [store for _, stores in found for store in stores]
         raw = [path for path, stores in found if not stores]
+        self.has_stores = bool(self._stores)
         self._text = TextReader(raw, text_field) if raw else None
 
     def own_tokenizer(self, vocab_size: int) -> Tokenizer | None:

@@ -51,6 +51,9 @@ class PretrainedModel:
             return hub_file(self.source, name, "--init-from")
         return path if (path := Path(self.source, name)).is_file() else None
 
+    def has_any(self, *files: str) -> bool:
+        return any(map(self._file, files))
+
     def refusal(self, problem: str) -> ShoalError:
         return ShoalError(f"--init-from {self.source} {problem}")
 
@@ -100,6 +103,8 @@ class PretrainedModel:
                 f"has {name} of shape {list(found)}, and its config.json implies {list(shape)}; "
                 "copy both from one model."
             )
+        if not weight[(slice(0, 1),) * len(found)].is_floating_point():
+            raise self.refusal(f"has {name} as integers; give a model that is not quantized.")
         return weight.__getitem__
 
 

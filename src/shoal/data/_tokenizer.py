@@ -7,6 +7,7 @@ import logging
 import random
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +27,8 @@ SMALLEST_VOCABULARY = 257
 SAMPLE_CHARS = 1 << 25
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
+_KEPT = {"bos_token", "pad_token", "unk_token", "chat_template"}
+_TEMPLATE = "chat_template.jinja"
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json")
 
@@ -33,7 +36,14 @@ _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_
 class Tokenizer:
     """A tokenizer, and the token that it ends each document with."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, end_token: str | None = None) -> None:
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        end_token: str | None = None,
+        kept: dict[str, object] | None = None,
+    ) -> None:
+        """`kept` are settings that only transformers reads, such as a chat template."""
+        self._kept = kept or {}
         # Some tokenizers are published with both set, which would cut documents short.
         backend.no_truncation()
         backend.no_padding()
@@ -44,6 +54,12 @@ class Tokenizer:
         self.end_id: int = backend.token_to_id(self.end_token)
         self.size: int = max(backend.get_vocab().values()) + 1
 
+    @cached_property
+    def opening(self) -> list[int]:
+        """The token that starts each document, for a tokenizer that adds one, as Llama's does."""
+        marked = self.backend.encode("a").ids
+        return marked[:1] if marked[1:] == self.encode("a") else []
+
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text, add_special_tokens=False).ids
 
@@ -51,7 +67,10 @@ class Tokenizer:
         """Encode on all cores. A text that `continues` a document may start with a space."""
         if self._adds_leading_space:
             texts = [t.removeprefix(" ") if c else t for t, c in zip(texts, continues, strict=True)]
-        return [e.ids for e in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encoded = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [
+            e.ids if c else self.opening + e.ids for e, c in zip(encoded, continues, strict=True)
+        ]
 
     @cached_property
     def _adds_leading_space(self) -> bool:
@@ -66,7 +85,7 @@ class Tokenizer:
         return hashlib.sha256(f"{self.end_token}{self.backend.to_str()}".encode()).hexdigest()
 
     def _roles(self) -> dict[str, object]:
-        return {"eos_token": self.end_token}
+        return {**self._kept, "eos_token": self.end_token}
 
     def save(self, folder: Path) -> None:
         """Write the two files from which both Shoal and transformers load it."""
@@ -137,9 +156,13 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     try:
         config = folder / "tokenizer_config.json"
         settings = json.loads(config.read_bytes()) if config.is_file() else {}
-        end = settings.get("eos_token") or settings.get("sep_token")
+        if (template := folder / _TEMPLATE).is_file():
+            settings["chat_template"] = template.read_text(encoding="utf-8")
+        given = {name: value for name, value in settings.items() if value}
+        given = {k: v.get("content", v) if isinstance(v, dict) else v for k, v in given.items()}
+        end, kept = given.get("eos_token") or given.get("sep_token"), given.keys() & _KEPT
         backend = _read(path, settings.get("do_lower_case", True))
-        return Tokenizer(backend, end["content"] if isinstance(end, dict) else end)
+        return Tokenizer(backend, end, {name: given[name] for name in sorted(kept)})
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise ShoalError(
             f"{source} is not a tokenizer ({error}); give a tokenizer.json, a vocab.json beside "
@@ -163,6 +186,8 @@ def _download(name: str) -> Path:
         raise ShoalError(f"--tokenizer {name} does not exist; check the path.")
     whole = hub_file(name, _FILES[0], "--tokenizer")
     others = [hub_file(name, file, "--tokenizer") for file in _FILES[-1 if whole else 1 :]]
+    with suppress(ShoalError):  # Offline, a file that was never fetched counts as unreachable.
+        hub_file(name, _TEMPLATE, "--tokenizer")
     for path in filter(None, (whole, *others)):
         return path.parent
     raise ShoalError(f"{name} has no tokenizer.json or vocabulary; name another --tokenizer.")

@@ -3,6 +3,8 @@
 Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
 """
 
+import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,9 +12,14 @@ from torch import Tensor, nn
 
 from shoal.errors import ShoalError, _one_of
 from shoal.kernels._attention import causal_attention
+from shoal.kernels._rms_norm import rms_norm
 from shoal.kernels._rotary import rotate
-from shoal.layers._basic import Linear
+from shoal.layers._basic import Linear, RMSNorm
+from shoal.parallel._group import Group
 from shoal.parallel._layout import Layout
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._modules import MeshAware
+from shoal.parallel._tensor_parallel import fan_out
 
 
 def require_whole_heads(heads: int, layout: Layout) -> None:
@@ -28,11 +35,22 @@ class Angles(NamedTuple):
     sin: Tensor
 
 
-def rotary_angles(positions: Tensor, head_size: int, base: float, dtype: torch.dtype) -> Angles:
-    """The angles for positions (S,), in fp32 or wider."""
+def rotary_angles(
+    positions: Tensor,
+    head_size: int,
+    base: float,
+    dtype: torch.dtype,
+    scaling: Sequence[float] = (),
+) -> Angles:
+    """The angles for positions (S,), in fp32 or wider. `scaling` is Llama 3.1's."""
     dtype = torch.promote_types(dtype, torch.float32)
     exponents = torch.arange(0, head_size, 2, dtype=dtype, device=positions.device) / head_size
-    angles = positions.to(dtype)[:, None] * (1 / base**exponents)
+    rates = 1 / base**exponents
+    if scaling:
+        factor, few, many, context = scaling
+        turns = rates * context / math.tau
+        rates = (rates / factor).lerp(rates, ((turns - few) / (many - few)).clamp(0, 1))
+    angles = positions.to(dtype)[:, None] * rates
     return Angles(angles.cos(), angles.sin())
 
 
@@ -52,14 +70,41 @@ class KeyValueCache:
         return self._store[0, :, : self.length], self._store[1, :, : self.length]
 
 
+class HeadNorm(RMSNorm, MeshAware):
+    """One weight for all heads, so under `tp` each rank has a share of its gradient."""
+
+    _sharers = Group((0,), 0)
+
+    def _join(self, mesh: Mesh) -> None:
+        self._sharers = mesh.group("tp")
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, fan_out(self.weight, self._sharers), self.eps)
+
+
 class CausalAttention(nn.Module):
-    def __init__(self, hidden: int, heads: int, kv_heads: int, bias: bool) -> None:
+    def __init__(
+        self,
+        hidden: int,
+        heads: int,
+        kv_heads: int,
+        head_size: int,
+        bias: bool,
+        norm_eps: float | None,
+    ) -> None:
+        """With a `norm_eps`, each head's queries and keys are normalised."""
         super().__init__()
-        self.head_size = hidden // heads
-        self.query = Linear(hidden, hidden, bias)
+        self.head_size = head_size
+        self.query = Linear(hidden, heads * head_size, bias)
         self.key = Linear(hidden, kv_heads * self.head_size, bias)
         self.value = Linear(hidden, kv_heads * self.head_size, bias)
-        self.out = Linear(hidden, hidden, bias)
+        self.out = Linear(heads * head_size, hidden, bias)
+        self.query_norm, self.key_norm = (
+            None if norm_eps is None else HeadNorm(head_size, norm_eps) for _ in range(2)
+        )
+
+    def _multiplications(self, size: Callable[[Tensor], int], x: Tensor, *_: object) -> int:
+        return x.shape[0] * x.shape[1] ** 2 * size(self.query.weight) // x.shape[2]
 
     def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
         """(B, S, H) to the same shape."""
@@ -67,6 +112,8 @@ class CausalAttention(nn.Module):
             rows.unflatten(2, (rows.shape[2] // self.head_size, self.head_size))
             for rows in (self.query(x), self.key(x), self.value(x))
         )
+        if self.query_norm is not None and self.key_norm is not None:
+            query, key = self.query_norm(query), self.key_norm(key)
         if angles is not None:
             query, key = rotate(query, *angles), rotate(key, *angles)
         if cache is not None:

@@ -74,6 +74,10 @@ class TrainConfig:
     """How often to go on from the last checkpoint after a process or server dies or stalls."""
     time_limit: float | None = None
     """Save and leave after the step that passes this many seconds since the command began."""
+    dry_run: bool = False
+    """Print the run's size, length and memory for each process, and do not train."""
+    profile: bool = False
+    """Write a trace of three steps for each rank, to profile/ in the run folder."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
     # For each preset, a table of options like a config file's.
@@ -83,7 +87,7 @@ class TrainConfig:
     # These describe one sitting, and a resumed run does not take them from its folder.
     PER_SITTING: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
-        *("max_restarts", "time_limit"),
+        *("max_restarts", "time_limit", "dry_run", "profile"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
@@ -128,6 +132,14 @@ class TrainConfig:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    def _as_source(self) -> Self:
+        """These options, as the defaults of a run that starts from this one's model."""
+        return self
+
+    def _fixed(self) -> set[str]:
+        """What such a run may not change."""
+        return set(self.FIXED)
 
     def length(self, samples: int) -> int:
         """The number of steps, for this many samples in an epoch."""

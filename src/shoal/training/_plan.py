@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from shoal.data._mixture import Mixture, shares_of
 from shoal.data._pairs import Pairs
 from shoal.data._samples import Samples, hold_out
 from shoal.devices._device import Device
@@ -46,7 +47,8 @@ class Plan:
         """Where the weights come from, unless the recipe supplies them."""
         if self.start:
             return self.run.checkpoint(self.start)
-        return self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
+        source = self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
+        return None if source is None or self.recipe._converts(source) else source
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -65,9 +67,9 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
     """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
     if not RunFolder(source).config.exists():
-        return kind._pretrained_config(path_or_hub_name(source))
-    saved, config = saved_config(kind, RunFolder(source)), kind.config_type()
-    return replace(config, **{name: getattr(saved, name) for name in config.INHERITED})
+        return kind._pretrained_config(path_or_hub_name(source))._as_source()
+    saved, config = saved_config(kind, RunFolder(source))._as_source(), kind.config_type()
+    return replace(config, out=source, **{name: getattr(saved, name) for name in config.INHERITED})
 
 
 def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) -> Plan:
@@ -75,10 +77,12 @@ def plan_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) 
     assert config.out is not None
     run, config = RunFolder(config.out), config.with_full_paths()
     layout = config.arrangement(place.size if place else None)
-    device = select_device(config.device, place.local_size if place else layout.size())
+    # A dry run on a laptop may describe a cluster.
+    name = "cpu" if config.dry_run else config.device
+    device = select_device(name, place.local_size if place else layout.size())
     require_precision(device, config.precision)
     run.require_ours()
-    if place is None and run.config.exists():
+    if place is None and run.config.exists() and not config.dry_run:
         run.require_idle()
 
     start, assets, earlier = max(run.saved_steps(), default=0), None, None
@@ -120,7 +124,7 @@ def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -
 
 def _require_same_model(saved: TrainConfig, config: TrainConfig) -> None:
     for name, text in differences(saved, config).items():
-        if name.split(".")[0] in config.FIXED or name in config.FIXED:
+        if name.split(".")[0] in (fixed := saved._fixed()) or name in fixed:
             raise ShoalError(
                 f"--init-from {config.init_from} supplies the model, whose {text}; leave it out."
             )
@@ -146,13 +150,30 @@ def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
 
 def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
     """The training and the validation samples."""
-    config = recipe.config
-    samples = samples_of(recipe, config.data)
-    if config.val_data:
-        return samples, samples_of(recipe, config.val_data)
+    config, weights = recipe.config, recipe._data_weights()
+    if weights and len(weights) != len(config.data):
+        raise ShoalError(
+            f"--data-weights has {len(weights)} number(s) and --data {len(config.data)} path(s); "
+            "give one weight for each path, and put a corpus's files in one folder."
+        )
+    shares = shares_of(weights or [1])
+    corpora = [(path,) for path in config.data] if weights else [config.data]
+    parts = [samples_of(recipe, paths) for paths in corpora]
+    held: Sequence[Samples] = [samples_of(recipe, config.val_data)] if config.val_data else []
+    if not held:
+        halves = (_held_out(config, *each) for each in zip(parts, corpora, shares, strict=True))
+        parts, held = map(list, zip(*halves, strict=True))
+    training = Mixture(parts, shares) if weights else parts[0]
+    return training, Mixture(held, shares) if len(held) > 1 else held[0]
+
+
+def _held_out(
+    config: TrainConfig, samples: Samples, paths: Sequence[str], share: float
+) -> tuple[Samples, Samples]:
     if len(samples) < 2:
         raise ShoalError(
-            f"--data {' '.join(config.data)} has only one sample, so none can be held out; give "
-            "more data, shorter samples, or --val-data."
+            f"--data {' '.join(paths)} has only one sample, so none can be held out; give more "
+            "data, shorter samples, or --val-data."
         )
-    return hold_out(samples, max(1, min(int(config.val_share * len(samples)), config.val_limit)))
+    count = min(config.val_share * len(samples), config.val_limit * share)
+    return hold_out(samples, max(1, int(count)))

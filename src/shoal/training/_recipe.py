@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.data._hub import write_weights
+from shoal.data._samples import Samples
 from shoal.errors import ShoalError
 from shoal.parallel._batches import count_targets
 from shoal.parallel._layout import Layout
@@ -95,6 +96,20 @@ class Recipe(ABC, Generic[Config]):
     def _pretrained_config(cls, source: str) -> TrainConfig:
         """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
         raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
+
+    def _converts(self, checkpoint: Path) -> bool:
+        """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
+        return False
+
+    def _data_weights(self) -> Sequence[float]:
+        """Each path's share of the samples, for a recipe whose batches can be joined."""
+        return ()
+
+    def _exhibits(
+        self, model: nn.Module, samples: Samples, observations: Tensor | None
+    ) -> dict[str, Any]:
+        """What the report is to draw of an evaluation. Every rank calls it."""
+        return {}
 
     def _check(self, layout: Layout) -> None:
         """Refuse options that do not go together or do not suit `layout`, before data is read."""

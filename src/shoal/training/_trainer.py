@@ -6,10 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from shoal.checkpoint._load import load_in
-from shoal.data._order import shuffled
+from shoal.data._mixture import training_order
 from shoal.errors import ShoalError
 from shoal.parallel._clip import clip_grad_norm_
 from shoal.parallel._mesh import Mesh
@@ -91,8 +89,7 @@ class Trainer:
     def _batch(self, step: int) -> tuple[Any, Any]:
         config, samples = self.plan.config, self.plan.training
         start, stop = (step - 1) * config.batch, step * config.batch
-        indices = shuffled(start, stop, len(samples), config.seed)
-        epochs = np.arange(start, stop) // len(samples)
+        indices, epochs = training_order(samples, start, stop, config.seed)
         return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
 
     def _update(self, lr: float) -> None:

@@ -91,7 +91,9 @@ class ErnieConfig(TrainConfig):
     vocab_size: int | None = None
     """Rows in the embedding. By default the tokenizer's size, at most 8000 if it is trained."""
     text_field: str = "text"
-    """The field of a JSON Lines record that holds its text."""
+    """The field of a record that holds its text."""
+    data_weights: tuple[float, ...] = ()
+    """For each path in --data, its share of the samples. By default, as large as it is."""
     model: ModelConfig = field(default_factory=ModelConfig)
     mask: MaskConfig = field(default_factory=MaskConfig)
 

@@ -56,6 +56,9 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         )
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
+    def _data_weights(self) -> Sequence[float]:
+        return self.config.data_weights
+
     def _check(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.heads, layout)
         if self.config.seq_len > (positions := self.config.model.positions):

@@ -1,3 +1,5 @@
-"""Pretraining a GPT, dense or Mixture-of-Experts."""
+"""The gpt recipe."""
 
-__all__: list[str] = []
+from shoal.recipes.gpt._import import load
+
+__all__ = ["load"]

@@ -5,6 +5,7 @@ from typing import ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.moe._gates import GATES, GateName
+from shoal.recipes.gpt._presets import PRESETS
 from shoal.training._config import TrainConfig, path_or_hub_name
 
 
@@ -19,6 +20,12 @@ class ModelConfig:
     heads: int = 4
     kv_heads: int | None = None
     """Key-value heads, each shared by a group of query heads. By default, one for each."""
+    head_size: int | None = None
+    """By default --model.hidden over --model.heads."""
+    qk_norm: bool = False
+    """An RMSNorm on each head's queries and keys, as in Qwen3."""
+    positions: int | None = None
+    """The longest context that the model takes. By default --seq-len."""
     experts: int = 8
     """Routed experts in each layer, over all processes; 0 makes the model dense."""
     top_k: int | None = None
@@ -42,15 +49,34 @@ class ModelConfig:
     tie_embeddings: bool | None = None
     """Whether the head is the embedding. By default, only in the gpt2 style."""
     rope_base: float = 10000.0
+    rope_scaling: tuple[float, ...] = ()
+    """Llama 3.1's factor, low and high frequency factors, and original context."""
     norm_eps: float = 1e-5
     init_std: float = 0.02
 
     def __post_init__(self) -> None:
-        sizes = ("hidden", "layers", "heads", "kv_heads", "top_k", "expert_hidden", "rope_base")
+        sizes = (
+            "hidden",
+            "layers",
+            "heads",
+            "kv_heads",
+            "top_k",
+            "expert_hidden",
+            "rope_base",
+            "head_size",
+            "positions",
+        )
         rest = ("experts", "shared_experts", "capacity_factor", "balance_loss", "z_loss")
         for minimum, names in ((1, sizes), (0, (*rest, "bias_rate", "norm_eps", "init_std"))):
             values = {f"--model.{name.replace('_', '-')}": getattr(self, name) for name in names}
             _require_at_least(minimum, values)
+        scaling = self.rope_scaling
+        if scaling and not (len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]):
+            raise ShoalError("--model.rope-scaling takes four numbers; write it like 8 1 4 8192.")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_size or self.hidden // self.heads
 
     def settled(self) -> "ModelConfig":
         """With every option filled in, and checked against the others."""
@@ -74,7 +100,14 @@ class ModelConfig:
         assert self.kv_heads and self.top_k
         # Rotary positions turn a head's elements in pairs.
         unit = 2 if self.style == "llama" else 1
-        if self.hidden % (self.heads * unit):
+        if self.style == "gpt2" and (self.head_size or self.qk_norm or self.rope_scaling):
+            raise ShoalError(
+                "--model.head-size, --model.qk-norm and --model.rope-scaling are for the llama "
+                "style; leave them out."
+            )
+        if self.head_size and self.head_size % unit:
+            raise ShoalError(f"--model.head-size is {self.head_size}; use an even number.")
+        if not self.head_size and self.hidden % (self.heads * unit):
             raise ShoalError(
                 f"--model.hidden {self.hidden} does not split into --model.heads {self.heads}"
                 f"{' of even size' * (unit == 2)}; use a multiple of {self.heads * unit}."
@@ -93,6 +126,11 @@ class ModelConfig:
             raise ShoalError("--model.shared-experts needs routed ones too; set --model.experts.")
 
 
+# What leaves a trained model's outputs as they are, and what a dense one has yet to settle.
+_OF_TRAINING = ("capacity_factor", "balance_loss", "z_loss", "bias_rate", "init_std")
+_OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
+
+
 @dataclass(frozen=True)
 class GPTConfig(TrainConfig):
     """Pretrain a GPT, by default a Mixture of Experts, on text or token stores."""
@@ -104,15 +142,37 @@ class GPTConfig(TrainConfig):
     vocab_size: int | None = None
     """Rows in the embedding. By default the tokenizer's size, which is 4096 if it is trained."""
     text_field: str = "text"
-    """The field of a JSON Lines record that holds its text."""
+    """The field of a record that holds its text."""
+    data_weights: tuple[float, ...] = ()
+    """For each path in --data, its share of the samples. By default, its share of the tokens."""
     model: ModelConfig = field(default_factory=ModelConfig)
 
+    PRESETS: ClassVar = PRESETS
     INHERITED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size", "text_field")
-    FIXED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size")
+    FIXED: ClassVar = (
+        *("tokenizer", "vocab_size"),
+        *(f"model.{name}" for name in vars(ModelConfig()) if name not in _OF_TRAINING),
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(1, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
+
+    def _as_source(self) -> Self:
+        model = self.model
+        if model.style == "gpt2":
+            model = replace(model, positions=model.positions or self.seq_len)
+        if not model.experts:
+            # Copies of one MLP give its output only if their weights sum to 1.
+            model = replace(
+                model, top_k=None, normalize=True, capacity_factor=None, balance_loss=None
+            )
+        return replace(self, model=model)
+
+    def _fixed(self) -> set[str]:
+        free = [f"model.{name}" for name in _OF_ROUTING if not self.model.experts]
+        # A Hugging Face model may have come without a tokenizer.
+        return set(self.FIXED) - {*free, *["tokenizer"] * (self.out is None)}
 
     def with_full_paths(self) -> Self:
         tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)

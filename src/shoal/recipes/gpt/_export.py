@@ -1,158 +1,100 @@
-"""Writes a model as the transformers architecture that computes the same thing."""
+"""Writes a model as a Hugging Face folder."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from shoal.data._hub import write_weights
 from shoal.data._tokenizer import Tokenizer
-from shoal.errors import ShoalError
+from shoal.recipes.gpt._architectures import OWN_TYPE, settings_of
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
+from shoal.recipes.gpt._names import GPT2_JOINED, Name
 
-_LLAMA_NAMES = {
-    "embedding": "model.embed_tokens",
-    "norm": "model.norm",
-    "head": "lm_head",
-    "attention_norm": "input_layernorm",
-    "attention.query": "self_attn.q_proj",
-    "attention.key": "self_attn.k_proj",
-    "attention.value": "self_attn.v_proj",
-    "attention.out": "self_attn.o_proj",
-    "mlp_norm": "post_attention_layernorm",
-    "mlp.gate": "mlp.gate_proj",
-    "mlp.up": "mlp.up_proj",
-    "mlp.down": "mlp.down_proj",
-    "mlp.router": "block_sparse_moe.gate",
-}
-_MIXTRAL_EXPERTS = {"gate": "w1", "down": "w2", "up": "w3"}
-_GPT2_NAMES = {
-    "embedding": "transformer.wte",
-    "positions": "transformer.wpe",
-    "norm": "transformer.ln_f",
-    "head": "lm_head",
-    "attention_norm": "ln_1",
-    "attention.query": "attn.c_attn",
-    "attention.out": "attn.c_proj",
-    "mlp_norm": "ln_2",
-    "mlp.up": "mlp.c_fc",
-    "mlp.down": "mlp.c_proj",
-}
+State = Mapping[str, Tensor]
+Weights = Iterator[tuple[str, Tensor]]
+
+_NOTE = """No transformers class computes this model, so it keeps Shoal's names. Load it with
+
+    model = shoal.recipes.gpt.load({folder!r})    # tokens (batch, seq) to logits
+
+or train on from it with `shoal train gpt --init-from`. AutoTokenizer loads its tokenizer.
+"""
 
 
-def _require_counterpart(config: ModelConfig) -> None:
-    sparse, gpt2 = config.experts > 0, config.style == "gpt2"
-    obstacles = {
-        "--model.style gpt2 with experts": gpt2 and sparse,
-        "--model.style gpt2 with --model.kv-heads": gpt2 and config.kv_heads != config.heads,
-        "--model.gate sigmoid": sparse and config.gate == "sigmoid",
-        "--model.shared-experts": config.shared_experts > 0,
-        "expert weights that do not sum to 1 (--model.normalize)": sparse and not config.normalize,
-    }
-    for obstacle, present in obstacles.items():
-        if present:
-            raise ShoalError(
-                f"Mixtral, Llama and GPT-2 cannot express {obstacle}, so this run has no export; "
-                "use it through shoal generate and shoal eval."
-            )
+def _llama_weights(state: State, config: ModelConfig, kind: str) -> Weights:
+    for key in state:
+        name = Name.parse(key)
+        if name.module == "mlp.experts":
+            stack = state[key]
+            yield from ((name.in_llama(kind == "mixtral", e), stack[e]) for e in range(len(stack)))
+        elif name.module != "mlp.shared":
+            yield name.in_llama(kind == "mixtral"), state[key]
+    for layer in range(config.layers) if kind in ("qwen2_moe", "glm4_moe") else ():
+        yield from _shared_weights(state, config, layer, kind == "qwen2_moe")
 
 
-def _parts(name: str) -> tuple[str | None, str, str]:
-    """ "blocks.3.attention.key.weight" as ("3", "attention.key", "weight")."""
-    match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)", name)
-    assert match is not None
-    return match[1], match[2], match[3]
-
-
-def _llama_weights(state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in state.items():
-        layer, module, field = _parts(name)
-        prefix = f"model.layers.{layer}." if layer else ""
-        if module == "mlp.experts":
-            for expert, matrix in enumerate(tensor):
-                yield (
-                    f"{prefix}block_sparse_moe.experts.{expert}.{_MIXTRAL_EXPERTS[field]}.weight",
-                    matrix,
-                )
+def _shared_weights(state: State, config: ModelConfig, layer: int, gated: bool) -> Weights:
+    """The shared experts side by side. Qwen2 weighs them by a gate, which at zero gives a half."""
+    prefix = f"model.layers.{layer}.mlp.shared_expert{'' if gated else 's'}"
+    for field in ("gate", "up", "down"):
+        if config.shared_experts:
+            stack = state[f"blocks.{layer}.mlp.shared.{field}"]
+            rows = (stack.mT * (1 + gated) if field == "down" else stack).flatten(0, 1)
         else:
-            yield f"{prefix}{_LLAMA_NAMES[module]}.{field}", tensor
+            rows = torch.zeros(config.expert_hidden or 0, config.hidden)
+        yield f"{prefix}.{field}_proj.weight", rows.T if field == "down" else rows
+    if gated:
+        yield f"{prefix}_gate.weight", torch.zeros(1, config.hidden)
 
 
-def _gpt2_weights(state: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-    for name, tensor in state.items():
-        layer, module, field = _parts(name)
-        if module == "attention.query":
-            tensor = torch.cat([state[name.replace("query", p)] for p in ("query", "key", "value")])
-        if module in _GPT2_NAMES:
-            # Inside its blocks GPT-2 keeps matrices as (in, out).
-            prefix, tensor = (f"transformer.h.{layer}.", tensor.t()) if layer else ("", tensor)
-            yield f"{prefix}{_GPT2_NAMES[module]}.{field}", tensor
+def _gpt2_weights(state: State, config: ModelConfig) -> Weights:
+    def for_each_head(tensor: Tensor) -> Tensor:
+        heads = tensor.unflatten(0, (-1, config.head_width))
+        return heads.repeat_interleave(config.heads // len(heads), 0).flatten(0, 1)
+
+    for key in state:
+        if (name := Name.parse(key)).module in GPT2_JOINED[1:]:
+            continue
+        tensor = state[key]
+        if name.module in GPT2_JOINED:
+            parts = (state[key.replace(name.module, module)] for module in GPT2_JOINED)
+            tensor = torch.cat([for_each_head(part) for part in parts])
+        yield name.in_gpt2(), tensor.t() if name.layer else tensor
 
 
-def _settings(model: GPT) -> dict[str, Any]:
-    config = model.config
-    if config.style == "gpt2":
-        return {
-            "architectures": ["GPT2LMHeadModel"],
-            "model_type": "gpt2",
-            "n_embd": config.hidden,
-            "n_inner": config.expert_hidden,
-            "n_layer": config.layers,
-            "n_head": config.heads,
-            "n_positions": model.seq_len,
-            "activation_function": "gelu_new",
-            "layer_norm_epsilon": config.norm_eps,
-            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
-        }
-    llama = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "hidden_size": config.hidden,
-        "intermediate_size": config.expert_hidden,
-        "num_hidden_layers": config.layers,
-        "num_attention_heads": config.heads,
-        "num_key_value_heads": config.kv_heads,
-        "max_position_embeddings": model.seq_len,
-        "hidden_act": "silu",
-        "rms_norm_eps": config.norm_eps,
-        "rope_theta": config.rope_base,
-    }
-    mixtral = {
-        "architectures": ["MixtralForCausalLM"],
-        "model_type": "mixtral",
-        "num_local_experts": config.experts,
-        "num_experts_per_tok": config.top_k,
-        "router_aux_loss_coef": config.balance_loss,
-        "sliding_window": None,
-    }
-    return llama | mixtral if config.experts else llama
-
-
-def export(
-    model: GPT, state: Mapping[str, Tensor], tokenizer: Tokenizer | None, folder: Path
-) -> str:
-    """Write `state` as a Hugging Face folder, and return the name of its architecture.
+def export(model: GPT, state: State, tokenizer: Tokenizer | None, folder: Path) -> str:
+    """Write `state`, and say how to load it.
 
     `model` gives only the shape. `state` has no tied head, which transformers ties again.
     """
-    _require_counterpart(model.config)
+    config = replace(model.config, positions=model.context)
     end = tokenizer.end_id if tokenizer else None
     settings = {
-        **_settings(model),
+        **settings_of(config),
         "vocab_size": model.embedding.num_embeddings,
-        "tie_word_embeddings": model.config.tie_embeddings,
-        "bos_token_id": end,
+        "bos_token_id": tokenizer.opening[0] if tokenizer and tokenizer.opening else end,
         "eos_token_id": end,
         "dtype": "float32",
     }
-    weights = (_gpt2_weights if model.config.style == "gpt2" else _llama_weights)(state)
+    if (kind := settings["model_type"]) == OWN_TYPE:
+        weights = iter(state.items())
+    else:
+        weights = (
+            _gpt2_weights(state, config) if kind == "gpt2" else _llama_weights(state, config, kind)
+        )
     write_weights(((name, tensor.float()) for name, tensor in weights), folder)
     (folder / "config.json").write_text(json.dumps(settings, indent=1))
     if tokenizer is not None:
         tokenizer.save(folder)
-    return settings["architectures"][0]
+    if kind != OWN_TYPE:
+        architecture = settings["architectures"][0]
+        return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"
+    (folder / "LOADING.md").write_text(_NOTE.format(folder=folder.name), encoding="utf-8")
+    return (
+        f"transformers has no such model, so load it with shoal.recipes.gpt.load({str(folder)!r})"
+    )

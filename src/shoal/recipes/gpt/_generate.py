@@ -25,10 +25,10 @@ def continuation(
 ) -> Iterator[int]:
     """The tokens that follow `prompt`, from the first `known` of the vocabulary.
 
-    The model has only seen `seq_len` positions, so a full cache starts again from its later half.
+    When the model's context is full, the cache starts again from its later half.
     """
     generator = torch.Generator().manual_seed(key_of(sampling.seed))
-    window = model.seq_len
+    window = min(model.context, len(prompt) + sampling.max_tokens)
     tokens = list(prompt)
     unread, caches = tokens[-window:], [KeyValueCache(window) for _ in model.blocks]
     for _ in range(sampling.max_tokens):

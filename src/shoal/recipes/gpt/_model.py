@@ -45,7 +45,12 @@ class Block(nn.Module):
         super().__init__()
         self.attention_norm = _norm(config)
         self.attention = CausalAttention(
-            config.hidden, config.heads, config.kv_heads or config.heads, config.style == "gpt2"
+            config.hidden,
+            config.heads,
+            config.kv_heads or config.heads,
+            config.head_width,
+            bias=config.style == "gpt2",
+            norm_eps=config.norm_eps if config.qk_norm else None,
         )
         self.mlp_norm = _norm(config)
         self.mlp = _feed_forward(config, seq_len)
@@ -58,9 +63,11 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int, seq_len: int) -> None:
         super().__init__()
-        self.config, self.seq_len = config.settled(), seq_len
+        self.config, self.context = config.settled(), config.positions or seq_len
         self.embedding = nn.Embedding(vocab_size, config.hidden)
-        self.positions = nn.Embedding(seq_len, config.hidden) if config.style == "gpt2" else None
+        self.positions = (
+            nn.Embedding(self.context, config.hidden) if config.style == "gpt2" else None
+        )
         self.blocks = nn.ModuleList(Block(self.config, seq_len) for _ in range(config.layers))
         self.norm = _norm(config)
         self.head = TokenHead(config.hidden, vocab_size, bias=False)
@@ -74,7 +81,7 @@ class GPT(nn.Module):
         x, angles = self.embedding(tokens), None
         if self.positions is None:
             angles = rotary_angles(
-                positions, config.hidden // config.heads, config.rope_base, x.dtype
+                positions, config.head_width, config.rope_base, x.dtype, config.rope_scaling
             )
         else:
             x = x + self.positions(positions)

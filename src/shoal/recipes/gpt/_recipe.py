@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -12,40 +12,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.checkpoint._load import SavedWeights
+from shoal.checkpoint._manifest import Manifest
 from shoal.data._builtin import python_text
 from shoal.data._corpus import Corpus
-from shoal.data._stores import Store
+from shoal.data._hub import PretrainedModel
 from shoal.data._tokenizer import DEFAULT_VOCABULARY, Tokenizer, load_tokenizer
-from shoal.data._windows import Windows
 from shoal.errors import ShoalError
 from shoal.kernels._cross_entropy import IGNORED
 from shoal.layers._attention import require_whole_heads
 from shoal.moe._load import describe_load, expert_load
 from shoal.parallel._layout import Layout
 from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
-from shoal.random._draws import key_of, normal
+from shoal.random._draws import normal
+from shoal.recipes.gpt._architectures import read_config
 from shoal.recipes.gpt._config import GPTConfig
 from shoal.recipes.gpt._export import export
 from shoal.recipes.gpt._generate import continuation
+from shoal.recipes.gpt._import import Reader, upcycled, weight_readers
 from shoal.recipes.gpt._model import GPT
+from shoal.recipes.gpt._samples import NextTokens
 from shoal.training._recipe import Recipe, Sampling
 
 log = logging.getLogger("shoal")
 
-
-class NextTokens(Windows):
-    """The model takes the targets too, so that it never has to hold all the logits."""
-
-    def __init__(self, stores: Sequence[Store], seq_len: int) -> None:
-        super().__init__([store.tokens for store in stores], seq_len)
-        self._sources = stores
-
-    def fingerprint(self) -> str:
-        return f"{self.tokens}:{key_of(*(store.checksum() for store in self._sources)) % 2**64:x}"
-
-    def batch(self, indices: Any, epochs: Any = None) -> tuple[Any, Tensor]:
-        tokens, targets = super().batch(indices)
-        return (tokens, targets), targets
+_CONTINUING_LR = 5e-5
 
 
 class GPTRecipe(Recipe[GPTConfig]):
@@ -55,9 +46,37 @@ class GPTRecipe(Recipe[GPTConfig]):
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
         self._corpora: dict[tuple[str, ...], Corpus] = {}
+        imports = config.init_from and assets is None
+        self._pretrained = PretrainedModel(str(config.init_from)) if imports else None
+
+    @classmethod
+    def _pretrained_config(cls, source: str) -> GPTConfig:
+        (model, vocab_size), usual = read_config(PretrainedModel(source)), GPTConfig()
+        optim = replace(usual.optim, lr=_CONTINUING_LR)
+        seq_len = min(usual.seq_len, model.positions or usual.seq_len)
+        return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
+
+    def _converts(self, checkpoint: Path) -> bool:
+        dense = "model/blocks.0.mlp.up.weight" in Manifest.read(checkpoint).tensors
+        if upcycles := dense and self.config.model.experts > 0:
+            saved = SavedWeights(checkpoint)
+            self._readers = {name: partial(saved.part, name) for name in saved}
+        return upcycles
+
+    @cached_property
+    def _readers(self) -> dict[str, Reader]:
+        return weight_readers(self._pretrained) if self._pretrained else {}
+
+    def _data_weights(self) -> Sequence[float]:
+        return self.config.data_weights
 
     def _check(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
+        if self.config.seq_len > (positions := self.config.model.positions or math.inf):
+            raise ShoalError(
+                f"--seq-len {self.config.seq_len} is more than the model's {positions} positions; "
+                "lower it."
+            )
 
     def plan(self) -> SplitPlan:
         plan: dict[str, Any] = {
@@ -86,8 +105,14 @@ class GPTRecipe(Recipe[GPTConfig]):
             return (
                 load_tokenizer(path) if (path := self.assets / "tokenizer.json").exists() else None
             )
+        if self._pretrained and self._pretrained.has_any("tokenizer.json", "vocab.json"):
+            if config.tokenizer:
+                raise self._pretrained.refusal("has a tokenizer of its own; drop --tokenizer.")
+            return load_tokenizer(self._pretrained.source)
         if config.tokenizer:
             return load_tokenizer(config.tokenizer)
+        if self._pretrained and not self._corpus(config.data).has_stores:
+            raise self._pretrained.refusal("has no tokenizer.json; name one with --tokenizer.")
         return self._corpus(config.data).own_tokenizer(config.vocab_size or DEFAULT_VOCABULARY)
 
     def prepare(self) -> None:
@@ -101,11 +126,14 @@ class GPTRecipe(Recipe[GPTConfig]):
         else:
             size = config.vocab_size or self.tokenizer.size
             if size < self.tokenizer.size:
+                cure = "use the model's own." if config.init_from else "leave --vocab-size out."
                 raise ShoalError(
                     f"--vocab-size {size} leaves some of the tokenizer's {self.tokenizer.size} "
-                    "tokens outside the vocabulary; leave --vocab-size out."
+                    f"tokens outside the vocabulary; {cure}"
                 )
         self.config = replace(config, vocab_size=size)
+        if "blocks.0.mlp.up.weight" in self._readers and (experts := config.model.experts):
+            log.info(f"Upcycling: each of a layer's {experts} experts starts as its dense MLP")
 
     def save_assets(self, folder: Path) -> None:
         if self.tokenizer is None:
@@ -132,6 +160,10 @@ class GPTRecipe(Recipe[GPTConfig]):
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
     ) -> Tensor | float:
+        if name in self._readers:
+            return self._readers[name](index)
+        if self._readers and (value := upcycled(self._readers, name, index)) is not None:
+            return value
         if name.endswith("bias"):
             return 0.0
         if name.endswith("norm.weight"):
@@ -171,7 +203,7 @@ class GPTRecipe(Recipe[GPTConfig]):
                 f"{self.assets} was trained on a token store with no tokenizer; copy the store's "
                 "tokenizer.json into that folder."
             )
-        tokens = tokenizer.encode(prompt)
+        tokens = [*tokenizer.opening, *tokenizer.encode(prompt)]
         if max(tokens, default=tokenizer.end_id) >= model.embedding.num_embeddings:
             raise ShoalError(
                 f"{self.assets} has a tokenizer of {tokenizer.size} tokens, more than the model "
@@ -185,5 +217,4 @@ class GPTRecipe(Recipe[GPTConfig]):
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         with torch.device("meta"):
             model = self.build_model()
-        architecture = export(model, weights, self.tokenizer, folder)
-        return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"
+        return export(model, weights, self.tokenizer, folder)

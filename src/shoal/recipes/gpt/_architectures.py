@@ -1,0 +1,166 @@
+"""To and from the config.json of the transformers architecture that computes the same thing."""
+
+from pathlib import Path
+from typing import Any
+
+from shoal.data._hub import PretrainedModel
+from shoal.errors import _one_of, _require_version
+from shoal.recipes.gpt._config import ModelConfig
+from shoal.training._options import to_table, updated
+
+OWN_TYPE, _OWN_VERSION = "shoal_gpt", 1
+
+_CLASSES = {
+    "gpt2": "GPT2LMHeadModel",
+    "llama": "LlamaForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "qwen2_moe": "Qwen2MoeForCausalLM",
+    "qwen3_moe": "Qwen3MoeForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+}
+_GPT2 = {
+    "hidden": "n_embd",
+    "layers": "n_layer",
+    "heads": "n_head",
+    "expert_hidden": "n_inner",
+    "positions": "n_positions",
+    "norm_eps": "layer_norm_epsilon",
+    "tie_embeddings": "tie_word_embeddings",
+}
+_LLAMA = {
+    "hidden": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_size": "head_dim",
+    "expert_hidden": "intermediate_size",
+    "positions": "max_position_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "rope_base": "rope_theta",
+    "tie_embeddings": "tie_word_embeddings",
+}
+_MIXTRAL = _LLAMA | {"experts": "num_local_experts", "top_k": "num_experts_per_tok"}
+_QWEN_MOE = _MIXTRAL | {
+    "experts": "num_experts",
+    "expert_hidden": "moe_intermediate_size",
+    "normalize": "norm_topk_prob",
+}
+_FIELDS = {
+    "gpt2": _GPT2,
+    **dict.fromkeys(("llama", "mistral", "qwen3"), _LLAMA),
+    "mixtral": _MIXTRAL,
+    **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _QWEN_MOE),
+    "glm4_moe": _QWEN_MOE | {"experts": "n_routed_experts"},
+}
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+# The types that can be read, with what transformers assumes where a config.json is silent.
+_SILENT = {
+    **dict.fromkeys(("num_key_value_heads", "head_dim", "n_inner")),
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 1e4,
+    "tie_word_embeddings": False,
+}
+_READABLE: dict[str, dict[str, Any]] = {
+    "gpt2": {"layer_norm_epsilon": 1e-5, "tie_word_embeddings": True, "n_positions": 1024},
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"num_key_value_heads": 8, "sliding_window": 4096},
+    "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "qwen3_moe": {"num_key_value_heads": 4, "norm_topk_prob": False},
+}
+_REQUIRED: dict[str, tuple[Any, ...]] = {
+    "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
+    "hidden_act": ("silu", "swish"),
+    "scale_attn_weights": (True,),
+    **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), (False,)),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window"), (False,)),
+    **dict.fromkeys(("decoder_sparse_step", "partial_rotary_factor"), (1,)),
+    "mlp_only_layers": ([],),
+    "rope_type": ("default", "llama3"),
+    "quantization_config": (None,),
+}
+
+
+def counterpart(config: ModelConfig) -> str:
+    """The model type, which is Shoal's own if transformers has none."""
+    if not config.experts:
+        return "gpt2" if config.style == "gpt2" else "qwen3" if config.qk_norm else "llama"
+    if config.style == "gpt2":
+        return OWN_TYPE
+    if config.gate == "sigmoid":
+        return "glm4_moe" if config.experts > 1 else OWN_TYPE
+    if config.qk_norm:
+        return OWN_TYPE if config.shared_experts else "qwen3_moe"
+    return "mixtral" if config.normalize and not config.shared_experts else "qwen2_moe"
+
+
+def settings_of(config: ModelConfig) -> dict[str, Any]:
+    """For a settled `config`, with its positions."""
+    if (kind := counterpart(config)) == OWN_TYPE:
+        return {"model_type": kind, "version": _OWN_VERSION, "model": to_table(config)}
+    settings: dict[str, Any] = {"architectures": [_CLASSES[kind]], "model_type": kind}
+    settings |= {theirs: getattr(config, ours) for ours, theirs in _FIELDS[kind].items()}
+    if kind == "gpt2":
+        dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+        return {**settings, "activation_function": "gelu_new", **dropouts}
+    settings |= {"head_dim": config.head_width, "hidden_act": "silu", "sliding_window": None}
+    if config.rope_scaling:
+        *factors, context = config.rope_scaling
+        scaling = dict(zip(_SCALING, [*factors, int(context)], strict=True))
+        settings["rope_scaling"] = {"rope_type": "llama3", **scaling}
+    if config.experts:
+        settings["router_aux_loss_coef"] = config.balance_loss
+    shared = max(1, config.shared_experts)  # Both types need one, which may be all zeros.
+    if kind == "qwen2_moe":
+        width = shared * settings["moe_intermediate_size"]
+        settings |= {"qkv_bias": False, "shared_expert_intermediate_size": width}
+    if kind == "glm4_moe":
+        settings |= {"n_shared_experts": shared, "use_qk_norm": config.qk_norm}
+        settings |= {"partial_rotary_factor": 1.0, "first_k_dense_replace": 0}
+        settings["num_nextn_predict_layers"] = 0
+    return settings
+
+
+def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
+    """The model's shape, and the size of its vocabulary."""
+    given, path = source.settings, Path(source.source, "config.json")
+    if (kind := str(given.get("model_type"))) == OWN_TYPE:
+        _require_version(path, given.get("version"), _OWN_VERSION)
+    elif kind not in _READABLE:
+        raise source.refusal(f"is a model of type {kind}; give one of type {_one_of(_READABLE)}.")
+    try:
+        table = given["model"] if kind == OWN_TYPE else _translated(source, kind)
+        return updated(ModelConfig(), table, path).settled(), int(given["vocab_size"])
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise source.refusal(
+            f"has a config.json that lacks or garbles {error}; check it."
+        ) from None
+
+
+def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
+    given = source.settings
+    rotary = given.get("rope_scaling") or given.get("rope_parameters") or {}
+    older = {"rope_type": rotary.get("type"), "num_experts": given.get("num_local_experts")}
+    settings: dict[str, Any] = _SILENT | _READABLE[kind] | older | given | rotary
+    for name, allowed in _REQUIRED.items():
+        if settings.get(name) not in (*allowed, None):
+            raise source.refusal(
+                f"has {name} {settings[name]!r:.80}, which Shoal does not compute; give a model "
+                f"with {_one_of(map(repr, allowed))}."
+            )
+    table = {ours: settings[theirs] for ours, theirs in _FIELDS[kind].items()}
+    if (
+        kind in ("mistral", "mixtral")
+        and 0 < (settings.get("sliding_window") or 0) < table["positions"]
+    ):
+        raise source.refusal(
+            f"has sliding_window {settings['sliding_window']}, which Shoal does not compute; give "
+            "a model that attends to its whole context."
+        )
+    usual: dict[str, Any] = {"experts": 0, "normalize": True, "qk_norm": kind.startswith("qwen3")}
+    usual["style"] = "gpt2" if kind == "gpt2" else "llama"
+    if settings["rope_type"] == "llama3":
+        usual["rope_scaling"] = [settings[name] for name in _SCALING]
+    return usual | {name: value for name, value in table.items() if value is not None}

@@ -1,0 +1,53 @@
+"""Sizes from a laptop's to Mixtral 8x7B's. `--dry-run` says what each needs."""
+
+from typing import Any
+
+_LONG_RUN = {"checkpoint_every": 1000, "eval_every": 1000}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "tiny": {"model": {"hidden": 128, "layers": 2, "heads": 2, "experts": 4}, "seq_len": 128},
+    "small": {},
+    "base": {
+        "model": {"hidden": 768, "layers": 12, "heads": 12, "expert_hidden": 1024},
+        "optim": {"lr": 6e-4},
+        "vocab_size": 32_000,
+        "seq_len": 1024,
+        "batch": 512,
+        "steps": 20_000,
+        **_LONG_RUN,
+    },
+    "large": {
+        "model": {
+            "hidden": 2048,
+            "layers": 16,
+            "heads": 16,
+            "qk_norm": True,
+            "experts": 64,
+            "top_k": 8,
+            "expert_hidden": 1024,
+            "z_loss": 1e-3,
+        },
+        "optim": {"lr": 4e-4},
+        "vocab_size": 32_000,
+        "seq_len": 4096,
+        "batch": 1024,
+        "steps": 50_000,
+        **_LONG_RUN,
+    },
+    "mixtral-8x7b": {
+        "model": {
+            "hidden": 4096,
+            "layers": 32,
+            "heads": 32,
+            "kv_heads": 8,
+            "expert_hidden": 14_336,
+            "rope_base": 1e6,
+        },
+        "optim": {"lr": 2e-4},
+        "vocab_size": 32_000,
+        "seq_len": 4096,
+        "batch": 1024,
+        "steps": 250_000,
+        **_LONG_RUN,
+    },
+}

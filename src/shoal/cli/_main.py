@@ -25,6 +25,7 @@ _COMMANDS = {
     "generate": ("_trained", "generate RUN", "continue a prompt, or fill in its [MASK]"),
     "predict": ("_trained", "predict RUN", "score the rows of a file"),
     "export": ("_trained", "export RUN", "write the model for use elsewhere"),
+    "report": ("_report", "report RUN...", "draw a run, or compare several, as HTML"),
     "serve": ("_serve", "serve", "run a parameter server for embedding tables"),
     "doctor": ("_doctor", "doctor", "show which devices are usable, and check them"),
 }
@@ -78,7 +79,7 @@ def main() -> None:
     if leads:
         log = logging.getLogger("shoal")
         # The other commands keep standard output for their result.
-        log.addHandler(_Notes(to_stdout=arguments[:1] in (["train"], ["prepare"])))
+        log.addHandler(_Notes(to_stdout=arguments[:1] in (["train"], ["prepare"], ["report"])))
         log.setLevel(logging.INFO)
         log.propagate = False
     try:

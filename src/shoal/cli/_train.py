@@ -21,6 +21,7 @@ from shoal.parallel._rendezvous import Place
 from shoal.recipes._registry import find_recipe
 from shoal.training._checkpoints import damage_in
 from shoal.training._config import TrainConfig
+from shoal.training._dry_run import describe
 from shoal.training._loop import train
 from shoal.training._options import updated
 from shoal.training._plan import Plan, inherited_config, plan_run, saved_config
@@ -99,6 +100,10 @@ def train_command(arguments: list[str]) -> Failure | None:
     log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
     plan = plan_command(arguments, place)
     log.disabled, config, size = False, plan.config, plan.layout.size()
+    if config.dry_run:
+        if place is None or place.rank == 0:
+            print("\n".join(describe(plan)))
+        return None
     if (
         place is None
         and plan.start >= plan.last

@@ -59,7 +59,7 @@ def eval_command(arguments: list[str]) -> Failure | None:
         micro_batch=options.micro_batch,
     )
     paths = options.data or recipe.config.val_data
-    scores = evaluate(
+    scores, _ = evaluate(
         recipe, model, samples_of(recipe, paths) if paths else split_samples(recipe)[1], mesh
     )
     if mesh.rank == 0:

@@ -1,6 +1,6 @@
 """Expert MLPs, stacked on dimension 0."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import torch
@@ -34,7 +34,7 @@ class Experts(MeshAware, RecomputesAlone):
 
     def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
         super().__init__()
-        self.hidden, gated = hidden, activation == "swiglu"
+        self.hidden, self._held, gated = hidden, count, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(count, width, hidden))
         self.down = nn.Parameter(torch.empty(count, hidden, width))
         self.gate = nn.Parameter(torch.empty(count, width, hidden)) if gated else None
@@ -53,6 +53,12 @@ class Experts(MeshAware, RecomputesAlone):
 
     def _join(self, mesh: Mesh) -> None:
         self._outputs = chunk(self.hidden, mesh.group("tp"))
+
+    def _multiplications(
+        self, size: Callable[[Tensor], int], tokens: Tensor, choices: Tensor, weights: Tensor
+    ) -> int:
+        each = sum(size(stack) for stack in self.parameters() if stack.dim() == 3) // self._held
+        return int((choices >= 0).sum()) * each
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         """Sum the outputs for tokens (T, hidden) of experts choices (T, K) by weights (T, K).
@@ -83,6 +89,7 @@ class RoutedExperts(Experts):
     def _join(self, mesh: Mesh) -> None:
         super()._join(mesh)
         self.peers = mesh.group("ep")
+        self._held //= self.peers.size
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         local = super().forward

@@ -25,8 +25,10 @@ def own_share(indices: Indices, mesh: Mesh) -> Indices:
 
 
 @torch.no_grad()
-def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh) -> dict[str, Any]:
-    """`val_loss`, each of its named terms, and the recipe's scores. Every rank calls it."""
+def evaluate(
+    recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
+) -> tuple[dict[str, Any], Tensor | None]:
+    """`val_loss`, its named terms and the recipe's scores; and what all ranks observed."""
     config, was_training = recipe.config, model.training
     at_once = min(config.batch, (config.micro_batch or config.batch) * mesh.data_size)
     sums: Counter[str] = Counter()
@@ -51,8 +53,9 @@ def evaluate(recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
         f"val_{name}": sum(s[name] for s, _ in reports) / max(1, sum(c[name] for _, c in reports))
         for name in sums
     }
-    scores = recipe.scores(_from_all(torch.cat(observations), mesh._data)) if observations else {}
-    return {**means, "val_loss": sum(means.values()), **{f"val_{k}": v for k, v in scores.items()}}
+    rows = _from_all(torch.cat(observations), mesh._data) if observations else None
+    scores = {} if rows is None else {f"val_{k}": v for k, v in recipe.scores(rows).items()}
+    return {**means, "val_loss": sum(means.values()), **scores}, rows
 
 
 def _from_all(rows: Tensor, group: Group) -> Tensor:

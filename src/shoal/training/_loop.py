@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
+from torch import nn
+
 from shoal.errors import ShoalError
 from shoal.launch._signals import requests
 from shoal.parallel._agreement import (
@@ -16,10 +18,13 @@ from shoal.parallel._agreement import (
     results_of,
 )
 from shoal.parallel._mesh import Mesh
+from shoal.parallel._placement import placements
 from shoal.training._checkpoints import Checkpoints, sound_step
 from shoal.training._options import to_table
 from shoal.training._plan import Plan
+from shoal.training._profile import Profile
 from shoal.training._progress import Progress, announce, conclude
+from shoal.training._recorder import Recorder
 from shoal.training._trainer import Trainer
 
 
@@ -28,7 +33,7 @@ def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
 
     If a signal or the `deadline`, by `time.time`, ends it before that, it says so.
     """
-    config, last, leads = plan.config, plan.last, mesh.rank == 0
+    config, last = plan.config, plan.last
     with ExitStack() as stack:
         plan = _claim(plan, mesh, stack)
         if plan.start >= last:
@@ -36,26 +41,33 @@ def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
             return None
         stack.enter_context(plan.recipe._connect(mesh))
         trainer = Trainer(plan, mesh, verified=plan.start > 0)
+        parameters, recorder = _count_parameters(trainer.model), None
         with failing_together(mesh.group()):
-            if leads:
+            if mesh.rank == 0:
                 _open_run(plan)
-        announce(plan, trainer.model, mesh)
-        progress = stack.enter_context(Progress(plan, shown=leads))
+                recorder = stack.enter_context(Recorder(plan, parameters))
+        announce(plan, parameters)
+        progress = stack.enter_context(Progress(plan, shown=mesh.rank == 0))
+        profile = stack.enter_context(Profile(plan, mesh.rank))
         checkpoints = stack.enter_context(Checkpoints(plan.run, config.keep_checkpoints, mesh))
 
         def record(line: dict[str, Any]) -> None:
-            if leads:
-                plan.run.append_metrics(line)
+            if recorder:
+                recorder.exhibits.update(trainer.exhibits)
+                recorder.add(line)
                 progress.show(line)
 
         for step in range(plan.start + 1, last + 1):
             paused, checkpoints.paused = checkpoints.paused, 0.0
-            record({**trainer.step(step), "checkpoint_seconds": paused})
+            with profile.step(step):
+                record({**trainer.step(step), "checkpoint_seconds": paused})
             if step == plan.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             leaving = step == last or reason is not None
             if leaving or _due(step, config.checkpoint_every):
+                if recorder:
+                    recorder.flush()
                 state = trainer.state(step)
                 checkpoints.save(step, trainer.model, trainer.optimizer, state, leaving)
             if leaving:
@@ -64,6 +76,11 @@ def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
         return f"stopped by {reason}, and saved after step {step} of {plan.steps}"
     conclude(plan, last, trained=True)
     return None
+
+
+def _count_parameters(model: nn.Module) -> int:
+    where = placements(model)
+    return sum(math.prod(where[parameter].shape) for parameter in model.parameters())
 
 
 def _due(step: int, every: int) -> bool:

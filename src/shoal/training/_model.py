@@ -25,12 +25,20 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.precision == "fp64" else torch.float32
 
 
-def built_model(recipe: Recipe[Any]) -> nn.Module:
-    """On the meta device, if the recipe can give its initial values in parts."""
+def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
+    """On the meta device for an `outline`, or if the recipe gives initial values in parts."""
     in_parts = type(recipe).initial_value is not Recipe.initial_value
-    with torch.random.fork_rng([]), torch.device("meta") if in_parts else nullcontext():
-        torch.manual_seed(recipe.config.seed)
-        model = recipe.build_model()
+    try:
+        with (
+            torch.random.fork_rng([]),
+            torch.device("meta") if in_parts or outline else nullcontext(),
+        ):
+            torch.manual_seed(recipe.config.seed)
+            model = recipe.build_model()
+    except (RuntimeError, TypeError):
+        if in_parts or not outline:
+            raise
+        return built_model(recipe)  # Its constructor reads values, which meta tensors lack.
     real = weight_dtype(recipe.config)
     for tensor in chain(model.parameters(), model.buffers()):
         # `Module.to` would make complex parameters real.
@@ -73,7 +81,7 @@ def _layouts(size: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
 
 def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
     """Refuse a layout that the model or the batch cannot take, naming some that they can."""
-    model = built_model(recipe)
+    model = built_model(recipe, outline=recipe.config.dry_run)
     check = partial(_require_fit, recipe, model)
     check(Layout())
 

@@ -14,10 +14,8 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
-from torch import nn
 
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._placement import placements
+from shoal.training._dry_run import describe_length
 from shoal.training._plan import Plan
 from shoal.training._recipe import short_name
 
@@ -27,19 +25,13 @@ _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0
 
 
-def announce(plan: Plan, model: nn.Module, mesh: Mesh) -> None:
-    config, where = plan.config, placements(model)
-    size = sum(math.prod(where[p].shape) for p in model.parameters())
-    unit, per_sample = plan.recipe._throughput()
+def announce(plan: Plan, parameters: int) -> None:
+    config = plan.config
     log.info(
-        f"Training {short_name(plan.recipe._name)} with {size:,} parameters on {plan.layout} "
-        f"({mesh.device.type}, {config.precision}) in {plan.run.path}"
+        f"Training {short_name(plan.recipe._name)} with {parameters:,} parameters on {plan.layout} "
+        f"({plan.device.name}, {config.precision}); see {plan.run.path / 'report.html'}"
     )
-    log.info(
-        f"{plan.steps:,} steps of {config.batch * per_sample:,} {unit} make "
-        f"{plan.steps * config.batch / len(plan.training):,.2f} epochs; "
-        f"{len(plan.validation) * per_sample:,} {unit} for validation"
-    )
+    log.info("\n".join(describe_length(plan)))
     if plan.start:
         log.info(f"Resuming after step {plan.start}")
     if plan.extends:

@@ -19,6 +19,7 @@ from shoal.training._evaluate import evaluate, own_share
 from shoal.training._loss_scale import LossScale
 from shoal.training._model import placed_model
 from shoal.training._optimizer import build_optimizer
+from shoal.training._peak import Peak
 from shoal.training._plan import Plan
 
 
@@ -30,6 +31,8 @@ class Trainer:
         checkpoint, extra = plan.first_checkpoint(), {}
         self.model = placed_model(plan.recipe, mesh, initialise=checkpoint is None)
         self.optimizer = build_optimizer(self.model, config.optim, plan.device)
+        self._peak = Peak(plan, self.model, mesh)
+        self.exhibits: dict[str, Any] = {}
         self._tables = tables(self.model).values()
         if checkpoint is not None:
             optimizer = self.optimizer if plan.start else None
@@ -46,17 +49,18 @@ class Trainer:
         began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
         batch = self._batch(step)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
-        losses = forward_backward(
-            self.model,
-            batch,
-            recipe.loss,
-            count=recipe.counts,
-            micro_batch=config.micro_batch,
-            seed=config.seed,
-            step=step,
-            autocast=partial(config.autocast, plan.device),
-            scale_loss=scale.scaled if scale else lambda loss: loss,
-        )
+        with self._peak.counting():
+            losses = forward_backward(
+                self.model,
+                batch,
+                recipe.loss,
+                count=recipe.counts,
+                micro_batch=config.micro_batch,
+                seed=config.seed,
+                step=step,
+                autocast=partial(config.autocast, plan.device),
+                scale_loss=scale.scaled if scale else lambda loss: loss,
+            )
         sound = scale is None or scale.unscale(self.model)
         inspect()
         grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
@@ -83,6 +87,7 @@ class Trainer:
             "step_seconds": time.perf_counter() - began,
             "data_seconds": data_seconds,
             "communication_seconds": seconds_waited() - waited,
+            "peak_seconds": self._peak.seconds,
             **own,
         }
 
@@ -109,8 +114,10 @@ class Trainer:
     def validate(self, step: int) -> dict[str, Any]:
         for table in self._tables:
             table._flush()
-        scores = evaluate(self.plan.recipe, self.model, self.plan.validation, self.mesh)
+        recipe, samples = self.plan.recipe, self.plan.validation
+        scores, observations = evaluate(recipe, self.model, samples, self.mesh)
         _require_finite(scores, step)
+        self.exhibits = recipe._exhibits(self.model, samples, observations)
         return {"step": step, **scores}
 
     def state(self, step: int) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shoal.data._blocks import column_name
 from shoal.data._cache import cached, stamps
+from shoal.data._samples import Samples
 from shoal.data._tabular import TabularFile, open_tabular, tabular_files
 from shoal.errors import ShoalError
 from shoal.parallel._agreement import failing_together, keeping_in_touch, results_of
@@ -22,7 +23,7 @@ from shoal.parallel._layout import Layout
 from shoal.parallel._mesh import Mesh
 from shoal.parallel._rendezvous import Place
 from shoal.random._draws import normal
-from shoal.recipes.ctr._auc import area_under_curve
+from shoal.recipes.ctr._auc import area_under_curve, curves
 from shoal.recipes.ctr._builtin import generated_clicks
 from shoal.recipes.ctr._clicks import Clicks
 from shoal.recipes.ctr._config import CTRConfig
@@ -174,6 +175,9 @@ class CTRRecipe(Recipe[CTRConfig]):
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"auc": area_under_curve(*observations.numpy().T)}
+
+    def _exhibits(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+        return curves(*observations.numpy().T)
 
     def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         assert isinstance(model, ClickModel)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from shoal.data._cache import cached
 from shoal.data._files import files_in
+from shoal.data._samples import Samples
 from shoal.devices._registry import device_of
 from shoal.errors import ShoalError
 from shoal.parallel._layout import Layout
@@ -26,7 +28,7 @@ from shoal.training._model import weight_dtype
 from shoal.training._recipe import Recipe
 
 _PROBLEMS = {"burgers": (burgers, 256), "darcy": (darcy, 43)}
-_SAMPLES = 1200
+_SAMPLES, _SHOWN = 1200, 3
 _POINTS_AT_ONCE = 1 << 16
 
 
@@ -106,6 +108,14 @@ class FNORecipe(Recipe[FNOConfig]):
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"relative_l2": observations.mean().item(), "worst_l2": observations.max().item()}
+
+    def _exhibits(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+        """The first channel of a few samples, on a grid that is coarse enough to keep."""
+        x, y = samples.batch(np.arange(min(_SHOWN, len(samples))))
+        pairs = torch.stack([y, self._outputs(model, x).to(y.dtype)], 1)[:, :, 0]
+        most = 512 if pairs.dim() == 3 else 64
+        strides = (slice(None, None, -(-size // most)) for size in pairs.shape[2:])
+        return {"fields": pairs[(slice(None), slice(None), *strides)].tolist()}
 
     @torch.no_grad()
     def _outputs(self, model: nn.Module, x: Tensor) -> Tensor:

@@ -1,0 +1,3 @@
+"""Draws runs, from the files in their folders."""
+
+__all__: list[str] = []

@@ -1,0 +1,74 @@
+"""The report as one HTML file, with no scripts and nothing to fetch."""
+
+import os
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+
+from shoal.report._charts import card, figure
+from shoal.report._run import Run
+from shoal.report._sections import sections
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+
+
+def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    def row(cells: Iterable[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = "".join(row(cells, "td") for cells in rows)
+    return f'<div class="scroll"><table>{row(header, "th")}{body}</table></div>'
+
+
+def _summary(run: Run) -> dict[str, str]:
+    history, options = run.history, run.options
+    seconds = history.total("step_seconds")
+    latest = {"loss": history.means("loss")[-1][1]} if history.means("loss") else {}
+    latest |= history.evaluations[-1] if history.evaluations else {}
+    return {
+        "run": run.name,
+        "recipe": options.get("recipe", "").rpartition(":")[2],
+        "parameters": figure(run.facts.parameters),
+        "layout": f"{options.get('layout')}, {options.get('precision')}",
+        "step": f"{history.step:,} of {int(options.get('steps', 0)):,}",
+        "time": str(timedelta(seconds=round(seconds))),
+        f"{run.facts.unit}/s": figure(round(run.facts.per_step * history.step / (seconds or 1))),
+        **{k: figure(v) for k, v in latest.items() if k != "step" and v is not None},
+    }
+
+
+def _options(runs: Sequence[Run]) -> str:
+    names = dict.fromkeys(name for run in runs for name in run.options if name != "format-version")
+    rows = [[name, *(run.options.get(name, "") for run in runs)] for name in names]
+    if not runs[1:]:
+        return f"<details><summary>Options</summary>{_table(['option', 'value'], rows)}</details>"
+    differing = (row for row in rows if len(set(row[1:])) > 1)
+    return card("Options that differ", _table(["option", *(r.name for r in runs)], differing))
+
+
+def page(runs: Sequence[Run], refresh: int | None = None) -> str:
+    """With `refresh`, a browser loads it again after that many seconds."""
+    title, summaries = escape(" · ".join(run.name for run in runs)), list(map(_summary, runs))
+    columns = dict.fromkeys(name for summary in summaries for name in summary)
+    overview = _table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
+    style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        + (f'<meta http-equiv="refresh" content="{refresh}">' if refresh else "")
+        + f"<title>{title}</title><style>{style}</style><h1>{title}</h1>{overview}"
+        f"<main>{''.join(sections(runs))}</main>{_options(runs)}</html>\n"
+    )
+
+
+def replace_file(path: Path, text: str) -> None:
+    """A reader sees the old text or the new, and never a part."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,65 @@
+"""What a report knows of one run."""
+
+import json
+import tomllib
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from shoal.errors import ShoalError, _require_version
+from shoal.report._history import History
+
+FACTS = "report.json"
+_VERSION = 1
+
+
+@dataclass
+class Facts:
+    """What cannot be told from the options and the metrics without the recipe."""
+
+    parameters: int = 0
+    unit: str = "steps"
+    per_step: int = 1
+    exhibits: dict[str, Any] = field(default_factory=dict)
+    """From the latest evaluation, such as the points of the ROC curve."""
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _VERSION, **asdict(self)})
+
+    @classmethod
+    def read(cls, folder: Path) -> "Facts":
+        """Empty if the file is missing or damaged, as the next evaluation writes it again."""
+        try:
+            fields = json.loads((folder / FACTS).read_bytes())
+            _require_version(folder / FACTS, fields.pop("version"), _VERSION)
+            return cls(**fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            return cls()
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in table.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{name}.")
+        elif text := " ".join(map(str, value)) if isinstance(value, list) else str(value):
+            yield prefix + name.replace("_", "-"), text
+
+
+@dataclass
+class Run:
+    name: str
+    options: dict[str, str]
+    history: History
+    facts: Facts
+
+    @classmethod
+    def read(cls, folder: Path) -> "Run":
+        try:
+            options = dict(_flat(tomllib.loads((folder / "config.toml").read_text("utf-8-sig"))))
+            history = History.read(folder / "metrics.jsonl")
+        except (OSError, ValueError):
+            raise ShoalError(
+                f"{folder} is not a run folder; give the --out folder of shoal train."
+            ) from None
+        return cls(folder.resolve().name, options, history, Facts.read(folder))

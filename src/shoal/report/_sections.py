@@ -1,0 +1,120 @@
+"""The report's charts, for one run or for several."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from shoal.report._charts import Line, card, figure, heat_map, key, line_chart, shares_bar
+from shoal.report._history import Points
+from shoal.report._run import Run
+
+_PHASES = ("compute", "communication", "data", "checkpoint")
+_DIAGONAL = Line("", [(0, 0), (1, 1)], -1)
+
+
+def _lines(runs: Sequence[Run], points: Callable[[Run], Points], dots: bool = False) -> list[Line]:
+    several = len(runs) > 1
+    return [Line(run.name * several, points(run), place, dots) for place, run in enumerate(runs)]
+
+
+def _metric(runs: Sequence[Run], name: str, scale: float = 1) -> list[Line]:
+    def points(run: Run) -> Points:
+        return [(step, scale * np.sum(value)) for step, value in run.history.means(name)]
+
+    return _lines(runs, points, dots=name.startswith("val_"))
+
+
+def _speed(run: Run) -> Points:
+    return [(step, run.facts.per_step / taken) for step, taken in run.history.means("step_seconds")]
+
+
+def _share_of_peak(run: Run) -> Points:
+    taken = dict(run.history.means("step_seconds"))
+    return [(step, 100 * least / taken[step]) for step, least in run.history.means("peak_seconds")]
+
+
+def _imbalance(run: Run) -> Points:
+    loads = run.history.means("tokens_per_expert")
+    return [(step, (load.max(1) / load.mean(1).clip(1e-9)).max()) for step, load in loads]
+
+
+def _phases(runs: Sequence[Run]) -> str:
+    bars = []
+    for run in runs:
+        others = [run.history.total(f"{phase}_seconds") for phase in _PHASES[1:]]
+        if total := run.history.total("step_seconds") + others[-1]:
+            shares = [part / total for part in (total - sum(others), *others)]
+            listed = ", ".join(f"{p} {s:.1%}" for p, s in zip(_PHASES, shares, strict=True))
+            each = f"{figure(1000 * total / run.history.step)} ms a step; {listed}"
+            bars.append(shares_bar(f"{run.name}: {each}" if runs[1:] else each, shares))
+    return "".join(bars) and "".join(bars) + key([(p, n) for n, p in enumerate(_PHASES)])
+
+
+def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
+    """Each one's title, picture and note. The picture is empty if the runs have no such figures."""
+    width = max(run.history.width for run in runs)
+    losses, note = _metric(runs, "loss"), f"Means over {width:,} steps." * (width > 1)
+    if not runs[1:]:
+        held_out = _metric(runs, "val_loss")[0]._replace(label="validation", colour=1)
+        losses = [losses[0]._replace(label="training"), held_out]
+    yield "Loss", line_chart(losses, log=True), note
+    names = (name for run in runs for line in run.history.evaluations[-1:] for name in line)
+    for name in dict.fromkeys(name for name in names if name.startswith("val_")):
+        title = f"Validation: {name.removeprefix('val_').replace('_', ' ')}"
+        yield title, line_chart(_metric(runs, name), log=True), ""
+    yield "Gradient norm", line_chart(_metric(runs, "grad_norm"), log=True), "Before clipping."
+    yield "Learning rate", line_chart(_metric(runs, "lr"), from_zero=True), ""
+    units = " or ".join(dict.fromkeys(run.facts.unit for run in runs))
+    yield f"Throughput, {units} a second", line_chart(_lines(runs, _speed), from_zero=True), ""
+    note = "The step's matrix products, against the best product measured on the same devices."
+    yield "Share of peak, %", line_chart(_lines(runs, _share_of_peak), from_zero=True), note
+    yield "Where a step's time goes", _phases(runs), "On rank 0. Communication includes waiting."
+    note = "In the worst layer, as a multiple of an even share."
+    yield "Busiest expert", line_chart(_lines(runs, _imbalance)), note
+    if any(np.any(run.history.total("dropped_tokens")) for run in runs):
+        yield "Dropped tokens", line_chart(_metric(runs, "dropped_tokens")), "Over all layers."
+    yield "Table rows", line_chart(_metric(runs, "table_rows"), from_zero=True), ""
+    yield "Table memory, MiB", line_chart(_metric(runs, "table_bytes", 2**-20), from_zero=True), ""
+    if any("roc" in run.facts.exhibits for run in runs):
+        curves = _lines(runs, lambda run: run.facts.exhibits.get("roc", []))
+        note = "The share of clicks above each threshold, on the validation rows."
+        yield "ROC curve", line_chart([_DIAGONAL, *curves], "share of other rows"), note
+        bins = _lines(runs, lambda run: run.facts.exhibits.get("calibration", []), dots=True)
+        note = "The real click rate, in groups of equal size. A calibrated model is on the line."
+        yield "Calibration", line_chart([_DIAGONAL, *bins], "predicted rate"), note
+
+
+def _expert_load(run: Run, suffix: str) -> Iterator[str]:
+    if spans := run.history.means("tokens_per_expert"):
+        loads = np.stack([load for _, load in spans], -1)
+        shades = np.log2((loads / loads.mean(1, keepdims=True).clip(1e-9)).clip(1e-9)) / 2
+        maps = "".join(heat_map(f"layer {number}", layer) for number, layer in enumerate(shades))
+        note = (
+            f"A row for each of {loads.shape[1]} experts; steps 1 to {run.history.step:,} run from "
+            "left to right. White is an even share, red four times that, and blue a quarter."
+        )
+        yield card(f"Expert load by layer{suffix}", f'<div class="maps">{maps}</div>', note, True)
+
+
+def _fields(run: Run, suffix: str) -> Iterator[str]:
+    for number, pair in enumerate(run.facts.exhibits.get("fields", []), 1):
+        title, (truth, guess) = f"Prediction beside truth, sample {number}{suffix}", np.array(pair)
+        if truth.ndim == 1:
+            places = np.linspace(0, 1, len(truth))
+            ours, real = (list(zip(places, values, strict=True)) for values in (guess, truth))
+            yield card(title, line_chart([Line("prediction", ours), Line("truth", real, -1)], "x"))
+            continue
+        low, high = truth.min(), truth.max()
+        half, worst = (high - low) / 2 or 1, np.abs(guess - truth).max()
+        pictures = {"truth": (truth - low) / half - 1, "prediction": (guess - low) / half - 1}
+        pictures["error"] = (guess - truth) / (worst or 1)
+        maps = "".join(heat_map(name, values, square=True) for name, values in pictures.items())
+        note = f"From blue at {figure(low)} to red at {figure(high)}; errors to ±{figure(worst)}."
+        yield card(title, f'<div class="trio">{maps}</div>', note)
+
+
+def sections(runs: Sequence[Run]) -> Iterator[str]:
+    yield from (card(*chart) for chart in _charts(runs) if chart[1])
+    for draw in (_fields, _expert_load):
+        for run in runs:
+            yield from draw(run, f": {run.name}" if runs[1:] else "")

@@ -1,0 +1,93 @@
+"""How long a step's matrix products would take at the best speed that the devices reach."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.kernels._linear import linear
+from shoal.layers._basic import Linear
+from shoal.parallel._agreement import gather_json
+from shoal.parallel._mesh import Mesh
+from shoal.parallel._placement import placements
+from shoal.parallel._wrapping import recomputing
+from shoal.training._model import weight_dtype
+from shoal.training._plan import Plan
+
+_LONG_ENOUGH_SECONDS = 0.004
+_rates: dict[tuple[Any, ...], float] = {}
+
+
+@torch.no_grad()
+def _best_rate(product: Callable[[Tensor, Tensor], Tensor], plan: Plan, mesh: Mesh) -> float:
+    """Multiplications a second, on a square product that is large enough to be timed."""
+
+    def seconds() -> float:
+        began = time.perf_counter()
+        with plan.config.autocast(plan.device):
+            float(product(x, x)[0, 0])
+        return time.perf_counter() - began
+
+    for size in (128 << doubling for doubling in range(7)):
+        x = torch.full((size, size), 1 / size, dtype=weight_dtype(plan.config), device=mesh.device)
+        if (best := min(seconds() for _ in range(4))) > _LONG_ENOUGH_SECONDS:
+            break
+    return size**3 / best
+
+
+class Peak:
+    def __init__(self, plan: Plan, model: nn.Module, mesh: Mesh) -> None:
+        self._plan, self._model, self._mesh = plan, model, mesh
+        self.seconds: float | None = None
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Around a step. Only a sitting's first is counted: hooks would slow the others."""
+        if self.seconds is not None:
+            yield
+            return
+        where, counts = placements(self._model), [0]
+
+        def size(weight: Tensor) -> int:
+            return sizes[weight] if weight in sizes else weight.numel()
+
+        def count(module: Any, arguments: tuple[Any, ...], output: Any) -> None:
+            if not recomputing() and arguments:
+                counts.append(_multiplications(module, size, arguments, output))
+
+        sizes = {t: math.prod(place.without("fsdp").local_shape()) for t, place in where.items()}
+        with ExitStack() as stack:
+            for module in self._model.modules():
+                if isinstance(module, _COUNTED) or hasattr(module, "_multiplications"):
+                    stack.enter_context(module.register_forward_hook(count))
+            yield
+        done, rates = zip(
+            *gather_json([sum(counts), self._rate()], self._mesh.group()), strict=True
+        )
+        self.seconds = 3 * sum(done) / sum(rates)  # Backward makes two products of each.
+
+    def _rate(self) -> float:
+        ours = any(isinstance(module, Linear) for module in self._model.modules())
+        key = self._mesh.device, self._plan.config.precision, ours, torch.get_num_threads()
+        if key not in _rates:
+            products = (F.linear, linear) if ours else (F.linear,)
+            _rates[key] = max(_best_rate(product, self._plan, self._mesh) for product in products)
+        return _rates[key]
+
+
+_COUNTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def _multiplications(
+    module: Any, size: Callable[[Tensor], int], arguments: tuple[Any, ...], output: Any
+) -> int:
+    if isinstance(module, nn.Linear):
+        return math.prod(arguments[0].shape[:-1]) * size(module.weight)
+    if isinstance(module, _COUNTED):
+        return len(output) * math.prod(output.shape[2:]) * size(module.weight)
+    return module._multiplications(size, *arguments)

@@ -1,0 +1,61 @@
+"""--profile: a trace of a few steps, for Perfetto or chrome://tracing."""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Self
+
+import torch
+
+from shoal.training._plan import Plan
+
+log = logging.getLogger("shoal")
+
+_SKIPPED, _TRACED = 2, 3
+
+
+class Profile:
+    """It skips the first steps, which compile and allocate, if the sitting is long enough."""
+
+    def __init__(self, plan: Plan, rank: int) -> None:
+        last = min(plan.start + _SKIPPED + _TRACED, plan.last)
+        self._steps = (
+            range(max(plan.start, last - _TRACED) + 1, last + 1)
+            if plan.config.profile
+            else range(0)
+        )
+        self._run, self._path = plan.run, plan.run.path / "profile" / f"rank-{rank:05}.json"
+        self._stack = ExitStack()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    @contextmanager
+    def step(self, step: int) -> Iterator[None]:
+        if step not in self._steps:
+            yield
+            return
+        if step == self._steps[0]:
+            self._stack.enter_context(self._tracing())
+        with torch.profiler.record_function(f"step {step}"):
+            yield
+        if step == self._steps[-1]:
+            self._stack.close()
+
+    @contextmanager
+    def _tracing(self) -> Iterator[None]:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+        with torch.profiler.profile(record_shapes=True) as profile:
+            yield
+        # The profiler puts the file's path into its JSON without escaping it.
+        with self._run.writing(), tempfile.TemporaryDirectory() as folder:
+            profile.export_chrome_trace(trace := f"{folder}/trace.json")
+            self._path.parent.mkdir(exist_ok=True)
+            shutil.copyfile(trace, self._path)
+        log.info(f"Wrote a trace for each rank to {self._path.parent}")

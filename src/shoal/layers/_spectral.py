@@ -1,6 +1,6 @@
 """Layers on fields shaped (samples, channels, *grid), whose first grid dimension `tp` splits."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,9 @@ class Pointwise(OnGrid):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs))
+
+    def _multiplications(self, size: Callable[[Tensor], int], x: Tensor) -> int:
+        return len(x) * x.shape[2:].numel() * size(self.weight)
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = fan_out(self.weight, self.peers), fan_out(self.bias, self.peers)

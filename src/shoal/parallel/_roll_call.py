@@ -124,8 +124,12 @@ def stop() -> None:
 
 
 def seconds_waited() -> float:
-    """How long this thread has spent in `waited` so far."""
+    """How long this thread has waited for peers and servers so far."""
     return getattr(_spent, "seconds", 0.0)
+
+
+def count_waiting(began: float) -> None:
+    _spent.seconds = seconds_waited() + time.perf_counter() - began
 
 
 def waited(call: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
@@ -144,4 +148,4 @@ def waited(call: Callable[..., Result], *arguments: Any, **options: Any) -> Resu
         raise PeerError(f"{roll.verdict}; {_RESUME}") from error
     finally:
         roll.inside -= not roll.verdict  # A rank that has given up is still not the one to blame.
-        _spent.seconds = seconds_waited() + time.perf_counter() - began
+        count_waiting(began)

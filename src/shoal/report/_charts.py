@@ -29,7 +29,7 @@ class Line(NamedTuple):
 def figure(value: float) -> str:
     """Four digits, and a letter for thousands and above."""
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
-        if size * (10 if letter == "k" else 1) <= abs(value) < 1e15:
+        if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{letter}"
     return f"{value:.4g}"
 

@@ -30,7 +30,10 @@ def _speed(run: Run) -> Points:
 
 def _share_of_peak(run: Run) -> Points:
     taken = dict(run.history.means("step_seconds"))
-    return [(step, 100 * least / taken[step]) for step, least in run.history.means("peak_seconds")]
+    least = run.history.means("peak_seconds")
+    return [
+        (step, 100 * seconds / taken[step]) for step, seconds in least if seconds and step in taken
+    ]
 
 
 def _imbalance(run: Run) -> Points:
@@ -59,7 +62,9 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
         losses = [losses[0]._replace(label="training"), held_out]
     yield "Loss", line_chart(losses, log=True), note
     names = (name for run in runs for line in run.history.evaluations[-1:] for name in line)
-    for name in dict.fromkeys(name for name in names if name.startswith("val_")):
+    # One run's only evaluation is in the table above.
+    drawn = runs[1:] or runs[0].history.evaluations[1:]
+    for name in dict.fromkeys(name for name in names if drawn and name.startswith("val_")):
         title = f"Validation: {name.removeprefix('val_').replace('_', ' ')}"
         yield title, line_chart(_metric(runs, name), log=True), ""
     yield "Gradient norm", line_chart(_metric(runs, "grad_norm"), log=True), "Before clipping."

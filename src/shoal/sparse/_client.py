@@ -4,6 +4,7 @@ import itertools
 import os
 import secrets
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ import numpy as np
 from shoal.errors import ShoalError, _require_at_least
 from shoal.kernels._bags import shards_of
 from shoal.kernels._runtime import Array
+from shoal.parallel._roll_call import count_waiting
 from shoal.parallel._tables import Page
 from shoal.sparse._connection import Connection
 from shoal.sparse._local import local_servers
@@ -84,8 +86,11 @@ class Servers:
         return self._at_once(lambda shard: self._connections[shard].call(header)[0], shards)
 
     def _at_once(self, work: Callable[[int], Result], shards: Sequence[int]) -> list[Result]:
+        began = time.perf_counter()
         others = [self._threads.submit(work, shard) for shard in shards[1:]]
-        return [*map(work, shards[:1]), *(future.result() for future in others)]
+        results = [*map(work, shards[:1]), *(future.result() for future in others)]
+        count_waiting(began)
+        return results
 
 
 class RemoteRows:

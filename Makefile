@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all lint bench
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -19,6 +19,15 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The peers get an environment of their own. DATA is a text file, as docs/benchmarks.md says.
+bench: .venv/bench/.installed
+	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py $(if $(DATA),--data $(DATA))
+
+.venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | $(BIN)/python
+	$(PYTHON) -m venv .venv/bench
+	.venv/bench/bin/python -m pip install --quiet -c constraints.txt -e . -r benchmarks/requirements.txt
+	@touch $@
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 11) and \

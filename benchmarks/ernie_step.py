@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from harness import describe_machine, speedup, take_turns
-from moe_step import shoal_step
+from workloads import shoal_step
 
 import shoal
 from shoal.cli._train import plan_command

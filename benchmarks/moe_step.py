@@ -1,68 +1,84 @@
-"""The whole MoE training step, through Shoal's trainer, against transformers' Mixtral.
+"""The whole MoE training step, through Shoal's trainer, against its peers on 2 cores.
 
-Both sides start from the same weights and train on the same batches, with clipping and fused
-AdamW. Only Shoal's time includes building the batch, the balance loss and the load metrics.
+All train on the same batches, with clipping and fused AdamW. Only Shoal's time includes building
+the batch, the balance loss and the load metrics.
 """
 
 import argparse
+import re
 import statistics
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import count
 from pathlib import Path
 
 import torch
-from harness import describe_machine, speedup, take_turns
+from harness import Ranks, describe_machine, speedup, take_turns
+from moe_peers import deepspeed_step, transformers_step
+from workloads import WORKLOADS, arguments_of, publish, shoal_step
 
-import shoal
-from shoal.cli._train import plan_command
-from shoal.data._order import shuffled
-from shoal.devices._host import keep_freed_memory
-from shoal.training._trainer import Trainer
-
-COMMON = (
-    "gpt --device cpu --batch 8 --seq-len 256 --vocab-size 4096 "
-    "--model.hidden 256 --model.layers 4 --model.heads 4"
+# Square products, in sizes and numbers that make as many multiplications as each other.
+PRODUCTS = {1024: 16, 2048: 2}
+COMPARISONS = (
+    ("Shoal", "stock transformers"),
+    ("Shoal", "tuned transformers"),
+    ("Shoal", "tuned transformers, compiled"),
+    ("Shoal on `ep=2`", "DeepSpeed on 2 ranks"),
+    ("Shoal on `ep=2`", "Shoal on one thread"),
+    ("Shoal on `dp=2`", "Shoal on one thread"),
 )
-WORKLOADS = {
-    "A": "--model.experts 8 --model.top-k 2 --model.expert-hidden 512",
-    "B": "--model.experts 64 --model.top-k 8 --model.expert-hidden 128",
-}
 
 
-def shoal_step(arguments: list[str]) -> Callable[[], object]:
-    keep_freed_memory()
-    trainer, steps = Trainer(plan_command(arguments, None), shoal.init(device="cpu")), count(1)
-    return lambda: trainer.step(next(steps))
+def products(library: str, size: int) -> Callable[[], object]:
+    from shoal.kernels._matmul import matmul
+
+    left, right, out = torch.randn(3, size, size)
+    product = torch.mm if library == "torch" else matmul
+    return lambda: [product(left, right, out=out) for _ in range(PRODUCTS[size])]
 
 
-def transformers_step(
-    arguments: list[str], folder: str, experts: str, tuned: bool, steps: int
-) -> Callable[[], object]:
-    from transformers import MixtralForCausalLM, logging
+def multiplications(model: torch.nn.Module, batch: int, seq: int) -> int:
+    """In forward and backward, with only the causal half of attention."""
+    shape = model.config
+    experts = shape.experts + 3 * shape.top_k * shape.expert_hidden
+    layer = shape.hidden * (4 * shape.hidden + seq + experts)
+    return 3 * batch * seq * (shape.layers * layer + model.head.weight.numel())
 
-    if tuned:
-        keep_freed_memory()
-    logging.disable_progress_bar()
-    plan = plan_command(arguments, None)
-    config = plan.config
-    order = shuffled(0, steps * config.batch, len(plan.training), config.seed)
-    batches = enumerate([plan.training.batch(row)[0] for row in order.reshape(steps, -1)], 1)
-    model = MixtralForCausalLM.from_pretrained(folder, experts_implementation=experts).train()
-    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
 
-    def step() -> float:
-        number, (tokens, targets) = next(batches)
-        optimizer.zero_grad()
-        loss = model(tokens, labels=targets, shift_labels=targets, use_cache=False).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), config.optim.clip)
-        optimizer.param_groups[0]["lr"] = config.optim.learning_rate(number, plan.steps)
-        optimizer.step()
-        return loss.item()
+def measure(workload: str, data: str | None, rounds: int, only: str, folder: Path) -> None:
+    arguments, repeats, warmup = arguments_of(WORKLOADS[workload], data, folder), 2, 3
+    trainer = publish(arguments, folder, warmup + rounds * repeats)
+    contenders = {
+        "Shoal": partial(shoal_step, arguments),
+        **{f"product {b} {n}": partial(products, b, n) for b in ("torch", "own") for n in PRODUCTS},
+        "stock transformers": partial(transformers_step, folder),
+        "tuned transformers": partial(transformers_step, folder, tuned=True),
+        "tuned transformers, compiled": partial(transformers_step, folder, True, compiled=True),
+        "DeepSpeed on 2 ranks": Ranks(partial(deepspeed_step, folder), 2),
+        "Shoal on `ep=2`": Ranks(partial(shoal_step, [*arguments, "--layout", "ep=2"]), 2),
+        "Shoal on one thread": Ranks(partial(shoal_step, arguments), 1),
+        "Shoal on `dp=2`": Ranks(partial(shoal_step, [*arguments, "--layout", "dp=2"]), 2),
+    }
+    chosen, peaks = {name: each for name, each in contenders.items() if re.search(only, name)}, {}
+    seconds = take_turns(chosen, rounds, repeats, warmup, peaks)
+    ms = {name: f"{1000 * statistics.median(times):.0f} ms" for name, times in seconds.items()}
 
-    return step
+    def row(*cells: str) -> None:
+        print(f"| {workload} | {' | '.join(cells)} |", flush=True)
+
+    for ours, theirs in (pair for pair in COMPARISONS if set(pair) <= seconds.keys()):
+        row(ours, ms[ours], theirs, ms[theirs], speedup(seconds[ours], seconds[theirs]))
+    if squares := [name for name in seconds if name.startswith("product")]:
+        name = min(squares, key=lambda name: statistics.median(seconds[name]))
+        best = [16 * 1024**3 / taken for taken in seconds[name]]
+        ours = [multiplications(trainer.model, 8, 256) / taken for taken in seconds["Shoal"]]
+        rates = [f"{2e-9 * statistics.median(each):.0f} GFLOP/s" for each in (ours, best)]
+        row("Shoal", rates[0], f"the best: {name}", rates[1], speedup(best, ours))
+    if "stock transformers" in peaks:
+        ours, theirs = (peaks[name] / 2**20 for name in ("Shoal", "stock transformers"))
+        row(
+            "Shoal's peak", f"{ours:.0f} MiB", "stock", f"{theirs:.0f} MiB", f"{ours / theirs:.2f}×"
+        )
 
 
 def main() -> None:
@@ -70,29 +86,13 @@ def main() -> None:
     parser.add_argument("--data", help="text to train on; by default the built-in data")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--only", default="", help="a pattern for the contenders' names")
     options = parser.parse_args()
-    repeats, warmup = 3, 3
     print(describe_machine("torch", "transformers", "numba"))
-    print("| Workload | Contender | Step (ms) | Shoal's speed-up |\n|---|---|---|---|")
+    print(f"| Workload | Contender | | Against | | Ratio |\n{'|---' * 6}|", flush=True)
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            arguments = [*COMMON.split(), *WORKLOADS[workload].split(), "--out", f"{folder}/run"]
-            arguments += ["--data", options.data] if options.data else []
-            plan = plan_command(arguments, None)
-            model = Trainer(plan, shoal.init(device="cpu")).model
-            plan.recipe._export(dict(model.named_parameters()), Path(folder))
-            steps = warmup + options.rounds * repeats
-            peer = partial(transformers_step, arguments, folder, steps=steps)
-            contenders = {
-                "Shoal": partial(shoal_step, arguments),
-                "transformers, `grouped_mm` (stock)": partial(peer, "grouped_mm", False),
-                "transformers, expert loop": partial(peer, "eager", False),
-                "transformers, `grouped_mm`, Shoal's allocator": partial(peer, "grouped_mm", True),
-            }
-            seconds = take_turns(contenders, options.rounds, repeats, warmup)
-        for name, times in seconds.items():
-            ratio = "" if name == "Shoal" else speedup(seconds["Shoal"], times)
-            print(f"| {workload} | {name} | {1000 * statistics.median(times):.0f} | {ratio} |")
+            measure(workload, options.data, options.rounds, options.only, Path(folder))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import by_hand
 import numpy as np
 import torch
 from harness import describe_machine, speedup, turns_together
-from moe_step import COMMON, WORKLOADS
+from workloads import COMMON, WORKLOADS
 
 import shoal
 from shoal.cli._train import plan_command

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from shoal.errors import ShoalError
+from shoal.parallel import _transport as transport
 from shoal.parallel._collectives import batches_by_kind
 from shoal.parallel._group import Group
 from shoal.parallel._layout import DATA_AXES
@@ -44,6 +45,8 @@ class _Bucket:
         self.group, self._divisor = group, divisor
         sizes = [parameter.numel() for parameter in parameters]
         self.flat = parameters[0].new_zeros(sum(sizes) + len(sizes))
+        wide = self.flat.dtype.to_real().itemsize >= 4  # Narrower ones are not reduced in place.
+        self._shared = wide and transport.shared_channel(self.flat, group) is not None
         *parts, self.used = self.flat.split([*sizes, len(sizes)])
         # A gradient has its parameter's strides, which fused optimizers take for granted.
         self.views = {
@@ -71,11 +74,15 @@ class _Bucket:
             elif parameter in self.waiting:  # From an earlier backward pass.
                 self.take(parameter)
         flat = torch.view_as_real(self.flat) if self.flat.is_complex() else self.flat
-        self.work = dist.all_reduce(flat, group=self.group._handle, async_op=True)
+        # Through shared memory the cores do the work, so there is nothing to overlap it with.
+        if not self._shared:
+            self.work = dist.all_reduce(flat, group=self.group._handle, async_op=True)
 
     def finish(self) -> None:
-        assert self.work is not None
-        waited(self.work.wait)
+        if self.work is None:
+            transport.all_reduce(self.flat, "sum", self.group)
+        else:
+            waited(self.work.wait)
         for place, (parameter, view) in enumerate(self.views.items()):
             if parameter.grad is None and self.used[place] != 0:
                 parameter.grad = view

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from shoal.devices._registry import select_device
 from shoal.errors import ShoalError
 from shoal.parallel import _roll_call as roll_call
+from shoal.parallel import _shared_memory as shared_memory
 from shoal.parallel._agreement import require_agreement
 from shoal.parallel._dtensor_rules import install_rules
 from shoal.parallel._group import Group, everyone
@@ -27,7 +28,9 @@ def subgroup(
 ) -> Any:
     """Meshes share their groups, each of which holds threads and sockets until the end."""
     ranks = list(map(list, members))
-    return roll_call.waited(dist.new_subgroups_by_enumeration, ranks, timeout=timeout)[0]
+    handle = roll_call.waited(dist.new_subgroups_by_enumeration, ranks, timeout=timeout)[0]
+    shared_memory.offer(handle, timeout.total_seconds())
+    return handle
 
 
 class Mesh:
@@ -112,6 +115,7 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
         roll_call.start(store, place.rank, size, timeout)
         joining = {"store": store, "rank": place.rank, "world_size": size, "timeout": limit}
         roll_call.waited(dist.init_process_group, kind.backend, **joining)
+        shared_memory.offer(dist.group.WORLD, limit.total_seconds())
     require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
     install_rules()
     return Mesh(arranged, card, limit)
@@ -119,6 +123,7 @@ def init(layout: str | None = None, *, device: str = "auto", timeout: float = 60
 
 def leave() -> None:
     roll_call.stop()
+    shared_memory.close_all()
     subgroup.cache_clear()
     if dist.is_initialized():
         dist.destroy_process_group()

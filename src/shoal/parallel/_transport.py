@@ -4,7 +4,7 @@ Backends read raw memory and know few dtypes. So data moves as bytes, and is red
 that they can add.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -12,12 +12,18 @@ from torch import Tensor
 
 from shoal.parallel._group import Group
 from shoal.parallel._roll_call import waited
+from shoal.parallel._shared_memory import Channel, channel_for
 
 OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
     "mean": dist.ReduceOp.SUM,
     "max": dist.ReduceOp.MAX,
     "min": dist.ReduceOp.MIN,
+}
+_COMBINATIONS: dict[str, Callable[..., Tensor]] = {
+    **dict.fromkeys(("sum", "mean"), torch.add),
+    "max": torch.maximum,
+    "min": torch.minimum,
 }
 _SIGN_BIT = -(2**63)
 
@@ -32,6 +38,11 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
+def shared_channel(tensor: Tensor, group: Group) -> Channel | None:
+    """The way through shared memory, if the tensor is on the CPU and the ranks on one machine."""
+    return waited(channel_for, tensor, group) if group.size > 1 else None
+
+
 def broadcast(tensor: Tensor, source: int, group: Group) -> None:
     if group.size > 1 and tensor.numel():
         waited(dist.broadcast, as_bytes(tensor), group.ranks[source], group._handle)
@@ -40,7 +51,11 @@ def broadcast(tensor: Tensor, source: int, group: Group) -> None:
 def all_gather(tensor: Tensor, group: Group) -> Tensor:
     """(group.size, *tensor.shape)."""
     out = tensor.new_empty(group.size, *tensor.shape)
-    if group.size > 1 and tensor.numel():
+    if channel := shared_channel(tensor, group):
+        rows = as_bytes(out).view(group.size, tensor.nbytes).unbind()
+        rows[group.rank].copy_(as_bytes(tensor))
+        waited(channel.exchange, [as_bytes(tensor)] * group.size, rows)
+    elif group.size > 1 and tensor.numel():
         waited(
             dist.all_gather, list(as_bytes(out).chunk(group.size)), as_bytes(tensor), group._handle
         )
@@ -55,6 +70,11 @@ def all_to_all(tensor: Tensor, send: Sequence[int], receive: Sequence[int], grou
     out = tensor.new_empty(sum(receive), *tensor.shape[1:])
     row = tensor.shape[1:].numel() * tensor.element_size()
     sizes = [[count * row for count in counts] for counts in (receive, send)]
+    if channel := shared_channel(tensor, group):
+        rooms, parts = as_bytes(out).split(sizes[0]), as_bytes(tensor).split(sizes[1])
+        rooms[group.rank].copy_(parts[group.rank])
+        waited(channel.exchange, parts, rooms)
+        return out
     waited(
         dist.all_to_all_single, as_bytes(out), as_bytes(tensor), sizes[0], sizes[1], group._handle
     )
@@ -90,12 +110,28 @@ def _narrow(wide: Tensor, op: str, dtype: torch.dtype, group: Group) -> Tensor:
     return wide.to(dtype)
 
 
+def _reduce_through(channel: Channel, values: Tensor, op: str, group: Group) -> None:
+    """In place. Each rank reduces one part, in a fixed order, and then gives it to the others."""
+    flat, combine = values.as_strided((values.numel(),), (1,)), _COMBINATIONS[op]
+    parts = [as_bytes(part) for part in flat.tensor_split(group.size)]
+    own = [parts[group.rank]] * group.size
+
+    def merge(room: Tensor, arrived: Tensor) -> None:
+        combine(room.view(flat.dtype), arrived.view(flat.dtype), out=room.view(flat.dtype))
+
+    waited(channel.exchange, parts, own, merge)
+    waited(channel.exchange, own, parts)
+
+
 def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
     """The reduced values. `tensor` may be overwritten, and may be what comes back."""
     if group.size == 1 or not tensor.numel():
         return tensor
     wide = _widen(tensor, op)
-    waited(dist.all_reduce, wide, OPERATIONS[op], group._handle)
+    if channel := shared_channel(tensor, group):
+        _reduce_through(channel, wide, op, group)
+    else:
+        waited(dist.all_reduce, wide, OPERATIONS[op], group._handle)
     return _narrow(wide, op, tensor.dtype, group)
 
 

@@ -1,13 +1,16 @@
 """Process-wide settings. The shoal command applies them; importing the package never does."""
 
 import ctypes
+import mmap
 import os
 import platform
+from functools import cache
 from pathlib import Path
 
 import torch
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_MADV_HUGEPAGE, _HUGE_BYTES = 14, 8 << 30
 
 
 def keep_freed_memory() -> None:
@@ -16,6 +19,19 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, -1)
+        _ask_for_huge_pages()
+
+
+@cache
+def _ask_for_huge_pages() -> None:
+    """Grow the heap now, to mark it. Its pages cost nothing until they are written."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    size = min(_HUGE_BYTES, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 4)
+    if block := libc.malloc(ctypes.c_size_t(size)):
+        start = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+        libc.madvise(start, ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(block))
 
 
 def _container_cores() -> float:

@@ -11,6 +11,8 @@ from llvmlite import binding, ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from shoal.kernels._words import emit_prefetch
+
 
 def _tile_shape() -> tuple[int, int, int]:
     """(rows, vectors per row, lanes per vector) of the largest tile that stays in registers."""
@@ -65,6 +67,13 @@ def multiply_tile(
         vector = ir.VectorType(_FLOAT, _LANES)
         cells = [(row, column) for row in range(TILE_ROWS) for column in range(_VECTORS)]
         sums = {cell: cgutils.alloca_once_value(builder, vector(None)) for cell in cells}
+        targets = {
+            (row, column): _step(builder, _step(builder, out, out_stride, row), 4 * _LANES, column)
+            for row, column in cells
+        }
+        # The tile of `out` is seldom in the cache, and has the whole loop to get there.
+        for target in list(targets.values())[:: max(1, 16 // _LANES)]:
+            emit_prefetch(builder, target)
         with cgutils.for_range(builder, depth) as loop:
             line = _step(builder, panel, 4 * TILE_COLUMNS, loop.index)
             rights = [
@@ -80,10 +89,6 @@ def multiply_tile(
                     total = sums[row, column]
                     terms = [spread, right, builder.load(total)]
                     builder.store(_call(builder, f"llvm.fmuladd.v{_LANES}f32", terms), total)
-        targets = {
-            (row, column): _step(builder, _step(builder, out, out_stride, row), 4 * _LANES, column)
-            for row, column in cells
-        }
         with builder.if_then(add):
             for cell, total in sums.items():
                 before = _load(builder, vector, targets[cell])

@@ -16,13 +16,18 @@ MISS_WORK = 512
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 
 
+def emit_prefetch(builder: Any, address: Any, locality: int = 3) -> None:
+    """Locality 3 asks for the level-1 cache, and 2 for the level-2."""
+    pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [builder.inttoptr(address, pointer), word(0), word(locality), word(1)])
+
+
 @intrinsic
 def prefetch(_: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, word = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, word, word, word])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [builder.inttoptr(arguments[0], pointer), word(0), word(3), word(1)])
+        emit_prefetch(builder, arguments[0])
 
     return types.void(types.intp), generate
 

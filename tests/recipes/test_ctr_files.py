@@ -2,6 +2,7 @@
 
 import gzip
 import math
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -14,10 +15,13 @@ from pyarrow import parquet
 import shoal
 from shoal.data import _blocks
 from shoal.data._blocks import Block
+from shoal.data._delimited import Header, Records
+from shoal.recipes.ctr import _parsing
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._config import CTRConfig
 from shoal.recipes.ctr._inference import describe
 from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.recipes.ctr._schema import Column, Schema
 
 BIG = 2**63 + 5
 CSV = f"label,user,tags,price\n1,{BIG},a|é,1.5\n0,007,,\n1,7,b,-2\n"
@@ -84,10 +88,39 @@ def test_clean_file_is_read_as_written(clean):
 @pytest.mark.parametrize("block", [7, 1 << 20], ids=["tiny blocks", "one block"])
 @pytest.mark.parametrize("form", FILES)
 def test_other_forms_give_the_clean_files_rows(clean, tmp_path, form, block, monkeypatch):
-    monkeypatch.setattr(_blocks, "_BLOCK_CHARS", block)
+    monkeypatch.setattr(_blocks, "_BLOCK_BYTES", block)
     (path := tmp_path / "other").write_bytes(FILES[form])
     slots = ("label", "user", "tags", "price")
     torch.testing.assert_close(batch_of(path, slots=slots), batch_of(clean), rtol=0, atol=0)
+
+
+CELLS = st.sampled_from(
+    ["", "0", "7", "007", "7.0", "-3", "-0", ".5", "5.", " 2", "0.1", "1e3", "NA"]
+)
+DECIMALS = st.decimals(-(10**9), 10**9, places=7).map("{:f}".format)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from("01"), CELLS | st.just("é"), CELLS | DECIMALS),
+        min_size=1,
+        max_size=3,
+    )
+)
+def test_one_pass_reader_gives_the_general_readers_rows(rows):
+    data = "".join(",".join(row) + "\n" for row in rows).encode()
+    records = Records(Path(), Header(["label", "a", "x"], ",", 1), 2, data)
+    schema = Schema("label", (Column("a", "id"), Column("x", "number")))
+    plain = _parsing._plain_part(records, schema)
+    assert plain or any(
+        cell in (" 2", "1e3", "NA", "-0") or len(cell) > 15 for row in rows for cell in row
+    )
+    if plain:
+        general = _parsing._part(records.block(), schema)
+        for ours, theirs in zip(
+            (*plain.rows, plain.labels), (*general.rows, general.labels), strict=True
+        ):
+            assert ours.tobytes() == theirs.tobytes()
 
 
 def test_what_is_passed_over_is_counted(tmp_path):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -77,17 +78,20 @@ class Draft:
                 staging.mkdir(parents=True)
         generation, paths = previous.generation + 1 if previous else 0, list[Path]()
 
+        sealer, digests = ThreadPoolExecutor(2), dict[str, Future[str]]()
+
         def path_of(part: str) -> Path:
+            """The file before it is whole, and goes to disk while this one is written."""
+            digests.update({path.name: sealer.submit(_seal, path) for path in paths[-1:]})
             ending = f"{f'.{generation}' if generation else ''}.safetensors"
             paths.append(staging / f"rank-{group.rank:05}{part}{ending}")
             return paths[-1]
 
         def write_own_files() -> dict[str, Any]:
-            with _writing(target):
+            with _writing(target), sealer:
                 report = self._write_files(path_of, inspect)
-                for path in paths:
-                    flush(path)
-                return {**report, "files": {path.name: file_digest(path) for path in paths}}
+                digests.update({path.name: sealer.submit(_seal, path) for path in paths[-1:]})
+                return {**report, "files": {name: each.result() for name, each in digests.items()}}
 
         try:
             reports = results_of(write_own_files, group)
@@ -124,6 +128,11 @@ class Draft:
         settings = self._settings and {**self._settings, "state": state}
         rows = joined_tables([report["tables"] for report in reports])
         return Manifest(generation, files, _entries(reports), settings, rows, self._extra)
+
+
+def _seal(path: Path) -> str:
+    flush(path)
+    return file_digest(path)
 
 
 @contextmanager

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 
-from shoal.data._decoding import open_text, require_text
+from shoal.data._decoding import checked, utf8_blocks
 from shoal.errors import ShoalError
 
-_BLOCK_CHARS = 1 << 22
+_BLOCK_BYTES = 1 << 22
 LONGEST_RECORD = 1 << 26
 
 
@@ -54,21 +55,25 @@ def whole_records(
 ) -> Iterator[tuple[int, bytes]]:
     """A text file after `skip` lines, as UTF-8 runs of whole records, each with its first line."""
     line, rest = skip + 1, b""
-    with open_text(path) as file:
-        for _ in range(skip):
-            file.readline(LONGEST_RECORD)
-        while text := file.read(_BLOCK_CHARS):
-            require_text(text, path, line + rest.count(b"\n"))
-            rest += text.encode()
-            if end := last_end(rest):
-                yield line, rest[:end]
-                line, rest = line + rest.count(b"\n", 0, end), rest[end:]
-            if len(rest) > LONGEST_RECORD:
-                raise ShoalError(
-                    f"{path}, line {line} is over {LONGEST_RECORD:,} bytes long; look for a quote "
-                    "that is never closed, or for missing line breaks."
-                )
-    if rest.strip():
+    for data in utf8_blocks(path, _BLOCK_BYTES):
+        while skip and data:
+            _, ended, data = data.partition(b"\n")
+            skip -= len(ended)
+        rest += data
+        if end := last_end(rest):
+            records, rest = rest[:end], rest[end:]
+            yield line, checked(records, path, line)
+            line += count_lines(records)
+        if len(rest) > LONGEST_RECORD:
+            raise ShoalError(
+                f"{path}, line {line} is over {LONGEST_RECORD:,} bytes long; look for a quote "
+                "that is never closed, or for missing line breaks."
+            )
+    if checked(rest, path, line).strip():
         if last_end(rest + b"\n") <= len(rest):
             raise ShoalError(f"{path}, line {line} opens a quote that is never closed; close it.")
         yield line, rest + b"\n"
+
+
+def count_lines(data: bytes) -> int:
+    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == 10))  # Faster than bytes.count.

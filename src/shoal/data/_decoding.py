@@ -34,6 +34,32 @@ def open_text(path: Path) -> Iterator[TextIO]:
         yield io.TextIOWrapper(stream, encoding, errors)
 
 
+def utf8_blocks(path: Path, size: int) -> Iterator[bytes]:
+    """The text of `open_text` as UTF-8, for `checked`. A UTF-8 file is not decoded on the way."""
+    with open_bytes(path) as stream:
+        start = stream.peek(4)
+        if not any(start.startswith(marks) for marks, _ in _MARKS):
+            stream.read(len(codecs.BOM_UTF8) * start.startswith(codecs.BOM_UTF8))
+            while data := stream.read(size):
+                if data.endswith(b"\r") and stream.peek(1).startswith(b"\n"):
+                    data += stream.read(1)
+                yield data.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in data else data
+            return
+    with open_text(path) as file:
+        line = 1
+        while text := file.read(size):
+            require_text(text, path, line)
+            line += text.count("\n")
+            yield text.encode()
+
+
+def checked(data: bytes, path: Path, first_line: int) -> bytes:
+    """As `require_text`, for whole lines of bytes."""
+    if not data.isascii() or b"\0" in data:
+        require_text(data.decode(errors="surrogateescape"), path, first_line)
+    return data
+
+
 def read_text(path: Path, limit: int) -> str:
     """The whole of a file that may have up to `limit` characters."""
     with open_text(path) as file:

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
-from shoal.data._blocks import Block, column_name, column_names, lacking, whole_records
+from shoal.data._blocks import Block, column_name, column_names, count_lines, lacking, whole_records
 from shoal.errors import ShoalError
 from shoal.kernels._cells import record_ends
 
@@ -74,7 +74,7 @@ def _last_end(data: bytes, delimiter: str) -> int:
 
 def _count(data: bytes, delimiter: str) -> int:
     values = np.frombuffer(data, np.uint8)
-    return record_ends(values, ord(delimiter))[0] if b'"' in data else data.count(b"\n")
+    return record_ends(values, ord(delimiter))[0] if b'"' in data else count_lines(data)
 
 
 def _line_by_record(data: bytes, line: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
@@ -107,31 +107,43 @@ def _parse(data: bytes, header: Header) -> pa.Table:
     )
 
 
-def read_delimited(path: Path, header: Header) -> Iterator[Block]:
-    def where(data: bytes, line: int, row: int) -> str:
-        records = _line_by_record(data, line, header.delimiter)
-        return f"{path}, line {next(islice(records, row, None))[0]}"
+@dataclass(frozen=True)
+class Records:
+    """Some whole records that have yet to be parsed, which any thread may do."""
 
-    passed_over = max(0, header.lines - 1 - header.breaks)
-    for line, data in whole_records(
-        path, partial(_last_end, delimiter=header.delimiter), header.lines
-    ):
+    path: Path
+    header: Header
+    line: int
+    data: bytes
+
+    @property
+    def title_lines(self) -> int:
+        """Those above the header, which the file's first records account for."""
+        first = self.line == self.header.lines + 1
+        return first * max(0, self.header.lines - 1 - self.header.breaks)
+
+    def _where(self, row: int) -> str:
+        records = _line_by_record(self.data, self.line, self.header.delimiter)
+        return f"{self.path}, line {next(islice(records, row, None))[0]}"
+
+    def block(self) -> Block:
+        header = self.header
         try:
-            table = _parse(data, header)
+            table = _parse(self.data, header)
         except pa.ArrowInvalid as error:
-            raise _ragged(path, data, line, header, error) from None
-        passed_over += _count(data, header.delimiter) - len(table)
-        if len(table):
-            columns = {name: table[name].combine_chunks() for name in header.names}
-            place = partial(where, data, line)
-            yield Block(
-                len(table),
-                columns,
-                place,
-                decimal_comma=header.delimiter == ";",
-                passed_over=passed_over,
-            )
-            passed_over = 0
+            raise _ragged(self.path, self.data, self.line, header, error) from None
+        return Block(
+            len(table),
+            {name: table[name].combine_chunks() for name in header.names},
+            self._where,
+            decimal_comma=header.delimiter == ";",
+            passed_over=self.title_lines + _count(self.data, header.delimiter) - len(table),
+        )
+
+
+def read_delimited(path: Path, header: Header) -> Iterator[Records]:
+    runs = whole_records(path, partial(_last_end, delimiter=header.delimiter), header.lines)
+    return (Records(path, header, line, data) for line, data in runs)
 
 
 def _ragged(path: Path, data: bytes, line: int, header: Header, error: Exception) -> ShoalError:

@@ -26,9 +26,14 @@ _OPENING_LINES = 50
 class TabularFile:
     path: Path
     format: str
-    blocks: Callable[[], Iterator[Block]]
+    parts: Callable[[], Iterator[Block | delimited.Records]]
     usual_label: str | None = None
     """Where this format keeps its label, if no column is called label."""
+
+    def blocks(self) -> Iterator[Block]:
+        """Those that have rows."""
+        parsed = (part if isinstance(part, Block) else part.block() for part in self.parts())
+        return (block for block in parsed if block.rows)
 
 
 def tabular_files(paths: Sequence[str | Path]) -> list[Path]:
@@ -71,8 +76,8 @@ def open_tabular(
             raise ShoalError(f"{path}, line 1 is not 40 cells with tabs between; check --format.")
         return TabularFile(path, format, partial(delimited.read_delimited, path, criteo))
     header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
-    read = partial(delimited.read_delimited, path, header)
-    return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", read)
+    records = partial(delimited.read_delimited, path, header)
+    return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", records)
 
 
 def _opening(file: TextIO) -> Iterator[str]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from shoal.kernels._runtime import Array, kernel, lean_kernel
-from shoal.kernels._words import mix
+from shoal.kernels._words import mix, prefetch
 
 _QUOTE, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = b'"\n -.0'
 _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
@@ -111,7 +111,69 @@ def padded_rows(values: Array, bounds: Array, rows: Array) -> Array:
         longest = max(longest, bounds[row + 1] - bounds[row])
     out = np.zeros((len(rows), longest), values.dtype)
     for place, row in enumerate(rows):
+        if place + 8 < len(rows):
+            coming = np.intp(values.ctypes.data) + bounds[rows[place + 8]] * values.itemsize
+            for line in range(coming, coming + min(longest * values.itemsize, 512) + 63, 64):
+                prefetch(line)
         start = bounds[row]
         for index in range(bounds[row + 1] - start):
             out[place, index] = values[start + index]
     return out
+
+
+SKIPPED, LABEL, ID, NUMBER = range(4)
+
+
+@lean_kernel
+def _plain_number(data: Array, start: int, stop: int) -> float:
+    """A decimal of up to 15 digits, whose quotient rounds correctly; or else infinity."""
+    if start == stop:
+        return np.nan
+    negative, digits, point = data[start] == _MINUS, 0, False
+    value, divisor = 0.0, 1.0
+    for index in range(start + negative, stop):
+        if data[index] == _POINT and not point:
+            point = True
+        elif 0 <= data[index] - _ZERO <= 9:
+            value, digits = 10 * value + (data[index] - _ZERO), digits + 1
+            divisor *= 10 if point else 1
+        else:
+            return np.inf
+    if not 0 < digits <= 15 or (negative and value == 0):
+        return np.inf
+    return (-value if negative else value) / divisor
+
+
+@lean_kernel
+def plain_rows(
+    data: Array, delimiter: int, roles: Array, keys: Array, ids: Array, counts: Array,
+    numbers: Array, labels: Array,
+) -> bool:  # fmt: skip
+    """Read lines without quotes, given each column's (role, place); False if any is not plain.
+
+    The general reader is its specification. `ids` gets a cell for every row and id column.
+    """
+    stop = -1
+    for row in range(len(labels)):
+        for column in range(len(roles)):
+            start = stop = stop + 1
+            while data[stop] != delimiter and data[stop] != _NEWLINE:
+                stop += 1
+            role, place = roles[column, 0], roles[column, 1]
+            if (data[stop] == _NEWLINE) != (column == len(roles) - 1):
+                return False
+            if role == ID:
+                counts[row, place] = start < stop
+                if start < stop:
+                    if data[start] <= _SPACE or data[stop - 1] <= _SPACE:
+                        return False
+                    ids[row, place] = _id_of(data, start, stop) ^ keys[place]
+            elif role == NUMBER:
+                numbers[row, place] = _plain_number(data, start, stop)
+                if numbers[row, place] == np.inf:
+                    return False
+            elif role == LABEL:
+                if stop - start != 1 or not 0 <= data[start] - _ZERO <= 1:
+                    return False
+                labels[row] = data[start] - _ZERO
+    return True

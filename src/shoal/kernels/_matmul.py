@@ -18,6 +18,7 @@ from shoal.kernels._vectors import (
     TILE_COLUMNS,
     TILE_ROWS,
     copy_element,
+    copy_run,
     copy_tile_column,
     copy_tile_row,
     multiply_tile,
@@ -52,8 +53,11 @@ def _at(matrix: Matrix, row: int, column: int) -> Matrix:
 
 @kernel
 def _copy(source: Matrix, out: Matrix, rows: int, columns: int) -> None:
+    runs = columns - columns % SQUARE if source[2] == out[2] == 4 else 0
     for row in range(rows):
-        for column in range(columns):
+        for column in range(0, runs, SQUARE):
+            copy_run(_at(source, row, column)[0], _at(out, row, column)[0])
+        for column in range(runs, columns):
             copy_element(_at(source, row, column)[0], _at(out, row, column)[0])
 
 

@@ -139,6 +139,7 @@ def _copier(count: int) -> Any:
 
 copy_tile_row = _copier(TILE_COLUMNS)
 copy_tile_column = _copier(TILE_ROWS)
+copy_run = _copier(SQUARE)
 copy_element = _copier(1)
 
 

@@ -6,6 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -49,6 +51,12 @@ def sound_step(run: RunFolder, steps: list[int], group: Group) -> int:
     return step
 
 
+def _is_finite(values: Tensor) -> bool:
+    """NumPy stays on this thread, where torch would start a second team beside training's."""
+    single = values.dtype in (torch.float32, torch.float64)
+    return bool(np.isfinite((values if single else values.float()).numpy()).all())
+
+
 class Checkpoints:
     """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
 
@@ -81,7 +89,7 @@ class Checkpoints:
 
         def require_finite(key: str, values: Tensor) -> None:
             # A buffer, such as an attention mask, may be infinite on purpose.
-            if key not in buffers and not values.isfinite().all():
+            if key not in buffers and not _is_finite(values):
                 raise ShoalError(
                     f"{key} is not finite after step {step}, so the run stopped without saving it; "
                     "try a lower learning rate, in a new run or with --init-from this one."

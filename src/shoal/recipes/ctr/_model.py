@@ -8,6 +8,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from shoal.kernels._linear import linear
+from shoal.kernels._moments import Moments, linear_and_moments
 from shoal.layers._basic import Linear
 from shoal.recipes.ctr._config import ModelConfig
 from shoal.recipes.ctr._schema import Schema
@@ -20,15 +22,24 @@ def row_width(config: ModelConfig, dim: int) -> int:
     return dim + (config.style != "dnn")
 
 
+class _FirstLayer(Linear):
+    """Takes the rows and the numbers without joining them, and returns the rows' moments too."""
+
+    def forward(self, rows: Tensor, numbers: Tensor) -> Moments:  # type: ignore[override]
+        for_rows, for_numbers = self.weight.split([rows.shape[1:].numel(), numbers.shape[1]], 1)
+        x, sums, squares = linear_and_moments(rows, for_rows)
+        return x + linear(numbers, for_numbers, self.bias), sums, squares
+
+
 class ClickModel(nn.Module):
     def __init__(self, config: ModelConfig, schema: Schema, table: Table) -> None:
         super().__init__()
         self.style, self.dim = config.style, table.dim - row_width(config, 0)
         numbers = schema.numbers
         self.ids = EmbeddingBag(table, config.pooling)
-        widths = [len(schema.id_columns) * table.dim + 2 * numbers, *config.hidden]
-        self.deep = nn.ModuleList(Linear(*sizes) for sizes in pairwise(widths))
-        self.out = nn.Linear(widths[-1], 1)
+        widths = [len(schema.id_columns) * table.dim + 2 * numbers, *config.hidden, 1]
+        layers = [_FirstLayer(widths[0], widths[1]), *(Linear(*s) for s in pairwise(widths[1:]))]
+        self.deep, self.out = nn.ModuleList(layers[:-1]), layers[-1]
         wide, pairs = numbers and self.style != "dnn", numbers and self.style == "deepfm"
         self.number_weights = nn.Parameter(torch.empty(2 * numbers)) if wide else None
         self.number_vectors = nn.Parameter(torch.empty(numbers, self.dim)) if pairs else None
@@ -40,23 +51,24 @@ class ClickModel(nn.Module):
             ids = ids[torch.arange(ids.shape[1], device=ids.device) < totals[:, None]]
         rows = self.ids(ids.flatten(), sizes.cumsum(0) - sizes).unflatten(0, counts.shape)
         numbers = numbers.to(rows.dtype)
-        x = torch.cat([rows.flatten(1), numbers], dim=1)
-        for layer in self.deep:
-            x = layer(x).relu()
-        logits = self.out(x)[:, 0].to(rows.dtype)
+        first, *rest = (*self.deep, self.out)
+        x, sums, squares = first(rows, numbers)
+        for layer in rest:
+            x = layer(x.relu())
+        logits = x[:, 0].to(rows.dtype)
         if self.style == "dnn":
             return logits
-        vectors, weights = rows.sum(1).split([self.dim, 1], dim=1)
-        logits = logits + weights[:, 0]
+        logits = logits + sums[:, self.dim]
         if self.number_weights is not None:
             logits = logits + numbers @ self.number_weights
-        return logits + self._pairs(rows, vectors, numbers) if self.style == "deepfm" else logits
+        if self.style == "deepfm":
+            logits = logits + self._pairs(sums[:, : self.dim], squares[:, : self.dim], numbers)
+        return logits
 
-    def _pairs(self, rows: Tensor, total: Tensor, numbers: Tensor) -> Tensor:
-        """The sum of the dot products of all pairs of columns' vectors, whose sum is `total`."""
-        squares = (rows * rows).sum(1)[:, : self.dim].sum(1)
+    def _pairs(self, sums: Tensor, squares: Tensor, numbers: Tensor) -> Tensor:
+        """The sum of the dot products of all pairs of columns' vectors, from their two sums."""
         if self.number_vectors is not None:
             values = numbers[:, : len(self.number_vectors)]
-            total = total + values @ self.number_vectors
-            squares = squares + values.square() @ self.number_vectors.square().sum(1)
-        return (total.square().sum(1) - squares) / 2
+            sums = sums + values @ self.number_vectors
+            squares = squares + values.square() @ self.number_vectors.square()
+        return (sums.square() - squares).sum(1) / 2

@@ -50,8 +50,8 @@ class Rows(NamedTuple):
 
     def compressed(self) -> "Rows":
         """From rows whose numbers are still as they were read."""
-        raw = torch.from_numpy(self.numbers)
-        return self._replace(numbers=raw.abs().log1p_().copysign_(raw).float().numpy())
+        logarithms = np.copysign(np.log1p(np.abs(self.numbers)), self.numbers)
+        return self._replace(numbers=logarithms.astype(np.float32))
 
 
 @dataclass(frozen=True)
@@ -97,8 +97,10 @@ class Schema:
 
     def scaled_to(self, rows: Rows) -> "Schema":
         """With each number's mean and deviation over an even sample of the rows."""
-        sample = np.ma.masked_invalid(rows.numbers[:: 1 + len(rows.numbers) // 2**18].astype(float))
-        means, deviations = sample.mean(0).filled(0), sample.std(0).filled(0)
+        sample = rows.numbers[:: 1 + len(rows.numbers) // 2**16].astype(float)
+        present = np.maximum(1, (~np.isnan(sample)).sum(0))
+        means = np.nansum(sample, 0) / present
+        deviations = np.sqrt(np.nansum((sample - means) ** 2, 0) / present)
         deviations[deviations < 1e-6] = 1
         return replace(self, means=tuple(means.tolist()), deviations=tuple(deviations.tolist()))
 

@@ -53,6 +53,8 @@ class ModelConfig:
     """Llama 3.1's factor, low and high frequency factors, and original context."""
     norm_eps: float = 1e-5
     init_std: float = 0.02
+    embedding_std: float | None = None
+    """By default 1, which learns faster; or --model.init-std if the head is the embedding."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -67,7 +69,10 @@ class ModelConfig:
             "positions",
         )
         rest = ("experts", "shared_experts", "capacity_factor", "balance_loss", "z_loss")
-        for minimum, names in ((1, sizes), (0, (*rest, "bias_rate", "norm_eps", "init_std"))):
+        for minimum, names in (
+            (1, sizes),
+            (0, (*rest, "bias_rate", "norm_eps", "init_std", "embedding_std")),
+        ):
             values = {f"--model.{name.replace('_', '-')}": getattr(self, name) for name in names}
             _require_at_least(minimum, values)
         scaling = self.rope_scaling
@@ -127,7 +132,14 @@ class ModelConfig:
 
 
 # What leaves a trained model's outputs as they are, and what a dense one has yet to settle.
-_OF_TRAINING = ("capacity_factor", "balance_loss", "z_loss", "bias_rate", "init_std")
+_OF_TRAINING = (
+    "capacity_factor",
+    "balance_loss",
+    "z_loss",
+    "bias_rate",
+    "init_std",
+    "embedding_std",
+)
 _OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
 
 

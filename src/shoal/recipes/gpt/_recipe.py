@@ -168,10 +168,14 @@ class GPTRecipe(Recipe[GPTConfig]):
             return 0.0
         if name.endswith("norm.weight"):
             return 1.0
-        std = self.config.model.init_std
+        model = self.config.model
+        std = model.init_std
+        if name in ("embedding.weight", "positions.weight"):
+            usual = std if model.tie_embeddings else 1.0
+            std = usual if model.embedding_std is None else model.embedding_std
         # Each layer adds two terms to the residual stream, whose size should not grow with depth.
         if name.endswith(("out.weight", "down.weight", "down")):
-            std /= math.sqrt(2 * self.config.model.layers)
+            std /= math.sqrt(2 * model.layers)
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
     def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:

@@ -1,0 +1,124 @@
+"""Turns files into labelled rows, on all cores, and writes them for `Clicks` to map."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shoal.data._blocks import Block, count_lines, lacking
+from shoal.data._checksum import checksum
+from shoal.data._delimited import Records
+from shoal.data._tabular import TabularFile
+from shoal.errors import ShoalError
+from shoal.kernels import _cells as loops
+from shoal.kernels._runtime import Array
+from shoal.recipes.ctr._cells import Cells, flags
+from shoal.recipes.ctr._schema import Rows, Schema
+
+DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
+_MOST_THREADS = 8
+
+
+class _Part(NamedTuple):
+    rows: Rows | None
+    labels: Array
+    counts: Counter[str]
+    """Of what was passed over."""
+    unknown: Counter[str]
+
+
+def _plain_part(records: Records, schema: Schema) -> _Part | None:
+    """In one pass over the bytes, if each cell is a 0 or 1, one id or a plain number."""
+    roles = {column.name: (loops.SKIPPED, 0) for column in schema.columns}
+    roles |= {c.name: (loops.ID, place) for place, c in enumerate(schema.id_columns)}
+    roles |= {c.name: (loops.NUMBER, place) for place, c in enumerate(schema.number_columns)}
+    roles[schema.label] = loops.LABEL, 0
+    lists = any(column.separator or column.width > 1 for column in schema.columns)
+    if lists or roles.keys() != set(records.header.names) or b'"' in records.data:
+        return None
+    size, keys = count_lines(records.data), np.array([c.key for c in schema.id_columns], np.int64)
+    ids, counts = np.empty((size, len(keys)), np.int64), np.empty((size, len(keys)), np.uint16)
+    numbers, labels = np.empty((size, schema.numbers)), np.empty(size, np.float32)
+    data, delimiter = np.frombuffer(records.data, np.uint8), ord(records.header.delimiter)
+    order = np.array([roles[name] for name in records.header.names])
+    if not loops.plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
+        return None
+    bounds = np.append(0, counts.sum(1, dtype=np.int64).cumsum())
+    rows = Rows(ids[counts.astype(bool)], bounds, counts, numbers)
+    return _Part(rows, labels, Counter(lines=records.title_lines), Counter())
+
+
+def _labelled(block: Block, label: str) -> tuple[Block, Array]:
+    """The block less any rows that are wholly empty, as spreadsheets leave them, and its labels."""
+    if label not in block.columns and not block.sparse:
+        raise lacking(block.where(0), label, block.columns)
+    labels = Cells(block, label).labels()
+    if not (absent := np.isnan(labels)).any():
+        return block, labels
+    filled = np.any([flags(column.is_valid()) for column in block.columns.values()], axis=0)
+    if (absent & filled).any():
+        raise ShoalError(
+            f"{block.where(int((absent & filled).argmax()))} has no {label}; fill it in, or "
+            "delete the row."
+        )
+    kept = np.flatnonzero(filled)
+    columns = {name: column.take(kept) for name, column in block.columns.items()}
+    rest = replace(block, rows=len(kept), columns=columns, where=lambda row: block.where(kept[row]))
+    return rest, labels[kept]
+
+
+def _part(source: Block | Records, schema: Schema) -> _Part:
+    if isinstance(source, Records) and (plain := _plain_part(source, schema)):
+        return plain
+    whole = source.block() if isinstance(source, Records) else source
+    block, labels = _labelled(whole, schema.label) if whole.rows else (whole, np.empty(0))
+    others = block.columns.keys() - {schema.label, *(column.name for column in schema.columns)}
+    return _Part(
+        schema.raw_rows(block) if block.rows else None,
+        labels,
+        Counter(blank=whole.rows - block.rows, lines=whole.passed_over),
+        Counter({name: len(Cells(block, name).values.drop_null()) for name in sorted(others)}),
+    )
+
+
+def _parts(files: Sequence[TabularFile], schema: Schema) -> Iterator[_Part]:
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    pending: deque[Future[_Part]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for source in (source for file in files for source in file.parts()):
+            pending.append(pool.submit(_part, source, schema))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
+    totals = Counter(rows=0, clicks=0, blank=0, lines=0, ids=0)
+    unknown, checksums = Counter[str](), [0] * 4
+    with ExitStack() as stack:
+        out = {name: stack.enter_context((folder / name).open("wb")) for name in DTYPES}
+        out["bounds"].write(bytes(8))
+        for raw, labels, counts, others in _parts(files, schema):
+            totals.update(counts, rows=len(labels), clicks=int(labels.sum()))
+            unknown.update(others)
+            if raw is None:
+                continue
+            # Before the logarithm, whose last bits differ between machines.
+            for place, values in enumerate((raw.ids, raw.counts, raw.numbers, labels)):
+                checksums[place] = checksum([values], checksums[place])
+            rows = raw.compressed()
+            parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
+            for name, values in parts.items():
+                out[name].write(values.astype(DTYPES[name], copy=False).reshape(-1).data)
+            totals["ids"] += len(rows.ids)
+    if not totals["rows"]:
+        raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
+    summary = {**totals, "unknown": unknown, "checksum": "".join(f"{c:08x}" for c in checksums)}
+    (folder / "summary.json").write_text(json.dumps(summary))

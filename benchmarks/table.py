@@ -1,11 +1,12 @@
-"""Table pull and push against torch's sparse EmbeddingBag with Adagrad, and a table's memory.
+"""Table pull and push against FBGEMM and torch's sparse EmbeddingBag, and a table's memory.
 
 A batch is 4,096 x 26 ids, drawn by Zipf's law with exponent 1.05. Shoal gets them as scattered
-64-bit ids; torch gets them already mapped to row numbers. All rows exist before the timing starts.
+64-bit ids; the peers get them already mapped to row numbers. All rows exist before the timing starts.
 """
 
 import argparse
 import multiprocessing
+import os
 import resource
 import statistics
 from collections.abc import Callable, Iterator
@@ -48,7 +49,8 @@ def filled_table(rows: int, servers: int) -> sparse.Table:
     return table
 
 
-def shoal_step(rows: int, pooled: bool, servers: int) -> Callable[[], object]:
+def shoal_step(rows: int, pooled: bool, servers: int, shared: bool = True) -> Callable[[], object]:
+    os.environ["SHOAL_SHARED_MEMORY"] = str(int(shared))
     keep_freed_memory()
     batches, table = cycle(map(scattered, row_numbers(rows))), filled_table(rows, servers)
     bag, grads = sparse.EmbeddingBag(table, "sum"), torch.randn(*SHAPE[: 2 - pooled], DIM)
@@ -81,6 +83,22 @@ def torch_step(rows: int, pooled: bool) -> Callable[[], object]:
     return step
 
 
+def fbgemm_step(rows: int, pooled: bool) -> Callable[[], object]:
+    """With row-wise Adagrad, which is less work, and which its CPU kernel is tuned for."""
+    from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
+
+    keep_freed_memory()
+    where = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
+    bag = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(rows, DIM, *where)], optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.05,
+        stochastic_rounding=False, bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
+    )  # fmt: skip
+    batches = cycle(ids.flatten() for ids in row_numbers(rows))
+    offsets = torch.arange(0, SHAPE[0] * SHAPE[1] + 1, SHAPE[1] if pooled else 1)
+    grads = torch.randn(len(offsets) - 1, DIM)
+    return lambda: bag(next(batches), offsets).backward(grads)
+
+
 def peak_bytes_per_row(rows: int) -> float:
     """The rise in this process's peak resident memory, so that growth's own cost counts."""
     filled_table(200_000, 0)
@@ -93,21 +111,28 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--rounds", type=int, default=9)
-    parser.add_argument("--servers", type=int, nargs="*", default=[1])
     options = parser.parse_args()
     print(describe_machine("torch", "pyarrow", "numba"))
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(f"{pool.apply(peak_bytes_per_row, [options.rows]):.0f} bytes a row at the peak")
-    print("| Work | Contender | Batch (ms) | Speed-up over torch |\n|---|---|---|---|")
+    print(f"| Work | Shoal | ms | Against | ms | Speed-up |\n{'|---' * 6}|", flush=True)
     for work, pooled in (("a row for each id", False), ("26 ids to a bag", True)):
-        contenders = {"torch": partial(torch_step, options.rows, pooled)}
-        for count in (0, *options.servers):
-            name = f"Shoal, {count} server{'s' * (count > 1)}" if count else "Shoal, in process"
-            contenders[name] = partial(shoal_step, options.rows, pooled, count)
+        size = options.rows, pooled
+        contenders = {
+            "FBGEMM": partial(fbgemm_step, *size),
+            "in process": partial(shoal_step, *size, 0),
+            "through a server": partial(shoal_step, *size, 1),
+            "torch": partial(torch_step, *size),
+            "through a server, by sockets alone": partial(shoal_step, *size, 1, shared=False),
+        }
         seconds = take_turns(contenders, options.rounds, BATCHES, warmup=BATCHES)
-        for name, times in seconds.items():
-            ratio = "" if name == "torch" else speedup(times, seconds["torch"])
-            print(f"| {work} | {name} | {1000 * statistics.median(times):.1f} | {ratio} |")
+        for ours in (name for name in contenders if " " in name):
+            for theirs in ("FBGEMM", "torch") if ours == "in process" else ("torch",):
+                cells = (
+                    f"{n} | {1000 * statistics.median(seconds[n]):.1f}" for n in (ours, theirs)
+                )
+                ratio = speedup(seconds[ours], seconds[theirs])
+                print(f"| {work} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ from shoal.kernels._vectors import (
     multiply_tile,
     transpose_square,
 )
+from shoal.kernels._words import prefetch
 
 _DEPTH = 256
 _WIDTH = 256
@@ -46,9 +47,11 @@ def workspace() -> Array:
     return _per_thread.space
 
 
-@kernel
-def _at(matrix: Matrix, row: int, column: int) -> Matrix:
+def _moved(matrix: Matrix, row: int, column: int) -> Matrix:
     return matrix[0] + row * matrix[1] + column * matrix[2], matrix[1], matrix[2]
+
+
+_at = kernel(_moved)
 
 
 @kernel
@@ -67,15 +70,17 @@ def _pack_right(right: Matrix, depth: int, width: int, panels: int) -> None:
 
     Lanes past the width keep older values, whose products are never stored.
     """
-    for first in range(0, width, TILE_COLUMNS):
+    whole = width - width % TILE_COLUMNS if right[2] == 4 else 0
+    for row in range(depth if whole else 0):  # In memory's order, and asking for rows ahead.
+        for column in range(0, width, 16):
+            prefetch(_at(right, row + 8, column)[0])
+        for first in range(0, whole, TILE_COLUMNS):
+            copy_tile_row(_at(right, row, first)[0], panels + 4 * first * depth + row * _LINE)
+    for first in range(whole, width, TILE_COLUMNS):
         columns = min(TILE_COLUMNS, width - first)
         source, panel = _at(right, 0, first), (panels + 4 * first * depth, _LINE, 4)
         done = 0
-        if source[2] == 4 and columns == TILE_COLUMNS:
-            done = depth
-            for row in range(depth):
-                copy_tile_row(_at(source, row, 0)[0], _at(panel, row, 0)[0])
-        elif source[1] == 4 and columns % SQUARE == 0:
+        if source[1] == 4 and columns % SQUARE == 0:
             done = depth - depth % SQUARE
             for column in range(0, columns, SQUARE):
                 for row in range(0, done, SQUARE):
@@ -92,6 +97,7 @@ def _left_tile(left: Matrix, rows: int, depth: int, spare: int) -> Matrix:
     packed = (spare, 4, 4 * TILE_ROWS)
     if rows == TILE_ROWS and left[1] == 4:
         for column in range(depth):
+            prefetch(_at(left, 20, column)[0])  # The cache line of the tiles to come.
             copy_tile_column(_at(left, 0, column)[0], _at(packed, 0, column)[0])
     else:
         _copy(left, packed, rows, depth)
@@ -157,18 +163,31 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = F
     if right.shape[0] != depth:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     result = left.new_empty(height, width) if out is None else out
-    (left_at, *left_strides), (out_at, out_stride, _) = _matrix(left), _matrix(result)
-    right_matrix = _matrix(right)
+    first, second, target = _matrix(left), _matrix(right), _matrix(result)
 
     def rows(_: int, start: int, stop: int) -> None:
-        _multiply(
-            (left_at + start * left_strides[0], left_strides[0], left_strides[1]),
-            right_matrix,
-            (out_at + start * out_stride, out_stride, 4),
-            (stop - start, depth, width),
-            add,
-            workspace().ctypes.data,
-        )
+        own, into = _moved(first, start, 0), _moved(target, start, 0)
+        _multiply(own, second, into, (stop - start, depth, width), add, workspace().ctypes.data)
 
-    run_parts(split(height, depth * width, TILE_ROWS), rows)
+    def columns(_: int, start: int, stop: int) -> None:
+        own, into = _moved(second, 0, start), _moved(target, 0, start)
+        _multiply(first, own, into, (height, depth, stop - start), add, workspace().ctypes.data)
+
+    def layers(part: int, start: int, stop: int) -> None:
+        some, others = _moved(first, 0, start), _moved(second, start, 0)
+        into, shape = _matrix(sums[part]), (height, stop - start, width)
+        _multiply(some, others, into, shape, add and not part, workspace().ctypes.data)
+
+    # Threads split the longest side, as each must read all of what the other two span.
+    threads = torch.get_num_threads()
+    if depth >= 2 * threads * max(height, width):
+        bounds = split(depth, height * width, SQUARE)
+        sums = [result, *(result.new_empty(height, width) for _ in bounds[2:])]
+        run_parts(bounds, layers)
+        for part in sums[1:]:
+            result += part
+    elif width > height and width >= 2 * TILE_COLUMNS * threads:
+        run_parts(split(width, height * depth, TILE_COLUMNS), columns)
+    else:
+        run_parts(split(height, depth * width, TILE_ROWS), rows)
     return result

@@ -4,6 +4,7 @@ import ctypes
 import os
 import platform
 import sys
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -25,6 +26,7 @@ _WORK_PER_THREAD = 1 << 22
 # What one element of a pass over memory costs, in multiply-adds.
 ELEMENT_WORK = 48
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_known = threading.local()
 
 
 def kernel(function: Function) -> Function:
@@ -98,6 +100,9 @@ def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     failures: list[BaseException] = []
 
     def on_each_thread(_: object) -> None:
+        if not vars(_known) and openmp.omp_get_thread_num():
+            # Python would otherwise make and free this thread's state, and its locals, each time.
+            _known.state = ctypes.pythonapi.PyGILState_Ensure()
         try:
             for part in range(openmp.omp_get_thread_num(), parts, openmp.omp_get_num_threads()):
                 job(part, bounds[part], bounds[part + 1])

@@ -11,6 +11,7 @@ from pyarrow import flight
 
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel._tables import Page
+from shoal.sparse._shared_buffer import REPLY, REQUEST, SharedBuffer
 from shoal.sparse._wire import PROTOCOL, TOKEN_VARIABLE, from_batch, to_batch
 
 # A port that refuses connections has no server, and a server's tables die with it. This long
@@ -38,6 +39,8 @@ class Connection:
     ) -> None:
         self.address, self._timeout = address, timeout
         self._refusable = min(_REFUSED_SECONDS, timeout)
+        self._buffers: list[SharedBuffer] = []
+        self._is_near = address.startswith(("127.", "localhost:", "[::1]"))
         self._headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
         self._client = flight.FlightClient(
             location(address), tls_root_certs=roots, generic_options=_CHANNEL
@@ -47,12 +50,12 @@ class Connection:
         self, header: Mapping[str, Any], columns: Page | None = None
     ) -> tuple[dict[str, Any], Page]:
         """Send a request that is safe to repeat, and return the reply."""
-        command = json.dumps({"protocol": PROTOCOL, **header}).encode()
-        batch = to_batch(columns) if columns else None
         began, pause = time.monotonic(), 0.02
         while True:
             try:
-                return self._attempt(command, batch, began + self._timeout - time.monotonic())
+                return self._attempt(
+                    header, columns or {}, began + self._timeout - time.monotonic()
+                )
             except flight.FlightUnauthenticatedError:
                 raise ShoalError(
                     f"the server {self.address} wants another token; put it in {TOKEN_VARIABLE}."
@@ -63,10 +66,34 @@ class Connection:
             pause = min(2 * pause, 0.5)
 
     def _attempt(
-        self, command: bytes, batch: pa.RecordBatch | None, seconds: float
+        self, header: Mapping[str, Any], columns: Page, seconds: float
+    ) -> tuple[dict[str, Any], Page]:
+        # After a failure the buffer is not put back, since a late answer could still write to it.
+        buffer = self._take_buffer()
+        request = {"protocol": PROTOCOL, **header, "buffer": buffer and buffer.ticket}
+        if buffer and buffer.accepted and (places := buffer.put(columns, REQUEST)):
+            request["places"], columns = places, {}
+        reply, columns = self._send(request, to_batch(columns) if columns else None, seconds)
+        if buffer and "places" in reply:
+            arrived = buffer.get(reply.pop("places") or {}, REPLY)
+            columns |= {name: values.copy() for name, values in arrived.items()}
+            buffer.accepted = True
+            self._buffers.append(buffer)
+        else:
+            self._is_near = False
+        return reply, columns
+
+    def _take_buffer(self) -> SharedBuffer | None:
+        try:
+            return self._buffers.pop()
+        except IndexError:
+            return SharedBuffer.make() if self._is_near else None
+
+    def _send(
+        self, request: Mapping[str, Any], batch: pa.RecordBatch | None, seconds: float
     ) -> tuple[dict[str, Any], Page]:
         options = flight.FlightCallOptions(timeout=max(seconds, 0.01), headers=self._headers)
-        descriptor = flight.FlightDescriptor.for_command(command)
+        descriptor = flight.FlightDescriptor.for_command(json.dumps(request).encode())
         writer, reader = self._client.do_exchange(descriptor, options)
         with writer:
             if batch is not None:

@@ -76,7 +76,8 @@ class _Lookup(TableUser, MeshAware):
         absent = "create" if learns else "first" if self.training else "zeros"
         table, flat = self.table, id_array(ids)
         if weights is None:
-            weights = torch.ones(len(flat), dtype=table.dtype, device="cpu")
+            # torch.ones would wake threads, which then spin on the core that a server needs.
+            weights = torch.from_numpy(np.ones(len(flat), table._spec.dtype))
         anchor = torch.empty(0, device="cpu", requires_grad=learns)
         out = _Pool.apply(anchor, weights.to("cpu", table.dtype), table, flat, bounds, absent)
         return out.to(self._like.device if ids.is_cpu else ids.device, self._like.dtype)

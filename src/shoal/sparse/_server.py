@@ -17,6 +17,7 @@ from shoal.devices._kinds import CPU
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel._tables import Page
 from shoal.sparse._service import Reply, Service
+from shoal.sparse._shared_buffer import REPLY, REQUEST, attach
 from shoal.sparse._wire import TOKEN_VARIABLE, from_batch, to_batch
 
 _RATE_SECONDS = 10
@@ -131,21 +132,34 @@ class Server(flight.FlightServerBase):
         if len(descriptor.command) > _LONGEST_HEADER:
             raise ShoalError(f"the request's header is over {_LONGEST_HEADER:,} bytes.")
         header, columns = json.loads(descriptor.command), self._receive(reader)
+        buffer = attach(*header["buffer"]) if header.get("buffer") else None
+        if "places" in header:
+            if buffer is None:
+                raise PeerError("it cannot reach the client's memory; set SHOAL_SHARED_MEMORY=0.")
+            columns = buffer.get(header["places"], REQUEST)
+            self._require_size(sum(values.nbytes for values in columns.values()))
         if header["op"] == "stats":
-            return self.stats(), {}
-        reply = self._service.answer(header, columns)
-        self._traffic.note(requests=1, ids=len(columns.get("id", ())))
-        return reply
+            reply, answer = self.stats(), Page()
+        else:
+            reply, answer = self._service.answer(header, columns)
+            self._traffic.note(requests=1, ids=len(columns.get("id", ())))
+        if buffer is None:
+            return reply, answer
+        places = buffer.put(answer, REPLY)
+        return {**reply, "places": places}, {} if places else answer
+
+    def _require_size(self, size: int) -> None:
+        if size > self._service.max_bytes:
+            raise ShoalError(
+                f"the request is over {self._service.max_bytes:,} bytes; send fewer ids at a "
+                "time, or raise the server's --max-request-mb."
+            )
 
     def _receive(self, reader: Any) -> Page:
         columns: Page = {}
         for chunk in reader:
             if columns or chunk.data is None:
                 raise ShoalError("a request is one record batch, or none.")
-            if chunk.data.get_total_buffer_size() > self._service.max_bytes:
-                raise ShoalError(
-                    f"the request is over {self._service.max_bytes:,} bytes; send fewer ids at a "
-                    "time, or raise the server's --max-request-mb."
-                )
+            self._require_size(chunk.data.get_total_buffer_size())
             columns = from_batch(chunk.data)
         return columns

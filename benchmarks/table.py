@@ -1,7 +1,7 @@
 """Table pull and push against FBGEMM and torch's sparse EmbeddingBag, and a table's memory.
 
 A batch is 4,096 x 26 ids, drawn by Zipf's law with exponent 1.05. Shoal gets them as scattered
-64-bit ids; the peers get them already mapped to row numbers. All rows exist before the timing starts.
+64-bit ids; the peers get them already mapped to row numbers. All rows exist from the start.
 """
 
 import argparse
@@ -83,14 +83,13 @@ def torch_step(rows: int, pooled: bool) -> Callable[[], object]:
     return step
 
 
-def fbgemm_step(rows: int, pooled: bool) -> Callable[[], object]:
-    """With row-wise Adagrad, which is less work, and which its CPU kernel is tuned for."""
+def fbgemm_step(rows: int, pooled: bool, rule: str) -> Callable[[], object]:
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 
     keep_freed_memory()
     where = fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU
     bag = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-        [(rows, DIM, *where)], optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.05,
+        [(rows, DIM, *where)], optimizer=fbgemm.OptimType[rule], learning_rate=0.05,
         stochastic_rounding=False, bounds_check_mode=fbgemm.BoundsCheckMode.NONE,
     )  # fmt: skip
     batches = cycle(ids.flatten() for ids in row_numbers(rows))
@@ -119,15 +118,18 @@ def main() -> None:
     for work, pooled in (("a row for each id", False), ("26 ids to a bag", True)):
         size = options.rows, pooled
         contenders = {
-            "FBGEMM": partial(fbgemm_step, *size),
+            "FBGEMM": partial(fbgemm_step, *size, "EXACT_ADAGRAD"),
+            "FBGEMM, row-wise": partial(fbgemm_step, *size, "EXACT_ROWWISE_ADAGRAD"),
             "in process": partial(shoal_step, *size, 0),
             "through a server": partial(shoal_step, *size, 1),
             "torch": partial(torch_step, *size),
             "through a server, by sockets alone": partial(shoal_step, *size, 1, shared=False),
         }
         seconds = take_turns(contenders, options.rounds, BATCHES, warmup=BATCHES)
-        for ours in (name for name in contenders if " " in name):
-            for theirs in ("FBGEMM", "torch") if ours == "in process" else ("torch",):
+        for ours in (name for name in contenders if name.startswith(("in", "through"))):
+            for theirs in (
+                ("FBGEMM", "FBGEMM, row-wise", "torch") if ours == "in process" else ("torch",)
+            ):
                 cells = (
                     f"{n} | {1000 * statistics.median(seconds[n]):.1f}" for n in (ours, theirs)
                 )

@@ -12,7 +12,7 @@ import torch
 
 from shoal.cli._arguments import parse
 from shoal.data._decoding import read_text
-from shoal.devices._host import keep_freed_memory
+from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
 from shoal.sparse._client import Servers
 from shoal.sparse._local import READY
@@ -37,8 +37,8 @@ class Serve:
     """Its PEM private key."""
     max_request_mb: int = 256
     """The largest request or reply, in MiB. Shoal's client splits larger ones."""
-    threads: int = 1
-    """Threads that work on one large request."""
+    threads: int | None = None
+    """Threads that work on one large request. By default, one for each core."""
     report_every: float = 60.0
     """Seconds between lines on rows, memory and request rates; 0 for none."""
     status: str | None = None
@@ -69,7 +69,8 @@ def serve_command(arguments: list[str]) -> None:
         return
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     keep_freed_memory()
-    torch.set_num_threads(options.threads)
+    share_threads(1)
+    torch.set_num_threads(options.threads or torch.get_num_threads())
     compile_kernels()
     tls = (Path(options.tls_cert), Path(options.tls_key or "")) if options.tls_cert else None
     server = Server(options.host, options.port, options.token(), tls, options.max_request_mb << 20)

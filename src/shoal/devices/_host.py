@@ -42,9 +42,12 @@ def _container_cores() -> float:
         return float("inf")
 
 
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max(1, int(min(allowed or 1, _container_cores())))
+
+
 def share_threads(processes: int) -> None:
     """Give this process its share of the cores, unless OMP_NUM_THREADS already says."""
     if "OMP_NUM_THREADS" not in os.environ:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else float("inf")
-        cores = min(torch.get_num_threads(), allowed, _container_cores())
-        torch.set_num_threads(max(1, int(cores // processes)))
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), usable_cores()) // processes))

@@ -6,30 +6,38 @@ The loops stay on one thread: woken threads spin on, and take the cores that a r
 
 import numpy as np
 
-from shoal.kernels._runtime import Array, kernel
-from shoal.kernels._words import mix, scaled
+from shoal.kernels._rows import add_row, copy_row, row_of
+from shoal.kernels._runtime import Array, kernel, lean_kernel
+from shoal.kernels._words import mix, prefetch, scaled
 
 
 @kernel
 def distinct(ids: Array) -> tuple[Array, Array, Array]:
     """The (U,) ids in order of first sight, each id's (N,) place among them, and (U,) counts."""
-    size = 2 * len(ids) + 1
-    numbers = np.zeros(size, np.int32)
+    bits = 1
+    while 1 << bits < 2 * len(ids):
+        bits += 1
+    numbers, mask = np.zeros(1 << bits, np.int32), np.uint64((1 << bits) - 1)
     found, counts = np.empty(len(ids), np.int64), np.zeros(len(ids), np.int32)
     places, total = np.empty(len(ids), np.int32), 0
+    for index in range(len(ids)):  # On its own, the hashing is done in vectors.
+        places[index] = np.uint64(mix(~ids[index])) & mask
+    base = np.intp(numbers.ctypes.data)
     for index in range(len(ids)):
+        prefetch(base + 4 * places[min(index + 24, len(ids) - 1)])
         # Written ahead, so that an empty slot matches too: whether an id is new is unpredictable,
         # and this way no branch depends on it.
-        key = found[total] = ids[index]
-        slot = np.uint64(scaled(mix(~key), size))
+        key = found[np.uint64(total)] = ids[index]
+        slot = np.uint64(places[index])
         while True:
             place = np.uint32(numbers[slot] - 1 + (numbers[slot] == 0) * (total + 1))
             if found[place] == key:
                 break
-            slot = np.uint64((np.int64(slot) + 1) % size)
+            slot = (slot + np.uint64(1)) & mask
         total += place == total
         numbers[slot], places[index] = place + 1, place
-        counts[place] += 1
+    for index in range(len(ids)):
+        counts[np.uint32(places[index])] += 1
     return found[:total], places, counts[:total]
 
 
@@ -45,33 +53,38 @@ def shards_of(ids: Array, shards: int) -> Array:
 @kernel
 def pool(rows: Array, places: Array, bounds: Array, weights: Array) -> Array:
     """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
-    out = np.zeros((len(bounds) - 1, rows.shape[1]), rows.dtype)
+    rows, dim = np.ascontiguousarray(rows), rows.shape[1]
+    out, zeros = np.empty((len(bounds) - 1, dim), rows.dtype), np.zeros((1, dim), rows.dtype)
     for bag in range(len(out)):
+        copy_row(row_of(out, bag), row_of(zeros, 0), dim)
         for index in range(bounds[bag], bounds[bag + 1]):
-            place, weight = places[index], weights[index]
-            for column in range(out.shape[1]):
-                out[bag, column] += weight * rows[place, column]
+            _look_ahead(rows, places, index)
+            add_row(row_of(out, bag), row_of(rows, places[index]), weights[index], dim)
     return out
 
 
 @kernel
 def unpool(grad: Array, places: Array, bounds: Array, weights: Array, count: int) -> Array:
     """The (count, D) gradient of `pool`'s rows."""
-    out = np.zeros((count, grad.shape[1]), grad.dtype)
+    grad, out = np.ascontiguousarray(grad), np.zeros((count, grad.shape[1]), grad.dtype)
     for bag in range(len(grad)):
         for index in range(bounds[bag], bounds[bag + 1]):
-            place, weight = places[index], weights[index]
-            for column in range(out.shape[1]):
-                out[place, column] += weight * grad[bag, column]
+            _look_ahead(out, places, index)
+            add_row(row_of(out, places[index]), row_of(grad, bag), weights[index], out.shape[1])
     return out
 
 
 @kernel
 def sum_by_place(values: Array, places: Array, count: int) -> Array:
     """(count, D) sums of the values (N, D) that have each place."""
-    out = np.zeros((count, values.shape[1]), values.dtype)
+    values, out = np.ascontiguousarray(values), np.zeros((count, values.shape[1]), values.dtype)
     for index in range(len(values)):
-        place = places[index]
-        for column in range(out.shape[1]):
-            out[place, column] += values[index, column]
+        _look_ahead(out, places, index)
+        add_row(row_of(out, places[index]), row_of(values, index), 1, out.shape[1])
     return out
+
+
+@lean_kernel
+def _look_ahead(rows: Array, places: Array, index: int) -> None:
+    place = places[min(index + 16, len(places) - 1)]
+    prefetch(np.intp(rows.ctypes.data) + place * rows.strides[0])

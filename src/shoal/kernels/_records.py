@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shoal.kernels._rows import adagrad_row, add_row, copy_row, row_of
 from shoal.kernels._runtime import Array, lean_kernel
 from shoal.kernels._words import AHEAD, pointer_like, prefetch
 
@@ -41,8 +42,7 @@ def read(chunks: Chunks, rows: Array, first: int, out: Array) -> None:
     for index in range(len(rows)):
         _look_ahead(chunks, rows, index, start, out.strides[0])
         record = pointer_like(_address(chunks, rows[index]) + start, out)
-        for column in range(out.shape[1]):
-            out[index, column] = record[column]
+        copy_row(row_of(out, index), record, out.shape[1])
 
 
 @lean_kernel
@@ -52,8 +52,7 @@ def write(chunks: Chunks, rows: Array, first: int, values: Array) -> None:
         _look_ahead(chunks, rows, index, start, values.strides[0])
         if rows[index] > 0:
             record = pointer_like(_address(chunks, rows[index]) + start, values)
-            for column in range(values.shape[1]):
-                record[column] = values[index, column]
+            copy_row(record, row_of(values, index), values.shape[1])
 
 
 @lean_kernel
@@ -68,30 +67,15 @@ def update(chunks: Chunks, rows: Array, grads: Array, rule: int, settings: Array
         address = _address(chunks, rows[index])
         weights = pointer_like(address, grads)
         state = pointer_like(address + dim * grads.itemsize, grads)
-        grad = pointer_like(np.intp(grads.ctypes.data) + index * grads.strides[0], grads)
+        grad = row_of(grads, index)
         if rule == ADAGRAD:
-            _adagrad(weights, state, grad, dim, lr, eps)
+            adagrad_row(weights, state, grad, lr, eps, dim)
         elif rule == ROWWISE_ADAGRAD:
-            _descend(weights, grad, dim, lr / (np.sqrt(_add_mean_square(state, grad, dim)) + eps))
+            add_row(weights, grad, -lr / (np.sqrt(_add_mean_square(state, grad, dim)) + eps), dim)
         elif rule == ADAM:
             _adam(weights, state, grad, dim, lr, eps, rate1, rate2)
         else:
-            _descend(weights, grad, dim, lr)
-
-
-@lean_kernel
-def _descend(weights: Any, grad: Any, dim: int, lr: float) -> None:
-    for column in range(dim):
-        weights[column] -= lr * grad[column]
-
-
-@lean_kernel
-def _adagrad(weights: Any, squares: Any, grad: Any, dim: int, lr: float, eps: float) -> None:
-    for column in range(dim):
-        value = grad[column]
-        total = squares[column] + value * value
-        squares[column] = total
-        weights[column] -= lr * value / (np.sqrt(total) + eps)
+            add_row(weights, grad, -lr, dim)
 
 
 @lean_kernel

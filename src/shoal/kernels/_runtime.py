@@ -6,7 +6,7 @@ import platform
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
@@ -93,9 +93,16 @@ def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     if parts == 1:
         job(0, *bounds)
         return
-    openmp = _torch_openmp()
+    # OpenMP would start a team for each calling thread, and a server has many.
+    openmp = _torch_openmp() if threading.current_thread() is threading.main_thread() else None
     if openmp is None:
-        list(_own_threads().map(job, range(parts), bounds, bounds[1:]))
+        others = [_own_threads().submit(job, n, bounds[n], bounds[n + 1]) for n in range(1, parts)]
+        try:
+            job(0, *bounds[:2])
+        finally:
+            wait(others)
+        for other in others:
+            other.result()
         return
     failures: list[BaseException] = []
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from shoal._children import start_child
+from shoal.devices._host import usable_cores
 from shoal.errors import PeerError
 from shoal.sparse._wire import TOKEN_VARIABLE
 
@@ -24,6 +25,7 @@ def local_servers(count: int, token: str) -> Iterator[list[str]]:
     }
     environment |= {TOKEN_VARIABLE: token}
     command = ["-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
+    command += ["--threads", str(max(1, usable_cores() // count))]
     servers: list[subprocess.Popen[str]] = []
     try:
         for _ in range(count):

@@ -152,7 +152,7 @@ class Records:
         _records.write(self._places, rows, first, np.ascontiguousarray(values, self.dtype))
 
     def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
-        numbers = np.array(settings, self.dtype)
+        numbers, grads = np.array(settings, self.dtype), np.ascontiguousarray(grads)
         run_parts(
             split(len(rows), MISS_WORK),
             lambda _, a, b: _records.update(self._places, rows[a:b], grads[a:b], rule, numbers),

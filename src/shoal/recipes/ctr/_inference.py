@@ -15,7 +15,7 @@ from shoal.errors import ShoalError, _suggest
 from shoal.recipes.ctr._cells import MISSING, Cells, flags
 from shoal.recipes.ctr._schema import Column, Schema
 
-_ROWS_SEEN = 100_000
+_ROWS_SEEN = 30_000
 _NUMBER_LIKE = r"^[-+−]?[$€£]?([0-9]{1,3}([,. ][0-9]{3})+|[0-9]*)([.,][0-9]*)?(e[-+]?[0-9]+)?%?$"
 _WHOLE = r"^[-+]?[0-9]+([.,]0*)?$"
 _MEASURE = re.compile(r"i[0-9]+|(.*_)?(dense|count|cnt|price|amount|total)[0-9]*(_.*)?")

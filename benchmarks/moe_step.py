@@ -26,6 +26,7 @@ COMPARISONS = (
     ("Shoal on `ep=2`", "DeepSpeed on 2 ranks"),
     ("Shoal on `ep=2`", "Shoal on one thread"),
     ("Shoal on `dp=2`", "Shoal on one thread"),
+    ("product own 2048", "product on one thread"),
 )
 
 
@@ -51,6 +52,7 @@ def measure(workload: str, data: str | None, rounds: int, only: str, folder: Pat
     contenders = {
         "Shoal": partial(shoal_step, arguments),
         **{f"product {b} {n}": partial(products, b, n) for b in ("torch", "own") for n in PRODUCTS},
+        "product on one thread": Ranks(partial(products, "own", 2048), 1),
         "stock transformers": partial(transformers_step, folder),
         "tuned transformers": partial(transformers_step, folder, tuned=True),
         "tuned transformers, compiled": partial(transformers_step, folder, True, compiled=True),
@@ -68,12 +70,13 @@ def measure(workload: str, data: str | None, rounds: int, only: str, folder: Pat
 
     for ours, theirs in (pair for pair in COMPARISONS if set(pair) <= seconds.keys()):
         row(ours, ms[ours], theirs, ms[theirs], speedup(seconds[ours], seconds[theirs]))
-    if squares := [name for name in seconds if name.startswith("product")]:
+    for library in ("own", "torch") if "product own 2048" in seconds else ():
+        squares = [name for name in seconds if name.startswith(f"product {library}")]
         name = min(squares, key=lambda name: statistics.median(seconds[name]))
         best = [16 * 1024**3 / taken for taken in seconds[name]]
         ours = [multiplications(trainer.model, 8, 256) / taken for taken in seconds["Shoal"]]
         rates = [f"{2e-9 * statistics.median(each):.0f} GFLOP/s" for each in (ours, best)]
-        row("Shoal", rates[0], f"the best: {name}", rates[1], speedup(best, ours))
+        row("Shoal", rates[0], name, rates[1], speedup(best, ours))
     if "stock transformers" in peaks:
         ours, theirs = (peaks[name] / 2**20 for name in ("Shoal", "stock transformers"))
         row(

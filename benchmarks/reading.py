@@ -1,7 +1,7 @@
 """Time and memory of reading 100 MB and 1 GB of text, and of a click log."""
 
 import argparse
-import gzip
+import json
 import os
 import subprocess
 import sys
@@ -12,6 +12,9 @@ from pathlib import Path
 
 import psutil
 from ctr import write_clicks
+
+from shoal.data._builtin import python_text
+from shoal.data._text import TextReader
 
 READ_CLICKS = """
 import sys
@@ -38,9 +41,14 @@ def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
         return time.monotonic() - began, peak / 2**20
 
 
+def as_lines(data: str | None) -> bytes:
+    pieces = TextReader([Path(data or python_text())])
+    return "".join(json.dumps({"text": piece.text}) + "\n" for piece in pieces).encode()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="a gzipped JSON Lines file")
+    parser.add_argument("--data", help="text to repeat; by default the built-in data")
     options = parser.parse_args()
     print("| Input | MB | Seconds | Peak memory (MiB) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
@@ -48,7 +56,7 @@ def main() -> None:
         write_clicks(folder / "some.csv", 100_000)
         header, _, rows = (folder / "some.csv").read_bytes().partition(b"\n")
         inputs = {
-            "text.jsonl": (b"", gzip.decompress(options.data.read_bytes())),
+            "text.jsonl": (b"", as_lines(options.data)),
             "clicks.csv": (header + b"\n", rows),
         }
         for file, (start, part) in inputs.items():

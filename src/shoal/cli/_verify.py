@@ -36,7 +36,11 @@ def verification_plan(
     few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
     config = replace(config, stop_at=config.stop_at or few)
     return plan_run(
-        kind, replace(config, layout=None, nproc=None, recompute=None) if alone else config, place
+        kind,
+        replace(config, layout=None, nproc=None, recompute=None, compile=False)
+        if alone
+        else config,
+        place,
     )
 
 
@@ -59,7 +63,7 @@ def verify_command(arguments: list[str]) -> Failure | None:
     with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
         folder, command = Path(given or scratch), ["-P", "-m", "shoal", "verify", *arguments]
         plan = verification_plan(arguments, folder, place)
-        if plan.layout.size() == 1 and not plan.config.recompute:
+        if plan.layout.size() == 1 and not (plan.config.recompute or plan.config.compile):
             raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
         if place is None:
             log.disabled = True

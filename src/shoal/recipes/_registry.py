@@ -78,7 +78,9 @@ def saved_recipe(path: str | Path, **options: Any) -> Recipe[Any]:
     run.latest_checkpoint()
     kind = find_recipe(str(read_options(run.config)[0]))
     given = {name: value for name, value in options.items() if value is not None}
-    recipe = kind(replace(saved_config(kind, run), recompute=None, **given), run.path)
+    recipe = kind(
+        replace(saved_config(kind, run), recompute=None, compile=False, **given), run.path
+    )
     if kind._name not in _BUILT_IN:  # The built-in ones need nothing but their assets.
         recipe.prepare()
     return recipe

@@ -58,7 +58,7 @@ class SharedBuffer:
         """Views, which the next request overwrites."""
         columns = {}
         for name, (dtype, shape, start) in places.items():
-            if not re.fullmatch(r"[<|][iuf][1248]", dtype) or len(shape) not in (1, 2):
+            if not re.fullmatch(r"[<|][iuf][1248]", dtype) or len(shape) not in (1, 2) or start < 0:
                 raise ValueError("a column must be a vector or a matrix of numbers")
             columns[name] = np.ndarray(shape, dtype, self._halves[half], start)
         if len({len(values) for values in columns.values()}) > 1:

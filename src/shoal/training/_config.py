@@ -60,6 +60,8 @@ class TrainConfig:
     """The most samples in one forward pass. By default, a process's whole share."""
     recompute: Literal["blocks", "experts"] | None = None
     """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
+    compile: bool = False
+    """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""
     seed: int = 0
     """Sets the initial weights, the order of samples and all noise."""
     checkpoint_every: int = 250
@@ -87,7 +89,7 @@ class TrainConfig:
     # These describe one sitting, and a resumed run does not take them from its folder.
     PER_SITTING: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
-        *("max_restarts", "time_limit", "dry_run", "profile"),
+        *("max_restarts", "time_limit", "dry_run", "profile", "compile"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (

@@ -56,7 +56,11 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
     def init(name: str, shape: torch.Size, index: tuple[slice, ...]) -> torch.Tensor | float:
         return 0.0 if name in saved else recipe.initial_value(name, shape, index, dtypes[name])
 
-    return parallelize(model, mesh, recipe.plan(), init=init, recompute=config.recompute)
+    blocks = resolve(model, mesh._layout, recipe.plan()).blocks if config.compile else []
+    parallelize(model, mesh, recipe.plan(), init=init, recompute=config.recompute)
+    for block in (blocks or [model]) if config.compile else ():
+        block.compile()
+    return model
 
 
 def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:

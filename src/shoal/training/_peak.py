@@ -43,7 +43,8 @@ def _best_rate(product: Callable[[Tensor, Tensor], Tensor], plan: Plan, mesh: Me
 class Peak:
     def __init__(self, plan: Plan, model: nn.Module, mesh: Mesh) -> None:
         self._plan, self._model, self._mesh = plan, model, mesh
-        self.seconds: float | None = None
+        # Hooks would be compiled into the graphs, and stay there.
+        self.seconds: float | None = 0.0 if plan.config.compile else None
 
     @contextmanager
     def counting(self) -> Iterator[None]:

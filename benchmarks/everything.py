@@ -1,0 +1,28 @@
+"""Runs every benchmark of docs/benchmarks.md in turn, which takes about an hour on 2 cores."""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+ON_TEXT = ("moe_step", "growth", "ernie_step", "gpu_step", "time_to_loss", "reading")
+OTHERS = ("table", "ctr", "splits", "fft", "cluster", "faults")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", help="text to train on; by default the built-in data")
+    data, failed = parser.parse_args().data, []
+    for name in (*ON_TEXT, *OTHERS):
+        print(f"\n## {name}", flush=True)
+        options = ["--data", data] if data and name in ON_TEXT else []
+        if subprocess.run(
+            [sys.executable, Path(__file__).with_name(f"{name}.py"), *options]
+        ).returncode:
+            failed.append(name)
+    if failed:
+        sys.exit(f"These failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

@@ -14,6 +14,7 @@ from shoal.kernels._dropout import dropout
 from shoal.kernels._experts import ExpertWeights, apply_experts, looped_product
 from shoal.kernels._linear import linear
 from shoal.kernels._matmul import matmul, workspace
+from shoal.kernels._moments import linear_and_moments, plain_linear_and_moments
 from shoal.kernels._packed_attention import Drop, packed_attention
 from shoal.kernels._rms_norm import rms_norm
 from shoal.kernels._rotary import plain_rotate, rotate
@@ -61,6 +62,21 @@ def test_matmul_takes_any_shape_and_transposition(height, depth, width, flip_lef
 def test_linear(threads):
     inputs = torch.randn(3, 23, 37), torch.randn(75, 37), torch.randn(75)
     assert_matches(linear, F.linear, *inputs)
+
+
+@pytest.mark.parametrize("shape", [(900, 9, 7), (9, 900, 7), (9, 7, 900)], ids=["rows", "depth", "columns"])
+def test_matmul_adds_whichever_side_its_threads_split(threads, shape):
+    left, right, start = torch.randn(shape[:2]), torch.randn(shape[1:]), torch.randn(shape[::2])
+    expected = start.double() + left.double() @ right.double()
+    torch.testing.assert_close(matmul(left, right, start, add=True).double(), expected, rtol=0, atol=1e-4)
+
+
+def test_linear_and_moments(threads):
+    def joined(function):
+        return lambda *inputs: torch.cat(function(*inputs), 1)
+
+    inputs = torch.randn(37, 5, 17), torch.randn(9, 85)
+    assert_matches(joined(linear_and_moments), joined(plain_linear_and_moments), *inputs)
 
 
 def test_rms_norm(threads):

@@ -91,3 +91,14 @@ def test_loss_that_is_not_finite_is_never_saved(text, tmp_path):
     options = "--steps 9 --optim.lr 1e30 --optim.warmup 0 --data"
     assert "is nan at step" in refusal("train gpt", TINY_GPT, options, text, "--out", tmp_path)
     assert RunFolder(tmp_path).saved_steps() == []
+
+
+def test_embeddings_learn_at_their_own_rate_across_a_resume(text, tmp_path):
+    """Without momentum, Adam moves each weight that has a gradient by just the rate."""
+    options = "--optim.beta1 0 --optim.beta2 0 --optim.eps 1e-30 --optim.weight-decay 0"
+    options += " --optim.lr 0.001 --optim.final-ratio 1 --optim.embedding-ratio 20 --steps 2 --data"
+    command("train gpt", TINY_GPT, options, text, "--stop-at 1 --out", tmp_path)
+    before = weights(tmp_path)
+    command("train gpt --out", tmp_path)
+    moved = {name: float((w - before[name]).abs().max()) for name, w in weights(tmp_path).items()}
+    assert (moved["embedding.weight"], moved["head.weight"]) == pytest.approx((0.02, 0.001), rel=1e-3)

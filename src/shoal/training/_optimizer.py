@@ -12,10 +12,14 @@ from shoal.training._schedule import OptimConfig
 def build_optimizer(model: nn.Module, config: OptimConfig, device: Device) -> torch.optim.Optimizer:
     decayed: list[nn.Parameter] = []
     spared: list[nn.Parameter] = []
-    for name, parameter in model.named_parameters():
+    embeddings = (m.weight for m in model.modules() if isinstance(m, nn.Embedding))
+    apart = dict.fromkeys(embeddings if config.embedding_ratio != 1 else ())
+    for name, parameter in ((n, p) for n, p in model.named_parameters() if p not in apart):
         # Stacked experts' biases have two dimensions, so the name decides too.
         (spared if parameter.dim() < 2 or name.endswith("bias") else decayed).append(parameter)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    if apart:
+        groups.append({"params": list(apart), "weight_decay": 0.0, "ratio": config.embedding_ratio})
     return device.adamw(
         groups,
         lr=config.lr,

@@ -21,6 +21,8 @@ class OptimConfig:
     """The last step's learning rate, as a share of the peak."""
     decay_share: float = 0.2
     """The share of the run over which wsd decays."""
+    embedding_ratio: float = 1.0
+    """Embeddings learn at this multiple of the rate. Unless it is 1, they have no weight decay."""
     weight_decay: float = 0.1
     beta1: float = 0.9
     beta2: float = 0.95
@@ -29,7 +31,7 @@ class OptimConfig:
     """The largest global gradient norm; 0 for no clipping."""
 
     def __post_init__(self) -> None:
-        for name in ("lr", "warmup", "weight_decay", "eps", "clip"):
+        for name in ("lr", "warmup", "weight_decay", "eps", "clip", "embedding_ratio"):
             _require_at_least(0, {f"--optim.{name.replace('_', '-')}": getattr(self, name)})
         for name, value in (("final-ratio", self.final_ratio), ("decay-share", self.decay_share)):
             if not 0 <= value <= 1:

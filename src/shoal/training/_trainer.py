@@ -99,7 +99,7 @@ class Trainer:
 
     def _update(self, lr: float) -> None:
         for group in self.optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group.get("ratio", 1)
         self.optimizer.step()
         for table in self._tables:
             table._step()

@@ -25,7 +25,10 @@ from workloads import WORKLOADS, arguments_of, publish
 
 from shoal.devices._host import keep_freed_memory
 
-RECIPE = "--optim.lr 0.002 --optim.schedule wsd --optim.decay-share 0.6 --optim.final-ratio 0"
+RECIPE = (
+    "--optim.lr 0.0015 --optim.embedding-ratio 15 --optim.schedule wsd --optim.decay-share 0.6 "
+    "--optim.final-ratio 0"
+)
 
 
 def transformers_run(folder: Path, trainer: Any, lr: float, seconds: float) -> tuple[int, float]:
@@ -76,8 +79,7 @@ def main() -> None:
     parser.add_argument("--data", help="text to train on; by default the built-in data")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 5e-4])
-    parser.add_argument("--share", type=float, default=0.75, help="of the peer's steps, for Shoal")
-    parser.add_argument("--keep", type=Path, help="a new folder to keep Shoal's run in")
+    parser.add_argument("--steps", type=int, default=800, help="of Shoal's run")
     options = parser.parse_args()
     keep_freed_memory()
     print(describe_machine("torch", "transformers"))
@@ -85,20 +87,18 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         arguments = arguments_of(WORKLOADS["A"], options.data, folder := Path(name))
         trainer, losses = publish(arguments, folder, 0), []
-        for place, lr in enumerate(options.rates):
+        for lr in options.rates:
             steps, loss = transformers_run(folder, trainer, lr, options.seconds)
             losses.append(loss)
             print(
                 f"| transformers at {lr:g} | {steps} | {options.seconds:.0f} | {loss:.3f} |",
                 flush=True,
             )
-            if place == 0:  # Among the peer's runs, so that the machine is as fast for both.
-                steps = round(options.share * steps)
-                seconds, ours = shoal_run(arguments, options.keep or folder / "run", steps)
-                print(f"| Shoal | {steps} | {seconds:.0f} | {ours:.3f} |", flush=True)
+        seconds, ours = shoal_run(arguments, folder / "run", options.steps)
+        print(f"| Shoal | {options.steps} | {seconds:.0f} | {ours:.3f} |")
     sooner = f"{options.seconds / seconds:.2f}× sooner"
     print(
-        f"Shoal gets there {sooner}" if ours <= min(losses) else "Shoal falls short; raise --share"
+        f"Shoal gets there {sooner}" if ours <= min(losses) else "Shoal falls short; raise --steps"
     )
 
 

@@ -64,11 +64,15 @@ def test_linear(threads):
     assert_matches(linear, F.linear, *inputs)
 
 
-@pytest.mark.parametrize("shape", [(900, 9, 7), (9, 900, 7), (9, 7, 900)], ids=["rows", "depth", "columns"])
+@pytest.mark.parametrize(
+    "shape", [(900, 9, 7), (9, 900, 7), (9, 7, 900)], ids=["rows", "depth", "columns"]
+)
 def test_matmul_adds_whichever_side_its_threads_split(threads, shape):
     left, right, start = torch.randn(shape[:2]), torch.randn(shape[1:]), torch.randn(shape[::2])
     expected = start.double() + left.double() @ right.double()
-    torch.testing.assert_close(matmul(left, right, start, add=True).double(), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(
+        matmul(left, right, start, add=True).double(), expected, rtol=0, atol=1e-4
+    )
 
 
 def test_linear_and_moments(threads):

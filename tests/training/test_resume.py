@@ -101,4 +101,6 @@ def test_embeddings_learn_at_their_own_rate_across_a_resume(text, tmp_path):
     before = weights(tmp_path)
     command("train gpt --out", tmp_path)
     moved = {name: float((w - before[name]).abs().max()) for name, w in weights(tmp_path).items()}
-    assert (moved["embedding.weight"], moved["head.weight"]) == pytest.approx((0.02, 0.001), rel=1e-3)
+    assert (moved["embedding.weight"], moved["head.weight"]) == pytest.approx(
+        (0.02, 0.001), rel=1e-3
+    )

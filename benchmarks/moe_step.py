@@ -46,8 +46,10 @@ def multiplications(model: torch.nn.Module, batch: int, seq: int) -> int:
     return 3 * batch * seq * (shape.layers * layer + model.head.weight.numel())
 
 
-def measure(workload: str, data: str | None, rounds: int, only: str, folder: Path) -> None:
-    arguments, repeats, warmup = arguments_of(WORKLOADS[workload], data, folder), 2, 3
+def measure(workload: str, options: argparse.Namespace, folder: Path) -> None:
+    arguments = arguments_of(WORKLOADS[workload], options.data, folder)
+    arguments += ["--init-from", options.init_from] if options.init_from else []
+    rounds, only, repeats, warmup = options.rounds, options.only, 2, 3
     trainer = publish(arguments, folder, warmup + rounds * repeats)
     contenders = {
         "Shoal": partial(shoal_step, arguments),
@@ -90,12 +92,13 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", default="", help="a pattern for the contenders' names")
+    parser.add_argument("--init-from", help="a trained run of the workload, to start from")
     options = parser.parse_args()
     print(describe_machine("torch", "transformers", "numba"))
     print(f"| Workload | Contender | | Against | | Ratio |\n{'|---' * 6}|", flush=True)
     for workload in options.workloads:
         with tempfile.TemporaryDirectory() as folder:
-            measure(workload, options.data, options.rounds, options.only, Path(folder))
+            measure(workload, options, Path(folder))
 
 
 if __name__ == "__main__":

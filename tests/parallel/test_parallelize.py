@@ -138,6 +138,7 @@ def order_of_events():
     events = []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_gradients, "_BUCKET_BYTES", 1)
+        patch.setattr(_transport, "channel_for", lambda *_: None)
         layers = (nn.Linear(2, 2, bias=False) for _ in range(3))
         model = shoal.parallelize(nn.Sequential(*layers), shoal.init("dp=2"))
         reduce = dist.all_reduce
@@ -149,7 +150,7 @@ def order_of_events():
     return events
 
 
-def test_reduction_overlaps_backward_and_is_skipped_while_accumulating(on):
+def test_reduction_by_sockets_overlaps_backward_and_is_skipped_while_accumulating(on):
     assert on(2, order_of_events)[0] == ["first layer", "sum", "sum", "first layer", "sum"]
 
 

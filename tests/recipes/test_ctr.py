@@ -164,7 +164,9 @@ def test_deepfm_is_the_sum_of_its_three_terms():
     vectors = [row[:3] for row in rows] + [0.7 * model.number_vectors[0]]
     pairs = sum(u @ v for u, v in itertools.combinations(vectors, 2))
     linear = rows[0][3] + rows[1][3] + 0.7 * model.number_weights[0]
-    deep = model.out(model.deep[0](torch.cat([*rows, numbers])).relu())
+    deep = model.out(
+        (model.deep[0].weight @ torch.cat([*rows, numbers]) + model.deep[0].bias).relu()
+    )
     actual = model(torch.tensor([[1, 2, 3, 0]]), torch.tensor([[1, 2]]), numbers[None])
     torch.testing.assert_close(actual, pairs + linear + deep)
 

@@ -58,7 +58,7 @@ def runs(text, tmp_path_factory):
     ],
 )
 def test_report_has_the_recipes_charts(recipe, titles, tmp_path):
-    command("train", recipe, "--steps 2 --out", tmp_path)
+    command("train", recipe, "--steps 2 --eval-every 1 --out", tmp_path)
     written = (tmp_path / "report.html").read_text()
     assert [title for title in EVERY_RUN + titles if title not in Page(written).text] == []
     command("report", tmp_path)

@@ -105,7 +105,7 @@ def test_malformed_requests_get_errors_and_change_nothing(servers, addresses):
             connection.call(header, columns)
     for command_bytes, column in ((b"\x80\x04K\x01.", [1]), (b"[]", [1]), (b"{}", ["a", None])):
         with pytest.raises(flight.FlightServerError):
-            connection._attempt(command_bytes, pa.record_batch({"id": column}), 30)
+            connection._send(command_bytes, pa.record_batch({"id": column}), 30)
     assert contents(table) == {1: [1]}
 
 

@@ -73,7 +73,8 @@ class Connection:
         request = {"protocol": PROTOCOL, **header, "buffer": buffer and buffer.ticket}
         if buffer and buffer.accepted and (places := buffer.put(columns, REQUEST)):
             request["places"], columns = places, {}
-        reply, columns = self._send(request, to_batch(columns) if columns else None, seconds)
+        batch = to_batch(columns) if columns else None
+        reply, columns = self._send(json.dumps(request).encode(), batch, seconds)
         if buffer and "places" in reply:
             arrived = buffer.get(reply.pop("places") or {}, REPLY)
             columns |= {name: values.copy() for name, values in arrived.items()}
@@ -90,10 +91,10 @@ class Connection:
             return SharedBuffer.make() if self._is_near else None
 
     def _send(
-        self, request: Mapping[str, Any], batch: pa.RecordBatch | None, seconds: float
+        self, command: bytes, batch: pa.RecordBatch | None, seconds: float
     ) -> tuple[dict[str, Any], Page]:
         options = flight.FlightCallOptions(timeout=max(seconds, 0.01), headers=self._headers)
-        descriptor = flight.FlightDescriptor.for_command(json.dumps(request).encode())
+        descriptor = flight.FlightDescriptor.for_command(command)
         writer, reader = self._client.do_exchange(descriptor, options)
         with writer:
             if batch is not None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.parallel import _agreement, _collectives, _gradients
+from shoal.parallel import _agreement, _collectives, _gradients, _transport
 from shoal.parallel._placement import placements, whole
 from tests.closeness import assert_tensors_equal
 

@@ -173,6 +173,29 @@ def _linear_elementwise(x: Any) -> list[tuple[list[Placement], list[Placement]]]
     return [([p], [p]) for p in (Replicate(), *map(Shard, range(x.ndim)))]
 
 
+def _elementwise_pair(x: Any, y: Any) -> list[tuple[list[Placement], list[Placement]]]:
+    dims = range(x.ndim) if x.shape == y.shape else ()
+    return [([p], [p, p]) for p in (Replicate(), *map(Shard, dims))]
+
+
+@torch.no_grad()
+def _on_the_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
+    mesh = args[0].device_mesh
+    return DTensor.from_local(op(*_whole(args), **kwargs), mesh, [Replicate()] * mesh.ndim)
+
+
+def _as_complex(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Older rules misplace a shard of the last dimension but one."""
+    crossed = any(p.is_shard(args[0].dim() - 2) for p in args[0].placements)
+    return (_on_the_whole if crossed else _stock)(op, args, kwargs)
+
+
+def _stack(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Older rules count a negative dimension from the inputs' end, and not from the result's."""
+    tensors, dim = (*args, 0)[:2]
+    return _stock(op, (tensors, dim % (tensors[0].dim() + 1)), kwargs)
+
+
 def _overloads(*names: str) -> Iterator[Any]:
     for packet in (getattr(aten, name) for name in names if hasattr(aten, name)):
         yield from (getattr(packet, overload) for overload in packet.overloads())
@@ -200,6 +223,11 @@ def install_rules() -> None:
     register_sharding([aten._conj_physical.default, aten._neg_view.default])(_linear_elementwise)
     ours: dict[Any, Handler] = dict.fromkeys(_overloads(*_SLICING), _slicing)
     ours |= {op.default: _fourier for op in (aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)}
+    if torch.__version__ < "2.13":
+        register_sharding([aten.complex.default, aten.polar.default])(_elementwise_pair)
+        ours |= dict.fromkeys((aten.flip.default, aten.diagonal_backward.default), _on_the_whole)
+        ours |= {aten.view_as_complex.default: _as_complex, aten.stack.default: _stack}
+        ours[aten.detach_.default] = lambda op, args, kwargs: args[0]
     in_place = [name for name in dir(Tensor) if name.endswith("_") and name[0] != "_"]
     elementwise = _overloads(*_ELEMENTWISE, *(f"{name}_" for name in _ELEMENTWISE))
     ours |= dict.fromkeys(elementwise, _with_complex_scalars)

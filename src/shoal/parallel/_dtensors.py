@@ -77,8 +77,13 @@ def _spread(whole: Tensor, grid: DeviceMesh, by_axis: Mapping[str, Placement]) -
 def _leaf(tensor: Any, requires_grad: bool) -> DTensor:
     """Left to torch, its gradient would be placed as the last operator happened to leave it."""
     tensor, own = tensor.detach(), settled(tensor.placements)
+
+    def placed(grad: DTensor) -> Tensor:
+        # Autograd would copy a strided one itself, which under torch 2.11 joins uneven shards.
+        return grad.redistribute(placements=own).clone(memory_format=torch.contiguous_format)
+
     if tensor.is_floating_point() or tensor.is_complex():
-        tensor.requires_grad_().register_hook(lambda grad: grad.redistribute(placements=own))
+        tensor.requires_grad_().register_hook(placed)
     return tensor.requires_grad_(requires_grad)
 
 

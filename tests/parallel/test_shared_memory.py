@@ -1,6 +1,6 @@
 """Other tests' ranks talk through shared memory. These check its edges, and the way by sockets."""
 
-import sys
+import os
 
 import pytest
 import torch
@@ -35,7 +35,7 @@ def exchange_long_messages():
 
 
 def test_messages_longer_than_a_slot_arrive_whole_either_way(on):
-    assert on(4, exchange_long_messages) == [sys.platform == "linux"] * 4
+    assert on(4, exchange_long_messages) == [hasattr(os, "memfd_create")] * 4
     assert on(4, by_sockets, exchange_long_messages) == [False] * 4
 
 

@@ -1,5 +1,4 @@
 import os
-import sys
 
 import pytest
 import torch
@@ -8,7 +7,7 @@ import shoal
 from shoal.sparse import _shared_buffer
 from shoal.sparse._shared_buffer import REQUEST, SharedBuffer, attach
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux shares the memory")
+pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Python has no memfd here")
 
 
 @pytest.mark.parametrize("switch", ["1", "0"])

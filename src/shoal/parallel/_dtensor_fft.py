@@ -56,8 +56,12 @@ def _plan(
 ) -> tuple[torch.Size, tuple[Transform, ...]]:
     """The result's shape and the transforms, a real one last. Torch checks the arguments."""
     like = torch.empty(shape, dtype=dtype, device="meta")
-    result = getattr(torch.fft, f"{name}n")(like, s, dim, norm).shape
+    # torch 2.11's irfftn fails on some meta tensors, and differs from ifftn in one size.
+    result = getattr(torch.fft, f"{name.replace('ir', 'i')}n")(like, s, dim, norm).shape
     dims = [d % len(shape) for d in dim or range(-len(s or shape), 0)]
+    if name == "irfft" and (not s or s[-1] == -1):
+        size = torch.fft.irfft(like.new_empty(shape[dims[-1]])).shape[0]
+        result = torch.Size(with_item(result, dims[-1], size))
     sizes = [result[d] for d in dims]
     if name == "rfft":
         sizes[-1] = s[-1] if s and s[-1] != -1 else shape[dims[-1]]

@@ -192,7 +192,7 @@ def _as_complex(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _stack(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Older rules count a negative dimension from the inputs' end, and not from the result's."""
-    tensors, dim = (*args, 0)[:2]
+    tensors, dim = args[0], args[1] if args[1:] else 0
     return _stock(op, (tensors, dim % (tensors[0].dim() + 1)), kwargs)
 
 

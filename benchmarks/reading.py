@@ -25,9 +25,9 @@ CTRRecipe(CTRConfig(data=(sys.argv[1],)), None).samples(sys.argv[1:])
 
 
 def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
-    """Seconds, and the peak MiB that are not pages of mapped files, which the system may drop."""
+    """CPU seconds, and the peak MiB less mapped files' pages, which the system may drop."""
     with tempfile.TemporaryDirectory(dir=folder) as cache:
-        began, peak = time.monotonic(), 0
+        began, peak = os.times(), 0
         environment = {**os.environ, "SHOAL_CACHE": cache}
         child = psutil.Popen(
             [sys.executable, *arguments], env=environment, stdout=subprocess.DEVNULL
@@ -38,7 +38,7 @@ def measure(arguments: list[str], folder: Path) -> tuple[float, float]:
                 peak = max(peak, memory.rss - getattr(memory, "shared", 0))
             time.sleep(0.02)
         assert child.returncode == 0
-        return time.monotonic() - began, peak / 2**20
+        return sum(os.times()[2:4]) - sum(began[2:4]), peak / 2**20
 
 
 def as_lines(data: str | None) -> bytes:
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to repeat; by default the built-in data")
     options = parser.parse_args()
-    print("| Input | MB | Seconds | Peak memory (MiB) |\n|---|---|---|---|")
+    print("| Input | MB | CPU seconds | Peak memory (MiB) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_clicks(folder / "some.csv", 100_000)

@@ -45,8 +45,9 @@ def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str 
     hints = typing.get_type_hints(type(config))
     names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
     changes = {}
-    for name, value in table.items():
-        if name not in names:
+    spellings = {name.lower(): name for name in names}  # A file's keys arrive in lower case.
+    for key, value in table.items():
+        if (name := key if key in names else spellings.get(key, key)) not in names:
             known = [prefix + key for key, _ in _leaves(config)]
             nested = [key for key in known if key.endswith(f".{name}")]
             cure = _suggest(nested[0] if nested else prefix + name, known + names * (not prefix))

@@ -11,7 +11,7 @@ import shoal
 from tests.closeness import assert_tensors_equal
 from tests.parallel.operations import OPERATIONS, PLACEMENTS, check
 from tests.parallel.test_parallelize import own
-from tests.parallel.test_splits import gradients
+from tests.parallel.test_splits import compare_and_update
 from tests.runs import assert_same_curve, command, metrics, shell, weights
 
 EXPRESSIONS = [expression for group in OPERATIONS.values() for expression in group]
@@ -92,13 +92,7 @@ def follows_one_process(layout, folder):
     for step in range(3):
         (expected := error(alone(data[0]), data[1])).backward()
         losses = shoal.forward_backward(model, own(data, mesh), error)
-        assert float(losses["loss"]) == pytest.approx(expected.item(), rel=1e-10)
-        assert_tensors_equal(gradients(model), {n: p.grad for n, p in alone.named_parameters()})
-        norm = float(nn.utils.clip_grad_norm_(alone.parameters(), 0.5))
-        assert float(shoal.clip_grad_norm_(model, 0.5)) == pytest.approx(norm, rel=1e-10)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        compare_and_update(model, alone, losses, expected, optimizers, rel=1e-10)
         if step == 1:
             shoal.save(folder, model=model, optimizer=optimizers[1])
             mesh = shoal.init(f"{'tp' if 'fsdp' in layout else 'fsdp'}=2,pp={mesh.size // 2}")

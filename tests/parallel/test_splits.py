@@ -73,6 +73,16 @@ def gradients(model):
     return found
 
 
+def compare_and_update(model, alone, losses, expected, optimizers, rel):
+    assert float(losses["loss"]) == pytest.approx(expected.item(), rel=rel)
+    assert_tensors_equal(gradients(model), {n: p.grad for n, p in alone.named_parameters()})
+    norm = float(nn.utils.clip_grad_norm_(alone.parameters(), 0.5))
+    assert float(shoal.clip_grad_norm_(model, 0.5)) == pytest.approx(norm, rel=rel)
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def follows_one_process(layout, flavour, recompute, folder):
     mesh, alone = shoal.init(layout), Awkward()
     model = shoal.parallelize(Awkward(mesh.rank), mesh, PLAN | TIED, recompute=recompute)
@@ -81,13 +91,7 @@ def follows_one_process(layout, flavour, recompute, folder):
     for step in range(3):
         (expected := loss_fn(alone(tokens), targets)).backward()
         losses = shoal.forward_backward(model, own((tokens, targets), mesh), loss_fn)
-        assert float(losses["loss"]) == pytest.approx(expected.item(), rel=1e-9)
-        assert_tensors_equal(gradients(model), {n: p.grad for n, p in alone.named_parameters()})
-        norm = float(nn.utils.clip_grad_norm_(alone.parameters(), 0.5))
-        assert float(shoal.clip_grad_norm_(model, 0.5)) == pytest.approx(norm, rel=1e-9)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        compare_and_update(model, alone, losses, expected, optimizers, rel=1e-9)
         if step == 1:  # It goes on from a checkpoint, on another layout.
             shoal.save(folder, model=model, optimizer=optimizers[1])
             mesh = shoal.init(f"{'tp' if 'fsdp' in layout else 'fsdp'}=2,pp={mesh.size // 2}")

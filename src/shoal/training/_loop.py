@@ -100,7 +100,9 @@ def _claim(plan: Plan, mesh: Mesh, stack: ExitStack) -> Plan:
         return steps
 
     steps = results_of(lock if mesh.rank == 0 else list, group)[0]
-    return replace(plan, start=sound_step(run, steps, group))
+    start = sound_step(run, steps, group)
+    # A copy would work the data's fingerprints out again.
+    return plan if start == plan.start else replace(plan, start=start)
 
 
 def _open_run(plan: Plan) -> None:

@@ -9,39 +9,68 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shoal.parallel._collectives import all_to_all
+from shoal.kernels._experts import ExpertWeights
+from shoal.moe import _loans
+from shoal.moe._gates import count_choices
+from shoal.parallel._collectives import all_gather, all_to_all
 from shoal.parallel._group import Group
+from shoal.parallel._transport import shared_channel
 
 
 def dispatch_and_combine(
     tokens: Tensor,
     choices: Tensor,
     weights: Tensor,
-    run_local: Callable[[Tensor, Tensor, Tensor], Tensor],
-    experts_per_rank: int,
+    experts: ExpertWeights,
+    run: Callable[[Tensor, Tensor, Tensor, ExpertWeights], Tensor],
     group: Group,
 ) -> Tensor:
-    """Sum, for tokens (T, H), what `run_local` gives on each rank for its share of choices (T, K).
+    """Sum, for tokens (T, H), what `run` gives on each rank for its share of choices (T, K).
 
     A rank with no tokens must still get here, and run backward, or its peers wait forever.
     """
-    owners = choices.div(experts_per_rank, rounding_mode="floor")
-    ranks = torch.arange(group.size, device=tokens.device)
-    wanted = (owners == ranks[:, None, None]).any(2)
-    destinations, rows = wanted.nonzero(as_tuple=True)
-    counts = wanted.sum(1)
-    due = all_to_all(counts, receive=[1] * group.size, group=group, check=False)
-    send, receive = torch.stack([counts, due]).tolist()
+    held, borrowed, staying = len(experts.up), None, choices
+    loans, counts = _survey(choices, held, group)
+    if loans:
+        choices, staying = _loans.split_choices(choices, loans, group.rank)
+        counts = all_gather(_wanted(choices, held, group).sum(1)[None], group=group, check=False)
+        experts, borrowed = _loans.lend(experts, loans, group)
+    send, receive = torch.stack([counts[group.rank], counts[:, group.rank]]).tolist()
 
-    theirs = owners[rows] == destinations[:, None]
-    local_choices = torch.where(theirs, choices[rows] % experts_per_rank, -1)
+    destinations, rows = _wanted(choices, held, group).nonzero(as_tuple=True)
+    local_choices = choices.index_select(0, rows) - held * destinations[:, None]
+    local_choices = torch.where((local_choices >= 0) & (local_choices < held), local_choices, -1)
     # Expert numbers are exact in the weights' dtype, which is fp32 or wider.
     routes = torch.cat([weights.index_select(0, rows), local_choices.to(weights.dtype)], dim=1)
     arrived, routes = _exchange([tokens.index_select(0, rows), routes], send, receive, group)
     their_weights, their_choices = routes.chunk(2, dim=1)
-    results = run_local(arrived, their_choices.detach().long(), their_weights)
+    results = run(arrived, their_choices.detach().long(), their_weights, experts)
+    total = torch.zeros_like(tokens)
+    # Between the two exchanges, so that it takes the place of waiting, in backward too.
+    if borrowed is not None and len(borrowed.up):
+        total += run(tokens, staying, weights, borrowed)
     (returned,) = _exchange([results], receive, send, group)
-    return torch.zeros_like(tokens).index_add_(0, rows, returned)
+    return total.index_add_(0, rows, returned)
+
+
+def _wanted(choices: Tensor, held: int, group: Group) -> Tensor:
+    """(ranks, T) mask of the tokens that go to each rank."""
+    ranks = torch.arange(group.size, device=choices.device)
+    return (choices.div(held, rounding_mode="floor") == ranks[:, None, None]).any(2)
+
+
+def _survey(choices: Tensor, held: int, group: Group) -> tuple[list[_loans.Loan], Tensor]:
+    """The loans, and without them, how many tokens (ranks, ranks) each rank has for each."""
+    # Loans differ from step to step, which a compiled graph cannot.
+    compiled = choices.new_full((1,), torch.compiler.is_compiling())
+    demand = count_choices(choices[None], held * group.size)[0]
+    mine = torch.cat([_wanted(choices, held, group).sum(1), demand, compiled])
+    everyones = all_gather(mine[None], group=group, check=False).cpu()
+    counts, demand, compiled = everyones.split([group.size, len(demand), 1], dim=1)
+    if torch.compiler.is_compiling() or compiled.any():
+        return [], counts
+    cost = _loans.COST_IN_MEMORY if shared_channel(mine, group) else _loans.COST_BY_NETWORK
+    return _loans.plan_loans(demand.numpy(), cost), counts
 
 
 def _exchange(

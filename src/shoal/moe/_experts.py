@@ -65,10 +65,18 @@ class Experts(MeshAware, RecomputesAlone):
 
         Under `tp` that is this rank's share of the sum.
         """
+        return self._run(tokens, choices, weights, self._stacks())
+
+    def _stacks(self) -> ExpertWeights:
         last_bias = self.down_bias
         if last_bias is not None and last_bias.shape[1] < self.hidden:
             last_bias = F.pad(last_bias, (self._outputs.start, self.hidden - self._outputs.stop))
-        inputs = tokens, choices, weights, self.up, self.down, self.gate, self.up_bias, last_bias
+        return ExpertWeights(self.up, self.down, self.gate, self.up_bias, last_bias)
+
+    def _run(
+        self, tokens: Tensor, choices: Tensor, weights: Tensor, stacks: ExpertWeights
+    ) -> Tensor:
+        inputs = tokens, choices, weights, *stacks
         return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
 
 
@@ -92,7 +100,6 @@ class RoutedExperts(Experts):
         self._held //= self.peers.size
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        local = super().forward
         if self.peers.size == 1:
-            return local(tokens, choices, weights)
-        return dispatch_and_combine(tokens, choices, weights, local, len(self.up), self.peers)
+            return super().forward(tokens, choices, weights)
+        return dispatch_and_combine(tokens, choices, weights, self._stacks(), self._run, self.peers)

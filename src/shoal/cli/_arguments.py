@@ -3,7 +3,7 @@
 import dataclasses
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import redirect_stderr
 from typing import Any, TypeVar
 
@@ -25,13 +25,12 @@ def _options(kind: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
                 yield f"{prefix}no-{name.removeprefix(prefix)}", bool
 
 
-def _with_truths(arguments: Sequence[str], kind: Any) -> list[str]:
-    """An option that may be true, false or unset means true when it stands alone."""
-    optional = {name for name, hint in _options(kind) if hint == bool | None}
+def with_values(arguments: Sequence[str], meanings: Mapping[str, str]) -> list[str]:
+    """Spell out what each of these options means when it stands alone."""
     spelled = []
     for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
-        alone = argument.replace("_", "-") in optional and following.startswith("-")
-        spelled += [argument, "True"] if alone else [argument]
+        meaning = meanings.get(argument.replace("_", "-"))
+        spelled += [argument, meaning] if meaning and following.startswith("-") else [argument]
     return spelled
 
 
@@ -50,7 +49,8 @@ def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
 def parse(kind: type[Options], arguments: Sequence[str], command: str, **default: Any) -> Options:
     """The options of `shoal COMMAND`. Its help ends the process, and a mistake is a ShoalError."""
     _require_known(arguments, kind, command)
-    arguments, complaint = _with_truths(arguments, kind), io.StringIO()
+    truths = {name: "True" for name, hint in _options(kind) if hint == bool | None}
+    arguments, complaint = with_values(arguments, truths), io.StringIO()
     try:
         with redirect_stderr(complaint):
             return tyro.cli(kind, args=arguments, prog=f"shoal {command}", **default)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoal.cli._arguments import parse
+from shoal.cli._arguments import parse, with_values
 from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.errors import ShoalError
 from shoal.launch._processes import launch
@@ -79,9 +79,7 @@ def parse_recipe(arguments: list[str], command: str) -> tuple[type[Recipe[Any]],
             f"shoal {command} needs a recipe before its options; try shoal {command} gpt."
         )
     kind, options = find_recipe(arguments[0]), arguments[1:]
-    for place, option in reversed(list(enumerate(options, 1))):
-        if option == "--recompute" and [*options, "-"][place].startswith("-"):
-            options.insert(place, "blocks")
+    options = with_values(options, {"--recompute": "blocks"})
     defaults = _defaults(kind, options)
     config = parse(kind.config_type, options, f"{command} {arguments[0]}", default=defaults)
     if not config.out:

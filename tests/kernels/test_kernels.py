@@ -13,27 +13,13 @@ from shoal.kernels._cross_entropy import IGNORED, linear_cross_entropy, plain_li
 from shoal.kernels._dropout import dropout
 from shoal.kernels._experts import ExpertWeights, apply_experts, looped_product
 from shoal.kernels._linear import linear
-from shoal.kernels._matmul import matmul, workspace
+from shoal.kernels._matmul import matmul
 from shoal.kernels._moments import linear_and_moments, plain_linear_and_moments
 from shoal.kernels._packed_attention import Drop, packed_attention
 from shoal.kernels._rms_norm import rms_norm
 from shoal.kernels._rotary import plain_rotate, rotate
 from shoal.random._draws import random_words
 from tests.closeness import assert_tensors_equal
-
-
-@pytest.fixture(params=[1, 2, 5], ids="{} threads".format)
-def threads(request, monkeypatch):
-    """Every thread gets a part however small, and all fresh memory starts as NaN."""
-    monkeypatch.setenv("SHOAL_KERNELS", "1")
-    monkeypatch.setattr(_runtime, "_WORK_PER_THREAD", 1)
-    before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
-    torch.use_deterministic_algorithms(True)
-    workspace()[:] = float("nan")
-    yield
-    torch.use_deterministic_algorithms(False)
-    torch.set_num_threads(before)
 
 
 def outcome(function, inputs):

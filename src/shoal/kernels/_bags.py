@@ -1,14 +1,17 @@
 """Deduplicates ids, and pools rows into bags. `F.embedding_bag` is the specification.
 
 Shapes: N ids, U distinct ones, B bags, D columns. Sums run in the order of the ids.
-The loops stay on one thread: woken threads spin on, and take the cores that a request needs.
+Leave `threads` off before a request to a server: woken threads spin on, and take its cores.
 """
 
 import numpy as np
 
 from shoal.kernels._rows import add_row, copy_row, row_of
-from shoal.kernels._runtime import Array, kernel, lean_kernel
+from shoal.kernels._runtime import Array, kernel, lean_kernel, run_parts, split
 from shoal.kernels._words import mix, prefetch, scaled
+
+# What moving a short row costs, in multiply-adds.
+_ROW_WORK = 256
 
 
 @kernel
@@ -51,15 +54,40 @@ def shards_of(ids: Array, shards: int) -> Array:
 
 
 @kernel
-def pool(rows: Array, places: Array, bounds: Array, weights: Array) -> Array:
-    """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
-    rows, dim = np.ascontiguousarray(rows), rows.shape[1]
-    out, zeros = np.empty((len(bounds) - 1, dim), rows.dtype), np.zeros((1, dim), rows.dtype)
+def _pool(rows: Array, places: Array, bounds: Array, weights: Array, out: Array) -> None:
+    dim, zeros = rows.shape[1], np.zeros((1, rows.shape[1]), rows.dtype)
     for bag in range(len(out)):
         copy_row(row_of(out, bag), row_of(zeros, 0), dim)
         for index in range(bounds[bag], bounds[bag + 1]):
             _look_ahead(rows, places, index)
             add_row(row_of(out, bag), row_of(rows, places[index]), weights[index], dim)
+
+
+def pool(rows: Array, places: Array, bounds: Array, weights: Array, threads: bool) -> Array:
+    """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
+    rows, bags = np.ascontiguousarray(rows), len(bounds) - 1
+    out = np.empty((bags, rows.shape[1]), rows.dtype)
+    run_parts(
+        split(bags, threads * _ROW_WORK * len(places) // max(1, bags)),
+        lambda _, a, b: _pool(rows, places, bounds[a : b + 1], weights, out[a:b]),
+    )
+    return out
+
+
+@lean_kernel
+def _spread(rows: Array, places: Array, out: Array) -> None:
+    for index in range(len(places)):
+        _look_ahead(rows, places, index)
+        copy_row(row_of(out, index), row_of(rows, places[index]), rows.shape[1])
+
+
+def spread(rows: Array, places: Array, threads: bool) -> Array:
+    """(N, D) rows[places]."""
+    rows, out = np.ascontiguousarray(rows), np.empty((len(places), rows.shape[1]), rows.dtype)
+    run_parts(
+        split(len(places), threads * _ROW_WORK),
+        lambda _, a, b: _spread(rows, places[a:b], out[a:b]),
+    )
     return out
 
 

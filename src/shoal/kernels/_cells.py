@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from shoal.kernels._runtime import Array, kernel, lean_kernel
-from shoal.kernels._words import mix, prefetch
+from shoal.kernels._words import lowest_bit, mix, word_at
 
 _QUOTE, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = b'"\n -.0'
+_EACH_BYTE = np.uint64(0x0101010101010101)
 _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
 
 
@@ -52,16 +53,27 @@ def _whole_number(data: Array, start: int, stop: int) -> tuple[bool, Any]:
 
 
 @lean_kernel
+def _word(data: Array, start: int, stop: int) -> Any:
+    """The first 8 bytes from `start`, or those before `stop`, with the first lowest."""
+    if start + 8 <= len(data):
+        unwanted = np.uint64(8 * max(0, start + 8 - stop))
+        return np.int64(word_at(data, start) << unwanted >> unwanted)
+    word = np.int64(0)
+    for index in range(start, stop):
+        word |= np.int64(data[index]) << 8 * (index - start)
+    return word
+
+
+@lean_kernel
 def _id_of(data: Array, start: Any, stop: Any) -> int:
-    is_number, value = _whole_number(data, start, stop)
-    if is_number:
-        return value
-    state, word = mix(stop - start), np.int64(0)
-    for first in range(start, stop, 8):
-        word = np.int64(0)
-        for index in range(first, min(first + 8, stop)):
-            word |= np.int64(data[index]) << 8 * (index - first)
-        state = mix(state ^ word)
+    word = _word(data, start, stop)
+    if not word & 0x4040404040404040:  # Every letter has that bit.
+        is_number, value = _whole_number(data, start, stop)
+        if is_number:
+            return value
+    state = mix(mix(stop - start) ^ word)
+    for first in range(start + 8, stop, 8):
+        state = mix(state ^ _word(data, first, stop))
     if stop - start == 4 and word | 0x20202020 == _TRUE:
         return 1
     return 0 if stop - start == 5 and word | 0x2020202020 == _FALSE else state
@@ -103,24 +115,6 @@ def deal(ids: Array, counts: Array, key: int, cursors: Array, out: Array) -> Non
             taken += 1
 
 
-@kernel
-def padded_rows(values: Array, bounds: Array, rows: Array) -> Array:
-    """values[bounds[row] : bounds[row + 1]] for each of `rows`, with zeros up to the longest."""
-    longest = 0
-    for row in rows:
-        longest = max(longest, bounds[row + 1] - bounds[row])
-    out = np.zeros((len(rows), longest), values.dtype)
-    for place, row in enumerate(rows):
-        if place + 8 < len(rows):
-            coming = np.intp(values.ctypes.data) + bounds[rows[place + 8]] * values.itemsize
-            for line in range(coming, coming + min(longest * values.itemsize, 512) + 63, 64):
-                prefetch(line)
-        start = bounds[row]
-        for index in range(bounds[row + 1] - start):
-            out[place, index] = values[start + index]
-    return out
-
-
 SKIPPED, LABEL, ID, NUMBER = range(4)
 
 
@@ -145,6 +139,37 @@ def _plain_number(data: Array, start: int, stop: int) -> float:
 
 
 @lean_kernel
+def _first_of(word: Any, byte: int) -> Any:
+    """A word whose lowest set bit is in the first byte that equals `byte`, or else 0."""
+    zeroed = word ^ (_EACH_BYTE * np.uint64(byte))
+    return (zeroed - _EACH_BYTE) & ~zeroed & (_EACH_BYTE << np.uint64(7))
+
+
+@lean_kernel
+def _end_of_cell(data: Array, place: int, delimiter: int) -> int:
+    while place + 8 <= len(data):
+        word = word_at(data, place)
+        found = _first_of(word, delimiter) | _first_of(word, _NEWLINE)
+        if found:
+            return place + (lowest_bit(found) >> 3)
+        place += 8
+    while data[place] != delimiter and data[place] != _NEWLINE:
+        place += 1
+    return place
+
+
+@lean_kernel
+def close_gaps(ids: Array, counts: Array, bounds: Array) -> None:
+    """Move the flat `ids` whose counts (rows, columns) are 1 together, and fill in the bounds."""
+    filled = bounds[0] = 0
+    for row in range(len(counts)):
+        for column in range(counts.shape[1]):
+            ids[np.uint64(filled)] = ids[np.uint64(row * counts.shape[1] + column)]
+            filled += counts[row, column]
+        bounds[row + 1] = filled
+
+
+@lean_kernel
 def plain_rows(
     data: Array, delimiter: int, roles: Array, keys: Array, ids: Array, counts: Array,
     numbers: Array, labels: Array,
@@ -156,9 +181,8 @@ def plain_rows(
     stop = -1
     for row in range(len(labels)):
         for column in range(len(roles)):
-            start = stop = stop + 1
-            while data[stop] != delimiter and data[stop] != _NEWLINE:
-                stop += 1
+            start = stop + 1
+            stop = _end_of_cell(data, start, delimiter)
             role, place = roles[column, 0], roles[column, 1]
             if (data[stop] == _NEWLINE) != (column == len(roles) - 1):
                 return False

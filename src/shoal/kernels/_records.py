@@ -56,6 +56,15 @@ def write(chunks: Chunks, rows: Array, first: int, values: Array) -> None:
 
 
 @lean_kernel
+def start(chunks: Chunks, rows: Array, weights: Array, rest: Array) -> None:
+    """Write each record as its row of `weights`, and then the one row of `rest`."""
+    for index in range(len(rows)):
+        address, dim = _address(chunks, rows[index]), weights.shape[1]
+        copy_row(pointer_like(address, weights), row_of(weights, index), dim)
+        copy_row(pointer_like(address + dim * rest.itemsize, rest), row_of(rest, 0), rest.shape[1])
+
+
+@lean_kernel
 def update(chunks: Chunks, rows: Array, grads: Array, rule: int, settings: Array) -> None:
     """One step of `rule`. `settings` holds lr, eps, 1 - beta1 and 1 - beta2 in the rows' dtype."""
     dim = grads.shape[1]

@@ -43,6 +43,28 @@ def pointer_like(_: Any, address: Any, like: Any) -> Any:
 
 
 @intrinsic
+def word_at(_: Any, data: Any, place: Any) -> Any:
+    """The 8 bytes from `place` in contiguous data, as x86 and Arm read them: the first lowest."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = context.make_array(data)(context, builder, arguments[0]).data
+        address = cgutils.pointer_add(builder, start, arguments[1], ir.IntType(64).as_pointer())
+        return builder.load(address, align=1)
+
+    return (types.uint64(data, types.intp), generate) if data.layout == "C" else None
+
+
+@intrinsic
+def lowest_bit(_: Any, word: Any) -> Any:
+    """The place of the lowest set bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
 def scaled(_: Any, word: Any, size: Any) -> Any:
     """word * size / 2**64 for an unsigned word: a place in range(size) that keeps their order."""
 

@@ -91,7 +91,9 @@ def forward_backward(
                 yield
 
         if seed is not None:
-            torch.manual_seed(key_of(key, group.rank, number))
+            # torch.manual_seed would format a stack trace for each kind of device not in use.
+            reseed = torch.default_generator if device.type == "cpu" else torch
+            reseed.manual_seed(key_of(key, group.rank, number))
         sums = dict.fromkeys(totals, shares.new_zeros(()))
         with suppress(HandedOver), replayable(setting):
             sums = loss_sums(loss_fn(call_model(model, inputs), targets), count(targets))

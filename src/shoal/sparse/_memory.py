@@ -151,6 +151,13 @@ class Records:
     def write(self, rows: Array, first: int, values: Array) -> None:
         _records.write(self._places, rows, first, np.ascontiguousarray(values, self.dtype))
 
+    def start(self, rows: Array, weights: Array, rest: Array) -> None:
+        """Write whole records, which differ in their weights alone."""
+        run_parts(
+            split(len(rows), 8 * MISS_WORK),  # Their pages are mostly new.
+            lambda _, a, b: _records.start(self._places, rows[a:b], weights[a:b], rest[None]),
+        )
+
     def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
         numbers, grads = np.array(settings, self.dtype), np.ascontiguousarray(grads)
         run_parts(

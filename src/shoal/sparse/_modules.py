@@ -33,7 +33,7 @@ class _Pool(torch.autograd.Function):
         rows = table._mode.read(found, absent)
         ctx.save_for_backward(weights)
         ctx.lookup = table, found, places, counts, bounds, rows if weights.requires_grad else None
-        return torch.from_numpy(pool(rows, places, bounds, array(weights)))
+        return torch.from_numpy(pool(rows, places, bounds, array(weights), table._is_local))
 
     @staticmethod
     @once_differentiable

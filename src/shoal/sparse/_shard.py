@@ -73,8 +73,7 @@ class Shard:
         at_once = max(1, _MADE_AT_ONCE // spec.dim)
         for start in range(0, len(ids), at_once):
             some = slice(start, start + at_once)
-            self._records.write(rows[some], 0, spec.first_rows(ids[some]))
-            self._records.write(rows[some], spec.dim, np.tile(rest, (len(rows[some]), 1)))
+            self._records.start(rows[some], spec.first_rows(ids[some]), rest)
         self._index.put(ids, rows, 2 * self.clock)
         return rows
 

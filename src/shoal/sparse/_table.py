@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shoal.errors import ShoalError, _require_at_least, _suggest
-from shoal.kernels._bags import distinct, sum_by_place
+from shoal.kernels._bags import distinct, spread, sum_by_place
 from shoal.kernels._runtime import Array
 from shoal.parallel._agreement import failing_together, require_agreement, results_of
 from shoal.parallel._group import Group
@@ -125,8 +125,13 @@ class Table:
     def pull(self, ids: Tensor, *, read_only: bool = False) -> Tensor:
         """The (*ids.shape, dim) rows, on the ids' device. `read_only` gives zeros for new ids."""
         found, places, _ = self._distinct(ids)
-        rows = self._store.read(found, "zeros" if read_only else "create").take(places, axis=0)
-        return torch.from_numpy(rows).view(*ids.shape, self.dim).to(ids.device)
+        rows = self._store.read(found, "zeros" if read_only else "create")
+        each = torch.from_numpy(spread(rows, places, self._is_local))
+        return each.view(*ids.shape, self.dim).to(ids.device)
+
+    @property
+    def _is_local(self) -> bool:
+        return isinstance(self._store, Shard)
 
     def _distinct(self, ids: Tensor) -> tuple[Array, Array, Array]:
         """As `distinct`. A push mostly has the ids of the pull before it, and reuses that work."""
@@ -173,9 +178,9 @@ class Table:
     # What follows is the `RowParameters` protocol, and the modules' way to it.
 
     def _join(self, peers: Group) -> None:
-        local = isinstance(self._store, Shard)
         holding = f"{self._spec.to_json()} {type(self._mode).__name__}"
-        require_agreement("parallelize", peers, [holding, f"{len(self) if local else 0} rows"])
+        rows = len(self) if self._is_local else 0
+        require_agreement("parallelize", peers, [holding, f"{rows} rows"])
         self._mode.peers = peers
 
     def _gather(self, update: Update) -> None:
@@ -224,7 +229,7 @@ class Table:
         self._zero_grad()
         self._flush()
         with failing_together(group):
-            if group.rank == 0 or isinstance(self._store, Shard):
+            if group.rank == 0 or self._is_local:
                 self._store.reset(clock)
         if isinstance(self._store, RemoteRows):
             self._store.join()

@@ -87,9 +87,8 @@ _COUNTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def _multiplications(
     module: Any, size: Callable[[Tensor], int], arguments: tuple[Any, ...], output: Any
 ) -> int:
+    if hasattr(module, "_multiplications"):
+        return module._multiplications(size, *arguments)
     if isinstance(module, nn.Linear):
-        samples = output[0] if isinstance(output, tuple) else arguments[0]
-        return math.prod(samples.shape[:-1]) * size(module.weight)
-    if isinstance(module, _COUNTED):
-        return len(output) * math.prod(output.shape[2:]) * size(module.weight)
-    return module._multiplications(size, *arguments)
+        return math.prod(arguments[0].shape[:-1]) * size(module.weight)
+    return len(output) * math.prod(output.shape[2:]) * size(module.weight)

@@ -3,11 +3,13 @@
 Shapes: B rows, L the most ids in one, F id columns, N numbers, D the size of an id's vector.
 """
 
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from shoal.kernels._click_rows import unpadded
 from shoal.kernels._linear import linear
 from shoal.kernels._moments import Moments, linear_and_moments
 from shoal.layers._basic import Linear
@@ -24,6 +26,9 @@ def row_width(config: ModelConfig, dim: int) -> int:
 
 class _FirstLayer(Linear):
     """Takes the rows and the numbers without joining them, and returns the rows' moments too."""
+
+    def _multiplications(self, size: Callable[[Tensor], int], rows: Tensor, _: Tensor) -> int:
+        return len(rows) * size(self.weight)
 
     def forward(self, rows: Tensor, numbers: Tensor) -> Moments:  # type: ignore[override]
         for_rows, for_numbers = self.weight.split([rows.shape[1:].numel(), numbers.shape[1]], 1)
@@ -46,10 +51,8 @@ class ClickModel(nn.Module):
 
     def forward(self, ids: Tensor, counts: Tensor, numbers: Tensor) -> Tensor:
         """(B,) logits for padded ids (B, L), counts (B, F), and numbers with flags (B, 2N)."""
-        sizes, totals = counts.flatten(), counts.sum(1)
-        if int(totals.sum()) < ids.numel():
-            ids = ids[torch.arange(ids.shape[1], device=ids.device) < totals[:, None]]
-        rows = self.ids(ids.flatten(), sizes.cumsum(0) - sizes).unflatten(0, counts.shape)
+        sizes, present = counts.flatten(), unpadded(ids, counts.sum(1))
+        rows = self.ids(present, sizes.cumsum(0) - sizes).unflatten(0, counts.shape)
         numbers = numbers.to(rows.dtype)
         first, *rest = (*self.deep, self.out)
         x, sums, squares = first(rows, numbers)

@@ -50,8 +50,8 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
     order = np.array([roles[name] for name in records.header.names])
     if not loops.plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
         return None
-    bounds = np.append(0, counts.sum(1, dtype=np.int64).cumsum())
-    rows = Rows(ids[counts.astype(bool)], bounds, counts, numbers)
+    loops.close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
+    rows = Rows(flat[: bounds[-1]], bounds, counts, numbers)
     return _Part(rows, labels, Counter(lines=records.title_lines), Counter())
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from shoal.data._blocks import Block, lacking
 from shoal.errors import ShoalError, _require_version
-from shoal.kernels._cells import deal, padded_rows
+from shoal.kernels._cells import deal
+from shoal.kernels._click_rows import batch_of, signed_logarithms
 from shoal.kernels._runtime import Array
 from shoal.random._draws import key_of
 from shoal.recipes.ctr._cells import Cells
@@ -50,8 +51,7 @@ class Rows(NamedTuple):
 
     def compressed(self) -> "Rows":
         """From rows whose numbers are still as they were read."""
-        logarithms = np.copysign(np.log1p(np.abs(self.numbers)), self.numbers)
-        return self._replace(numbers=logarithms.astype(np.float32))
+        return self._replace(numbers=signed_logarithms(self.numbers))
 
 
 @dataclass(frozen=True)
@@ -106,15 +106,8 @@ class Schema:
 
     def inputs(self, rows: Rows, chosen: Array) -> tuple[Tensor, Tensor, Tensor]:
         """What the model takes: padded ids, their counts, and the numbers with missing flags."""
-        standard = (rows.numbers.take(chosen, 0) - self._scales[0]) / self._scales[1]
-        missing = np.isnan(standard)
-        numbers = np.hstack([np.where(missing, 0, standard).clip(-_FURTHEST, _FURTHEST), missing])
-        ids, counts = padded_rows(rows.ids, rows.bounds, chosen), rows.counts.take(chosen, 0)
-        return (
-            torch.from_numpy(ids),
-            torch.from_numpy(counts.astype(np.int64)),
-            torch.from_numpy(numbers),
-        )
+        ids, counts, numbers = batch_of(rows, chosen, self._scales, _FURTHEST)
+        return torch.from_numpy(ids), torch.from_numpy(counts), torch.from_numpy(numbers)
 
     @cached_property
     def _scales(self) -> Array:

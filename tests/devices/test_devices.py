@@ -43,7 +43,7 @@ def test_device_arrives_through_an_entry_point(tmp_path, monkeypatch, text):
     entries = ["abacus = beads:Abacus", "broken = beads:Missing"]
     installed(tmp_path, "beads", "1.0", PLUGIN, "shoal.devices", entries)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_registry, "all_devices", _registry.all_devices.__wrapped__)
+    monkeypatch.setattr(_registry, "_known", {})
     arguments = words("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "run")
     assert "use fp32." in refusal(arguments, "--device abacus --precision bf16")
     assert "beads:Missing does not load" in refusal(arguments, "--device broken")

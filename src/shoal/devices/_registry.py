@@ -1,6 +1,5 @@
 """Finds a kind of device by name, among those built in and those that other packages add."""
 
-from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
 import torch
@@ -8,6 +7,9 @@ import torch
 from shoal.devices._device import Device
 from shoal.devices._kinds import CPU, CUDA, NPU
 from shoal.errors import ShoalError, _one_of, _suggest
+
+# Not functools.cache, which torch.compile would trace through, as far as the entry points.
+_known: dict[str, Device] = {}
 
 
 class _Broken(Device):
@@ -28,11 +30,12 @@ def _plugin(entry: EntryPoint) -> Device:
     return device
 
 
-@cache
 def all_devices() -> dict[str, Device]:
     """In the order that "auto" prefers. A plugin replaces a built-in kind of the same name."""
-    plugins = {entry.name: _plugin(entry) for entry in entry_points(group="shoal.devices")}
-    return {**plugins, **{device.name: device for device in (CUDA(), NPU(), CPU())}, **plugins}
+    if not _known:
+        plugins = {entry.name: _plugin(entry) for entry in entry_points(group="shoal.devices")}
+        _known.update(plugins | {each.name: each for each in (CUDA(), NPU(), CPU())} | plugins)
+    return _known
 
 
 def select_device(name: str, processes: int = 1) -> Device:

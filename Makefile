@@ -20,9 +20,10 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# The peers get an environment of their own. DATA is a text file, as docs/benchmarks.md says.
+# The peers get an environment of their own. docs/benchmarks.md explains DATA and ONLY.
 bench: .venv/bench/.installed
-	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py $(if $(DATA),--data $(DATA))
+	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py \
+	$(if $(DATA),--data $(DATA)) $(if $(ONLY),--only $(ONLY))
 
 .venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/bench

@@ -1,19 +1,22 @@
-"""Runs every benchmark of docs/benchmarks.md in turn, which takes about an hour on 2 cores."""
+"""Runs every benchmark of docs/benchmarks.md in turn, which takes about two hours on 2 cores."""
 
 import argparse
 import subprocess
 import sys
 from pathlib import Path
 
-ON_TEXT = ("moe_step", "growth", "ernie_step", "gpu_step", "time_to_loss", "reading")
+ON_TEXT = ("moe_step", "loans", "growth", "ernie_step", "gpu_step", "time_to_loss", "reading")
 OTHERS = ("table", "ctr", "splits", "fft", "cluster", "faults")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
-    data, failed = parser.parse_args().data, []
-    for name in (*ON_TEXT, *OTHERS):
+    every = [*ON_TEXT, *OTHERS]
+    parser.add_argument("--only", nargs="+", choices=every, default=every)
+    chosen = parser.parse_args()
+    data, failed = chosen.data, []
+    for name in chosen.only:
         print(f"\n## {name}", flush=True)
         options = ["--data", data] if data and name in ON_TEXT else []
         if subprocess.run(

@@ -1,4 +1,8 @@
-"""The MoE step on one GPU, in bf16, against transformers' grouped path; each also compiled."""
+"""The MoE step on one GPU, in bf16, against transformers' grouped path; each also compiled.
+
+transformers gets weights in bf16, as its grouped path ignores autocast and would run in fp32. Shoal
+keeps weights and optimizer state in fp32, and pays for that.
+"""
 
 import argparse
 import statistics
@@ -31,7 +35,7 @@ def main() -> None:
         arguments = arguments_of(options.workload, options.data, folder := Path(name))
         publish(arguments, folder, warmup + options.rounds * repeats)
         arguments += ["--device", options.device, "--precision", "bf16"]
-        peer = partial(transformers_step, folder, device=options.device)
+        peer = partial(transformers_step, folder, device=options.device, dtype=torch.bfloat16)
         contenders = {
             "Shoal": partial(shoal_step, arguments),
             "Shoal, compiled": partial(shoal_step, [*arguments, "--compile"]),

@@ -26,20 +26,23 @@ def loss_of(model: Any, tokens: Tensor, targets: Tensor) -> Tensor:
 
 
 def transformers_step(
-    folder: Path, tuned: bool = False, compiled: bool = False, device: str = "cpu"
+    folder: Path,
+    tuned: bool = False,
+    compiled: bool = False,
+    device: str = "cpu",
+    dtype: torch.dtype = torch.float32,
 ) -> Step:
-    """`folder` has an export and batches.pt. On a GPU it computes in bf16."""
+    """`folder` has an export and batches.pt."""
     if tuned:
         keep_freed_memory()
-    model, batches = mixtral(folder).to(device), iter(torch.load(folder / "batches.pt"))
+    model, batches = mixtral(folder).to(device, dtype), iter(torch.load(folder / "batches.pt"))
     optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
     forward = torch.compile(loss_of) if compiled else loss_of
 
     def step() -> float:
         tokens, targets, optimizer.param_groups[0]["lr"] = next(batches)
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=device != "cpu"):
-            loss = forward(model, tokens.to(device), targets.to(device))
+        loss = forward(model, tokens.to(device), targets.to(device))
         loss.backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

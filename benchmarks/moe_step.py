@@ -51,6 +51,7 @@ def measure(workload: str, options: argparse.Namespace, folder: Path) -> None:
     arguments += ["--init-from", options.init_from] if options.init_from else []
     rounds, only, repeats, warmup = options.rounds, options.only, 2, 3
     trainer = publish(arguments, folder, warmup + rounds * repeats)
+    trainer.step(1)  # Compiles the kernels, which only the first run after installing does.
     contenders = {
         "Shoal": partial(shoal_step, arguments),
         **{f"product {b} {n}": partial(products, b, n) for b in ("torch", "own") for n in PRODUCTS},

@@ -79,27 +79,35 @@ def main() -> None:
     parser.add_argument("--data", help="text to train on; by default the built-in data")
     parser.add_argument("--seconds", type=float, default=600)
     parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 5e-4])
-    parser.add_argument("--steps", type=int, default=800, help="of Shoal's run")
+    parser.add_argument(
+        "--shares",
+        type=float,
+        nargs="+",
+        default=[0.8, 1.0, 1.2],
+        help="lengths to try for Shoal's run, as shares of the best peer's steps",
+    )
     options = parser.parse_args()
     keep_freed_memory()
     print(describe_machine("torch", "transformers"))
     print(f"| Trainer | Steps | Seconds | Validation loss |\n{'|---' * 4}|", flush=True)
     with tempfile.TemporaryDirectory() as name:
         arguments = arguments_of(WORKLOADS["A"], options.data, folder := Path(name))
-        trainer, losses = publish(arguments, folder, 0), []
+        trainer, runs = publish(arguments, folder, 0), []
         for lr in options.rates:
             steps, loss = transformers_run(folder, trainer, lr, options.seconds)
-            losses.append(loss)
+            runs.append((loss, steps))
             print(
                 f"| transformers at {lr:g} | {steps} | {options.seconds:.0f} | {loss:.3f} |",
                 flush=True,
             )
-        seconds, ours = shoal_run(arguments, folder / "run", options.steps)
-        print(f"| Shoal | {options.steps} | {seconds:.0f} | {ours:.3f} |")
-    sooner = f"{options.seconds / seconds:.2f}× sooner"
-    print(
-        f"Shoal gets there {sooner}" if ours <= min(losses) else "Shoal falls short; raise --steps"
-    )
+        target, their_steps = min(runs)
+        for steps in (round(share * their_steps) for share in options.shares):
+            seconds, ours = shoal_run(arguments, folder / f"run-{steps}", steps)
+            print(f"| Shoal | {steps} | {seconds:.0f} | {ours:.3f} |", flush=True)
+            if ours <= target:
+                print(f"Shoal gets there {options.seconds / seconds:.2f}× sooner")
+                return
+    print("Shoal falls short at all of these lengths; raise --shares")
 
 
 if __name__ == "__main__":

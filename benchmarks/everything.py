@@ -5,20 +5,22 @@ import subprocess
 import sys
 from pathlib import Path
 
-ON_TEXT = ("moe_step", "loans", "growth", "ernie_step", "gpu_step", "time_to_loss", "reading")
-OTHERS = ("table", "ctr", "splits", "fft", "cluster", "faults")
+EVERY = (
+    "moe_step", "loans", "growth", "ernie_step", "gpu_step", "table", "ctr", "time_to_loss",
+    "cluster", "splits", "fft", "reading", "faults",
+)  # fmt: skip
+WITHOUT_TEXT = ("table", "ctr", "cluster", "splits", "fft", "faults")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
-    every = [*ON_TEXT, *OTHERS]
-    parser.add_argument("--only", nargs="+", choices=every, default=every)
+    parser.add_argument("--only", nargs="+", choices=EVERY, default=EVERY)
     chosen = parser.parse_args()
     data, failed = chosen.data, []
     for name in chosen.only:
         print(f"\n## {name}", flush=True)
-        options = ["--data", data] if data and name in ON_TEXT else []
+        options = ["--data", data] if data and name not in WITHOUT_TEXT else []
         if subprocess.run(
             [sys.executable, Path(__file__).with_name(f"{name}.py"), *options]
         ).returncode:

@@ -36,13 +36,13 @@ def on(data_cache, tmp_path_factory):
     """`on(layout or size, function, *arguments)` calls the function on that many processes."""
     pools = {}
 
-    def run(layout, function, *arguments):
+    def run(layout, function, *arguments, **options):
         size = layout if isinstance(layout, int) else Layout.parse(layout).size()
         if size == 1:
             return [function(*arguments)]
         if size not in pools:
             pools[size] = Workers(size, tmp_path_factory.mktemp("workers"))
-        return pools[size].run(function, *arguments)
+        return pools[size].run(function, *arguments, **options)
 
     yield run
     for pool in pools.values():

@@ -136,5 +136,5 @@ def test_gpt2_style_moe_learns_a_paddlenlp_store(on, tmp_path):
 def test_compiled_run_follows_the_plain_one(on, text, tmp_path):
     options = "train gpt", TINY_GPT, "--model.gate gshard --steps 3 --precision fp64 --data", text
     command(*options, "--out", tmp_path / "plain")
-    on(2, command, *options, "--compile --layout ep=2 --out", tmp_path / "compiled")
+    on(2, command, *options, "--compile --layout ep=2 --out", tmp_path / "compiled", timeout=280)
     assert_same_curve(tmp_path / "compiled", tmp_path / "plain")

@@ -35,7 +35,7 @@ def assert_matches(compiled, plain, *inputs, tolerance=2e-6):
     assert_tensors_equal(outcome(compiled, inputs), expected, tolerance)
 
 
-@given(st.integers(1, 70), st.integers(1, 300), st.integers(1, 300), st.booleans(), st.booleans())
+@given(st.integers(1, 110), st.integers(1, 700), st.integers(1, 300), st.booleans(), st.booleans())
 def test_matmul_takes_any_shape_and_transposition(height, depth, width, flip_left, flip_right):
     left = torch.randn(depth, height).T if flip_left else torch.randn(height, depth)
     right = torch.randn(width, depth).T if flip_right else torch.randn(depth, width)

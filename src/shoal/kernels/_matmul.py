@@ -26,11 +26,14 @@ from shoal.kernels._vectors import (
 )
 from shoal.kernels._words import prefetch
 
-_DEPTH = 256
+_DEPTH = 320
 _WIDTH = 256
 _PANELS = _DEPTH * _WIDTH
-_LEFT_TILE = _DEPTH * TILE_ROWS
+# Rows of the left operand that are packed at once, so that whole cache lines are read.
+_BAND = 8 * TILE_ROWS
+_TILES = _DEPTH * _BAND
 _LINE = 4 * TILE_COLUMNS
+_COLUMN = 4 * TILE_ROWS
 
 # (address, bytes between rows, bytes between columns). Arrays of every layout reduce to this,
 # so the product is compiled once.
@@ -42,7 +45,7 @@ _per_thread = threading.local()
 def workspace() -> Array:
     """The calling thread's packing space for `multiply`, aligned to a cache line."""
     if not hasattr(_per_thread, "space"):
-        size = _PANELS + _LEFT_TILE + TILE_ROWS * TILE_COLUMNS + 16
+        size = _PANELS + _TILES + TILE_ROWS * TILE_COLUMNS + 16
         _per_thread.space = torch.zeros(size, dtype=torch.float32, device="cpu").numpy()
     return _per_thread.space
 
@@ -84,24 +87,26 @@ def _pack_right(right: Matrix, depth: int, width: int, panels: int) -> None:
             done = depth - depth % SQUARE
             for column in range(0, columns, SQUARE):
                 for row in range(0, done, SQUARE):
+                    for ahead in range(column + 16, column + 16 + SQUARE):
+                        prefetch(_at(source, row, ahead)[0])
                     corner = _at(source, row, column)[0]
                     transpose_square(corner, source[2], _at(panel, row, column)[0], _LINE)
         _copy(_at(source, done, 0), _at(panel, done, 0), depth - done, columns)
 
 
 @kernel
-def _left_tile(left: Matrix, rows: int, depth: int, spare: int) -> Matrix:
-    """A full tile that starts with these rows: the rows themselves if they read well in place."""
-    if rows == TILE_ROWS and left[2] == 4:
-        return left
-    packed = (spare, 4, 4 * TILE_ROWS)
-    if rows == TILE_ROWS and left[1] == 4:
-        for column in range(depth):
-            prefetch(_at(left, 20, column)[0])  # The cache line of the tiles to come.
-            copy_tile_column(_at(left, 0, column)[0], _at(packed, 0, column)[0])
-    else:
-        _copy(left, packed, rows, depth)
-    return packed
+def _pack_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
+    """Lay (rows, depth) out as (TILE_ROWS, depth) tiles, each column after column."""
+    whole = rows - rows % TILE_ROWS if left[1] == 4 else 0
+    for column in range(depth if whole else 0):  # In memory's order, as in `_pack_right`.
+        for row in range(0, whole + 15, 16):
+            prefetch(_at(left, row, column + 8)[0])
+        for first in range(0, whole, TILE_ROWS):
+            place = tiles + 4 * first * depth + column * _COLUMN
+            copy_tile_column(_at(left, first, column)[0], place)
+    for first in range(whole, rows, TILE_ROWS):
+        tile = (tiles + 4 * first * depth, 4, _COLUMN)
+        _copy(_at(left, first, 0), tile, min(TILE_ROWS, rows - first), depth)
 
 
 @kernel
@@ -109,10 +114,14 @@ def _multiply_block(
     left: Matrix, out: Matrix, height: int, depth: int, width: int, add: bool, space: int
 ) -> None:
     """out (+)= left (height, depth) @ the (depth, width) block that is packed in `space`."""
-    edge = (space + 4 * (_PANELS + _LEFT_TILE), _LINE, 4)
+    tiles, edge = space + 4 * _PANELS, (space + 4 * (_PANELS + _TILES), _LINE, 4)
+    band = 1 if left[2] == 4 else _BAND
     for row in range(0, height, TILE_ROWS):
-        rows = min(TILE_ROWS, height - row)
-        tile = _left_tile(_at(left, row, 0), rows, depth, space + 4 * _PANELS)
+        rows, tile = min(TILE_ROWS, height - row), _at(left, row, 0)
+        in_place = rows == TILE_ROWS and left[2] == 4
+        packed = tiles + 4 * (row % band) * depth
+        if not in_place and packed == tiles:
+            _pack_left(tile, min(_BAND, height - row), depth, tiles)
         for column in range(0, width, TILE_COLUMNS):
             columns = min(TILE_COLUMNS, width - column)
             corner, panel = _at(out, row, column), space + 4 * column * depth
@@ -120,7 +129,12 @@ def _multiply_block(
             if add and not whole:
                 _copy(corner, edge, rows, columns)
             target = corner if whole else edge
-            multiply_tile(tile[0], tile[1], tile[2], panel, depth, target[0], target[1], add)
+            if in_place:
+                for ahead in range(TILE_ROWS, 2 * TILE_ROWS):  # The next tile, a piece at a time.
+                    prefetch(_at(tile, ahead, column)[0])
+                multiply_tile(tile[0], tile[1], 4, panel, depth, target[0], target[1], add)
+            else:
+                multiply_tile(packed, 4, _COLUMN, panel, depth, target[0], target[1], add)
             if not whole:
                 _copy(edge, corner, rows, columns)
 
@@ -130,10 +144,12 @@ def _multiply(
     left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, space: Any
 ) -> None:
     height, depth, width = shape
+    # Blocks are about equally deep, as a thin one costs a whole pass over `out`.
+    step = SQUARE * -(-depth // (SQUARE * -(-depth // _DEPTH)))
     for column in range(0, width, _WIDTH):
         columns = min(_WIDTH, width - column)
-        for inner in range(0, depth, _DEPTH):
-            deep = min(_DEPTH, depth - inner)
+        for inner in range(0, depth, step):
+            deep = min(step, depth - inner)
             _pack_right(_at(right, inner, column), deep, columns, space)
             block = _at(out, 0, column)
             adding = add or inner > 0

@@ -27,8 +27,10 @@ def _tile_shape() -> tuple[int, int, int]:
 TILE_ROWS, _VECTORS, _LANES = _tile_shape()
 TILE_COLUMNS = _VECTORS * _LANES
 SQUARE = 8
+_UNROLL = 4
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
+_VECTOR = ir.VectorType(_FLOAT, _LANES)
 
 
 def _load(builder: Any, kind: Any, address: Any) -> Any:
@@ -55,18 +57,32 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
+def _add_products(builder: Any, sums: dict[Any, Any], lefts: list[Any], line: Any) -> None:
+    """sums[row, vector] += the float at lefts[row] times that vector of the panel's `line`."""
+    rights = [_load(builder, _VECTOR, _step(builder, line, 4 * _LANES, n)) for n in range(_VECTORS)]
+    for row, address in enumerate(lefts):
+        scalar = _load(builder, _FLOAT, address)
+        first_lane = builder.insert_element(_VECTOR(None), scalar, _INT32(0))
+        spread = _shuffle(builder, first_lane, first_lane, [0] * _LANES)
+        for column, right in enumerate(rights):
+            terms = [spread, right, builder.load(sums[row, column])]
+            builder.store(_call(builder, f"llvm.fmuladd.v{_LANES}f32", terms), sums[row, column])
+
+
 @intrinsic
 def multiply_tile(
     _: Any, left: Any, row_stride: Any, depth_stride: Any, panel: Any, depth: Any,
     out: Any, out_stride: Any, add: Any,
 ) -> Any:  # fmt: skip
-    """out (+)= left (TILE_ROWS, depth) @ panel (depth, TILE_COLUMNS), the panel contiguous."""
+    """out (+)= left (TILE_ROWS, depth) @ panel (depth, TILE_COLUMNS), the panel contiguous.
+
+    Give `depth_stride` as a constant, which spares the loop its arithmetic on addresses.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         left, row_stride, depth_stride, panel, depth, out, out_stride, add = arguments
-        vector = ir.VectorType(_FLOAT, _LANES)
         cells = [(row, column) for row in range(TILE_ROWS) for column in range(_VECTORS)]
-        sums = {cell: cgutils.alloca_once_value(builder, vector(None)) for cell in cells}
+        sums = {cell: cgutils.alloca_once_value(builder, _VECTOR(None)) for cell in cells}
         targets = {
             (row, column): _step(builder, _step(builder, out, out_stride, row), 4 * _LANES, column)
             for row, column in cells
@@ -74,24 +90,17 @@ def multiply_tile(
         # The tile of `out` is seldom in the cache, and has the whole loop to get there.
         for target in list(targets.values())[:: max(1, 16 // _LANES)]:
             emit_prefetch(builder, target)
-        with cgutils.for_range(builder, depth) as loop:
-            line = _step(builder, panel, 4 * TILE_COLUMNS, loop.index)
-            rights = [
-                _load(builder, vector, _step(builder, line, 4 * _LANES, column))
-                for column in range(_VECTORS)
-            ]
-            top = _step(builder, left, depth_stride, loop.index)
-            for row in range(TILE_ROWS):
-                scalar = _load(builder, _FLOAT, _step(builder, top, row_stride, row))
-                first_lane = builder.insert_element(vector(None), scalar, _INT32(0))
-                spread = _shuffle(builder, first_lane, first_lane, [0] * _LANES)
-                for column, right in enumerate(rights):
-                    total = sums[row, column]
-                    terms = [spread, right, builder.load(total)]
-                    builder.store(_call(builder, f"llvm.fmuladd.v{_LANES}f32", terms), total)
+        whole = builder.and_(depth, depth.type(-_UNROLL))
+        for start, stop, count in ((depth.type(0), whole, _UNROLL), (whole, depth, 1)):
+            with cgutils.for_range_slice(builder, start, stop, depth.type(count)) as (first, _):
+                for index in (_step(builder, first, 1, n) for n in range(count)):
+                    top = _step(builder, left, depth_stride, index)
+                    lefts = [_step(builder, top, row_stride, row) for row in range(TILE_ROWS)]
+                    line = _step(builder, panel, 4 * TILE_COLUMNS, index)
+                    _add_products(builder, sums, lefts, line)
         with builder.if_then(add):
             for cell, total in sums.items():
-                before = _load(builder, vector, targets[cell])
+                before = _load(builder, _VECTOR, targets[cell])
                 builder.store(builder.fadd(builder.load(total), before), total)
         for cell, total in sums.items():
             _store(builder, builder.load(total), targets[cell])

@@ -26,8 +26,8 @@ from workloads import WORKLOADS, arguments_of, publish
 from shoal.devices._host import keep_freed_memory
 
 RECIPE = (
-    "--optim.lr 0.0015 --optim.embedding-ratio 15 --optim.schedule wsd --optim.decay-share 0.6 "
-    "--optim.final-ratio 0"
+    "--model.init-std 0.05 --optim.lr 0.0025 --optim.beta1 0.8 --optim.beta2 0.97 "
+    "--optim.embedding-ratio 15 --optim.schedule wsd --optim.decay-share 0.6 --optim.final-ratio 0"
 )
 
 
@@ -83,7 +83,7 @@ def main() -> None:
         "--shares",
         type=float,
         nargs="+",
-        default=[0.8, 1.0, 1.2],
+        default=[0.55, 0.68, 0.85],
         help="lengths to try for Shoal's run, as shares of the best peer's steps",
     )
     options = parser.parse_args()

@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import shoal
 from shoal.launch._processes import launch
-from shoal.parallel import _dtensor_rules
+from shoal.parallel import _dtensor_rules, _mesh
 
 SIZE, PROCESSES = 2048, 4
 CASES = {"fft2": torch.complex64, "rfft2": torch.float32}
@@ -37,7 +37,7 @@ def least_peak(work: Callable[[], object]) -> int:
 
 
 def on_each_rank(rounds: int) -> None:
-    vars(shoal.parallel._mesh)["install_rules"] = lambda: None  # The peer is torch as it comes.
+    vars(_mesh)["install_rules"] = lambda: None  # The peer is torch as it comes.
     shoal.init(device="cpu")
     assert torch.ops.aten._fft_c2c.default not in _dtensor_rules._HANDLERS
     mesh = init_device_mesh("cpu", (PROCESSES,))

@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
 )
 
 import shoal
-from shoal.layers._attention import rotary_angles
+from shoal.nn.attention._causal import rotary_angles
 from shoal.recipes.gpt._model import GPT
 
 Step = Callable[[Tensor, Tensor], float]

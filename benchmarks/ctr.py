@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 import shoal
 import shoal.recipes.ctr._recipe
-from shoal.cli._train import plan_command
+from shoal.cli._train import specify_command
 from shoal.devices._host import keep_freed_memory
 from shoal.training._loop import train
 
@@ -61,11 +61,11 @@ def shoal_run(path: Path, options: str) -> tuple[float, float, float]:
         os.environ["SHOAL_CACHE"] = folder
         arguments = f"ctr --data {path} --batch {BATCH} --device cpu --out {folder}/run {options}"
         began = time.perf_counter()
-        plan = plan_command(arguments.split(), None)
+        spec = specify_command(arguments.split(), None)
         read = time.perf_counter()
-        train(plan, shoal.init(device="cpu"))
+        train(spec, shoal.init(device="cpu"))
         ended = time.perf_counter()
-        auc = pandas.read_json(plan.run.metrics, lines=True).val_auc.iloc[-1]
+        auc = pandas.read_json(spec.run.metrics, lines=True).val_auc.iloc[-1]
     return ended - began, read - began, auc
 
 

@@ -17,7 +17,7 @@ from harness import describe_machine, speedup, take_turns
 from workloads import shoal_step
 
 import shoal
-from shoal.cli._train import plan_command
+from shoal.cli._train import specify_command
 from shoal.data._order import shuffled
 from shoal.devices._host import keep_freed_memory
 from shoal.training._trainer import Trainer
@@ -36,9 +36,9 @@ def transformers_step(
     if tuned:
         keep_freed_memory()
     logging.disable_progress_bar()
-    plan = plan_command(arguments, None)
-    order = shuffled(0, steps * plan.config.batch, len(plan.training), 0).reshape(steps, -1)
-    batches = iter([plan.training.batch(row, np.zeros_like(row)) for row in order])
+    spec = specify_command(arguments, None)
+    order = shuffled(0, steps * spec.config.batch, len(spec.training), 0).reshape(steps, -1)
+    batches = iter([spec.training.batch(row, np.zeros_like(row)) for row in order])
     model = ErnieForPreTraining.from_pretrained(folder).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
 
@@ -65,9 +65,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*WORKLOAD.split(), "--out", f"{folder}/run"]
         arguments += ["--data", options.data] if options.data else []
-        plan = plan_command(arguments, None)
-        model = Trainer(plan, shoal.init(device="cpu")).model
-        plan.recipe._export(dict(model.named_parameters()), Path(folder))
+        spec = specify_command(arguments, None)
+        model = Trainer(spec, shoal.init(device="cpu")).model
+        spec.recipe._export(dict(model.named_parameters()), Path(folder))
         peer = partial(
             transformers_step, arguments, folder, steps=warmup + options.rounds * repeats
         )

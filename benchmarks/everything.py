@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 EVERY = (
-    "moe_step", "loans", "growth", "ernie_step", "gpu_step", "table", "ctr", "time_to_loss",
+    "moe_step", "growth", "ernie_step", "gpu_step", "table", "ctr", "time_to_loss",
     "cluster", "splits", "fft", "reading", "faults",
 )  # fmt: skip
 WITHOUT_TEXT = ("table", "ctr", "cluster", "splits", "fft", "faults")

@@ -15,8 +15,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shoal
+from shoal.distributed import _dtensor_rules, _mesh
 from shoal.launch._processes import launch
-from shoal.parallel import _dtensor_rules, _mesh
 
 SIZE, PROCESSES = 2048, 4
 CASES = {"fft2": torch.complex64, "rfft2": torch.float32}

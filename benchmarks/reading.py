@@ -13,8 +13,8 @@ from pathlib import Path
 import psutil
 from ctr import write_clicks
 
-from shoal.data._builtin import python_text
-from shoal.data._text import TextReader
+from shoal.data.text._builtin import python_text
+from shoal.data.text._documents import TextReader
 
 READ_CLICKS = """
 import sys
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to repeat; by default the built-in data")
     options = parser.parse_args()
-    print("| Input | MB | CPU seconds | Peak memory (MiB) |\n|---|---|---|---|")
+    print("| Input | MB | CPU seconds | MFU memory (MiB) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_clicks(folder / "some.csv", 100_000)

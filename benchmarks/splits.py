@@ -17,10 +17,10 @@ from harness import describe_machine, speedup, turns_together
 from workloads import COMMON, WORKLOADS
 
 import shoal
-from shoal.cli._train import plan_command
+from shoal.cli._train import specify_command
 from shoal.devices._host import keep_freed_memory, share_threads
+from shoal.distributed._rendezvous import Place
 from shoal.launch._processes import launch
-from shoal.parallel._rendezvous import Place
 from shoal.training._model import built_model, placed_model
 from shoal.training._trainer import Trainer
 
@@ -43,13 +43,13 @@ def state_bytes(trainer: Trainer) -> int:
 def on_each_rank(axis: str, arguments: list[str], rounds: int, alone: int) -> None:
     keep_freed_memory()
     share_threads(2)
-    plan = plan_command([*arguments, "--layout", f"{axis}=2"], Place.from_environment())
-    recipe, mesh = plan.recipe, shoal.init(f"{axis}=2", device="cpu")
-    memory = int(shoal.all_reduce(torch.tensor(state_bytes(Trainer(plan, mesh))), "max"))
+    spec = specify_command([*arguments, "--layout", f"{axis}=2"], Place.from_environment())
+    recipe, mesh = spec.recipe, shoal.init(f"{axis}=2", device="cpu")
+    memory = int(shoal.all_reduce(torch.tensor(state_bytes(Trainer(spec, mesh))), "max"))
     model, copy = placed_model(recipe, mesh, initialise=True), built_model(recipe)
     copy.load_state_dict(shoal.full_state_dict(model), assign=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    tokens, targets = plan.training.batch(np.arange(plan.config.batch))[0]
+    tokens, targets = spec.training.batch(np.arange(spec.config.batch))[0]
     mine = [each.chunk(mesh.data_size)[mesh.data_rank] for each in (tokens, targets)]
 
     def ours() -> float:
@@ -78,7 +78,7 @@ def main() -> None:
         arguments = [*COMMON.split(), *WORKLOADS["A"].split(), "--out", folder]
         if "RANK" in os.environ:
             return on_each_rank(options.axes[0], arguments, options.rounds, options.alone)
-        alone = state_bytes(Trainer(plan_command(arguments, None), shoal.init(device="cpu")))
+        alone = state_bytes(Trainer(specify_command(arguments, None), shoal.init(device="cpu")))
     print(f"{describe_machine('torch')}; one process holds {alone / 2**20:.0f} MiB")
     print("| Layout | State (MiB) | Shoal (ms) | By hand (ms) | Speed-up |\n|---|---|---|---|---|")
     sys.stdout.flush()

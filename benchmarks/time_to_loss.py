@@ -56,7 +56,7 @@ def transformers_run(folder: Path, trainer: Any, lr: float, seconds: float) -> t
         optimizer.step()
         if (spent := spent + time.perf_counter() - began) >= seconds:
             break
-    held_out, total, tokens = trainer.plan.validation, 0.0, 0
+    held_out, total, tokens = trainer.spec.validation, 0.0, 0
     with torch.no_grad():
         for indices in np.array_split(np.arange(len(held_out)), len(held_out) // 8):
             batch, targets = held_out.batch(indices)

@@ -31,12 +31,12 @@ def arguments_of(options: str, data: str | None, folder: str | Path) -> list[str
 
 def trainer_of(arguments: list[str]) -> Any:
     import shoal
-    from shoal.cli._train import plan_command
-    from shoal.parallel._rendezvous import Place
+    from shoal.cli._train import specify_command
+    from shoal.distributed._rendezvous import Place
     from shoal.training._trainer import Trainer
 
-    plan = plan_command(arguments, Place.from_environment())
-    return Trainer(plan, shoal.init(str(plan.layout), device=plan.device.name))
+    spec = specify_command(arguments, Place.from_environment())
+    return Trainer(spec, shoal.init(str(spec.layout), device=spec.device.name))
 
 
 def shoal_step(arguments: list[str]) -> Callable[[], object]:
@@ -50,10 +50,10 @@ def shoal_step(arguments: list[str]) -> Callable[[], object]:
 def publish(arguments: list[str], folder: Path, steps: int) -> Any:
     """Write the initial model, and each step's batch and learning rate. Returns the trainer."""
     trainer = trainer_of(arguments)
-    plan = trainer.plan
-    plan.recipe._export(dict(trainer.model.named_parameters()), folder)
+    spec = trainer.spec
+    spec.recipe._export(dict(trainer.model.named_parameters()), folder)
     batches = [
-        (*trainer._batch(step)[0], plan.config.optim.learning_rate(step, plan.steps))
+        (*trainer._batch(step)[0], spec.config.optim.learning_rate(step, spec.steps))
         for step in range(1, steps + 1)
     ]
     torch.save(batches, folder / "batches.pt")

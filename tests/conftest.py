@@ -6,9 +6,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from shoal.parallel._layout import Layout
+from shoal.distributed._layout import Layout
 from shoal.sparse import Servers
-from shoal.sparse._local import local_servers
+from shoal.sparse.service._local import local_servers
 from tests.workers import Workers
 
 pytest.register_assert_rewrite("tests.closeness", "tests.runs")

@@ -47,66 +47,69 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shoal import fft, random, sparse
-    from shoal.checkpoint._load import load
-    from shoal.checkpoint._save import save
-    from shoal.devices._device import Device
-    from shoal.errors import PeerError, ShoalError
-    from shoal.moe._layer import MoE
-    from shoal.moe._load import ExpertLoad, expert_load
-    from shoal.parallel._clip import clip_grad_norm_
-    from shoal.parallel._collectives import (
+    from shoal.checkpoint import load, save
+    from shoal.devices import Device
+    from shoal.distributed import (
+        Group,
+        Mesh,
         all_gather,
         all_reduce,
         all_to_all,
         broadcast,
+        init,
         reduce_scatter,
+        reshard,
+        shard,
     )
-    from shoal.parallel._dtensors import reshard, shard
-    from shoal.parallel._gradients import no_sync
-    from shoal.parallel._group import Group
-    from shoal.parallel._mesh import Mesh, init
-    from shoal.parallel._modules import aux_loss
-    from shoal.parallel._parallelize import parallelize
-    from shoal.parallel._placement import full_state_dict
-    from shoal.parallel._plan import Columns, Rows, Stage
-    from shoal.parallel._step import forward_backward
-    from shoal.recipes.ctr._predictor import ClickPredictor
-    from shoal.training._config import TrainConfig
-    from shoal.training._recipe import Recipe
-    from shoal.verification._function import verify
+    from shoal.errors import PeerError, ShoalError
+    from shoal.nn.moe import ExpertLoad, MoE, expert_load
+    from shoal.parallel import (
+        Columns,
+        Rows,
+        Stage,
+        aux_loss,
+        clip_grad_norm_,
+        forward_backward,
+        full_state_dict,
+        no_sync,
+        parallelize,
+    )
+    from shoal.recipes.ctr import ClickPredictor
+    from shoal.training import Recipe, TrainConfig
+    from shoal.verification import verify
 
 _HOMES = {
-    "ClickPredictor": "recipes.ctr._predictor",
-    "Columns": "parallel._plan",
-    "Device": "devices._device",
-    "ExpertLoad": "moe._load",
-    "Group": "parallel._group",
-    "Mesh": "parallel._mesh",
-    "MoE": "moe._layer",
+    "ClickPredictor": "recipes.ctr",
+    "Columns": "parallel",
+    "Device": "devices",
+    "ExpertLoad": "nn.moe",
+    "Group": "distributed",
+    "Mesh": "distributed",
+    "MoE": "nn.moe",
     "PeerError": "errors",
-    "Recipe": "training._recipe",
-    "Rows": "parallel._plan",
+    "Recipe": "training",
+    "Rows": "parallel",
     "ShoalError": "errors",
-    "Stage": "parallel._plan",
-    "TrainConfig": "training._config",
-    "all_gather": "parallel._collectives",
-    "all_reduce": "parallel._collectives",
-    "all_to_all": "parallel._collectives",
-    "aux_loss": "parallel._modules",
-    "broadcast": "parallel._collectives",
-    "clip_grad_norm_": "parallel._clip",
-    "expert_load": "moe._load",
-    "forward_backward": "parallel._step",
-    "full_state_dict": "parallel._placement",
-    "init": "parallel._mesh",
-    "load": "checkpoint._load",
-    "no_sync": "parallel._gradients",
-    "parallelize": "parallel._parallelize",
-    "reduce_scatter": "parallel._collectives",
-    "reshard": "parallel._dtensors",
-    "save": "checkpoint._save",
-    "shard": "parallel._dtensors",
-    "verify": "verification._function",
+    "Stage": "parallel",
+    "TrainConfig": "training",
+    "all_gather": "distributed",
+    "all_reduce": "distributed",
+    "all_to_all": "distributed",
+    "aux_loss": "parallel",
+    "broadcast": "distributed",
+    "clip_grad_norm_": "parallel",
+    "expert_load": "nn.moe",
+    "forward_backward": "parallel",
+    "full_state_dict": "parallel",
+    "init": "distributed",
+    "load": "checkpoint",
+    "no_sync": "parallel",
+    "parallelize": "parallel",
+    "reduce_scatter": "distributed",
+    "reshard": "distributed",
+    "save": "checkpoint",
+    "shard": "distributed",
+    "verify": "verification",
 }
 
 

@@ -1,4 +1,4 @@
-from shoal.cli._main import main
+from shoal.cli import main
 
 if __name__ == "__main__":
     main()

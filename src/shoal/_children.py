@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# Shoal's own launcher names a file here, so a one-machine run needs no rendezvous port.
+STORE_VARIABLE = "SHOAL_STORE"
 
 _VARIABLE = "SHOAL_PARENT"
 _PR_SET_PDEATHSIG = 1

@@ -10,7 +10,7 @@ from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import Model, batch, loss_fn, own
 
 
-def sitting(layout, steps, load=None, save=None):
+def attempt(layout, steps, load=None, save=None):
     mesh = shoal.init(layout)
     model = shoal.parallelize(Model(seed=5 if load else 0, gate="sigmoid"), mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0 if load else 0.01)
@@ -29,8 +29,8 @@ def sitting(layout, steps, load=None, save=None):
     ("first", "second"), [("ep=4", "dp=1"), ("dp=1", "ep=2"), ("dp=2,ep=2", "ep=4")]
 )
 def test_weights_and_optimizer_state_survive_a_layout_change(on, tmp_path, first, second):
-    on(first, sitting, first, 2, None, tmp_path / "saved")
-    assert_tensors_equal(on(second, sitting, second, 2, tmp_path / "saved")[-1], sitting("dp=1", 4))
+    on(first, attempt, first, 2, None, tmp_path / "saved")
+    assert_tensors_equal(on(second, attempt, second, 2, tmp_path / "saved")[-1], attempt("dp=1", 4))
 
 
 @pytest.fixture

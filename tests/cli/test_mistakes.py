@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.cli._train import plan_command
+from shoal.cli._train import specify_command
 from tests.runs import TINY_GPT, refusal, words
 
 
@@ -86,7 +86,7 @@ def test_bad_config_file(tmp_path, toml, phrase):
 def test_options_win_over_the_config_file(text, tmp_path):
     (config := tmp_path / "my.toml").write_text("steps = 7\nseed = 4\n[optim]\nweight-decay = 0")
     arguments = words("gpt --seed 5 --data", text, "--config", config, "--out", tmp_path / "run")
-    settled = plan_command(arguments, None).config
+    settled = specify_command(arguments, None).config
     assert (settled.steps, settled.seed, settled.optim.weight_decay) == (7, 5, 0)
 
 

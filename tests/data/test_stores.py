@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.data._megatron import StoreWriter, write_index
-from shoal.data._stores import find_stores
-from shoal.data._windows import Windows
+from shoal.data.text._megatron import StoreWriter, write_index
+from shoal.data.text._stores import find_stores
+from shoal.data.text._windows import Windows
 from tests.runs import command
 
 

@@ -8,11 +8,12 @@ import pytest
 from pyarrow import parquet
 
 import shoal
-from shoal.data import _records, _text
-from shoal.data._prepare import write_store
-from shoal.data._stores import find_stores
-from shoal.data._text import TextReader
-from shoal.data._tokenizer import load_tokenizer, sample, train_tokenizer
+from shoal.data.text import _documents as _text
+from shoal.data.text import _records
+from shoal.data.text._documents import TextReader
+from shoal.data.text._prepare import write_store
+from shoal.data.text._stores import find_stores
+from shoal.data.text._tokenizer import load_tokenizer, sample, train_tokenizer
 
 DOCUMENTS = ["Première ligne\nsecond line", "数据 and data"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)

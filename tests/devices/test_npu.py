@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import shoal
-from shoal.cli._train import plan_command
-from shoal.layers._packed import Dropout
-from shoal.parallel._rendezvous import Place
+from shoal.cli._train import specify_command
+from shoal.distributed._rendezvous import Place
+from shoal.nn.attention._packed import Dropout
 from shoal.training._trainer import Trainer
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, words
@@ -65,8 +65,8 @@ def bound_card():
 
 
 def trainer_of(*parts):
-    plan = plan_command(words(*parts), Place.from_environment())
-    return Trainer(plan, shoal.init(str(plan.layout), device=plan.device.name))
+    spec = specify_command(words(*parts), Place.from_environment())
+    return Trainer(spec, shoal.init(str(spec.layout), device=spec.device.name))
 
 
 def dtypes_in_a_step(*parts):

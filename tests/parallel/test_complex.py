@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard
 
 import shoal
 from tests.closeness import assert_tensors_equal
-from tests.parallel.operations import OPERATIONS, PLACEMENTS, check
+from tests.distributed.operations import OPERATIONS, PLACEMENTS, check
 from tests.parallel.test_parallelize import own
 from tests.parallel.test_splits import compare_and_update
 from tests.runs import assert_same_curve, command, metrics, shell, weights

@@ -10,7 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.parallel import _agreement, _collectives, _gradients, _transport
+from shoal.distributed import _agreement, _collectives
+from shoal.distributed.transport import _collectives as _transport
+from shoal.parallel import _gradients
 from shoal.parallel._placement import placements, whole
 from tests.closeness import assert_tensors_equal
 

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.parallel._layout import Layout
+from shoal.distributed._layout import Layout
 from shoal.parallel._placement import placements, whole
 from shoal.parallel._plan import resolve
 from tests.closeness import assert_tensors_equal

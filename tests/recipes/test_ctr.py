@@ -72,7 +72,7 @@ def one_process(twenty_steps, tmp_path_factory):
     return run
 
 
-def sitting(on, addresses, trainers, count, *options):
+def attempt(on, addresses, trainers, count, *options):
     on(
         trainers,
         command,
@@ -87,7 +87,7 @@ def sitting(on, addresses, trainers, count, *options):
 def test_sync_mode_follows_one_process(
     on, addresses, twenty_steps, one_process, tmp_path, trainers, count, precision, tolerance
 ):
-    sitting(
+    attempt(
         on, addresses, trainers, count, twenty_steps(precision), "--micro-batch 20 --out", tmp_path
     )
     assert_same_curve(tmp_path, one_process(precision), tolerance)
@@ -101,7 +101,7 @@ def test_run_resumes_on_other_trainers_and_servers(
     on, addresses, twenty_steps, one_process, tmp_path
 ):
     for trainers, count, stop in ((2, 3, 5), (1, 0, 10), (4, 2, 15), (2, 0, 20)):
-        sitting(
+        attempt(
             on,
             addresses,
             trainers,
@@ -119,7 +119,7 @@ def test_insteval_on_two_trainers_and_two_servers(
     on, addresses, shared_data, tmp_path, mode, least
 ):
     train, test = (shared_data / f"insteval-{part}.csv.gz" for part in ("train", "test"))
-    sitting(
+    attempt(
         on,
         addresses,
         2,
@@ -286,5 +286,5 @@ def test_killed_server_ends_the_run_with_one_error_and_it_resumes(on, addresses,
     _, alive = psutil.wait_procs(family, timeout=10)
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
     for out in ("run", "unbroken"):
-        sitting(on, addresses, 2, 2, options, "--out", tmp_path / out)
+        attempt(on, addresses, 2, 2, options, "--out", tmp_path / out)
     assert_same_curve(tmp_path / "run", tmp_path / "unbroken", 1e-5)

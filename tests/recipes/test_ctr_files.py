@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import shoal
-from shoal.data import _blocks
-from shoal.data._blocks import Block
-from shoal.data._delimited import Header, Records
+from shoal.data.tabular import _blocks
+from shoal.data.tabular._blocks import Block
+from shoal.data.tabular._delimited import Header, Records
 from shoal.recipes.ctr import _parsing
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._config import CTRConfig

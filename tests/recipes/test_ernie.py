@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import shoal
-from shoal.cli._train import plan_command
+from shoal.cli._train import specify_command
 from shoal.recipes._registry import open_run
 from shoal.recipes.ernie._transformers import their_name
 from shoal.training._trainer import Trainer
@@ -138,10 +138,10 @@ def test_model_learns_masks_and_fake_turns_and_fills_a_mask(talk, tmp_path, caps
 
 def first_batch_losses(reference, *parts):
     """The masked-token loss of a new run's model, and of the one that it started from."""
-    plan = plan_command(words("ernie --device cpu", *parts), None)
-    inputs, targets = plan.training.batch(np.arange(4))
+    spec = specify_command(words("ernie --device cpu", *parts), None)
+    inputs, targets = spec.training.batch(np.arange(4))
     with torch.no_grad():
-        ours = Trainer(plan, shoal.init(device="cpu")).model.eval()(*inputs).masked
+        ours = Trainer(spec, shoal.init(device="cpu")).model.eval()(*inputs).masked
         logits = in_transformers(reference, inputs).logits
     return (
         float(ours),
@@ -220,7 +220,7 @@ def test_bert_base_chinese_starts_at_its_own_loss(hub, shared_data, tmp_path):
 
 
 def test_preset_sets_defaults_that_options_overrule(text, tmp_path):
-    config = plan_command(
+    config = specify_command(
         words("ernie --preset base --batch 2 --data", text, "--out", tmp_path), None
     ).config
     assert (config.model.ffn_hidden, config.vocab_size, config.batch) == (3072, 18_000, 2)

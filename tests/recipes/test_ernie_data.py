@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal.recipes.ernie._config import ErnieConfig, MaskConfig
+from shoal.recipes.ernie._data import MaskedSamples
 from shoal.recipes.ernie._documents import Documents
-from shoal.recipes.ernie._samples import MaskedSamples
 from shoal.recipes.ernie._segments import SENTENCE, UNIT, WORD, Lexicon, boundaries
 from shoal.recipes.ernie._wordpiece import WordPieces, train_wordpieces
 

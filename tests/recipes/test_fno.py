@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from scipy.sparse.linalg import spsolve
 
-from shoal.layers._spectral import SpectralConv
+from shoal.nn._spectral import SpectralConv
 from shoal.recipes.fno import burgers, darcy
 from tests.runs import assert_same_curve, command, metrics, refusal, weights
 

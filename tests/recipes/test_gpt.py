@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data import _corpus, _hub
+from shoal.data import _hub
+from shoal.data.text import _corpus
 from shoal.recipes import gpt
 from shoal.recipes._registry import open_run
 from shoal.recipes.gpt._export import export

@@ -7,8 +7,8 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data._stores import find_stores
-from shoal.data._tokenizer import train_tokenizer
+from shoal.data.text._stores import find_stores
+from shoal.data.text._tokenizer import train_tokenizer
 from shoal.recipes import gpt
 from shoal.recipes._registry import open_run
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal

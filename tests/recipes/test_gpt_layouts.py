@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.cli._train import plan_command
-from shoal.parallel._rendezvous import Place
+from shoal.cli._train import specify_command
+from shoal.distributed._rendezvous import Place
 from shoal.training._trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
@@ -115,7 +115,7 @@ def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
 
 
 def saved_elements(*parts):
-    trainer, sizes = Trainer(plan_command(words(*parts), None), shoal.init(device="cpu")), []
+    trainer, sizes = Trainer(specify_command(words(*parts), None), shoal.init(device="cpu")), []
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: sizes.append(t.numel()) or t, lambda t: t
     ):
@@ -132,10 +132,10 @@ def test_recompute_keeps_fewer_activations(options, tmp_path):
 
 
 def largest_part(layout, *parts):
-    plan, asked = plan_command(words(*parts, "--layout", layout), Place.from_environment()), []
-    give = plan.recipe.initial_value
-    plan.recipe.initial_value = lambda name, *rest: asked.append(name) or give(name, *rest)
-    model = Trainer(plan, shoal.init(layout, device="cpu")).model
+    spec, asked = specify_command(words(*parts, "--layout", layout), Place.from_environment()), []
+    give = spec.recipe.initial_value
+    spec.recipe.initial_value = lambda name, *rest: asked.append(name) or give(name, *rest)
+    model = Trainer(spec, shoal.init(layout, device="cpu")).model
     made = [p for name, p in model.named_parameters() if name in asked]
     assert sum(p.numel() for p in made) == sum(p.numel() for p in model.parameters())
     return sum(p.untyped_storage().nbytes() for p in made)
@@ -165,8 +165,8 @@ def test_dense_model_in_fp16_on_stages_and_tensors(on, options, tmp_path):
 
 
 def third_gradients(layout, *parts):
-    plan = plan_command(words(*parts, "--layout", layout), Place.from_environment())
-    trainer = Trainer(plan, shoal.init(layout, device="cpu"))
+    spec = specify_command(words(*parts, "--layout", layout), Place.from_environment())
+    trainer = Trainer(spec, shoal.init(layout, device="cpu"))
     seen = []
     trainer.optimizer.register_step_pre_hook(lambda *_: seen.append(gradients(trainer.model)))
     for step in (1, 2, 3):
@@ -185,8 +185,8 @@ def test_each_raw_gradient_equals_one_process(on, options, tmp_path, gate):
 @pytest.mark.parametrize("gate", MODELS)
 def test_run_resumes_on_other_layouts(on, options, one_process, tmp_path, gate):
     for layout, stop in (("dp=2,ep=2", 5), ("dp=1", 10), ("ep=2", 15), ("dp=2", 20)):
-        sitting = f"--layout {layout} --stop-at {stop} --out"
-        on(layout, command, "train", options(gate), sitting, tmp_path)
+        attempt = f"--layout {layout} --stop-at {stop} --out"
+        on(layout, command, "train", options(gate), attempt, tmp_path)
     assert_same_curve(tmp_path, one_process(gate))
 
 

@@ -16,8 +16,8 @@ from pyarrow import flight
 
 import shoal
 from shoal.sparse import Servers, Table
-from shoal.sparse._connection import Connection
-from shoal.sparse._server import Server
+from shoal.sparse.service._connection import Connection
+from shoal.sparse.service._server import Server
 from tests.runs import command, refusal, words
 from tests.sparse.test_table import contents, counter, see
 

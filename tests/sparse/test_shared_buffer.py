@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.sparse import _shared_buffer
-from shoal.sparse._shared_buffer import REQUEST, SharedBuffer, attach
+from shoal.sparse.service import _shared_buffer
+from shoal.sparse.service._shared_buffer import REQUEST, SharedBuffer, attach
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Python has no memfd here")
 

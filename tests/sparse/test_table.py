@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import shoal
 from shoal import sparse
-from shoal.sparse import SGD, Admission, Eviction, Table, _memory, _snapshot
+from shoal.sparse import SGD, Admission, Eviction, Table
+from shoal.sparse.table import _memory, _snapshot
 
 WHERE = pytest.mark.parametrize("count", [0, 3], ids=["in process", "3 servers"])
 

@@ -5,9 +5,9 @@ import torch
 from transformers import MixtralConfig, MixtralForCausalLM
 
 import shoal
-from shoal.cli._train import plan_command
-from shoal.parallel._rendezvous import Place
-from shoal.training import _peak
+from shoal.cli._train import specify_command
+from shoal.distributed._rendezvous import Place
+from shoal.training import _mfu as _peak
 from shoal.training._trainer import Trainer
 from tests.runs import TINY_GPT, command, words
 
@@ -15,8 +15,10 @@ UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 
 
 def trainer_of(layout, *options):
-    plan = plan_command(words(*options, "--device cpu --layout", layout), Place.from_environment())
-    return Trainer(plan, shoal.init(layout))
+    spec = specify_command(
+        words(*options, "--device cpu --layout", layout), Place.from_environment()
+    )
+    return Trainer(spec, shoal.init(layout))
 
 
 def bytes_in_use(layout, *options):
@@ -53,7 +55,7 @@ def test_largest_preset_has_mixtrals_parameters_and_needs_no_cluster(text, tmp_p
 
 def multiplications(layout, *options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_peak.Peak, "_rate", lambda self: 1 / self._mesh.size)
+        patch.setattr(_peak.MFU, "_rate", lambda self: 1 / self._mesh.size)
         return trainer_of(layout, *options).step(1)["peak_seconds"]
 
 

@@ -5,8 +5,8 @@ import pytest
 from safetensors.torch import load_file
 
 import shoal
-from shoal.cli._verify import _record, verification_plan
-from shoal.parallel._rendezvous import Place
+from shoal.cli._verify import _record, verification_spec
+from shoal.distributed._rendezvous import Place
 from shoal.verification._steps import compare
 from tests.closeness import assert_tensors_equal
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, weights, words
@@ -17,8 +17,8 @@ DIGITS = Path(__file__).parents[2] / "examples" / "digits.py"
 
 
 def on_the_layout(arguments, folder):
-    plan = verification_plan(arguments, folder, Place.from_environment())
-    return compare(plan, shoal.init(str(plan.layout), device="cpu"), folder)
+    spec = verification_spec(arguments, folder, Place.from_environment())
+    return compare(spec, shoal.init(str(spec.layout), device="cpu"), folder)
 
 
 @pytest.fixture

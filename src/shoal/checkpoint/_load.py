@@ -13,11 +13,9 @@ from torch.optim import Optimizer
 from shoal.checkpoint._manifest import Damaged, Manifest
 from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
 from shoal.checkpoint._tables import misfit, read_tables
+from shoal.distributed import Group, everyone, failing_together
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together
-from shoal.parallel._group import Group, everyone
-from shoal.parallel._placement import Placement, placements
-from shoal.parallel._tables import tables
+from shoal.parallel import Placement, placements, tables
 
 # These say how an optimizer runs on this device, and not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
-from shoal.parallel._group import Group
 
 FORMAT = "shoal-checkpoint"
 VERSION = 1
@@ -27,7 +27,7 @@ class Damaged(ShoalError):
 
 @dataclass(frozen=True)
 class Piece:
-    """A box of a tensor, stored in `file` under the tensor's key."""
+    """A region of a tensor, stored in `file` under the tensor's key."""
 
     file: str
     offsets: list[int]

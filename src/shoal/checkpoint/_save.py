@@ -19,11 +19,10 @@ from shoal.checkpoint._durable import flush, write_atomically
 from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
 from shoal.checkpoint._tables import Inspection, joined_tables, snapshots_of, write_tables
+from shoal.distributed import Group, everyone, failing_together, results_of
+from shoal.distributed.transport import dense
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together, results_of
-from shoal.parallel._group import Group, everyone
-from shoal.parallel._tables import tables
-from shoal.parallel._transport import dense
+from shoal.parallel import tables
 
 
 def save(

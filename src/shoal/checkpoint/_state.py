@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal.errors import ShoalError
-from shoal.parallel._placement import Placement, placements
+from shoal.parallel import Placement, placements
 
 Placed = tuple[Tensor, Placement]
 

@@ -9,9 +9,8 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from shoal.checkpoint._manifest import Manifest
-from shoal.parallel._agreement import failing_together
-from shoal.parallel._group import Group
-from shoal.parallel._tables import Page, RowParameters
+from shoal.distributed import Group, failing_together
+from shoal.parallel import Page, RowParameters
 
 Snapshots = dict[str, tuple[dict[str, Any], Iterator[Page]]]
 Inspection = Callable[[str, torch.Tensor], None]

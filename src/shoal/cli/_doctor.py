@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from shoal import __version__
+from shoal._torch_npu import version_mismatch
 from shoal.cli._arguments import parse
-from shoal.devices._torch_npu import version_mismatch
 from shoal.errors import PeerError
-from shoal.launch._worker import Failure, has_launcher
+from shoal.launch import Failure, has_launcher
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ def doctor_command(arguments: list[str]) -> Failure | None:
 
 
 def _examine_devices(only: str | None) -> Failure | None:
-    from shoal.devices._registry import all_devices, select_device
-    from shoal.launch._processes import launch
+    from shoal.devices import all_devices, select_device
+    from shoal.launch import launch
 
     devices = {(kind := select_device(only)).name: kind} if only else all_devices()
     failure = None

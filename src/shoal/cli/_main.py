@@ -13,8 +13,14 @@ from typing import NoReturn
 from shoal import __version__
 from shoal._children import follow_parent
 from shoal.errors import PeerError, ShoalError, _suggest
-from shoal.launch import _signals as signals
-from shoal.launch._worker import Failure, hand_over, has_launcher
+from shoal.launch import (
+    STOPPED,
+    Failure,
+    hand_over,
+    has_launcher,
+    ignore_signals,
+    listen_for_signals,
+)
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
@@ -75,7 +81,7 @@ def main() -> None:
     arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
     follow_parent()
     if arguments[:1] == ["train"]:
-        signals.listen(deferred=has_launcher())
+        listen_for_signals(deferred=has_launcher())
     if leads:
         log = logging.getLogger("shoal")
         # The other commands keep standard output for their result.
@@ -94,7 +100,7 @@ def main() -> None:
         if not has_launcher():
             raise
         failure = Failure(1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
-    signals.ignore()
+    ignore_signals()
     if failure is not None:
         _leave(failure, leads)
 
@@ -102,7 +108,7 @@ def main() -> None:
 def _leave(failure: Failure, leads: bool) -> NoReturn:
     if has_launcher():
         hand_over(failure)
-    elif leads or failure.code != signals.STOPPED:
+    elif leads or failure.code != STOPPED:
         if failure.code == 2 and not leads:
             # If rank 0 has met the same mistake, it says so, and torchrun ends us before we do.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -7,11 +7,15 @@ from pathlib import Path
 from tyro.conf import Positional
 
 from shoal.cli._arguments import parse
-from shoal.data._megatron import store_files
-from shoal.data._prepare import write_store
-from shoal.data._stores import tokenizer_folder
-from shoal.data._text import TextReader
-from shoal.data._tokenizer import DEFAULT_VOCABULARY, load_tokenizer, train_tokenizer
+from shoal.data.text import (
+    DEFAULT_VOCABULARY,
+    TextReader,
+    load_tokenizer,
+    store_files,
+    tokenizer_folder,
+    train_tokenizer,
+    write_store,
+)
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")

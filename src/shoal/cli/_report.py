@@ -8,8 +8,7 @@ from tyro.conf import Positional
 
 from shoal.cli._arguments import parse
 from shoal.errors import ShoalError
-from shoal.report._page import page, replace_file
-from shoal.report._run import Run
+from shoal.report import Run, page, replace_file
 
 log = logging.getLogger("shoal")
 

@@ -11,14 +11,11 @@ from pathlib import Path
 import torch
 
 from shoal.cli._arguments import parse
-from shoal.data._decoding import read_text
-from shoal.devices._host import keep_freed_memory, share_threads
+from shoal.data import read_text
+from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
-from shoal.sparse._client import Servers
-from shoal.sparse._local import READY
-from shoal.sparse._server import Server
-from shoal.sparse._shard import compile_kernels
-from shoal.sparse._wire import TOKEN_VARIABLE, checked_token
+from shoal.sparse.service import READY, TOKEN_VARIABLE, Server, Servers, checked_token
+from shoal.sparse.table import compile_kernels
 
 
 @dataclass(frozen=True)

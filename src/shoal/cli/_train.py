@@ -10,24 +10,27 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cli._arguments import parse, with_values
-from shoal.devices._host import keep_freed_memory, share_threads
+from shoal.devices import keep_freed_memory, share_threads
+from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
-from shoal.launch._processes import launch
-from shoal.launch._signals import STOPPED, requests
-from shoal.launch._worker import Failure, has_launcher
-from shoal.parallel._group import everyone
-from shoal.parallel._mesh import init
-from shoal.parallel._rendezvous import Place
-from shoal.recipes._registry import find_recipe
-from shoal.training._checkpoints import damage_in
-from shoal.training._config import TrainConfig
-from shoal.training._dry_run import describe
-from shoal.training._loop import train
-from shoal.training._options import updated
-from shoal.training._plan import Plan, inherited_config, plan_run, saved_config
-from shoal.training._progress import conclude
-from shoal.training._recipe import Recipe, short_name
-from shoal.training._run_folder import RunFolder, read_options
+from shoal.launch import STOPPED, Failure, has_launcher, launch, requests
+from shoal.recipes import find_recipe
+from shoal.training import (
+    Recipe,
+    RunFolder,
+    RunSpec,
+    TrainConfig,
+    conclude,
+    damage_in,
+    describe,
+    inherited_config,
+    read_options,
+    saved_config,
+    short_name,
+    specify_run,
+    train,
+    updated,
+)
 
 # --time-limit counts from the launcher's start, across restarts.
 _BEGAN_VARIABLE = "SHOAL_BEGAN"
@@ -53,7 +56,7 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
     if RunFolder(out).saved_steps():
-        fresh = {name: getattr(config, name) for name in config.PER_SITTING}
+        fresh = {name: getattr(config, name) for name in config.PER_ATTEMPT}
         config = replace(saved_config(kind, RunFolder(out)), **fresh)
     elif source := given.init_from or from_file.init_from:
         config = inherited_config(kind, source)
@@ -87,27 +90,27 @@ def parse_recipe(arguments: list[str], command: str) -> tuple[type[Recipe[Any]],
     return kind, config
 
 
-def plan_command(arguments: list[str], place: Place | None) -> Plan:
+def specify_command(arguments: list[str], place: Place | None) -> RunSpec:
     """The run that `shoal train ARGUMENTS` describes."""
-    return plan_run(*parse_recipe(arguments, "train"), place)
+    return specify_run(*parse_recipe(arguments, "train"), place)
 
 
 def train_command(arguments: list[str]) -> Failure | None:
     began = float(os.environ.get(_BEGAN_VARIABLE) or time.time() - time.process_time())
     place, log = Place.from_environment(), logging.getLogger("shoal")
     log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
-    plan = plan_command(arguments, place)
-    log.disabled, config, size = False, plan.config, plan.layout.size()
+    spec = specify_command(arguments, place)
+    log.disabled, config, size = False, spec.config, spec.layout.size()
     if config.dry_run:
         if place is None or place.rank == 0:
-            print("\n".join(describe(plan)))
+            print("\n".join(describe(spec)))
         return None
     if (
         place is None
-        and plan.start >= plan.last
-        and not damage_in(plan.run, plan.start, everyone())
+        and spec.start >= spec.last
+        and not damage_in(spec.run, spec.start, everyone())
     ):
-        conclude(plan, plan.start, trained=False)
+        conclude(spec, spec.start, trained=False)
         return None
     requests.deferred = True
     if place is None and (size > 1 or config.max_restarts):
@@ -123,8 +126,8 @@ def train_command(arguments: list[str]) -> Failure | None:
         log.warning("Under torchrun, only torchrun can restart a run; give --max-restarts to it")
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
-    mesh = init(str(plan.layout), device=plan.device.name, timeout=config.timeout)
+    mesh = init(str(spec.layout), device=spec.device.name, timeout=config.timeout)
     stopped = train(
-        plan, mesh, math.inf if config.time_limit is None else began + config.time_limit
+        spec, mesh, math.inf if config.time_limit is None else began + config.time_limit
     )
     return None if stopped is None else Failure(STOPPED, f"{stopped}; the same command resumes it.")

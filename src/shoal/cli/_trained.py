@@ -8,21 +8,23 @@ from pathlib import Path
 
 from tyro.conf import Positional, UseAppendAction
 
-from shoal.checkpoint._load import SavedWeights
+from shoal.checkpoint import SavedWeights
 from shoal.cli._arguments import parse
-from shoal.devices._host import keep_freed_memory, share_threads
+from shoal.devices import keep_freed_memory, share_threads
+from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError, _require_at_least
-from shoal.launch._processes import launch
-from shoal.launch._worker import Failure
-from shoal.parallel._layout import Layout
-from shoal.parallel._rendezvous import Place
-from shoal.recipes._registry import open_run, saved_recipe
-from shoal.training._config import Precision, full_path
-from shoal.training._evaluate import evaluate
-from shoal.training._model import require_layout
-from shoal.training._plan import samples_of, split_samples
-from shoal.training._recipe import Sampling
-from shoal.training._run_folder import RunFolder
+from shoal.launch import Failure, launch
+from shoal.recipes import open_run, saved_recipe
+from shoal.training import (
+    Precision,
+    RunFolder,
+    Sampling,
+    evaluate,
+    full_path,
+    require_layout,
+    samples_of,
+    split_samples,
+)
 
 log = logging.getLogger("shoal")
 

@@ -9,25 +9,21 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal.cli._train import parse_recipe
-from shoal.devices._host import keep_freed_memory, share_threads
-from shoal.devices._registry import select_device
+from shoal.devices import keep_freed_memory, select_device, share_threads
+from shoal.distributed import Place, init
 from shoal.errors import PeerError, ShoalError
-from shoal.launch._processes import environment_of_one, launch
-from shoal.launch._worker import Failure, has_launcher
-from shoal.parallel._mesh import init
-from shoal.parallel._rendezvous import Place
-from shoal.training._plan import Plan, plan_run
-from shoal.verification._function import DIFFERS
-from shoal.verification._steps import compare, record
+from shoal.launch import Failure, environment_of_one, has_launcher, launch
+from shoal.training import RunSpec, specify_run
+from shoal.verification import DIFFERS, compare, record
 
 # Where the one process leaves its results. A process that has no rank is asked to write them.
 _FOLDER_VARIABLE = "SHOAL_VERIFY_FOLDER"
 _USUAL_STEPS, _MOST_STEPS = 3, 20
 
 
-def verification_plan(
+def verification_spec(
     arguments: list[str], folder: Path, place: Place | None, alone: bool = False
-) -> Plan:
+) -> RunSpec:
     """In fp64 where the device allows, for a few steps, and in no folder of the user's."""
     kind, config = parse_recipe([*arguments, "--out", str(folder / "run")], "verify")
     chosen = any(argument.startswith("--precision") for argument in arguments)
@@ -35,7 +31,7 @@ def verification_plan(
         config = replace(config, precision="fp64")
     few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
     config = replace(config, stop_at=config.stop_at or few)
-    return plan_run(
+    return specify_run(
         kind,
         replace(config, layout=None, nproc=None, recompute=None, compile=False)
         if alone
@@ -45,8 +41,8 @@ def verification_plan(
 
 
 def _record(arguments: list[str], folder: Path) -> None:
-    plan = verification_plan(arguments, folder, None, alone=True)
-    record(plan, init(device=plan.device.name), folder)
+    spec = verification_spec(arguments, folder, None, alone=True)
+    record(spec, init(device=spec.device.name), folder)
 
 
 def verify_command(arguments: list[str]) -> Failure | None:
@@ -62,27 +58,27 @@ def verify_command(arguments: list[str]) -> Failure | None:
         return None
     with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
         folder, command = Path(given or scratch), ["-P", "-m", "shoal", "verify", *arguments]
-        plan = verification_plan(arguments, folder, place)
-        if plan.layout.size() == 1 and not (plan.config.recompute or plan.config.compile):
+        spec = verification_spec(arguments, folder, place)
+        if spec.layout.size() == 1 and not (spec.config.recompute or spec.config.compile):
             raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
         if place is None:
             log.disabled = True
             _record(arguments, folder)
-            return launch(command, plan.layout.size(), {_FOLDER_VARIABLE: scratch})
+            return launch(command, spec.layout.size(), {_FOLDER_VARIABLE: scratch})
         if place.rank == 0 and not has_launcher():
             # In a process of its own, where the user's code sees neither a rank nor a group.
             environment = environment_of_one() | {_FOLDER_VARIABLE: scratch}
             if subprocess.run([sys.executable, *command], env=environment).returncode:
                 raise PeerError("the run on one process failed; mend that first.")
         share_threads(place.local_size)
-        mesh = init(str(plan.layout), device=plan.device.name, timeout=plan.config.timeout)
-        report = compare(plan, mesh, folder)
+        mesh = init(str(spec.layout), device=spec.device.name, timeout=spec.config.timeout)
+        report = compare(spec, mesh, folder)
     if mesh.rank != 0:
         return None
     print(report.table())
     if report.first_difference:
-        return Failure(1, f"{plan.layout} {DIFFERS}: {report.first_difference}.")
+        return Failure(1, f"{spec.layout} {DIFFERS}: {report.first_difference}.")
     print(
-        f"\n{plan.layout} follows one process within {report.tolerance:g}, in {report.precision}."
+        f"\n{spec.layout} follows one process within {report.tolerance:g}, in {report.precision}."
     )
     return None

@@ -1,3 +1,14 @@
-"""Text readers, tokenizers, token stores and the sample order."""
+"""Users' files, the cache, and the order of samples."""
+
+from shoal.data._cache import cached, stamps
+from shoal.data._checksum import checksum, checksum_in
+from shoal.data._decoding import read_text
+from shoal.data._files import existing_files, files_in
+from shoal.data._hub import PretrainedModel, is_hub_name, write_weights
+from shoal.data._mixture import Mixture, shares_of, training_order
+from shoal.data._npz import UNREADABLE, map_member
+from shoal.data._order import Indices
+from shoal.data._pairs import Pairs
+from shoal.data._samples import Samples, hold_out
 
 __all__: list[str] = []

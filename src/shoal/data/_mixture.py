@@ -9,9 +9,9 @@ import torch
 
 from shoal.data._order import Indices, shuffled
 from shoal.data._samples import Samples
+from shoal.distributed import map_tensors
 from shoal.errors import ShoalError
-from shoal.parallel._wrapping import map_tensors
-from shoal.random._draws import key_of
+from shoal.random import key_of
 
 # Corpora take turns in a pattern of about this length, so any step is reached at once.
 _PERIOD = 100_000

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.kernels._words import permute
-from shoal.random._draws import key_of
+from shoal.ops.numba import permute
+from shoal.random import key_of
 
 _ROUNDS = 8
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from shoal.data._order import Indices
+from shoal.distributed import map_tensors
+from shoal.distributed.transport import as_bytes, dense
 from shoal.errors import ShoalError
-from shoal.parallel._batches import samples_in
-from shoal.parallel._transport import as_bytes, dense
-from shoal.parallel._wrapping import map_tensors
-from shoal.random._draws import key_of
+from shoal.parallel import samples_in
+from shoal.random import key_of
 
 
 class Pairs:

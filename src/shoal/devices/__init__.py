@@ -1,3 +1,9 @@
 """All that differs between kinds of device."""
 
+from shoal.devices._device import Device, looped_product
+from shoal.devices._host import keep_freed_memory, share_threads, usable_cores
+from shoal.devices._kinds import CPU
+from shoal.devices._precision import check_operators, mixed_precision
+from shoal.devices._registry import all_devices, device_of, require_precision, select_device
+
 __all__: list[str] = []

@@ -4,9 +4,8 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from shoal.kernels._experts import looped_product
 
 
 class Device:
@@ -64,3 +63,14 @@ class Device:
 
     def _module(self) -> Any:
         return torch.get_device_module(self.name)
+
+
+def looped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """Map the first counts[0] of rows (N, in) by weight[0] (out, in), and so on.
+
+    Rows past the last group give unspecified values, here and in every `grouped_product`.
+    """
+    sizes = counts.tolist()
+    *groups, rest = rows.split([*sizes, len(rows) - sum(sizes)])
+    parts = [F.linear(group, matrix) for group, matrix in zip(groups, weight, strict=True)]
+    return torch.cat([*parts, parts[0].new_zeros(len(rest), weight.shape[1])])

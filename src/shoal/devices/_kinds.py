@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal._torch_npu import installation_problem
 from shoal.devices._device import Device
-from shoal.devices._torch_npu import installation_problem
 
 
 class _FusedAdamW(Device):

@@ -1,3 +1,3 @@
-"""Compiled CPU hot loops, each beside the plain torch version that specifies it."""
+"""A released path that has no public names. Its code is in `shoal.ops`."""
 
 __all__: list[str] = []

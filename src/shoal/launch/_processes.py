@@ -10,11 +10,10 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from shoal._children import start_child
+from shoal._children import STORE_VARIABLE, start_child
 from shoal.errors import _RESUME
 from shoal.launch._signals import STOPPED, requests
 from shoal.launch._worker import FOLDER_VARIABLE, Failure, first_failure
-from shoal.parallel._rendezvous import STORE_VARIABLE
 
 log = logging.getLogger("shoal")
 

@@ -41,14 +41,14 @@ def _note(number: int, _: object) -> None:
         raise KeyboardInterrupt
 
 
-def listen(deferred: bool) -> None:
+def listen_for_signals(deferred: bool) -> None:
     requests.deferred = deferred
     for number in STOP_SIGNALS:
         signal.signal(number, _note)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
-def ignore() -> None:
+def ignore_signals() -> None:
     """Python drops its handlers as it exits, when a repeated signal would change the exit code."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

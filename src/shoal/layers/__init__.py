@@ -1,3 +1,3 @@
-"""Transformer parts that recipes share."""
+"""A released path that has no public names. Its code is in `shoal.nn`."""
 
 __all__: list[str] = []

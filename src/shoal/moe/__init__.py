@@ -1,3 +1,3 @@
-"""The Mixture-of-Experts layer: router, dispatch and experts."""
+"""A released path that has no public names. Its code is in `shoal.nn.moe`."""
 
 __all__: list[str] = []

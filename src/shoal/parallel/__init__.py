@@ -1,3 +1,31 @@
-"""The mesh, collectives, placements, gradient reduction and clipping."""
+"""Splits a model over the mesh, and runs its passes."""
+
+from shoal.parallel._batch_norm import BatchNorm
+from shoal.parallel._batches import (
+    call_model,
+    count_targets,
+    loss_sums,
+    named,
+    samples_in,
+    to_device,
+)
+from shoal.parallel._clip import clip_grad_norm_
+from shoal.parallel._empty import pass_of
+from shoal.parallel._gradients import no_sync
+from shoal.parallel._modules import (
+    AuxiliaryLoss,
+    MeshAware,
+    RecomputesAlone,
+    ScoresTargets,
+    aux_loss,
+)
+from shoal.parallel._parallelize import parallelize, recomputed_modules
+from shoal.parallel._placement import Placement, full_state_dict, mesh_of, placements
+from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage, resolve
+from shoal.parallel._recompute import recomputed
+from shoal.parallel._step import forward_backward
+from shoal.parallel._tables import Page, RowParameters, TableUser, tables
+from shoal.parallel._tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
+from shoal.parallel._wrapping import recomputing
 
 __all__: list[str] = []

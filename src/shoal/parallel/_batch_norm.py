@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import Group, all_reduce
 from shoal.errors import ShoalError
-from shoal.parallel._collectives import all_reduce
-from shoal.parallel._group import Group
 from shoal.parallel._wrapping import Forward, recomputing
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import map_tensors
 from shoal.errors import ShoalError
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.parallel._wrapping import map_tensors
+from shoal.ops import IGNORED
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
 Count = Callable[[Any], float | Tensor | Mapping[str, float]]

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import all_reduce
 from shoal.errors import ShoalError
-from shoal.parallel._collectives import all_reduce
 from shoal.parallel._placement import mesh_of, placements
 from shoal.parallel._tables import tables
 

@@ -16,14 +16,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from shoal.distributed import DATA_AXES, Group, Mesh, batches_by_kind, transport, waited
 from shoal.errors import ShoalError
-from shoal.parallel import _transport as transport
-from shoal.parallel._collectives import batches_by_kind
-from shoal.parallel._group import Group
-from shoal.parallel._layout import DATA_AXES
-from shoal.parallel._mesh import Mesh
 from shoal.parallel._placement import placements
-from shoal.parallel._roll_call import waited
 
 _BUCKET_BYTES = 8 << 20
 _ATTRIBUTE = "_shoal_gradient_sync"

@@ -6,9 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shoal.parallel import _transport as transport
-from shoal.parallel._group import Group
-from shoal.parallel._roll_call import waited
+from shoal.distributed import Group, transport, waited
 
 _DTYPES = sorted({v for v in vars(torch).values() if isinstance(v, torch.dtype)}, key=str)
 _HEADER = 32

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
-from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Mesh
+from shoal.distributed import Layout, Mesh
 
 
 class MeshAware(nn.Module):

@@ -6,12 +6,17 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import (
+    Mesh,
+    broadcast,
+    broadcast_coalesced,
+    describe,
+    named_tensors,
+    require_agreement,
+)
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import describe, require_agreement
 from shoal.parallel._batch_norm import share_statistics
-from shoal.parallel._collectives import broadcast, broadcast_coalesced, named_tensors
 from shoal.parallel._gradients import GradientSync
-from shoal.parallel._mesh import Mesh
 from shoal.parallel._modules import MeshAware, RecomputesAlone
 from shoal.parallel._pipeline import Pipeline
 from shoal.parallel._placement import Placement, is_placed, record
@@ -19,7 +24,7 @@ from shoal.parallel._plan import Split, SplitPlan, resolve
 from shoal.parallel._recompute import Recomputed
 from shoal.parallel._sharded_state import shard_state
 from shoal.parallel._tensor_parallel import split_layers
-from shoal.random._scope import key_from_torch
+from shoal.random import key_from_torch
 
 Model = TypeVar("Model", bound=nn.Module)
 Init = Callable[[str, torch.Size, tuple[slice, ...]], Tensor | float]

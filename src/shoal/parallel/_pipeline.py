@@ -13,11 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import Mesh, broadcast_coalesced, gather_json, transport
 from shoal.errors import ShoalError
-from shoal.parallel import _transport as transport
-from shoal.parallel._agreement import gather_json
-from shoal.parallel._collectives import broadcast_coalesced
-from shoal.parallel._mesh import Mesh
 from shoal.parallel._messages import Link
 from shoal.parallel._wrapping import Forward
 

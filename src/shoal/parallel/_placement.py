@@ -6,26 +6,9 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
-from shoal.parallel import _transport as transport
-from shoal.parallel._group import Group, everyone
-from shoal.parallel._layout import AXES
-from shoal.parallel._mesh import Mesh
+from shoal.distributed import AXES, Mesh, chunk, everyone, joined, transport
 
 _ATTRIBUTE = "_shoal_placements"
-
-
-def chunk(size: int, group: Group, rank: int | None = None) -> slice:
-    """A rank's part of `size` items, cut as `torch.chunk` does: the last may be short or empty."""
-    each, rank = -(-size // group.size), group.rank if rank is None else rank
-    return slice(min(rank * each, size), min((rank + 1) * each, size))
-
-
-def joined(part: Tensor, dim: int, size: int, group: Group) -> Tensor:
-    """The group's chunks of a dimension of `size`, as one new tensor. It has no gradient."""
-    padded = transport.dense(part.movedim(dim, 0))
-    if missing := chunk(size, group, 0).stop - len(padded):
-        padded = torch.cat([padded, padded.new_zeros(missing, *padded.shape[1:])])
-    return transport.all_gather(padded, group).flatten(0, 1)[:size].movedim(0, dim).contiguous()
 
 
 @dataclass(frozen=True)

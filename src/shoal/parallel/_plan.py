@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from shoal.distributed import Layout
 from shoal.errors import ShoalError, _suggest
-from shoal.parallel._layout import Layout
 from shoal.parallel._modules import AuxiliaryLoss, MeshAware
 from shoal.parallel._placement import own_tensors
 from shoal.parallel._tables import tables

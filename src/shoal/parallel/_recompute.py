@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from shoal.parallel._wrapping import Forward, stand_ins, standing_in
+from shoal.parallel._wrapping import Forward, stand_ins, swap_parameters
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -33,7 +33,7 @@ def recomputed(function: Callable[..., Any], *args: Any) -> Any:
 
     @contextmanager
     def again() -> Iterator[None]:
-        with setting(), standing_in(standing):
+        with setting(), swap_parameters(standing):
             yield
 
     # Stopping early could leave one rank out of a collective that the others repeat.

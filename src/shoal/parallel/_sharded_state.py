@@ -11,10 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.parallel import _transport as transport
-from shoal.parallel._group import Group
-from shoal.parallel._placement import Placement, chunk
-from shoal.parallel._wrapping import Forward, map_tensors, standing_in
+from shoal.distributed import Group, chunk, map_tensors, transport
+from shoal.parallel._placement import Placement
+from shoal.parallel._wrapping import Forward, swap_parameters
 
 
 def _saved_tensors_are_hooked() -> bool:
@@ -142,7 +141,7 @@ class _Unit(Forward):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         wholes = _Gathered.apply(self._cuts, self._group, *self._shards)
-        with standing_in({slot: wholes[place] for slot, place in self._slots.items()}):
+        with swap_parameters({slot: wholes[place] for slot, place in self._slots.items()}):
             if not (self._frees and torch.is_grad_enabled()) or _saved_tensors_are_hooked():
                 return self.inner(*args, **kwargs)
             saved = _Saved(wholes)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.distributed import Group, all_reduce, gather_json
 from shoal.errors import ShoalError, _require_at_least
-from shoal.parallel._agreement import gather_json
 from shoal.parallel._batch_norm import BatchNorm
 from shoal.parallel._batches import (
     Count,
@@ -22,16 +22,13 @@ from shoal.parallel._batches import (
     named,
     samples_in,
 )
-from shoal.parallel._collectives import all_reduce
 from shoal.parallel._empty import pass_of
 from shoal.parallel._gradients import no_sync, syncs_of
-from shoal.parallel._group import Group
 from shoal.parallel._modules import aux_loss
 from shoal.parallel._pipeline import HandedOver, pipeline_of
 from shoal.parallel._placement import mesh_of
 from shoal.parallel._recompute import replayable
-from shoal.random._draws import key_of
-from shoal.random._scope import DrawScope, drawing, key_from_torch
+from shoal.random import DrawScope, drawing, key_from_torch, key_of
 
 _PASSES_PER_STAGE = 2
 

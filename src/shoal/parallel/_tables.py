@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 import numpy as np
 from torch import nn
 
-from shoal.parallel._group import Group
+from shoal.distributed import Group
 
 # Equally long columns for some ids: "id", "last_step", and then either "count", for ids that wait
 # for admission, or "weight" with any of "state" and "frequency".

@@ -10,15 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.distributed import Group, chunk, joined, linked, transport
 from shoal.errors import ShoalError
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.parallel import _transport as transport
-from shoal.parallel._collectives import linked
-from shoal.parallel._group import Group
+from shoal.ops import IGNORED
 from shoal.parallel._modules import ScoresTargets
-from shoal.parallel._placement import chunk, joined
 from shoal.parallel._plan import Columns, Rows, feature_dims
-from shoal.parallel._wrapping import Forward, standing_in
+from shoal.parallel._wrapping import Forward, swap_parameters
 
 
 def _total(x: Tensor, group: Group) -> Tensor:
@@ -30,21 +27,21 @@ def _own(x: Tensor, dim: int, group: Group) -> Tensor:
     return x.narrow(dim, part.start, part.stop - part.start)
 
 
-def fan_out(x: Tensor, group: Group) -> Tensor:
+def copy_to_tp(x: Tensor, group: Group) -> Tensor:
     """Marks where each rank starts on its own share of the work with x."""
     return linked(x, lambda x: x, lambda grad: _total(grad, group)) if group.size > 1 else x
 
 
-def fan_in(x: Tensor, group: Group) -> Tensor:
+def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' shares."""
     return linked(x, lambda x: _total(x, group), lambda grad: grad) if group.size > 1 else x
 
 
-def gather_features(x: Tensor, dim: int, size: int, group: Group) -> Tensor:
+def gather_from_tp(x: Tensor, dim: int, size: int, group: Group) -> Tensor:
     return linked(x, lambda x: joined(x, dim, size, group), lambda grad: _own(grad, dim, group))
 
 
-def own_features(x: Tensor, dim: int, group: Group) -> Tensor:
+def scatter_to_tp(x: Tensor, dim: int, group: Group) -> Tensor:
     size = x.shape[dim]
     return linked(x, lambda x: _own(x, dim, group).clone(), lambda g: joined(g, dim, size, group))
 
@@ -55,7 +52,7 @@ def split_cross_entropy(logits: Tensor, targets: Tensor, first: int, group: Grou
     places = (targets - first).clamp(0, logits.shape[1] - 1)
     chosen = logits.gather(1, places[:, None])[:, 0] * (places == targets - first)
     mine = torch.stack([logits.logsumexp(1), chosen])
-    totals, chosen = gather_features(mine[None], 0, group.size, group).unbind(1)
+    totals, chosen = gather_from_tp(mine[None], 0, group.size, group).unbind(1)
     return ((totals.logsumexp(0) - chosen.sum(0)) * (targets != IGNORED)).sum()
 
 
@@ -71,7 +68,7 @@ class _SharedInput:
             return x
         # An in-place change gives a tensor another grad_fn.
         if self._latest is None or self._latest[0] is not x or self._latest[1] is not x.grad_fn:
-            self._latest = x, x.grad_fn, fan_out(x, self._group)
+            self._latest = x, x.grad_fn, copy_to_tp(x, self._group)
         return self._latest[2]
 
     def forget(self) -> None:
@@ -97,7 +94,7 @@ class _Columns(_Split):
         if targets is not None and isinstance(self.module, ScoresTargets):
             first = chunk(self._outputs, self._group).start
             return split_cross_entropy(out.flatten(0, -2), targets.flatten(), first, self._group)
-        return gather_features(out, self._dim, self._outputs, self._group) if self.gather else out
+        return gather_from_tp(out, self._dim, self._outputs, self._group) if self.gather else out
 
 
 class _Rows(_Split):
@@ -105,16 +102,16 @@ class _Rows(_Split):
         self._shared.forget()
         part, bias = chunk(self._inputs, self._group), getattr(self.module, "bias", None)
         if x.shape[self._dim] == self._inputs:
-            x = own_features(x, self._dim, self._group)
+            x = scatter_to_tp(x, self._dim, self._group)
         if x.shape[self._dim] != part.stop - part.start:
             raise ShoalError(
                 f"a Rows layer of {self._inputs} inputs got {x.shape[self._dim]}; the Columns "
                 "layer before it must have as many outputs, or gather=True."
             )
         if bias is None:
-            return fan_in(self.inner(x), self._group)
-        with standing_in({(self.module, "bias"): torch.zeros_like(bias)}):
-            out = fan_in(self.inner(x), self._group)
+            return reduce_from_tp(self.inner(x), self._group)
+        with swap_parameters({(self.module, "bias"): torch.zeros_like(bias)}):
+            out = reduce_from_tp(self.inner(x), self._group)
         return out + bias.to(out.dtype).view(-1, *[1] * (-1 - self._dim))
 
 
@@ -127,7 +124,7 @@ class _Vocabulary(_Split):
         pads = layer.padding_idx is not None and part.start <= layer.padding_idx < part.stop
         padding = (layer.padding_idx or 0) - part.start if pads else None
         rows = F.embedding((ids - part.start).masked_fill(theirs, 0), layer.weight, padding)
-        return fan_in(rows.masked_fill(theirs[..., None], 0), self._group)
+        return reduce_from_tp(rows.masked_fill(theirs[..., None], 0), self._group)
 
 
 def split_layers(styles: dict[nn.Module, Columns | Rows], group: Group) -> None:

@@ -1,6 +1,6 @@
 """Changes how a module runs, and leaves its class, its names and its hooks as they are."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -32,7 +32,7 @@ class Forward:
 
 
 @contextmanager
-def standing_in(tensors: StandIns) -> Iterator[None]:
+def swap_parameters(tensors: StandIns) -> Iterator[None]:
     """Within the block, each (module, name) has another tensor for its parameter.
 
     `_parameters` is private, and the one place that takes a tensor with a history.
@@ -53,16 +53,5 @@ def standing_in(tensors: StandIns) -> Iterator[None]:
 
 
 def stand_ins() -> StandIns:
-    """Those of all the `standing_in` blocks that the caller is in."""
+    """Those of all the `swap_parameters` blocks that the caller is in."""
     return _standing.get() or {}
-
-
-def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, Mapping):
-        return {name: map_tensors(item, function) for name, item in value.items()}
-    if isinstance(value, tuple | list):
-        items = [map_tensors(item, function) for item in value]
-        return getattr(value, "_make", type(value))(items)
-    return value

@@ -11,16 +11,12 @@ from typing import Any
 
 from torch import nn
 
-from shoal.checkpoint._load import load
-from shoal.devices._registry import device_of, require_precision
+from shoal.checkpoint import load
+from shoal.devices import device_of, require_precision
+from shoal.distributed import Mesh, init
 from shoal.errors import ShoalError, _suggest
-from shoal.parallel._mesh import Mesh, init
-from shoal.random._draws import key_of
-from shoal.training._config import full_path
-from shoal.training._model import placed_model
-from shoal.training._plan import saved_config
-from shoal.training._recipe import Recipe
-from shoal.training._run_folder import RunFolder, read_options
+from shoal.random import key_of
+from shoal.training import Recipe, RunFolder, full_path, placed_model, read_options, saved_config
 
 _BUILT_IN = {
     "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),

@@ -48,7 +48,7 @@ def _rewind(path: Path, step: int) -> None:
 
 
 class Events:
-    """A sitting's file. Earlier ones lose their events after `start`, which come again."""
+    """An attempt's file. Earlier ones lose their events after `start`, which come again."""
 
     def __init__(self, folder: Path, start: int) -> None:
         folder.mkdir(exist_ok=True)

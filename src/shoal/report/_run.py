@@ -12,6 +12,7 @@ from shoal.report._history import History
 
 FACTS = "report.json"
 _VERSION = 1
+_FIGURES = "exhibits"  # Their key in the file.
 
 
 @dataclass
@@ -21,11 +22,12 @@ class Facts:
     parameters: int = 0
     unit: str = "steps"
     per_step: int = 1
-    exhibits: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
     """From the latest evaluation, such as the points of the ROC curve."""
 
     def to_json(self) -> str:
-        return json.dumps({"version": _VERSION, **asdict(self)})
+        fields = asdict(self)
+        return json.dumps({"version": _VERSION, _FIGURES: fields.pop("figures"), **fields})
 
     @classmethod
     def read(cls, folder: Path) -> "Facts":
@@ -33,7 +35,7 @@ class Facts:
         try:
             fields = json.loads((folder / FACTS).read_bytes())
             _require_version(folder / FACTS, fields.pop("version"), _VERSION)
-            return cls(**fields)
+            return cls(figures=fields.pop(_FIGURES), **fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             return cls()
 

@@ -80,11 +80,11 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
         yield "Dropped tokens", line_chart(_metric(runs, "dropped_tokens")), "Over all layers."
     yield "Table rows", line_chart(_metric(runs, "table_rows"), from_zero=True), ""
     yield "Table memory, MiB", line_chart(_metric(runs, "table_bytes", 2**-20), from_zero=True), ""
-    if any("roc" in run.facts.exhibits for run in runs):
-        curves = _lines(runs, lambda run: run.facts.exhibits.get("roc", []))
+    if any("roc" in run.facts.figures for run in runs):
+        curves = _lines(runs, lambda run: run.facts.figures.get("roc", []))
         note = "The share of clicks above each threshold, on the validation rows."
         yield "ROC curve", line_chart([_DIAGONAL, *curves], "share of other rows"), note
-        bins = _lines(runs, lambda run: run.facts.exhibits.get("calibration", []), dots=True)
+        bins = _lines(runs, lambda run: run.facts.figures.get("calibration", []), dots=True)
         note = "The real click rate, in groups of equal size. A calibrated model is on the line."
         yield "Calibration", line_chart([_DIAGONAL, *bins], "predicted rate"), note
 
@@ -102,7 +102,7 @@ def _expert_load(run: Run, suffix: str) -> Iterator[str]:
 
 
 def _fields(run: Run, suffix: str) -> Iterator[str]:
-    for number, pair in enumerate(run.facts.exhibits.get("fields", []), 1):
+    for number, pair in enumerate(run.facts.figures.get("fields", []), 1):
         title, (truth, guess) = f"Prediction beside truth, sample {number}{suffix}", np.array(pair)
         if truth.ndim == 1:
             places = np.linspace(0, 1, len(truth))

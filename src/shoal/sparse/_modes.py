@@ -6,15 +6,20 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from shoal.kernels._bags import shards_of
-from shoal.kernels._runtime import Array
-from shoal.parallel._agreement import results_of
-from shoal.parallel._collectives import all_to_all
-from shoal.parallel._group import Group
-from shoal.sparse._client import RemoteRows
-from shoal.sparse._policies import Admission
-from shoal.sparse._shard import Shard
-from shoal.sparse._store import Absent, Size, Store, Update, summed, total_size
+from shoal.distributed import Group, all_to_all, results_of
+from shoal.ops.numba import Array
+from shoal.sparse.service import RemoteRows
+from shoal.sparse.table import (
+    Absent,
+    Admission,
+    Shard,
+    Size,
+    Store,
+    Update,
+    shards_of,
+    summed,
+    total_size,
+)
 
 
 def _exchange(parts: list[Update], peers: Group) -> Update:

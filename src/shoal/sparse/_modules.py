@@ -11,14 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from shoal.distributed import Mesh
 from shoal.errors import ShoalError
-from shoal.kernels._bags import distinct, pool, unpool
-from shoal.kernels._runtime import Array, array
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import MeshAware
-from shoal.parallel._tables import TableUser, tables
-from shoal.sparse._store import Absent, Update
+from shoal.ops.numba import Array, array
+from shoal.parallel import MeshAware, TableUser, tables
 from shoal.sparse._table import Table, id_array
+from shoal.sparse.table import Absent, Update, distinct, pool, unpool
 
 
 class _Pool(torch.autograd.Function):

@@ -9,20 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.distributed import Group, failing_together, require_agreement, results_of
 from shoal.errors import ShoalError, _require_at_least, _suggest
-from shoal.kernels._bags import distinct, spread, sum_by_place
-from shoal.kernels._runtime import Array
-from shoal.parallel._agreement import failing_together, require_agreement, results_of
-from shoal.parallel._group import Group
-from shoal.parallel._tables import Page
+from shoal.ops.numba import Array
+from shoal.parallel import Page
 from shoal.sparse import _modes as modes
-from shoal.sparse._client import RemoteRows, Servers
-from shoal.sparse._initializers import parse_initializer
-from shoal.sparse._optimizers import Adagrad, Optimizer
-from shoal.sparse._policies import Admission, Eviction
-from shoal.sparse._shard import Shard
-from shoal.sparse._spec import Spec
-from shoal.sparse._store import Update, summed
+from shoal.sparse.service import RemoteRows, Servers
+from shoal.sparse.table import (
+    Adagrad,
+    Admission,
+    Eviction,
+    Optimizer,
+    Shard,
+    Spec,
+    Update,
+    distinct,
+    parse_initializer,
+    spread,
+    sum_by_place,
+    summed,
+)
 
 Mode = Literal["sync", "async", "geo"]
 

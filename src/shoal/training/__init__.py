@@ -1,3 +1,24 @@
 """The recipe interface and the one loop that trains every recipe."""
 
+from shoal.training._checkpoints import damage_in
+from shoal.training._config import Precision, TrainConfig, full_path, path_or_hub_name
+from shoal.training._dry_run import describe
+from shoal.training._evaluate import evaluate
+from shoal.training._loop import train
+from shoal.training._model import placed_model, require_layout, weight_dtype
+from shoal.training._options import to_table, updated
+from shoal.training._progress import conclude
+from shoal.training._recipe import Recipe, Sampling, short_name
+from shoal.training._run_folder import RunFolder, read_options
+from shoal.training._run_spec import (
+    RunSpec,
+    inherited_config,
+    samples_of,
+    saved_config,
+    specify_run,
+    split_samples,
+)
+from shoal.training._schedule import OptimConfig
+from shoal.training._trainer import Trainer
+
 __all__: list[str] = []

@@ -11,13 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint._manifest import Damaged, Manifest
-from shoal.checkpoint._save import Draft
+from shoal.checkpoint import Damaged, Draft, Manifest
+from shoal.distributed import AXES, Group, Mesh, failing_together, results_of
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel._agreement import failing_together, results_of
-from shoal.parallel._group import Group
-from shoal.parallel._layout import AXES
-from shoal.parallel._mesh import Mesh
 from shoal.training._run_folder import RunFolder
 
 log = logging.getLogger("shoal")

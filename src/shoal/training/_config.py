@@ -6,11 +6,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from shoal.data._hub import is_hub_name
-from shoal.devices._device import Device
-from shoal.devices._precision import check_operators, mixed_precision
+from shoal.data import is_hub_name
+from shoal.devices import Device, check_operators, mixed_precision
+from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
-from shoal.parallel._layout import Layout
 from shoal.training._schedule import OptimConfig
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -86,8 +85,8 @@ class TrainConfig:
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     # The length of a run that is given neither.
     USUAL_LENGTH: ClassVar[dict[str, Any]] = {"steps": 1000}
-    # These describe one sitting, and a resumed run does not take them from its folder.
-    PER_SITTING: ClassVar[tuple[str, ...]] = (
+    # These describe one attempt, and a resumed run does not take them from its folder.
+    PER_ATTEMPT: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
         *("max_restarts", "time_limit", "dry_run", "profile", "compile"),
     )

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from shoal.data._mixture import Mixture
-from shoal.moe._layer import MoE
-from shoal.parallel._layout import Layout
-from shoal.parallel._plan import resolve
-from shoal.parallel._tables import tables
+from shoal.data import Mixture
+from shoal.distributed import Layout
+from shoal.nn.moe import MoE
+from shoal.parallel import resolve, tables
 from shoal.training._model import built_model
-from shoal.training._plan import Plan
 from shoal.training._recipe import short_name
+from shoal.training._run_spec import RunSpec
 
 
 def _size(count: float) -> str:
@@ -33,10 +32,10 @@ def active_parameters(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters()) - idle
 
 
-def held_bytes(plan: Plan, model: nn.Module) -> tuple[int, int]:
+def held_bytes(spec: RunSpec, model: nn.Module) -> tuple[int, int]:
     """The weights of the process that holds the most, and how much of that is trained."""
-    layout: Layout = plan.layout
-    split, stages = resolve(model, layout, plan.recipe.plan()), [(0, 0)] * layout.pp
+    layout: Layout = spec.layout
+    split, stages = resolve(model, layout, spec.recipe.plan()), [(0, 0)] * layout.pp
     for parameter in model.parameters():
         shape = list(parameter.shape)
         for axis, dim in split.dims[parameter].items():
@@ -48,27 +47,27 @@ def held_bytes(plan: Plan, model: nn.Module) -> tuple[int, int]:
     return max(stages)
 
 
-def describe_length(plan: Plan) -> Iterator[str]:
-    config, (unit, per_sample) = plan.config, plan.recipe._throughput()
-    samples, data = plan.steps * config.batch, plan.training
+def describe_length(spec: RunSpec) -> Iterator[str]:
+    config, (unit, per_sample) = spec.config, spec.recipe._throughput()
+    samples, data = spec.steps * config.batch, spec.training
     yield (
-        f"{plan.steps:,} steps of {config.batch * per_sample:,} {unit} make "
+        f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
         f"{samples * per_sample:,} {unit}, or {samples / len(data):,.2f} epochs; "
-        f"{len(plan.validation) * per_sample:,} {unit} for validation"
+        f"{len(spec.validation) * per_sample:,} {unit} for validation"
     )
     if isinstance(data, Mixture):
         for path, part, share in zip(config.data, data.parts, data.shares, strict=True):
             yield f"  {share:.1%} from {path}, in {samples * share / len(part):,.2f} epochs"
 
 
-def describe(plan: Plan) -> Iterator[str]:
-    model, config = built_model(plan.recipe, outline=True), plan.config
+def describe(spec: RunSpec) -> Iterator[str]:
+    model, config = built_model(spec.recipe, outline=True), spec.config
     total = sum(parameter.numel() for parameter in model.parameters())
-    weights, trained = held_bytes(plan, model)
-    yield f"Dry run of {short_name(plan.recipe._name)} on {plan.layout}, in {config.precision}"
+    weights, trained = held_bytes(spec, model)
+    yield f"Dry run of {short_name(spec.recipe._name)} on {spec.layout}, in {config.precision}"
     yield f"Parameters: {total:,} in total, {active_parameters(model):,} active"
-    yield from describe_length(plan)
-    yield f"Memory per process, for the fullest of {plan.layout.size():,}:"
+    yield from describe_length(spec)
+    yield f"Memory per process, for the fullest of {spec.layout.size():,}:"
     parts = {"weights": weights, "gradients": trained, "optimizer state": 2 * trained}
     for name, count in {**parts, "total": sum(parts.values())}.items():
         yield f"  {name:<16}{_size(count):>14}"

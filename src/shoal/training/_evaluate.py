@@ -7,15 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.data._order import Indices
-from shoal.data._samples import Samples
-from shoal.devices._registry import device_of
-from shoal.parallel._agreement import gather_json
-from shoal.parallel._batches import call_model, loss_sums, named, to_device
-from shoal.parallel._collectives import all_to_all
-from shoal.parallel._empty import pass_of
-from shoal.parallel._group import Group
-from shoal.parallel._mesh import Mesh
+from shoal.data import Indices, Samples
+from shoal.devices import device_of
+from shoal.distributed import Group, Mesh, all_to_all, gather_json
+from shoal.parallel import call_model, loss_sums, named, pass_of, to_device
 from shoal.training._recipe import Recipe
 
 

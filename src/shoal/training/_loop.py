@@ -9,59 +9,53 @@ from typing import Any
 
 from torch import nn
 
+from shoal.distributed import Mesh, failing_together, gather_integers, require_agreement, results_of
 from shoal.errors import ShoalError
-from shoal.launch._signals import requests
-from shoal.parallel._agreement import (
-    failing_together,
-    gather_integers,
-    require_agreement,
-    results_of,
-)
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._placement import placements
+from shoal.launch import requests
+from shoal.parallel import placements
 from shoal.training._checkpoints import Checkpoints, sound_step
 from shoal.training._options import to_table
-from shoal.training._plan import Plan
 from shoal.training._profile import Profile
 from shoal.training._progress import Progress, announce, conclude
 from shoal.training._recorder import Recorder
+from shoal.training._run_spec import RunSpec
 from shoal.training._trainer import Trainer
 
 
-def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
-    """Take the run from `plan.start` to its end, or to --stop-at. Every rank calls it.
+def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
+    """Take the run from `spec.start` to its end, or to --stop-at. Every rank calls it.
 
     If a signal or the `deadline`, by `time.time`, ends it before that, it says so.
     """
-    config, last = plan.config, plan.last
+    config, last = spec.config, spec.last
     with ExitStack() as stack:
-        plan = _claim(plan, mesh, stack)
-        if plan.start >= last:
-            conclude(plan, plan.start, trained=False)
+        spec = _claim(spec, mesh, stack)
+        if spec.start >= last:
+            conclude(spec, spec.start, trained=False)
             return None
-        stack.enter_context(plan.recipe._connect(mesh))
-        trainer = Trainer(plan, mesh, verified=plan.start > 0)
+        stack.enter_context(spec.recipe._connect(mesh))
+        trainer = Trainer(spec, mesh, verified=spec.start > 0)
         parameters, recorder = _count_parameters(trainer.model), None
         with failing_together(mesh.group()):
             if mesh.rank == 0:
-                _open_run(plan)
-                recorder = stack.enter_context(Recorder(plan, parameters))
-        announce(plan, parameters)
-        progress = stack.enter_context(Progress(plan, shown=mesh.rank == 0))
-        profile = stack.enter_context(Profile(plan, mesh.rank))
-        checkpoints = stack.enter_context(Checkpoints(plan.run, config.keep_checkpoints, mesh))
+                _open_run(spec)
+                recorder = stack.enter_context(Recorder(spec, parameters))
+        announce(spec, parameters)
+        progress = stack.enter_context(Progress(spec, shown=mesh.rank == 0))
+        profile = stack.enter_context(Profile(spec, mesh.rank))
+        checkpoints = stack.enter_context(Checkpoints(spec.run, config.keep_checkpoints, mesh))
 
         def record(line: dict[str, Any]) -> None:
             if recorder:
-                recorder.exhibits.update(trainer.exhibits)
+                recorder.figures.update(trainer.figures)
                 recorder.add(line)
                 progress.show(line)
 
-        for step in range(plan.start + 1, last + 1):
+        for step in range(spec.start + 1, last + 1):
             paused, checkpoints.paused = checkpoints.paused, 0.0
             with profile.step(step):
                 record({**trainer.step(step), "checkpoint_seconds": paused})
-            if step == plan.steps or _due(step, config.eval_every):
+            if step == spec.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             leaving = step == last or reason is not None
@@ -73,8 +67,8 @@ def train(plan: Plan, mesh: Mesh, deadline: float = math.inf) -> str | None:
             if leaving:
                 break
     if step < last:
-        return f"stopped by {reason}, and saved after step {step} of {plan.steps}"
-    conclude(plan, last, trained=True)
+        return f"stopped by {reason}, and saved after step {step} of {spec.steps}"
+    conclude(spec, last, trained=True)
     return None
 
 
@@ -87,38 +81,38 @@ def _due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _claim(plan: Plan, mesh: Mesh, stack: ExitStack) -> Plan:
+def _claim(spec: RunSpec, mesh: Mesh, stack: ExitStack) -> RunSpec:
     """Lock the run folder, and start from the last checkpoint that is sound."""
-    run, group = plan.run, mesh.group()
-    holdings = [f"a run folder at step {plan.start}", f"the data {plan.fingerprints}"]
+    run, group = spec.run, mesh.group()
+    holdings = [f"a run folder at step {spec.start}", f"the data {spec.fingerprints}"]
     require_agreement("training", group, holdings)
 
     def lock() -> list[int]:
         stack.enter_context(run.lock())
-        if max(steps := run.saved_steps(), default=0) != plan.start:
+        if max(steps := run.saved_steps(), default=0) != spec.start:
             raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
         return steps
 
     steps = results_of(lock if mesh.rank == 0 else list, group)[0]
     start = sound_step(run, steps, group)
     # A copy would work the data's fingerprints out again.
-    return plan if start == plan.start else replace(plan, start=start)
+    return spec if start == spec.start else replace(spec, start=start)
 
 
-def _open_run(plan: Plan) -> None:
-    run = plan.run
-    table = {name: value for name, value in to_table(plan.config).items() if name != "config"}
+def _open_run(spec: RunSpec) -> None:
+    run = spec.run
+    table = {name: value for name, value in to_table(spec.config).items() if name != "config"}
     with run.writing():
         run.clear_leftovers()
-        run.write_config(plan.recipe._name, table)
-        if not plan.start:
+        run.write_config(spec.recipe._name, table)
+        if not spec.start:
             before = {
                 path: path.stat().st_mtime_ns for path in run.path.iterdir() if path.is_file()
             }
-            plan.recipe.save_assets(run.path)
+            spec.recipe.save_assets(run.path)
             files = (path for path in run.path.iterdir() if path.is_file())
             run.flush(run.path, *(p for p in files if before.get(p) != p.stat().st_mtime_ns))
-        run.rewind_metrics(plan.start)
+        run.rewind_metrics(spec.start)
 
 
 def _reason_to_stop(mesh: Mesh, deadline: float, checkpoints: Checkpoints) -> str | None:

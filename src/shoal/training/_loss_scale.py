@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.devices._device import Device
+from shoal.devices import Device
+from shoal.distributed import Group, gather_json
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import gather_json
-from shoal.parallel._group import Group
-from shoal.parallel._tables import tables
+from shoal.parallel import tables
 
 _GROWTH_STEPS = 2000
 _LARGEST = 2.0**24

@@ -9,12 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal.distributed import DATA_AXES, Layout, Mesh
 from shoal.errors import ShoalError, _one_of
-from shoal.parallel._layout import DATA_AXES, Layout
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import RecomputesAlone
-from shoal.parallel._parallelize import parallelize, recomputed_modules
-from shoal.parallel._plan import resolve
+from shoal.parallel import RecomputesAlone, parallelize, recomputed_modules, resolve
 from shoal.training._config import TrainConfig
 from shoal.training._recipe import Recipe
 

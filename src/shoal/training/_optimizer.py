@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.devices._device import Device
+from shoal.devices import Device
 from shoal.training._schedule import OptimConfig
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from shoal.data._decoding import read_text
+from shoal.data import read_text
 from shoal.errors import ShoalError, _one_of, _suggest
 
 Config = TypeVar("Config")

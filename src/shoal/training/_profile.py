@@ -10,7 +10,7 @@ from typing import Self
 
 import torch
 
-from shoal.training._plan import Plan
+from shoal.training._run_spec import RunSpec
 
 log = logging.getLogger("shoal")
 
@@ -18,16 +18,16 @@ _SKIPPED, _TRACED = 2, 3
 
 
 class Profile:
-    """It skips the first steps, which compile and allocate, if the sitting is long enough."""
+    """It skips the first steps, which compile and allocate, if the attempt is long enough."""
 
-    def __init__(self, plan: Plan, rank: int) -> None:
-        last = min(plan.start + _SKIPPED + _TRACED, plan.last)
+    def __init__(self, spec: RunSpec, rank: int) -> None:
+        last = min(spec.start + _SKIPPED + _TRACED, spec.last)
         self._steps = (
-            range(max(plan.start, last - _TRACED) + 1, last + 1)
-            if plan.config.profile
+            range(max(spec.start, last - _TRACED) + 1, last + 1)
+            if spec.config.profile
             else range(0)
         )
-        self._run, self._path = plan.run, plan.run.path / "profile" / f"rank-{rank:05}.json"
+        self._run, self._path = spec.run, spec.run.path / "profile" / f"rank-{rank:05}.json"
         self._stack = ExitStack()
 
     def __enter__(self) -> Self:

@@ -16,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from shoal.training._dry_run import describe_length
-from shoal.training._plan import Plan
 from shoal.training._recipe import short_name
+from shoal.training._run_spec import RunSpec
 
 log = logging.getLogger("shoal")
 
@@ -25,27 +25,27 @@ _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0
 
 
-def announce(plan: Plan, parameters: int) -> None:
-    config = plan.config
+def announce(spec: RunSpec, parameters: int) -> None:
+    config = spec.config
     log.info(
-        f"Training {short_name(plan.recipe._name)} with {parameters:,} parameters on {plan.layout} "
-        f"({plan.device.name}, {config.precision}); see {plan.run.path / 'report.html'}"
+        f"Training {short_name(spec.recipe._name)} with {parameters:,} parameters on {spec.layout} "
+        f"({spec.device.name}, {config.precision}); see {spec.run.path / 'report.html'}"
     )
-    log.info("\n".join(describe_length(plan)))
-    if plan.start:
-        log.info(f"Resuming after step {plan.start}")
-    if plan.extends:
-        log.info(f"Extending the run, on a new {config.optim.describe(plan.steps)}")
+    log.info("\n".join(describe_length(spec)))
+    if spec.start:
+        log.info(f"Resuming after step {spec.start}")
+    if spec.extends:
+        log.info(f"Extending the run, on a new {config.optim.describe(spec.steps)}")
 
 
-def conclude(plan: Plan, step: int, trained: bool) -> None:
-    saved = plan.run.checkpoint(step)
-    if step < plan.steps:
-        log.info(f"Stopped after step {step} of {plan.steps}; go on without --stop-at: {saved}")
+def conclude(spec: RunSpec, step: int, trained: bool) -> None:
+    saved = spec.run.checkpoint(step)
+    if step < spec.steps:
+        log.info(f"Stopped after step {step} of {spec.steps}; go on without --stop-at: {saved}")
     elif trained:
-        log.info(f"Finished, with a peak of {plan.device.memory()[0] / 2**30:.1f} GiB: {saved}")
+        log.info(f"Finished, with a peak of {spec.device.memory()[0] / 2**30:.1f} GiB: {saved}")
     else:
-        log.info(f"{plan.run.path} has done its {step} steps; more --steps or --epochs extend it")
+        log.info(f"{spec.run.path} has done its {step} steps; more --steps or --epochs extend it")
 
 
 def _figure(value: float | None) -> str:
@@ -53,8 +53,8 @@ def _figure(value: float | None) -> str:
 
 
 class Progress:
-    def __init__(self, plan: Plan, shown: bool) -> None:
-        self._plan, self._last = plan, plan.last
+    def __init__(self, spec: RunSpec, shown: bool) -> None:
+        self._spec, self._last = spec, spec.last
         self._seconds: deque[float] = deque(maxlen=50)
         self._shown_at = -math.inf
         console = Console(highlight=False)
@@ -82,10 +82,10 @@ class Progress:
         if step < self._last and time.monotonic() < self._shown_at + pause:
             return
         self._shown_at = time.monotonic()
-        plan, config = self._plan, self._plan.config
-        unit, per_sample = plan.recipe._throughput()
-        seconds, summary = median(self._seconds), plan.recipe._summary(line)
-        figures = [f"step {step}/{plan.steps}", f"loss {_figure(line['loss'])}"]
+        spec, config = self._spec, self._spec.config
+        unit, per_sample = spec.recipe._throughput()
+        seconds, summary = median(self._seconds), spec.recipe._summary(line)
+        figures = [f"step {step}/{spec.steps}", f"loss {_figure(line['loss'])}"]
         # The first step also compiles the kernels, and says nothing about speed.
         if len(self._seconds) > 2:
             figures.append(f"{config.batch * per_sample / seconds:,.0f} {unit}/s")
@@ -94,5 +94,5 @@ class Progress:
             log.info("  ".join([*figures, *summary[:1]]))
             return
         top = Table.grid(padding=(0, 2))
-        top.add_row(ProgressBar(plan.steps, step, width=16), Text("  ".join(figures)))
+        top.add_row(ProgressBar(spec.steps, step, width=16), Text("  ".join(figures)))
         self._live.update(Group(top, *(Text(row, no_wrap=True) for row in summary)), refresh=True)

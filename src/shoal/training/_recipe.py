@@ -10,13 +10,10 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shoal.data._hub import write_weights
-from shoal.data._samples import Samples
+from shoal.data import Samples, write_weights
+from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
-from shoal.parallel._batches import count_targets
-from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._plan import SplitPlan
+from shoal.parallel import SplitPlan, count_targets
 from shoal.training._config import TrainConfig
 
 Config = TypeVar("Config", bound=TrainConfig)
@@ -105,7 +102,7 @@ class Recipe(ABC, Generic[Config]):
         """Each path's share of the samples, for a recipe whose batches can be joined."""
         return ()
 
-    def _exhibits(
+    def _figures(
         self, model: nn.Module, samples: Samples, observations: Tensor | None
     ) -> dict[str, Any]:
         """What the report is to draw of an evaluation. Every rank calls it."""

@@ -5,23 +5,21 @@ from contextlib import suppress
 from typing import Any, Self
 
 from shoal.errors import ShoalError
-from shoal.report._events import Events
-from shoal.report._page import page, replace_file
-from shoal.report._run import FACTS, Run
-from shoal.training._plan import Plan
+from shoal.report import FACTS, Events, Run, page, replace_file
+from shoal.training._run_spec import RunSpec
 
 _REFRESH_SECONDS = 15
 
 
 class Recorder:
-    def __init__(self, plan: Plan, parameters: int) -> None:
-        self._folder, self._run = plan.run, Run.read(plan.run.path)
-        facts, (unit, per_sample) = self._run.facts, plan.recipe._throughput()
+    def __init__(self, spec: RunSpec, parameters: int) -> None:
+        self._folder, self._run = spec.run, Run.read(spec.run.path)
+        facts, (unit, per_sample) = self._run.facts, spec.recipe._throughput()
         facts.parameters, facts.unit = parameters, unit
-        facts.per_step = per_sample * plan.config.batch
-        self.exhibits = facts.exhibits
-        with plan.run.writing():
-            self._events = Events(plan.run.path / "tensorboard", plan.start)
+        facts.per_step = per_sample * spec.config.batch
+        self.figures = facts.figures
+        with spec.run.writing():
+            self._events = Events(spec.run.path / "tensorboard", spec.start)
         self._due = 0.0
 
     def __enter__(self) -> Self:

@@ -12,8 +12,7 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from shoal.checkpoint._durable import flush, write_atomically
-from shoal.checkpoint._manifest import Damaged, Manifest
+from shoal.checkpoint import Damaged, Manifest, flush, write_atomically
 from shoal.errors import ShoalError, _require_version
 from shoal.training._options import read_toml
 

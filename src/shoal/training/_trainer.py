@@ -6,50 +6,46 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from shoal.checkpoint._load import load_in
-from shoal.data._mixture import training_order
+from shoal.checkpoint import load_in
+from shoal.data import training_order
+from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
-from shoal.parallel._clip import clip_grad_norm_
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._modules import MeshAware
-from shoal.parallel._roll_call import seconds_waited
-from shoal.parallel._step import forward_backward
-from shoal.parallel._tables import tables
+from shoal.parallel import MeshAware, clip_grad_norm_, forward_backward, tables
 from shoal.training._evaluate import evaluate, own_share
 from shoal.training._loss_scale import LossScale
+from shoal.training._mfu import MFU
 from shoal.training._model import placed_model
 from shoal.training._optimizer import build_optimizer
-from shoal.training._peak import Peak
-from shoal.training._plan import Plan
+from shoal.training._run_spec import RunSpec
 
 
 class Trainer:
-    """The model and optimizer of a planned run, as they were at `plan.start`."""
+    """The model and optimizer of a planned run, as they were at `spec.start`."""
 
-    def __init__(self, plan: Plan, mesh: Mesh, verified: bool = False) -> None:
-        self.plan, self.mesh, config = plan, mesh, plan.config
-        checkpoint, extra = plan.first_checkpoint(), {}
-        self.model = placed_model(plan.recipe, mesh, initialise=checkpoint is None)
-        self.optimizer = build_optimizer(self.model, config.optim, plan.device)
-        self._peak = Peak(plan, self.model, mesh)
-        self.exhibits: dict[str, Any] = {}
+    def __init__(self, spec: RunSpec, mesh: Mesh, verified: bool = False) -> None:
+        self.spec, self.mesh, config = spec, mesh, spec.config
+        checkpoint, extra = spec.first_checkpoint(), {}
+        self.model = placed_model(spec.recipe, mesh, initialise=checkpoint is None)
+        self.optimizer = build_optimizer(self.model, config.optim, spec.device)
+        self._mfu = MFU(spec, self.model, mesh)
+        self.figures: dict[str, Any] = {}
         self._tables = tables(self.model).values()
         if checkpoint is not None:
-            optimizer = self.optimizer if plan.start else None
+            optimizer = self.optimizer if spec.start else None
             extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
-        scaling = (plan.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
-        self._scale = LossScale(plan.device, **scaling) if config.precision == "fp16" else None
+        scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
+        self._scale = LossScale(spec.device, **scaling) if config.precision == "fp16" else None
 
     def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
         """Train on the batch of `step`, counted from 1, and return its line of metrics.
 
         `inspect` is called while the gradients are as backward left them.
         """
-        plan, config, recipe, scale = self.plan, self.plan.config, self.plan.recipe, self._scale
-        began, lr = time.perf_counter(), config.optim.learning_rate(step, plan.steps)
+        spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
+        began, lr = time.perf_counter(), config.optim.learning_rate(step, spec.steps)
         batch = self._batch(step)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
-        with self._peak.counting():
+        with self._mfu.counting():
             losses = forward_backward(
                 self.model,
                 batch,
@@ -58,7 +54,7 @@ class Trainer:
                 micro_batch=config.micro_batch,
                 seed=config.seed,
                 step=step,
-                autocast=partial(config.autocast, plan.device),
+                autocast=partial(config.autocast, spec.device),
                 scale_loss=scale.scaled if scale else lambda loss: loss,
             )
         sound = scale is None or scale.unscale(self.model)
@@ -78,7 +74,7 @@ class Trainer:
             self._update(lr)
         else:
             values = self._skip(values)
-        plan.device.clear_gradients(self.optimizer)
+        spec.device.clear_gradients(self.optimizer)
         own = recipe._step_metrics(self.model, step)
         return {
             "step": step,
@@ -87,12 +83,12 @@ class Trainer:
             "step_seconds": time.perf_counter() - began,
             "data_seconds": data_seconds,
             "communication_seconds": seconds_waited() - waited,
-            "peak_seconds": self._peak.seconds,
+            "peak_seconds": self._mfu.seconds,
             **own,
         }
 
     def _batch(self, step: int) -> tuple[Any, Any]:
-        config, samples = self.plan.config, self.plan.training
+        config, samples = self.spec.config, self.spec.training
         start, stop = (step - 1) * config.batch, step * config.batch
         indices, epochs = training_order(samples, start, stop, config.seed)
         return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
@@ -114,16 +110,16 @@ class Trainer:
     def validate(self, step: int) -> dict[str, Any]:
         for table in self._tables:
             table._flush()
-        recipe, samples = self.plan.recipe, self.plan.validation
+        recipe, samples = self.spec.recipe, self.spec.validation
         scores, observations = evaluate(recipe, self.model, samples, self.mesh)
         _require_finite(scores, step)
-        self.exhibits = recipe._exhibits(self.model, samples, observations)
+        self.figures = recipe._figures(self.model, samples, observations)
         return {"step": step, **scores}
 
     def state(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds besides the model and the optimizer."""
         scale = {"loss_scale": self._scale.state()} if self._scale else {}
-        return {"step": step, "fingerprints": self.plan.fingerprints, **scale}
+        return {"step": step, "fingerprints": self.spec.fingerprints, **scale}
 
 
 def _require_finite(values: dict[str, Any], step: int) -> None:

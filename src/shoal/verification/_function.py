@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from shoal.errors import PeerError, ShoalError
-from shoal.launch._processes import environment_of_one
+from shoal.launch import environment_of_one
 
 DIFFERS = "does not follow one process"
 

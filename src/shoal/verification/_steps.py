@@ -10,13 +10,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from shoal.parallel._agreement import gather_json
-from shoal.parallel._batch_norm import BatchNorm
-from shoal.parallel._collectives import broadcast, named_tensors
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._placement import placements
-from shoal.training._plan import Plan
-from shoal.training._trainer import Trainer
+from shoal.distributed import Mesh, broadcast, gather_json, named_tensors
+from shoal.parallel import BatchNorm, placements
+from shoal.training import RunSpec, Trainer
 from shoal.verification._verdict import Measure, Report
 
 # Called with a step, a quantity, and this rank's part of that for each parameter.
@@ -28,7 +24,7 @@ _NOTES = "notes.json"
 def _run(trainer: Trainer, visit: Visitor) -> Iterator[dict[str, Any]]:
     parameters, buffers = dict(trainer.model.named_parameters()), _saved_buffers(trainer.model)
     visit(0, "initial value", {**parameters, **buffers})
-    for step in range(1, trainer.plan.last + 1):
+    for step in range(1, trainer.spec.last + 1):
         before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
 
         def gradients(step: int = step) -> None:
@@ -59,14 +55,14 @@ def _real(tensor: Tensor) -> Tensor:
     )
 
 
-def record(plan: Plan, mesh: Mesh, folder: Path) -> None:
+def record(spec: RunSpec, mesh: Mesh, folder: Path) -> None:
     """Write what one process computes, and notes on what cannot be expected to agree."""
 
     def keep(step: int, quantity: str, tensors: Mapping[str, Tensor]) -> None:
         save_file({name: _real(t) for name, t in tensors.items()}, folder / f"{step} {quantity}")
 
-    with plan.recipe._connect(mesh):
-        trainer, states, notes = Trainer(plan, mesh), list[Tensor](), []
+    with spec.recipe._connect(mesh):
+        trainer, states, notes = Trainer(spec, mesh), list[Tensor](), []
         trainer.model.register_forward_pre_hook(lambda *_: states.append(torch.get_rng_state()))
         trainer.model.register_forward_hook(lambda *_: states.append(torch.get_rng_state()))
         lines = list(_run(trainer, keep))
@@ -77,21 +73,21 @@ def record(plan: Plan, mesh: Mesh, folder: Path) -> None:
             "The model draws from torch's generator, as nn.Dropout does. Such draws resume exactly "
             "but depend on the layout; turn them off to verify the rest."
         )
-    if plan.config.micro_batch and any(isinstance(module, BatchNorm) for module in modules):
+    if spec.config.micro_batch and any(isinstance(module, BatchNorm) for module in modules):
         notes.append("Batch norm under --micro-batch depends on the layout; leave that option out.")
-    if getattr(plan.config, "mode", "sync") != "sync":
+    if getattr(spec.config, "mode", "sync") != "sync":
         notes.append("Only --mode sync follows one process.")
     (folder / _NOTES).write_text(json.dumps({"lines": lines, "notes": notes}))
 
 
-def compare(plan: Plan, mesh: Mesh, folder: Path) -> Report:
+def compare(spec: RunSpec, mesh: Mesh, folder: Path) -> Report:
     """Every rank calls it and gets the report. Only rank 0 reads the folder."""
     recorded = gather_json(
         mesh.rank == 0 and json.loads((folder / _NOTES).read_text()), mesh.group()
     )[0]
-    report = Report(str(plan.layout), plan.config.precision, recorded["notes"])
-    with plan.recipe._connect(mesh):
-        trainer = Trainer(plan, mesh)
+    report = Report(str(spec.layout), spec.config.precision, recorded["notes"])
+    with spec.recipe._connect(mesh):
+        trainer = Trainer(spec, mesh)
         every = placements(trainer.model)
         where = {name: every[tensor] for name, tensor in named_tensors(trainer.model)}
 

@@ -1,3 +1,5 @@
 """Click-through prediction on tabular data, with unbounded embedding tables."""
 
+from shoal.recipes.ctr._predictor import ClickPredictor
+
 __all__: list[str] = []

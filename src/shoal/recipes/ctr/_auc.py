@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shoal.kernels._runtime import Array
+from shoal.ops.numba import Array
 
 
 def area_under_curve(scores: Array, labels: Array) -> float | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.data._cache import cached
+from shoal.data import cached
 
 _ROWS, _USERS, _ITEMS, _TAGS = 100_000, 3000, 800, 40
 _SITES = ("news", "video", "search", "mail", "games")

@@ -4,10 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.data._blocks import Block
+from shoal.data.tabular import Block, ids_of_cells
 from shoal.errors import ShoalError
-from shoal.kernels._cells import ids_of_cells
-from shoal.kernels._runtime import Array
+from shoal.ops.numba import Array
 
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"

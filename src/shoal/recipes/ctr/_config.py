@@ -3,15 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from shoal.data._tabular import Format
+from shoal.data.tabular import Format
 from shoal.errors import ShoalError, _require_at_least
-from shoal.sparse._connection import location
-from shoal.sparse._initializers import parse_initializer
-from shoal.sparse._optimizers import OPTIMIZERS
-from shoal.sparse._policies import Admission, Eviction
-from shoal.sparse._table import Mode
-from shoal.training._config import TrainConfig
-from shoal.training._schedule import OptimConfig
+from shoal.sparse import Mode
+from shoal.sparse.service import location
+from shoal.sparse.table import OPTIMIZERS, Admission, Eviction, parse_initializer
+from shoal.training import OptimConfig, TrainConfig
 
 _MOST_LOCAL_SERVERS = 256
 
@@ -118,7 +115,7 @@ class CTRConfig(TrainConfig):
     table: TableConfig = field(default_factory=TableConfig)
 
     USUAL_LENGTH: ClassVar = {"epochs": 1}
-    PER_SITTING: ClassVar = (*TrainConfig.PER_SITTING, "servers")
+    PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers")
     INHERITED: ClassVar = ("model", "table", "label", "slots", "columns")
     FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label", "columns")
 

@@ -11,17 +11,16 @@ from pyarrow import parquet
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from shoal.checkpoint._load import load_in
+from shoal.checkpoint import load_in
+from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
-from shoal.parallel._group import Group
 from shoal.recipes.ctr._config import CTRConfig, ModelConfig
 from shoal.recipes.ctr._model import ClickModel, row_width
 from shoal.recipes.ctr._schema import Schema
-from shoal.sparse._optimizers import SGD
-from shoal.sparse._table import Table
-from shoal.sparse._wire import from_batch, owned, to_batch
-from shoal.training._model import weight_dtype
-from shoal.training._run_folder import RunFolder
+from shoal.sparse import Table
+from shoal.sparse.service import from_batch, owned, to_batch
+from shoal.sparse.table import SGD
+from shoal.training import RunFolder, weight_dtype
 
 SETTINGS, _DENSE, _TABLE = "model.json", "dense.safetensors", "table.parquet"
 _FORMAT, _VERSION = "shoal-ctr", 1

@@ -9,8 +9,7 @@ from itertools import groupby
 import numpy as np
 import pyarrow.compute as pc
 
-from shoal.data._blocks import Block, column_name, lacking
-from shoal.data._tabular import TabularFile
+from shoal.data.tabular import Block, TabularFile, column_name, lacking
 from shoal.errors import ShoalError, _suggest
 from shoal.recipes.ctr._cells import MISSING, Cells, flags
 from shoal.recipes.ctr._schema import Column, Schema

@@ -9,14 +9,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from shoal.kernels._click_rows import unpadded
-from shoal.kernels._linear import linear
-from shoal.kernels._moments import Moments, linear_and_moments
-from shoal.layers._basic import Linear
+from shoal.nn import Linear
+from shoal.ops import Moments, linear, linear_and_moments
+from shoal.recipes.ctr._click_rows import unpadded
 from shoal.recipes.ctr._config import ModelConfig
 from shoal.recipes.ctr._schema import Schema
-from shoal.sparse._modules import EmbeddingBag
-from shoal.sparse._table import Table
+from shoal.sparse import EmbeddingBag, Table
 
 
 def row_width(config: ModelConfig, dim: int) -> int:

@@ -12,13 +12,22 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from shoal.data._blocks import Block, count_lines, lacking
-from shoal.data._checksum import checksum
-from shoal.data._delimited import Records
-from shoal.data._tabular import TabularFile
+from shoal.data import checksum
+from shoal.data.tabular import (
+    ID,
+    LABEL,
+    NUMBER,
+    SKIPPED,
+    Block,
+    Records,
+    TabularFile,
+    close_gaps,
+    count_lines,
+    lacking,
+    plain_rows,
+)
 from shoal.errors import ShoalError
-from shoal.kernels import _cells as loops
-from shoal.kernels._runtime import Array
+from shoal.ops.numba import Array
 from shoal.recipes.ctr._cells import Cells, flags
 from shoal.recipes.ctr._schema import Rows, Schema
 
@@ -36,10 +45,10 @@ class _Part(NamedTuple):
 
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
     """In one pass over the bytes, if each cell is a 0 or 1, one id or a plain number."""
-    roles = {column.name: (loops.SKIPPED, 0) for column in schema.columns}
-    roles |= {c.name: (loops.ID, place) for place, c in enumerate(schema.id_columns)}
-    roles |= {c.name: (loops.NUMBER, place) for place, c in enumerate(schema.number_columns)}
-    roles[schema.label] = loops.LABEL, 0
+    roles = {column.name: (SKIPPED, 0) for column in schema.columns}
+    roles |= {c.name: (ID, place) for place, c in enumerate(schema.id_columns)}
+    roles |= {c.name: (NUMBER, place) for place, c in enumerate(schema.number_columns)}
+    roles[schema.label] = LABEL, 0
     lists = any(column.separator or column.width > 1 for column in schema.columns)
     if lists or roles.keys() != set(records.header.names) or b'"' in records.data:
         return None
@@ -48,9 +57,9 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
     numbers, labels = np.empty((size, schema.numbers)), np.empty(size, np.float32)
     data, delimiter = np.frombuffer(records.data, np.uint8), ord(records.header.delimiter)
     order = np.array([roles[name] for name in records.header.names])
-    if not loops.plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
+    if not plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
         return None
-    loops.close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
+    close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
     rows = Rows(flat[: bounds[-1]], bounds, counts, numbers)
     return _Part(rows, labels, Counter(lines=records.title_lines), Counter())
 

@@ -9,16 +9,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shoal.data._blocks import Block, column_names
-from shoal.data._tabular import arrow_block
+from shoal.data.tabular import Block, arrow_block, column_names
 from shoal.errors import ShoalError
 from shoal.recipes.ctr._config import CTRConfig
 from shoal.recipes.ctr._export import SETTINGS, read_export, trained_model
 from shoal.recipes.ctr._recipe import CTRRecipe
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import score_block
-from shoal.training._plan import saved_config
-from shoal.training._run_folder import RunFolder
+from shoal.training import RunFolder, saved_config
 
 
 class ClickPredictor:

@@ -13,32 +13,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.data._blocks import column_name
-from shoal.data._cache import cached, stamps
-from shoal.data._samples import Samples
-from shoal.data._tabular import TabularFile, open_tabular, tabular_files
+from shoal.data import Samples, cached, stamps
+from shoal.data.tabular import TabularFile, column_name, open_tabular, tabular_files
+from shoal.distributed import Layout, Mesh, Place, failing_together, keeping_in_touch, results_of
 from shoal.errors import ShoalError
-from shoal.parallel._agreement import failing_together, keeping_in_touch, results_of
-from shoal.parallel._layout import Layout
-from shoal.parallel._mesh import Mesh
-from shoal.parallel._rendezvous import Place
-from shoal.random._draws import normal
+from shoal.random import normal
 from shoal.recipes.ctr._auc import area_under_curve, curves
 from shoal.recipes.ctr._builtin import generated_clicks
-from shoal.recipes.ctr._clicks import Clicks
 from shoal.recipes.ctr._config import CTRConfig
+from shoal.recipes.ctr._data import Clicks
 from shoal.recipes.ctr._export import export, trained_model
 from shoal.recipes.ctr._inference import describe, infer_schema
 from shoal.recipes.ctr._model import ClickModel, row_width
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import write_scores
-from shoal.sparse._client import Servers
-from shoal.sparse._optimizers import SGD
-from shoal.sparse._shard import compile_kernels
-from shoal.sparse._table import Table
-from shoal.training._config import full_path
-from shoal.training._model import weight_dtype
-from shoal.training._recipe import Recipe
+from shoal.sparse import Table
+from shoal.sparse.service import Servers
+from shoal.sparse.table import SGD, compile_kernels
+from shoal.training import Recipe, full_path, weight_dtype
 
 log = logging.getLogger("shoal")
 
@@ -128,7 +120,7 @@ class CTRRecipe(Recipe[CTRConfig]):
                 self._servers = Servers(
                     addresses, token=token, timeout=timeout, namespace=namespace
                 )
-                self._drop_tables(mesh)  # Those of a sitting that crashed.
+                self._drop_tables(mesh)  # Those of an attempt that crashed.
             yield
             if count is None:
                 self._drop_tables(mesh)
@@ -176,7 +168,7 @@ class CTRRecipe(Recipe[CTRConfig]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"auc": area_under_curve(*observations.numpy().T)}
 
-    def _exhibits(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
         return curves(*observations.numpy().T)
 
     def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:

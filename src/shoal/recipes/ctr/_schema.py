@@ -10,13 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.data._blocks import Block, lacking
+from shoal.data.tabular import Block, deal, lacking
 from shoal.errors import ShoalError, _require_version
-from shoal.kernels._cells import deal
-from shoal.kernels._click_rows import batch_of, signed_logarithms
-from shoal.kernels._runtime import Array
-from shoal.random._draws import key_of
+from shoal.ops.numba import Array
+from shoal.random import key_of
 from shoal.recipes.ctr._cells import Cells
+from shoal.recipes.ctr._click_rows import batch_of, signed_logarithms
 
 NAME = "columns.json"
 _VERSION = 1

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from shoal.data._blocks import Block, column_name, lacking
-from shoal.data._tabular import TabularFile
+from shoal.data.tabular import Block, TabularFile, column_name, lacking
 from shoal.errors import ShoalError
-from shoal.kernels._runtime import Array
-from shoal.parallel._batches import to_device
+from shoal.ops.numba import Array
+from shoal.parallel import to_device
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._schema import Schema

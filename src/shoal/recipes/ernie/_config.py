@@ -4,8 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
-from shoal.training._config import TrainConfig, full_path, path_or_hub_name
-from shoal.training._schedule import OptimConfig
+from shoal.training import OptimConfig, TrainConfig, full_path, path_or_hub_name
 
 Activation = Literal["relu", "gelu", "gelu_new"]
 

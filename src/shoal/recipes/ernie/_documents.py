@@ -4,8 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.data._records import has_records, record_text, records
-from shoal.data._text import pieces_of, text_blocks, text_files
+from shoal.data.text import has_records, pieces_of, record_text, records, text_blocks, text_files
 from shoal.errors import ShoalError
 
 Span = tuple[int, int]

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.kernels._runtime import Array, kernel
-from shoal.kernels._words import next_uniform, uniforms
+from shoal.ops import IGNORED
+from shoal.ops.numba import Array, kernel, next_uniform, uniforms
 from shoal.recipes.ernie._segments import DOCUMENT, SENTENCE, TURN, UNIT
 from shoal.recipes.ernie._store import DIALOGUE, LEVEL, REPLY, Store
 

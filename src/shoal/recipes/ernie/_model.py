@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.layers._basic import Linear, TokenHead
-from shoal.layers._packed import Dropout, PackedAttention, Packing
+from shoal.nn import Linear, TokenHead
+from shoal.nn.attention import Dropout, PackedAttention, Packing
+from shoal.ops import IGNORED
 from shoal.recipes.ernie._config import ModelConfig
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

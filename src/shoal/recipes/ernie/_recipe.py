@@ -11,23 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.data._builtin import python_text
-from shoal.data._cache import cached, stamps
-from shoal.data._hub import PretrainedModel
-from shoal.data._stores import find_stores
+from shoal.data import PretrainedModel, cached, stamps
+from shoal.data.text import find_stores, python_text
+from shoal.distributed import Layout
 from shoal.errors import ShoalError
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.layers._attention import require_whole_heads
-from shoal.parallel._layout import Layout
-from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
-from shoal.random._draws import normal
+from shoal.nn.attention import require_whole_heads
+from shoal.ops import IGNORED
+from shoal.parallel import Columns, Rows, SplitPlan, Stage
+from shoal.random import normal
 from shoal.recipes.ernie import _transformers as transformers
 from shoal.recipes.ernie._config import ErnieConfig
+from shoal.recipes.ernie._data import MaskedSamples
 from shoal.recipes.ernie._documents import Documents
 from shoal.recipes.ernie._model import Ernie, Output
-from shoal.recipes.ernie._samples import MaskedSamples
 from shoal.recipes.ernie._wordpiece import DEFAULT_VOCABULARY, WordPieces, train_wordpieces
-from shoal.training._recipe import Recipe, Sampling
+from shoal.training import Recipe, Sampling
 
 log = logging.getLogger("shoal")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import rjieba
 
-from shoal.data._decoding import read_text
+from shoal.data import read_text
 from shoal.errors import ShoalError
-from shoal.kernels._runtime import Array
+from shoal.ops.numba import Array
 from shoal.recipes.ernie._documents import Span
 
 # The strongest boundary before a character or a token. Each is also all the weaker ones.

@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.data._cache import cached, stamps
-from shoal.data._files import existing_files
+from shoal.data import cached, existing_files, stamps
 from shoal.errors import ShoalError
-from shoal.kernels._runtime import Array
+from shoal.ops.numba import Array
 from shoal.recipes.ernie._config import MaskConfig
 from shoal.recipes.ernie._documents import Documents, Passage
 from shoal.recipes.ernie._segments import DOCUMENT, INSIDE, TURN, Lexicon, boundaries

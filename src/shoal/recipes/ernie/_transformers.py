@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from shoal.data._hub import PretrainedModel, write_weights
+from shoal.data import PretrainedModel, write_weights
 from shoal.errors import ShoalError
 from shoal.recipes.ernie._config import Activation, ErnieConfig, ModelConfig
 from shoal.recipes.ernie._model import Ernie

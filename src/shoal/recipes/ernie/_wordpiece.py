@@ -10,7 +10,7 @@ import numpy as np
 import tokenizers
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors, trainers
 
-from shoal.data._tokenizer import Tokenizer, load_tokenizer, sample
+from shoal.data.text import Tokenizer, load_tokenizer, sample
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")

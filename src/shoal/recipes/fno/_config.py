@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 from shoal.errors import _require_at_least
-from shoal.training._config import TrainConfig
-from shoal.training._schedule import OptimConfig
+from shoal.training import OptimConfig, TrainConfig
 
 
 @dataclass(frozen=True)

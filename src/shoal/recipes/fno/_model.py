@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.layers._spectral import OnGrid, Pointwise, SpectralConv
-from shoal.parallel._placement import chunk
-from shoal.parallel._tensor_parallel import gather_features
+from shoal.distributed import chunk
+from shoal.nn import OnGrid, Pointwise, SpectralConv
+from shoal.parallel import gather_from_tp
 from shoal.recipes.fno._config import ModelConfig
-from shoal.recipes.fno._fields import Scales
+from shoal.recipes.fno._data import Scales
 
 # How much longer than a domain with edges its period is, so that the edges do not meet.
 _PADDED = 9 / 8
@@ -53,5 +53,5 @@ class FNO(OnGrid):
         x = self.lift(x[:, :, chunk(grid[0], self.peers)])
         for block in self.blocks:
             x = block(x, grid, periods)
-        y = gather_features(self.down(F.gelu(self.up(x))), 2, grid[0], self.peers)
+        y = gather_from_tp(self.down(F.gelu(self.up(x))), 2, grid[0], self.peers)
         return y * self.y_scales[1] + self.y_scales[0]

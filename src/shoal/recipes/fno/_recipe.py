@@ -11,21 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.data._cache import cached
-from shoal.data._files import files_in
-from shoal.data._samples import Samples
-from shoal.devices._registry import device_of
+from shoal.data import Samples, cached, files_in
+from shoal.devices import device_of
+from shoal.distributed import Layout
 from shoal.errors import ShoalError
-from shoal.parallel._layout import Layout
-from shoal.parallel._plan import SplitPlan, Stage
-from shoal.random._draws import normal
+from shoal.parallel import SplitPlan, Stage
+from shoal.random import normal
 from shoal.recipes.fno._burgers import burgers
 from shoal.recipes.fno._config import FNOConfig
 from shoal.recipes.fno._darcy import darcy
-from shoal.recipes.fno._fields import FieldPairs, Fields, Scales
+from shoal.recipes.fno._data import FieldPairs, Fields, Scales
 from shoal.recipes.fno._model import FNO
-from shoal.training._model import weight_dtype
-from shoal.training._recipe import Recipe
+from shoal.training import Recipe, weight_dtype
 
 _PROBLEMS = {"burgers": (burgers, 256), "darcy": (darcy, 43)}
 _SAMPLES, _SHOWN = 1200, 3
@@ -109,7 +106,7 @@ class FNORecipe(Recipe[FNOConfig]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"relative_l2": observations.mean().item(), "worst_l2": observations.max().item()}
 
-    def _exhibits(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
         """The first channel of a few samples, on a grid that is coarse enough to keep."""
         x, y = samples.batch(np.arange(min(_SHOWN, len(samples))))
         pairs = torch.stack([y, self._outputs(model, x).to(y.dtype)], 1)[:, :, 0]

@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from shoal.data._hub import PretrainedModel
+from shoal.data import PretrainedModel
 from shoal.errors import _one_of, _require_version
 from shoal.recipes.gpt._config import ModelConfig
-from shoal.training._options import to_table, updated
+from shoal.training import to_table, updated
 
 OWN_TYPE, _OWN_VERSION = "shoal_gpt", 1
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
-from shoal.moe._gates import GATES, GateName
+from shoal.nn.moe import GATES, GateName
 from shoal.recipes.gpt._presets import PRESETS
-from shoal.training._config import TrainConfig, path_or_hub_name
+from shoal.training import TrainConfig, path_or_hub_name
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoal.data._hub import write_weights
-from shoal.data._tokenizer import Tokenizer
+from shoal.data import write_weights
+from shoal.data.text import Tokenizer
 from shoal.recipes.gpt._architectures import OWN_TYPE, settings_of
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from shoal.layers._attention import KeyValueCache
-from shoal.random._draws import key_of
+from shoal.nn.attention import KeyValueCache
+from shoal.random import key_of
 from shoal.recipes.gpt._model import GPT
-from shoal.training._recipe import Sampling
+from shoal.training import Sampling
 
 
 def _pick(logits: Tensor, sampling: Sampling, generator: torch.Generator) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import Tensor, nn
 
-from shoal.data._hub import PretrainedModel
+from shoal.data import PretrainedModel
 from shoal.recipes.gpt._architectures import OWN_TYPE, read_config
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._names import GPT2_JOINED, Name

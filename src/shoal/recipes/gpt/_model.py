@@ -8,10 +8,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shoal.layers._attention import Angles, CausalAttention, KeyValueCache, rotary_angles
-from shoal.layers._basic import RMSNorm, TokenHead
-from shoal.layers._mlp import MLP
-from shoal.moe._layer import MoE
+from shoal.nn import MLP, RMSNorm, TokenHead
+from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
+from shoal.nn.moe import MoE
 from shoal.recipes.gpt._config import ModelConfig
 
 

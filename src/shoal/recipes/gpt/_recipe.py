@@ -12,27 +12,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.checkpoint._load import SavedWeights
-from shoal.checkpoint._manifest import Manifest
-from shoal.data._builtin import python_text
-from shoal.data._corpus import Corpus
-from shoal.data._hub import PretrainedModel
-from shoal.data._tokenizer import DEFAULT_VOCABULARY, Tokenizer, load_tokenizer
+from shoal.checkpoint import Manifest, SavedWeights
+from shoal.data import PretrainedModel
+from shoal.data.text import DEFAULT_VOCABULARY, Corpus, Tokenizer, load_tokenizer, python_text
+from shoal.distributed import Layout
 from shoal.errors import ShoalError
-from shoal.kernels._cross_entropy import IGNORED
-from shoal.layers._attention import require_whole_heads
-from shoal.moe._load import describe_load, expert_load
-from shoal.parallel._layout import Layout
-from shoal.parallel._plan import Columns, Rows, SplitPlan, Stage
-from shoal.random._draws import normal
+from shoal.nn.attention import require_whole_heads
+from shoal.nn.moe import describe_load, expert_load
+from shoal.ops import IGNORED
+from shoal.parallel import Columns, Rows, SplitPlan, Stage
+from shoal.random import normal
 from shoal.recipes.gpt._architectures import read_config
 from shoal.recipes.gpt._config import GPTConfig
+from shoal.recipes.gpt._data import NextTokens
 from shoal.recipes.gpt._export import export
 from shoal.recipes.gpt._generate import continuation
 from shoal.recipes.gpt._import import Reader, upcycled, weight_readers
 from shoal.recipes.gpt._model import GPT
-from shoal.recipes.gpt._samples import NextTokens
-from shoal.training._recipe import Recipe, Sampling
+from shoal.training import Recipe, Sampling
 
 log = logging.getLogger("shoal")
 

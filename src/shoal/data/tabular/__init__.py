@@ -1,0 +1,23 @@
+"""Readers of CSV, Parquet and Paddle's slot files."""
+
+from shoal.data.tabular._blocks import Block, column_name, column_names, count_lines, lacking
+from shoal.data.tabular._cells import (
+    ID,
+    LABEL,
+    NUMBER,
+    SKIPPED,
+    close_gaps,
+    deal,
+    ids_of_cells,
+    plain_rows,
+)
+from shoal.data.tabular._delimited import Records
+from shoal.data.tabular._formats import (
+    Format,
+    TabularFile,
+    arrow_block,
+    open_tabular,
+    tabular_files,
+)
+
+__all__: list[str] = []

@@ -1,0 +1,116 @@
+"""Finds the format of a tabular file, and reads it in blocks of bounded size."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Literal, TextIO
+
+import pyarrow as pa
+
+from shoal.data._decoding import open_text, require_text
+from shoal.data._files import existing_files, files_under, open_bytes
+from shoal.data._parquet import parquet_batches
+from shoal.data.tabular import _delimited as delimited
+from shoal.data.tabular import _slot_lines as slot_lines
+from shoal.data.tabular._blocks import LONGEST_RECORD, Block, column_names
+from shoal.errors import ShoalError
+
+Format = Literal["auto", "csv", "tsv", "parquet", "criteo", "slot", "id-slot", "multislot"]
+
+_OPENING_LINES = 50
+
+
+@dataclass(frozen=True)
+class TabularFile:
+    path: Path
+    format: str
+    parts: Callable[[], Iterator[Block | delimited.Records]]
+    usual_label: str | None = None
+    """Where this format keeps its label, if no column is called label."""
+
+    def blocks(self) -> Iterator[Block]:
+        """Those that have rows."""
+        parsed = (part if isinstance(part, Block) else part.block() for part in self.parts())
+        return (block for block in parsed if block.rows)
+
+
+def tabular_files(paths: Sequence[str | Path]) -> list[Path]:
+    """The named files, and all in the named folders but for markers such as _SUCCESS."""
+    files = []
+    for path in map(Path, paths):
+        inside = [f for f in files_under(path) if f.name[0] != "_"] if path.is_dir() else [path]
+        if not inside:
+            raise ShoalError(f"{path} has no files; name another folder.")
+        files += inside
+    return existing_files(files)
+
+
+def open_tabular(
+    path: Path, format: Format, wanted: Collection[str], slots: Sequence[str] = ()
+) -> TabularFile:
+    """`wanted` are column names by which a header is known, and `slots` are MultiSlot's."""
+    with open_bytes(path) as stream:
+        start = stream.peek(4)[:4]
+    if format == "parquet" or (format == "auto" and start == b"PAR1"):
+        return TabularFile(path, "parquet", partial(read_parquet, path))
+    if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        raise ShoalError(f"{path} is a spreadsheet or an archive; save its table as CSV.")
+    with open_text(path) as file:
+        lines = list(_opening(file))
+    require_text("".join(lines), path, 1)
+    filled = [line for line in lines if line.strip()]
+    if not filled:
+        raise ShoalError(f"{path} is empty; give a file that has rows in it.")
+    format = _guess(filled) if format == "auto" else format
+    if format in ("slot", "id-slot"):
+        read = partial(slot_lines.read_pairs, path, slot_first=format == "slot")
+        return TabularFile(path, format, read, "click" if format == "slot" else "1")
+    if format == "multislot":
+        count = slot_lines.multislot_count(filled[0]) or 1
+        names = column_names(slots or ["label", *range(1, count)], "--slots")
+        return TabularFile(path, format, partial(slot_lines.read_multislot, path, names), names[0])
+    if format == "criteo":
+        if (criteo := delimited.criteo_header(filled[0])) is None:
+            raise ShoalError(f"{path}, line 1 is not 40 cells with tabs between; check --format.")
+        return TabularFile(path, format, partial(delimited.read_delimited, path, criteo))
+    header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
+    records = partial(delimited.read_delimited, path, header)
+    return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", records)
+
+
+def _opening(file: TextIO) -> Iterator[str]:
+    room = LONGEST_RECORD >> 2
+    for _ in range(_OPENING_LINES):
+        if line := file.readline(room):
+            room -= len(line)
+            yield line
+
+
+def _guess(lines: Sequence[str]) -> Format:
+    if delimited.criteo_header(lines[0]):
+        return "criteo"
+    if re.fullmatch(r"\s*(?:[\w.-]+:\S*\s+){2,}", lines[0] + " "):
+        # In id:slot the slots, on the right, are the side with fewer different values.
+        pairs = [word.split(":") for line in lines for word in line.split() if ":" in word]
+        lefts, rights = {pair[0] for pair in pairs}, {pair[-1] for pair in pairs}
+        numbered = all(map(str.isdecimal, lefts | rights))
+        return "id-slot" if numbered and len(rights) < len(lefts) else "slot"
+    return "multislot" if slot_lines.multislot_count(lines[0]) else "csv"
+
+
+def arrow_block(
+    table: pa.Table | pa.RecordBatch, where: Callable[[int], str], source: str
+) -> Block:
+    columns = (c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in table.columns)
+    names = column_names(table.schema.names, source)
+    return Block(len(table), dict(zip(names, columns, strict=True)), where)
+
+
+def read_parquet(path: Path) -> Iterator[Block]:
+    def where(done: int, row: int) -> str:
+        return f"{path}, row {done + row + 1}"
+
+    for done, batch in parquet_batches(path):
+        yield arrow_block(batch, partial(where, done), str(path))

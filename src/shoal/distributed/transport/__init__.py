@@ -1,0 +1,15 @@
+"""Moves tensors between ranks, through shared memory or else torch's backends."""
+
+from shoal.distributed.transport._collectives import (
+    all_gather,
+    all_reduce,
+    all_to_all,
+    as_bytes,
+    broadcast,
+    dense,
+    reduce_scatter,
+    shared_channel,
+)
+from shoal.distributed.transport._torch import OPERATIONS
+
+__all__: list[str] = []

@@ -1,0 +1,42 @@
+"""Collectives through torch's backends: gloo, NCCL and HCCL."""
+
+from collections.abc import Sequence
+
+import torch.distributed as dist
+from torch import Tensor
+
+from shoal.distributed._group import Group
+
+OPERATIONS = {
+    "sum": dist.ReduceOp.SUM,
+    "mean": dist.ReduceOp.SUM,
+    "max": dist.ReduceOp.MAX,
+    "min": dist.ReduceOp.MIN,
+}
+
+
+class Backend:
+    """What is only moved comes as flat bytes, and what is reduced as flat real numbers."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def all_gather(self, out: Tensor, mine: Tensor) -> None:
+        dist.all_gather(list(out.chunk(self._group.size)), mine, self._group._handle)
+
+    def all_to_all(
+        self, out: Tensor, mine: Tensor, send: Sequence[int], receive: Sequence[int]
+    ) -> None:
+        dist.all_to_all_single(out, mine, list(receive), list(send), self._group._handle)
+
+    def all_reduce(self, values: Tensor, op: str) -> None:
+        dist.all_reduce(values, OPERATIONS[op], self._group._handle)
+
+    def reduce_scatter(self, out: Tensor, values: Tensor, op: str) -> None:
+        size, handle = self._group.size, self._group._handle
+        if values.is_cpu and op in ("sum", "mean"):
+            # gloo would reduce everything everywhere, which is twice the traffic.
+            dist.all_to_all_single(arrived := values.new_empty(len(values)), values, group=handle)
+            out.copy_(arrived.view(size, -1).sum(0))
+        else:
+            dist.reduce_scatter(out, list(values.chunk(size)), OPERATIONS[op], handle)

@@ -1,0 +1,26 @@
+"""torch's linear and norm layers, on the compiled kernels where those apply."""
+
+from torch import Tensor, nn
+
+from shoal.ops import linear, linear_cross_entropy, rms_norm
+from shoal.parallel import ScoresTargets
+
+
+class Linear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        return linear(input, self.weight, self.bias)
+
+
+class TokenHead(Linear, ScoresTargets):
+    def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits (..., vocabulary); or for targets (...), their summed loss without the logits."""
+        if targets is None:
+            return super().forward(input)
+        return linear_cross_entropy(input.flatten(0, -2), self.weight, targets.flatten(), self.bias)
+
+
+class RMSNorm(nn.RMSNorm):
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, self.eps)

@@ -1,0 +1,12 @@
+"""Causal attention, and bidirectional attention over packed sequences."""
+
+from shoal.nn.attention._causal import (
+    Angles,
+    CausalAttention,
+    KeyValueCache,
+    require_whole_heads,
+    rotary_angles,
+)
+from shoal.nn.attention._packed import Dropout, PackedAttention, Packing
+
+__all__: list[str] = []

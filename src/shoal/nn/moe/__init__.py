@@ -1,0 +1,7 @@
+"""The Mixture-of-Experts layer: router, dispatch and experts."""
+
+from shoal.nn.moe._gates import GATES, GateName
+from shoal.nn.moe._layer import MoE
+from shoal.nn.moe._load import ExpertLoad, describe_load, expert_load
+
+__all__: list[str] = []

@@ -1,0 +1,168 @@
+"""Scores the experts for each token and applies the gate.
+
+Shapes: B sequences, S tokens in each, H hidden, E experts, K choices per token.
+"""
+
+import math
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from shoal.distributed import Group, Mesh, all_reduce
+from shoal.errors import ShoalError
+from shoal.nn.moe import _gates as gates
+from shoal.nn.moe._after_step import call_after_step
+from shoal.parallel import AuxiliaryLoss, MeshAware, recomputing
+from shoal.random import DrawScope, current_scope, key_from_torch, sample_keys, uniform
+
+
+@dataclass(frozen=True)
+class Routing:
+    """A gate with every option settled. `shoal.MoE` documents them."""
+
+    gate: gates.Gate
+    top_k: int
+    normalize: bool
+    capacity_factor: float
+    seq_len: int | None
+    balance_loss: float
+    z_loss: float
+    bias_rate: float
+
+    def capacity(self, seq: int, experts: int) -> int | None:
+        if not self.capacity_factor:
+            return None
+        slots = self.capacity_factor * (self.seq_len or seq) * self.top_k / experts
+        # Rounded first, so that a product such as 1.1 * 50 does not gain a slot.
+        return math.ceil(round(slots, 9))
+
+
+def _plus(counts: Tensor, earlier: Tensor | None) -> Tensor:
+    return counts if earlier is None else counts + earlier.to(counts.device)
+
+
+def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
+    known = torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if known else nullcontext()
+
+
+class Router(MeshAware, AuxiliaryLoss):
+    bias: Tensor | None
+
+    def __init__(self, hidden: int, experts: int, routing: Routing) -> None:
+        super().__init__()
+        self.routing, self.experts = routing, experts
+        self.weight = nn.Parameter(torch.empty(experts, hidden))
+        self.register_buffer("bias", torch.empty(experts) if routing.gate.biased_sigmoid else None)
+        self.peers = Group((0,), 0)
+        self._tally: Tensor | None = None
+        self._step_counts: Tensor | None = None
+        self._loss: Tensor | None = None
+        self.reset_parameters()
+        self._follow_optimizer()
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=0.02)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _join(self, mesh: Mesh) -> None:
+        self.peers = mesh._data
+
+    def _skip_step(self) -> None:
+        self._step_counts = None
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights."""
+        routing, gate, experts = self.routing, self.routing.gate, self.experts
+        # Rounding in half precision would change which experts win.
+        x = x.to(torch.promote_types(x.dtype, torch.float32))
+        if self.training and gate.jitter:
+            x = x * (1 + gate.jitter * (2 * self._draw(x).to(x.dtype) - 1))
+        with _full_precision(x.device):
+            logits = F.linear(x, self.weight.to(x.dtype))
+        if self.bias is None:
+            scores = shares = logits.softmax(2)
+            weights, choices = scores.topk(routing.top_k)
+        else:
+            scores = logits.sigmoid()
+            shares = gates.normalized(scores)
+            choices = (scores.detach() + self.bias).topk(routing.top_k).indices
+            weights = scores.gather(2, choices)
+        if routing.normalize:
+            weights = gates.normalized(weights)
+
+        losses = logits.new_zeros(len(x))
+        if routing.balance_loss:
+            counted = choices[..., :1] if gate.skips_at_random else choices
+            losses = losses + routing.balance_loss * gates.balance_losses(shares, counted)
+        if routing.z_loss:
+            losses = losses + routing.z_loss * gates.z_losses(logits)
+        if not recomputing():
+            self._loss = losses.sum() / max(1, len(x))
+        if not self.training:
+            return choices, weights
+
+        if gate.skips_at_random:
+            kept = self._draw(weights) < routing.top_k * gates.normalized(weights.detach())
+            kept[..., 0] = True
+            choices = torch.where(kept, choices, -1)
+        capacity = routing.capacity(x.shape[1], experts)
+        dropped = None if capacity is None else gates.over_capacity(choices, experts, capacity)
+        if not recomputing():
+            self._count(choices, dropped)
+        return (choices if dropped is None else choices.masked_fill(dropped, -1)), weights
+
+    def _draw(self, like: Tensor) -> Tensor:
+        scope = current_scope() or DrawScope(key_from_torch(), self.peers.rank * len(like), {})
+        return uniform(sample_keys(scope, self, len(like), like.device), like.shape[1:])
+
+    def take_tally(self) -> Tensor:
+        """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
+        zeros = self.weight.new_zeros(self.experts + 1, dtype=torch.int64)
+        tally, self._tally = _plus(zeros, self._tally), None
+        return tally
+
+    def _count(self, choices: Tensor, dropped: Tensor | None) -> None:
+        counts = gates.count_choices(choices, self.experts).sum(0)
+        lost = counts.new_zeros(1) if dropped is None else dropped.sum()[None]
+        self._tally = _plus(torch.cat([counts, lost]), self._tally)
+        if self.bias is not None:
+            self._step_counts = _plus(counts, self._step_counts)
+
+    def _follow_optimizer(self) -> None:
+        if self.bias is not None:
+            call_after_step(self._move_bias)
+
+    def _move_bias(self) -> None:
+        """Favour the experts that got less than their share of all ranks' tokens in this step."""
+        assert self.bias is not None
+        if not len(self.bias):  # It is on another stage.
+            return
+        counts = _plus(torch.zeros_like(self.bias, dtype=torch.int64), self._step_counts)
+        all_reduce(counts, group=self.peers, check=False)
+        shortfall = counts.sum() - counts * len(counts)
+        self.bias.add_(shortfall.sign().to(self.bias.dtype), alpha=self.routing.bias_rate)
+        self._step_counts = None
+
+    def _auxiliary_loss(self) -> Tensor | None:
+        weighted = self.routing.balance_loss or self.routing.z_loss
+        learning = self.training and torch.is_grad_enabled() and self.weight.requires_grad
+        if weighted and learning and self._loss is not None and not self._loss.requires_grad:
+            raise ShoalError(
+                "the balance loss cannot reach the router, because its latest forward pass kept "
+                "no gradients; with torch.utils.checkpoint, pass use_reentrant=False."
+            )
+        return self._loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The loss belongs to a graph, which cannot be copied.
+        return {**super().__getstate__(), "_loss": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._follow_optimizer()

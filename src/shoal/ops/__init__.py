@@ -1,0 +1,14 @@
+"""Operations: each has a plain torch reference, and picks a back end where one applies."""
+
+from shoal.ops._attention import causal_attention
+from shoal.ops._cross_entropy import linear_cross_entropy
+from shoal.ops._dropout import dropout
+from shoal.ops._experts import apply_experts
+from shoal.ops._linear import linear
+from shoal.ops._moments import linear_and_moments
+from shoal.ops._packed_attention import packed_attention
+from shoal.ops._rms_norm import rms_norm
+from shoal.ops._rotary import rotate
+from shoal.ops.numba import IGNORED, Drop, ExpertWeights, Moments
+
+__all__: list[str] = []

@@ -1,0 +1,25 @@
+"""Dropout whose draws are a function of each row's key and of the column, on any device."""
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from shoal.ops.numba import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout, applies
+
+
+def kept(keys: Tensor, columns: Tensor, rate: float) -> Tensor:
+    """Whether dropout keeps each broadcast pair of an int64 key and a column number."""
+    bits = (keys.int() + columns.int() * STRIDE) ^ (keys >> 32).int()
+    for multiplier in (FIRST_ROUND, SECOND_ROUND):
+        bits = (bits ^ ((bits >> 16) & 0xFFFF)) * multiplier
+    return (bits >> 8) & 0xFFFFFF >= round(rate * 2**24)
+
+
+def dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None = None) -> Tensor:
+    """Dropout of x (..., columns), with keys (...). `columns` numbers them, by default from 0."""
+    if has_torch_function((x,)):  # So that the lists of mixed precision know it by its name.
+        return handle_torch_function(dropout, (x,), x, keys, rate, columns)
+    if columns is None and x.dim() == 2 and applies(x):
+        return FusedDropout.apply(x, keys, rate)
+    columns = torch.arange(x.shape[-1], device=x.device) if columns is None else columns
+    return x * kept(keys[..., None], columns, rate) * (1 / (1 - rate))

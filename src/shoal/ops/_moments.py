@@ -1,0 +1,20 @@
+"""What a click model takes from its pooled rows, with one gradient written for all of it.
+
+Shapes: B samples, F columns, W numbers in a row, H outputs.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal.ops.numba import FusedMoments, Moments, applies
+
+
+def plain_linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
+    return F.linear(rows.flatten(1), weight), rows.sum(1), rows.square().sum(1)
+
+
+def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
+    """Rows (B, F, W) mapped by weight (H, F W), and their (B, W) sums and sums of squares."""
+    if applies(rows, weight):
+        return FusedMoments.apply(rows.contiguous(), weight)
+    return plain_linear_and_moments(rows, weight)

@@ -1,0 +1,125 @@
+"""All experts in one pass over their routes, shared out evenly among the threads.
+
+Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shoal.ops.numba import _expert_loops as loops
+from shoal.ops.numba._matmul import workspace
+from shoal.ops.numba._runtime import Array, array, run_parts, split
+
+
+class ExpertWeights(NamedTuple):
+    """SwiGLU experts have `gate` and no biases; GELU experts have both biases and no `gate`."""
+
+    up: Tensor  # (E, W, H)
+    down: Tensor  # (E, H, W)
+    gate: Tensor | None = None  # (E, W, H)
+    up_bias: Tensor | None = None  # (E, W)
+    down_bias: Tensor | None = None  # (E, H)
+
+
+def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
+    owners, order = torch.where(choices < 0, experts, choices).flatten().sort(stable=True)
+    starts = torch.searchsorted(owners, torch.arange(experts + 1, device=owners.device))
+    return owners, order, starts.diff()
+
+
+def _arrays(experts: ExpertWeights) -> loops.Weights:
+    """Absent weights become empty arrays, so that one compiled loop serves both kinds."""
+    count, ranks = len(experts.up), (3, 3, 3, 2, 2)
+    return loops.Weights(
+        *(
+            np.empty((count, *[0] * (rank - 1)), np.float32) if weight is None else array(weight)
+            for weight, rank in zip(experts, ranks, strict=True)
+        )
+    )
+
+
+def _plan(choices: Tensor, experts: ExpertWeights) -> tuple[loops.Routes, list[int], int]:
+    """The routes in expert order, each thread's run of them, and how many sums they write to.
+
+    Runs are equally long, however skewed the routing is. Threads must not add to the same row,
+    so each has a (T, H) sum of its own, or each choice has if that takes fewer.
+    """
+    (count, top_k), (_, width, hidden) = choices.shape, experts.up.shape
+    _, sorted_places, counts = sort_by_expert(choices, len(experts.up))
+    starts = np.concatenate([[0], np.cumsum(counts.numpy())])
+    places = sorted_places.numpy()[: starts[-1]]
+    tokens, choice = np.divmod(places, top_k)
+    bounds = split(len(places), 2 * width * hidden)
+    threads = len(bounds) - 1
+    slots = np.repeat(np.arange(threads), np.diff(bounds)) if threads <= top_k else choice
+    return loops.Routes(starts, places, tokens, slots * count + tokens), bounds, min(threads, top_k)
+
+
+def _total(sums: Tensor) -> Tensor:
+    total = sums[0] if len(sums) == 1 else sums[0] + sums[1]
+    for part in sums[2:]:
+        total += part
+    return total
+
+
+class FusedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any) -> Tensor:
+        experts = ExpertWeights(*stacks)
+        routes, bounds, slots = ctx.plan = _plan(choices, experts)
+        width, hidden = experts.up.shape[1:]
+        before = tokens.new_empty(1 if experts.gate is None else 2, len(routes.places), width)
+        sums = tokens.new_zeros(slots, *tokens.shape)
+        inputs = array(tokens), array(weights).ravel(), routes, _arrays(experts), array(before)
+        out = array(sums).reshape(-1, hidden)
+        run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace()))
+        ctx.save_for_backward(tokens, weights, before, *stacks)
+        return _total(sums).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, weights, before, *stacks = ctx.saved_tensors
+        routes, bounds, slots = ctx.plan
+        experts = ExpertWeights(*stacks)
+        grads = _empty_like(experts, len(experts.up))
+        # An expert that straddles threads is finished by each later thread in a spare.
+        spares = _empty_like(experts, len(bounds) - 1)
+        sums, grad_weights = (
+            tokens.new_zeros(slots, *tokens.shape),
+            weights.new_zeros(weights.shape),
+        )
+        inputs = array(tokens), array(weights).ravel(), routes, _arrays(experts), array(before)
+        incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
+        outputs = for_tokens, array(grad_weights).ravel(), _arrays(grads), _arrays(spares)
+        run_parts(
+            bounds,
+            lambda part, a, b: loops.backward(*inputs, incoming, *outputs, part, a, b, workspace()),
+        )
+        _complete(grads, spares, routes.starts, bounds)
+        return _total(sums), None, grad_weights, *grads
+
+
+def _empty_like(experts: ExpertWeights, count: int) -> ExpertWeights:
+    return ExpertWeights._make(
+        None if stack is None else stack.new_empty(count, *stack.shape[1:]) for stack in experts
+    )
+
+
+def _complete(
+    grads: ExpertWeights, spares: ExpertWeights, starts: Array, bounds: list[int]
+) -> None:
+    """Zero the gradients of experts that nobody chose, and add the spares to their experts."""
+    idle = np.flatnonzero(np.diff(starts) == 0)
+    first_experts = np.searchsorted(starts, bounds[:-1], side="right") - 1
+    for grad, spare in zip(grads, spares, strict=True):
+        if grad is not None and spare is not None:
+            array(grad)[idle] = 0
+            for part, expert in enumerate(first_experts):
+                if starts[expert] < bounds[part]:
+                    grad[expert] += spare[part]

@@ -1,0 +1,78 @@
+"""Labelled rows, parsed once into the cache and memory-mapped from there."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.data import Indices, cached
+from shoal.data.tabular import TabularFile
+from shoal.ops.numba import Array
+from shoal.recipes.ctr._parsing import DTYPES, write_rows
+from shoal.recipes.ctr._schema import Rows, Schema
+
+
+@dataclass(frozen=True)
+class Clicks:
+    schema: Schema
+    folder: Path
+
+    @classmethod
+    def of(cls, files: Sequence[TabularFile], schema: Schema, key: object) -> "Clicks":
+        """`key` stands for the files' contents and format."""
+        reading = replace(schema, means=(), deviations=()).to_json()
+        return cls(
+            schema, cached("clicks", [key, reading], lambda out: write_rows(files, schema, out))
+        )
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return json.loads((self.folder / "summary.json").read_text())
+
+    def _mapped(self, name: str, *shape: int) -> Array:
+        if 0 in shape:
+            return np.empty(shape, DTYPES[name])
+        return np.asarray(np.memmap(self.folder / name, DTYPES[name], "r", shape=shape))
+
+    @cached_property
+    def rows(self) -> Rows:
+        bounds = self._mapped("bounds", len(self) + 1)
+        return Rows(
+            self._mapped("ids", int(bounds[-1])),
+            bounds,
+            self._mapped("counts", len(self), len(self.schema.id_columns)),
+            self._mapped("numbers", len(self), self.schema.numbers),
+        )
+
+    @cached_property
+    def _labels(self) -> Array:
+        return self._mapped("labels", len(self))
+
+    def __len__(self) -> int:
+        return self.summary["rows"]
+
+    def batch(
+        self, indices: Indices, epochs: Indices | None = None
+    ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
+        return self.schema.inputs(self.rows, indices), torch.from_numpy(self._labels[indices])
+
+    def fingerprint(self) -> str:
+        return f"{len(self)}:{self.summary['checksum']}"
+
+    def report(self) -> str:
+        summary = self.summary
+        parts = [f"{len(self):,} rows, {summary['clicks'] / len(self):.1%} of them clicks"]
+        if summary["blank"]:
+            parts.append(f"passed over {summary['blank']:,} with every cell empty")
+        if summary["lines"]:
+            parts.append(f"passed over {summary['lines']:,} line(s) that are blank or a title")
+        if unknown := summary["unknown"]:
+            counted = ", ".join(f"{name} ({count:,} values)" for name, count in unknown.items())
+            parts.append(f"left out columns that the model does not have: {counted}")
+        return "; ".join(parts)

@@ -1,0 +1,175 @@
+"""Everything that can be checked and prepared before a run's processes meet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shoal.data import Mixture, Pairs, Samples, hold_out, shares_of
+from shoal.devices import Device, require_precision, select_device
+from shoal.distributed import Layout, Place
+from shoal.errors import ShoalError
+from shoal.training._config import TrainConfig, path_or_hub_name
+from shoal.training._model import require_layout, weight_dtype
+from shoal.training._options import differences, updated
+from shoal.training._recipe import Recipe, short_name
+from shoal.training._run_folder import RunFolder, read_options
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    recipe: Recipe[Any]
+    run: RunFolder
+    layout: Layout
+    device: Device
+    training: Samples
+    validation: Samples
+    steps: int
+    start: int
+    """The step of the checkpoint to resume from, or 0. Its files have yet to be verified."""
+    extends: bool
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.recipe.config
+
+    @property
+    def last(self) -> int:
+        """The step that this attempt ends with."""
+        return min(self.steps, self.config.stop_at or self.steps)
+
+    def first_checkpoint(self) -> Path | None:
+        """Where the weights come from, unless the recipe supplies them."""
+        if self.start:
+            return self.run.checkpoint(self.start)
+        source = self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
+        return None if source is None or self.recipe._converts(source) else source
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        return {"data": self.training.fingerprint(), "val_data": self.validation.fingerprint()}
+
+
+def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
+    """The options of a run that has a checkpoint."""
+    run.latest_checkpoint()
+    recipe, table = read_options(run.config)
+    if short_name(str(recipe)) != short_name(kind._name):
+        raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind._name}; name another.")
+    return updated(kind.config_type(), table, run.config)
+
+
+def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
+    """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
+    if not RunFolder(source).config.exists():
+        return kind._pretrained_config(path_or_hub_name(source))._as_source()
+    saved, config = saved_config(kind, RunFolder(source))._as_source(), kind.config_type()
+    return replace(config, out=source, **{name: getattr(saved, name) for name in config.INHERITED})
+
+
+def specify_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) -> RunSpec:
+    """Check the options, the layout and the data, and fill the data cache. Changes no run."""
+    assert config.out is not None
+    run, config = RunFolder(config.out), config.with_full_paths()
+    layout = config.arrangement(place.size if place else None)
+    # A dry run on a laptop may describe a cluster.
+    name = "cpu" if config.dry_run else config.device
+    device = select_device(name, place.local_size if place else layout.size())
+    require_precision(device, config.precision)
+    run.require_ours()
+    if place is None and run.config.exists() and not config.dry_run:
+        run.require_idle()
+
+    start, assets, earlier = max(run.saved_steps(), default=0), None, None
+    if start:
+        saved = saved_config(kind, run)
+        _require_same_run(saved, config, run)
+        assets, earlier = run.path, saved.steps
+    elif config.init_from:
+        _require_same_model(inherited_config(kind, config.init_from), config)
+        assets = source.path if (source := RunFolder(config.init_from)).config.exists() else None
+    recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
+    recipe._check(Layout())
+    recipe.prepare()
+    require_layout(recipe, layout)
+    training, validation = split_samples(recipe)
+    steps = config.length(len(training))
+    recipe.config = replace(recipe.config, steps=steps, optim=config.optim.settled(steps))
+    extends = steps > (earlier or steps)
+    spec = RunSpec(recipe, run, layout, device, training, validation, steps, start, extends)
+    if start:
+        _require_same_data(spec)
+    if steps < (earlier or steps):
+        raise ShoalError(
+            f"{run.path} holds a run of {earlier} steps, which may only grow and not shrink to "
+            f"{steps}; end it early with --stop-at, or start a new run with another --out."
+        )
+    return spec
+
+
+def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -> None:
+    free = (*config.PER_ATTEMPT, *config.ADJUSTABLE)
+    changes = [text for name, text in differences(saved, config).items() if name not in free]
+    if changes:
+        raise ShoalError(
+            f"{run.path} holds a run whose {', and '.join(changes)}; go back to that to resume it, "
+            "or start a new run with another --out."
+        )
+
+
+def _require_same_model(saved: TrainConfig, config: TrainConfig) -> None:
+    for name, text in differences(saved, config).items():
+        if name.split(".")[0] in (fixed := saved._fixed()) or name in fixed:
+            raise ShoalError(
+                f"--init-from {config.init_from} supplies the model, whose {text}; leave it out."
+            )
+
+
+def _require_same_data(spec: RunSpec) -> None:
+    saved = spec.run.latest_manifest().extra["fingerprints"]
+    for name, fingerprint in spec.fingerprints.items():
+        if saved[name] != fingerprint:
+            paths = " ".join(getattr(spec.config, name)) or "(built in)"
+            raise ShoalError(
+                f"--{name.replace('_', '-')} {paths} is not the data that {spec.run.path} was "
+                f"trained with; restore it, or start a new run with --init-from {spec.run.path}."
+            )
+
+
+def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
+    samples = recipe.samples(paths)
+    if hasattr(samples, "fingerprint"):
+        return samples
+    return Pairs(samples, weight_dtype(recipe.config))
+
+
+def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
+    """The training and the validation samples."""
+    config, weights = recipe.config, recipe._data_weights()
+    if weights and len(weights) != len(config.data):
+        raise ShoalError(
+            f"--data-weights has {len(weights)} number(s) and --data {len(config.data)} path(s); "
+            "give one weight for each path, and put a corpus's files in one folder."
+        )
+    shares = shares_of(weights or [1])
+    corpora = [(path,) for path in config.data] if weights else [config.data]
+    parts = [samples_of(recipe, paths) for paths in corpora]
+    held: Sequence[Samples] = [samples_of(recipe, config.val_data)] if config.val_data else []
+    if not held:
+        halves = (_held_out(config, *each) for each in zip(parts, corpora, shares, strict=True))
+        parts, held = map(list, zip(*halves, strict=True))
+    training = Mixture(parts, shares) if weights else parts[0]
+    return training, Mixture(held, shares) if len(held) > 1 else held[0]
+
+
+def _held_out(
+    config: TrainConfig, samples: Samples, paths: Sequence[str], share: float
+) -> tuple[Samples, Samples]:
+    if len(samples) < 2:
+        raise ShoalError(
+            f"--data {' '.join(paths)} has only one sample, so none can be held out; give more "
+            "data, shorter samples, or --val-data."
+        )
+    count = min(config.val_share * len(samples), config.val_limit * share)
+    return hold_out(samples, max(1, int(count)))

@@ -7,8 +7,12 @@ import time
 import traceback
 from multiprocessing.connection import wait
 
+# Workers are forks of one process that has imported these, and run nothing.
+_PRELOADED = ["torch._dynamo", "torch.distributed.pipelining", "shoal.cli._train", "pytest"]
+
 
 def _serve(environment, pipe):
+    os.environ.clear()
     os.environ.update(environment)
     import torch
 
@@ -32,8 +36,10 @@ class Workers:
         self._pipes, self._processes = [], []
 
     def _start(self):
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
         shared = {
+            **os.environ,
             "WORLD_SIZE": str(self.size),
             "LOCAL_WORLD_SIZE": str(self.size),
             "OMP_NUM_THREADS": "1",
@@ -49,7 +55,7 @@ class Workers:
             self._pipes.append(ours)
             theirs.close()
 
-    def run(self, function, *arguments, timeout=120):
+    def run(self, function, *arguments, timeout=int(os.environ.get("WT", 120))):
         """Call a module-level function on every rank, and return the results in rank order."""
         if not self._processes:
             self._start()

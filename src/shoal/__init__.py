@@ -28,6 +28,7 @@ __all__ = [
     "aux_loss",
     "broadcast",
     "clip_grad_norm_",
+    "distribute",
     "expert_load",
     "fft",
     "forward_backward",
@@ -35,6 +36,7 @@ __all__ = [
     "init",
     "load",
     "no_sync",
+    "optim",
     "parallelize",
     "random",
     "reduce_scatter",
@@ -43,10 +45,11 @@ __all__ = [
     "shard",
     "sparse",
     "verify",
+    "whole",
 ]
 
 if TYPE_CHECKING:
-    from shoal import fft, random, sparse
+    from shoal import fft, optim, random, sparse
     from shoal.checkpoint import load, save
     from shoal.devices import Device
     from shoal.distributed import (
@@ -69,10 +72,12 @@ if TYPE_CHECKING:
         Stage,
         aux_loss,
         clip_grad_norm_,
+        distribute,
         forward_backward,
         full_state_dict,
         no_sync,
         parallelize,
+        whole,
     )
     from shoal.recipes.ctr import ClickPredictor
     from shoal.training import Recipe, TrainConfig
@@ -98,6 +103,7 @@ _HOMES = {
     "aux_loss": "parallel",
     "broadcast": "distributed",
     "clip_grad_norm_": "parallel",
+    "distribute": "parallel",
     "expert_load": "nn.moe",
     "forward_backward": "parallel",
     "full_state_dict": "parallel",
@@ -110,6 +116,7 @@ _HOMES = {
     "save": "checkpoint",
     "shard": "distributed",
     "verify": "verification",
+    "whole": "parallel",
 }
 
 

@@ -12,11 +12,11 @@ from torch import nn
 import shoal
 from shoal.distributed import _agreement, _collectives
 from shoal.distributed.transport import _collectives as _transport
-from shoal.parallel import _gradients
-from shoal.parallel._placement import placements, whole
+from shoal.parallel import _replicas, local, placements
 from tests.closeness import assert_tensors_equal
 
-LAYOUTS = ["dp=2", "ep=2", "dp=2,ep=2", "ep=4"]
+LAYOUTS = ["dp=2", "ep=2", "dp=2,ep=2", "ep=4", "fsdp=2,ep=2"]
+DOORS = [shoal.distribute, shoal.parallelize]
 
 
 class Model(nn.Module):
@@ -54,16 +54,16 @@ def backward(model, tokens, targets, scale=1.0):
 def gradients(model):
     where = placements(model)
     named = model.named_parameters()
-    return {name: None if p.grad is None else whole(p.grad, where[p]) for name, p in named}
+    return {name: None if p.grad is None else where[p].gathered(local(p.grad)) for name, p in named}
 
 
 def own(tensors, mesh):
     return [tensor.chunk(mesh.data_size)[mesh.data_rank] for tensor in tensors]
 
 
-def hand_written_step(layout, passes):
+def hand_written_step(layout, passes, door):
     mesh, alone = shoal.init(layout), Model()
-    model = shoal.parallelize(Model(seed=mesh.rank), mesh)
+    model = door(Model(seed=mesh.rank), mesh)
     backward(alone, *batch())
     for done, part in enumerate(zip(*(t.chunk(passes) for t in own(batch(), mesh)), strict=True)):
         with shoal.no_sync(model) if done + 1 < passes else contextlib.nullcontext():
@@ -79,17 +79,18 @@ def hand_written_step(layout, passes):
     assert model.head.weight is model.embedding.weight
 
 
+@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("passes", [1, 2], ids=["at once", "accumulated"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_raw_gradients_norm_and_update_equal_one_process(on, layout, passes):
-    on(layout, hand_written_step, layout, passes)
+def test_raw_gradients_norm_and_update_equal_one_process(on, layout, passes, door):
+    on(layout, hand_written_step, layout, passes, door)
 
 
 def uneven_step(layout, sizes, favourite):
     mesh, alone = shoal.init(layout), Model(gate="sigmoid", top_k=1)
     if favourite is not None:
         alone.moe.router.bias[favourite] = 10
-    model = shoal.parallelize(copy.deepcopy(alone), mesh)
+    model = shoal.distribute(copy.deepcopy(alone), mesh)
     tokens, targets = batch(sum(sizes), ignored=0.5)
     expected = backward(alone, tokens, targets)
     mine = [tensor.split(sizes)[mesh.data_rank] for tensor in (tokens, targets)]
@@ -99,7 +100,7 @@ def uneven_step(layout, sizes, favourite):
     return shoal.expert_load(model)["moe"].tokens_per_expert
 
 
-@pytest.mark.parametrize("layout", ["dp=2,ep=2", "ep=4"])
+@pytest.mark.parametrize("layout", ["dp=2,ep=2", "ep=4", "fsdp=2,ep=2", "dp=2,fsdp=2"])
 def test_rank_without_samples_finishes_and_every_token_weighs_the_same(on, layout):
     on(layout, uneven_step, layout, [5, 0, 1, 3], None)
 
@@ -110,7 +111,7 @@ def test_rank_whose_experts_get_no_tokens_finishes_backward(on):
 
 def noisy_gradients(layout, gate, micro_batch):
     mesh = shoal.init(layout)
-    model = shoal.parallelize(Model(gate=gate), mesh)
+    model = shoal.distribute(Model(gate=gate), mesh)
     mine = own(batch(ignored=0.3), mesh)
     shoal.forward_backward(model, mine, loss_fn, micro_batch=micro_batch, seed=3, step=7)
     return gradients(model), shoal.expert_load(model)
@@ -139,7 +140,7 @@ def test_parameter_that_one_rank_uses_gets_the_mean_gradient_on_all(on):
 def order_of_events():
     events = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_gradients, "_BUCKET_BYTES", 1)
+        patch.setattr(_replicas, "_BUCKET_BYTES", 1)
         patch.setattr(_transport, "channel_for", lambda *_: None)
         layers = (nn.Linear(2, 2, bias=False) for _ in range(3))
         model = shoal.parallelize(nn.Sequential(*layers), shoal.init("dp=2"))
@@ -158,7 +159,7 @@ def test_reduction_by_sockets_overlaps_backward_and_is_skipped_while_accumulatin
 
 def step_without_checks():
     mesh = shoal.init("dp=2,ep=2")
-    model = shoal.parallelize(Model(gate="sigmoid"), mesh)
+    model = shoal.distribute(Model(gate="sigmoid"), mesh)
     with pytest.MonkeyPatch.context() as patch:
         for module in (_agreement, _collectives):
             patch.setattr(module, "require_agreement", lambda *_: pytest.fail("it was checked"))

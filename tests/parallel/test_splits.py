@@ -4,7 +4,6 @@ import contextlib
 import io
 import runpy
 import sys
-import weakref
 from pathlib import Path
 
 import pytest
@@ -15,10 +14,9 @@ from torch.utils.checkpoint import checkpoint
 
 import shoal
 from shoal.distributed._layout import Layout
-from shoal.parallel._placement import placements, whole
-from shoal.parallel._plan import resolve
+from shoal.parallel import local, placements, resolve
 from tests.closeness import assert_tensors_equal
-from tests.parallel.test_parallelize import batch, loss_fn, own
+from tests.parallel.test_parallelize import DOORS, batch, loss_fn, own
 
 PLAN = {"blocks.*.up": shoal.Columns(), "blocks.*.down": shoal.Rows(), "blocks.*": shoal.Stage()}
 TIED = {"embedding": shoal.Rows(), "head": shoal.Columns(gather=True), "frozen": shoal.Rows()}
@@ -68,7 +66,7 @@ def gradients(model):
     where, found = placements(model), {}
     for name, p in model.named_parameters():
         present = shoal.all_reduce(torch.tensor(p.grad is not None), "max")
-        grad = whole(torch.zeros_like(p) if p.grad is None else p.grad, where[p])
+        grad = where[p].gathered(torch.zeros_like(local(p)) if p.grad is None else local(p.grad))
         found[name] = grad if present else None
     return found
 
@@ -83,9 +81,9 @@ def compare_and_update(model, alone, losses, expected, optimizers, rel):
         optimizer.zero_grad()
 
 
-def follows_one_process(layout, flavour, recompute, folder):
+def follows_one_process(layout, flavour, recompute, door, folder):
     mesh, alone = shoal.init(layout), Awkward()
-    model = shoal.parallelize(Awkward(mesh.rank), mesh, PLAN | TIED, recompute=recompute)
+    model = door(Awkward(mesh.rank), mesh, PLAN | TIED, recompute=recompute)
     optimizers = [OPTIMIZERS[flavour](each.parameters()) for each in (alone, model)]
     tokens, targets = batch(ignored=0.2)
     for step in range(3):
@@ -95,7 +93,7 @@ def follows_one_process(layout, flavour, recompute, folder):
         if step == 1:  # It goes on from a checkpoint, on another layout.
             shoal.save(folder, model=model, optimizer=optimizers[1])
             mesh = shoal.init(f"{'tp' if 'fsdp' in layout else 'fsdp'}=2,pp={mesh.size // 2}")
-            model = shoal.parallelize(Awkward(7), mesh, PLAN | TIED)
+            model = door(Awkward(7), mesh, PLAN | TIED)
             optimizers[1] = OPTIMIZERS[flavour](model.parameters())
             shoal.load(folder, model=model, optimizer=optimizers[1])
     assert_tensors_equal(shoal.full_state_dict(model), alone.state_dict())
@@ -115,13 +113,14 @@ def follows_one_process(layout, flavour, recompute, folder):
         *((layout, "fused", "blocks") for layout in ("fsdp=2,tp=2", "fsdp=2,pp=2", "tp=2,pp=2")),
     ],
 )
-def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute):
-    on(layout, follows_one_process, layout, flavour, recompute, tmp_path / "saved")
+@pytest.mark.parametrize("door", DOORS)
+def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute, door):
+    on(layout, follows_one_process, layout, flavour, recompute, door, tmp_path / "saved")
 
 
 def plain_backward(layout):
     mesh, alone = shoal.init(layout), Awkward()
-    model = shoal.parallelize(Awkward(), mesh, PLAN)
+    model = shoal.distribute(Awkward(), mesh, PLAN)
     for each, (tokens, targets) in ((alone, batch()), (model, own(batch(), mesh))):
         with shoal.no_sync(each):
             loss_fn(each(tokens), targets).backward()
@@ -158,7 +157,7 @@ class Watched(nn.Linear):
     calls = 0
 
     def forward(self, x):
-        self.calls, self.seen = self.calls + 1, weakref.ref(self.weight.untyped_storage())
+        self.calls, self.seen = self.calls + 1, self.weight.untyped_storage()
         return super().forward(x).tanh()
 
 
@@ -166,7 +165,7 @@ def whole_weights_alive():
     layers = (Watched(4, 4) for _ in range(3))
     model = shoal.parallelize(nn.Sequential(*layers), shoal.init("fsdp=2"))
     out = model(torch.ones(2, 4))
-    alive = [layer.seen() is not None for layer in model]
+    alive = [layer.seen.size() > 0 for layer in model]
     out.sum().backward()
     checkpoint(model, torch.ones(2, 4), use_reentrant=False).sum().backward()
     return alive, [p.shape for p in model[0].parameters()], model[0].calls
@@ -206,12 +205,8 @@ def misuse_of_a_pipeline():
     model = shoal.parallelize(Leaky(nn.Linear(2, 2), nn.Linear(2, 2)), mesh, plan)
     with pytest.raises(shoal.ShoalError, match=r"through shoal\.forward_backward"):
         model(torch.ones(2))
-    model[0].requires_grad_(False)  # So that stage 0 waits for no gradient.
-    refused = pytest.raises(shoal.ShoalError, match="output of 0 is used on a later stage")
-    with refused if mesh.rank else contextlib.nullcontext():
+    with pytest.raises(shoal.ShoalError, match="output of 0 is used on a later stage"):
         shoal.forward_backward(model, (torch.ones(1, 2), torch.ones(1, 2)), F.mse_loss)
-    if mesh.rank:  # Stage 0 is waiting to add up the loss.
-        shoal.all_reduce(torch.zeros(2), group=mesh.group("pp"), check=False)
 
 
 def test_value_that_bypasses_the_stages_is_an_error_and_not_a_wrong_answer(on):

@@ -8,14 +8,25 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shoal.checkpoint._manifest import Damaged, Manifest
-from shoal.checkpoint._state import Placed, model_tensors, named_groups, state_placement
+from shoal.checkpoint._manifest import Damaged, Manifest, is_of_a_region
+from shoal.checkpoint._state import (
+    Placed,
+    kind_of,
+    live_value,
+    model_tensors,
+    named_groups,
+    region_of,
+    state_homes,
+    state_placement,
+)
 from shoal.checkpoint._tables import misfit, read_tables
 from shoal.distributed import Group, everyone, failing_together
 from shoal.errors import ShoalError
-from shoal.parallel import Placement, placements, tables
+from shoal.optim import Whole
+from shoal.parallel import Placement, tables
 
 # These say how an optimizer runs on this device, and not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
@@ -48,6 +59,7 @@ def load_in(
             raise reader._misfit(problem)
         if optimizer is not None:
             reader.check_optimizer(optimizer, named_groups(model, optimizer))
+            reader.check_regions(model, optimizer)
     try:
         with torch.no_grad():
             for key, (tensor, placement) in tensors.items():
@@ -83,10 +95,10 @@ class _Reader:
             if saved[key].dtype.startswith("complex") and not tensor.is_complex():
                 raise self._misfit(f"has a complex {name}, and the model a real one")
             if tensor.is_meta:
-                raise ShoalError(f"{name} is on the meta device; call parallelize before load.")
+                raise ShoalError(f"{name} is on the meta device; call distribute before load.")
 
     def check_optimizer(self, optimizer: Optimizer, groups: list[dict[str, Tensor]]) -> None:
-        saved, kind = self.manifest.optimizer, type(optimizer).__name__
+        saved, kind = self.manifest.optimizer, kind_of(optimizer)
         if saved is None:
             raise ShoalError(
                 f"the checkpoint {self.folder} has no optimizer; leave optimizer= out."
@@ -95,6 +107,18 @@ class _Reader:
             raise self._misfit(f"was saved from {saved['kind']}, and the optimizer is {kind}")
         if [set(group["params"]) for group in saved["groups"]] != [set(group) for group in groups]:
             raise self._misfit("groups its parameters differently from the optimizer")
+
+    def check_regions(self, model: nn.Module, optimizer: Optimizer) -> None:
+        homes, saved = state_homes(model, optimizer), self.manifest.tensors
+        parameters = dict(model.named_parameters())
+        for key in {key.rpartition("@")[0] for key in saved if is_of_a_region(key)}:
+            parameter = parameters[key.removeprefix("optimizer/").rpartition("/")[0]]
+            fits = key + region_of(homes[parameter]) in saved and not isinstance(parameter, DTensor)
+            if homes[parameter].here and not fits:
+                raise ShoalError(
+                    f"the checkpoint {self.folder} has {kind_of(optimizer)}'s state for each "
+                    "rank's part of a weight; load it as it was split, or leave optimizer= out."
+                )
 
     def read(self, key: str, wanted: tuple[slice, ...]) -> Tensor:
         """A part of a tensor, joined from the pieces that overlap it."""
@@ -149,21 +173,29 @@ class SavedWeights(Mapping[str, Tensor]):
 def _optimizer_state_dict(
     reader: _Reader, model: nn.Module, optimizer: Optimizer
 ) -> dict[str, Any]:
-    saved, where = reader.manifest.optimizer, placements(model)
+    saved, homes = reader.manifest.optimizer, state_homes(model, optimizer)
     assert saved is not None
-    groups = named_groups(model, optimizer)
-    parameters = {name: parameter for group in groups for name, parameter in group.items()}
-    state = {
-        name: dict(fields)
-        for name, fields in saved["state"].items()
-        if where[parameters[name]].here
+    groups, is_whole = named_groups(model, optimizer), isinstance(optimizer, Whole)
+    # An optimizer steps another stage's DTensors too, which are empty here.
+    parameters = {
+        name: parameter
+        for group in groups
+        for name, parameter in group.items()
+        if homes[parameter].here or (isinstance(parameter, DTensor) and not is_whole)
     }
+    state = {name: dict(fields) for name, fields in saved["state"].items() if name in parameters}
     for key, entry in reader.manifest.tensors.items():
-        if key.startswith("optimizer/"):
-            name, field = key.removeprefix("optimizer/").rsplit("/", 1)
-            if (placement := where[parameters[name]]).here:
-                index = state_placement(entry.shape, placement.shape, placement).index()
-                state.setdefault(name, {})[field] = reader.read(key, index)
+        name, _, field = key.removeprefix("optimizer/").rpartition("/")
+        if not key.startswith("optimizer/") or name not in parameters:
+            continue
+        home, (field, at, region) = homes[parameters[name]], field.partition("@")
+        if at and at + region != region_of(home):
+            continue
+        placement = state_placement(entry.shape, home.shape, home)
+        index = (Placement(entry.shape) if at else placement).index()
+        part = reader.read(key, index if home.here or not index else (slice(0, 0), *index[1:]))
+        value = part if is_whole else live_value(field, part, parameters[name], placement)
+        state.setdefault(name, {})[field] = value
     settings = [
         {
             **current,

@@ -13,7 +13,7 @@ from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
 
 FORMAT = "shoal-checkpoint"
-VERSION = 1
+VERSION = 2
 NAME = "manifest.json"
 
 
@@ -71,7 +71,9 @@ class Manifest:
 
     def to_json(self) -> str:
         body = asdict(self)
-        header = {"format": FORMAT, "version": VERSION, "sha256": _digest(body)}
+        # The oldest version that can hold it, so that earlier releases open what they can.
+        version = 2 if any(map(is_of_a_region, self.tensors)) else 1
+        header = {"format": FORMAT, "version": version, "sha256": _digest(body)}
         return json.dumps({**header, **body}, indent=1)
 
     @classmethod
@@ -138,6 +140,10 @@ class Manifest:
                 raise Damaged(f"{folder / name} is missing") from None
             except OSError as error:
                 raise ShoalError(f"{folder / name} cannot be read: {error.strerror}.") from None
+
+
+def is_of_a_region(key: str) -> bool:
+    return key.startswith("optimizer/") and "@" in key.rpartition("/")[2]
 
 
 def _describes_a_table(table: dict[str, Any]) -> bool:

@@ -5,16 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from shoal.distributed import settled
 from shoal.errors import ShoalError
-from shoal.parallel import Placement, placements
+from shoal.optim import Whole
+from shoal.parallel import Placement, as_dtensor, local, placement_of, placements
 
 Placed = tuple[Tensor, Placement]
 
+# Torch's optimizers keep these as plain numbers in tensors, also for a parameter that is a scalar.
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+
 
 def model_tensors(model: nn.Module) -> dict[str, Placed]:
-    """The live parameters and persistent buffers; a tied one only under its first name."""
+    """This rank's live parts of the parameters and persistent buffers; a tied one only once."""
     where = placements(model)
     found: dict[Tensor, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -22,7 +28,8 @@ def model_tensors(model: nn.Module) -> dict[str, Placed]:
             raise ShoalError(f"{name} is not a tensor and cannot be saved; put it in extra=.")
         found.setdefault(tensor, f"model/{name}")
     return {
-        key: (tensor, where.get(tensor, Placement(tensor.shape))) for tensor, key in found.items()
+        key: (local(tensor), where.get(tensor, Placement(tensor.shape)))
+        for tensor, key in found.items()
     }
 
 
@@ -48,20 +55,61 @@ def state_placement(shape: Sequence[int], of: Sequence[int], placement: Placemen
     return replace(placement, shape=whole, dims=split)
 
 
+def kind_of(optimizer: Optimizer) -> str:
+    return type(optimizer.inner if isinstance(optimizer, Whole) else optimizer).__name__
+
+
+def state_homes(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Placement]:
+    """For each parameter, the placement of state that has its shape."""
+    where = placements(model)
+    if not isinstance(optimizer, Whole):
+        return where
+    return {p: optimizer._state_placement(p) if where[p].is_split else where[p] for p in where}
+
+
+def region_of(placement: Placement) -> str:
+    """Such as "@0:8,0:4". It ends the key of state that describes only that part of a weight."""
+    return "@" + ",".join(f"{part.start}:{part.stop}" for part in placement.index())
+
+
+def _placed_state(
+    key: str, value: Tensor, parameter: Tensor, home: Placement
+) -> tuple[str, Placed]:
+    if isinstance(value, DTensor):
+        value = value.redistribute(placements=settled(value.placements))
+        return key, (local(value), placement_of(value))
+    if isinstance(parameter, DTensor) or not home.dims:
+        return key, (value, replace(home, shape=value.shape, dims={}))
+    placement = state_placement(value.shape, parameter.shape, home)
+    if value.dim() and placement.dims != home.dims:  # Such as Adafactor's means over a part's rows.
+        assert home.mesh is not None
+        owner = home.mesh.rank if home.is_first_replica() else -1
+        return key + region_of(home), (value, Placement(value.shape, home.mesh, owner=owner))
+    return key, (value, placement)
+
+
+def live_value(field: str, part: Tensor, parameter: Tensor, placement: Placement) -> Tensor:
+    """A part of some state, as an optimizer of that parameter keeps it."""
+    if not isinstance(parameter, DTensor) or (not part.dim() and field in _COUNTERS):
+        return part
+    if not part.dim() and parameter.dim():
+        return part
+    return as_dtensor(part.to(parameter.device), placement)
+
+
 def optimizer_state(
     model: nn.Module, optimizer: Optimizer
 ) -> tuple[dict[str, Placed], dict[str, Any]]:
     """The optimizer's tensors, and the rest of its state in a form for JSON."""
-    where, groups = placements(model), named_groups(model, optimizer)
+    homes, groups = state_homes(model, optimizer), named_groups(model, optimizer)
     tensors: dict[str, Placed] = {}
     plain: dict[str, dict[str, Any]] = {}
     for name, parameter in (item for group in groups for item in group.items()):
-        for field, value in (
-            optimizer.state.get(parameter, {}).items() if where[parameter].here else ()
-        ):
+        home = homes[parameter]
+        for field, value in optimizer.state.get(parameter, {}).items() if home.here else ():
             if isinstance(value, Tensor):
-                placement = state_placement(value.shape, parameter.shape, where[parameter])
-                tensors[f"optimizer/{name}/{field}"] = value, placement
+                key, placed = _placed_state(f"optimizer/{name}/{field}", value, parameter, home)
+                tensors[key] = placed
             else:
                 plain.setdefault(name, {})[field] = value
     settings = [
@@ -71,4 +119,4 @@ def optimizer_state(
         }
         for options, group in zip(optimizer.param_groups, groups, strict=True)
     ]
-    return tensors, {"kind": type(optimizer).__name__, "groups": settings, "state": plain}
+    return tensors, {"kind": kind_of(optimizer), "groups": settings, "state": plain}

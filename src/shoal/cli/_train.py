@@ -126,7 +126,9 @@ def train_command(arguments: list[str]) -> Failure | None:
         log.warning("Under torchrun, only torchrun can restart a run; give --max-restarts to it")
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
-    mesh = init(str(spec.layout), device=spec.device.name, timeout=config.timeout)
+    mesh = init(
+        str(spec.layout), device=spec.device.name, timeout=config.timeout, dtensor_rules=False
+    )
     stopped = train(
         spec, mesh, math.inf if config.time_limit is None else began + config.time_limit
     )

@@ -42,7 +42,7 @@ def verification_spec(
 
 def _record(arguments: list[str], folder: Path) -> None:
     spec = verification_spec(arguments, folder, None, alone=True)
-    record(spec, init(device=spec.device.name), folder)
+    record(spec, init(device=spec.device.name, dtensor_rules=False), folder)
 
 
 def verify_command(arguments: list[str]) -> Failure | None:
@@ -71,7 +71,12 @@ def verify_command(arguments: list[str]) -> Failure | None:
             if subprocess.run([sys.executable, *command], env=environment).returncode:
                 raise PeerError("the run on one process failed; mend that first.")
         share_threads(place.local_size)
-        mesh = init(str(spec.layout), device=spec.device.name, timeout=spec.config.timeout)
+        mesh = init(
+            str(spec.layout),
+            device=spec.device.name,
+            timeout=spec.config.timeout,
+            dtensor_rules=False,
+        )
         report = compare(spec, mesh, folder)
     if mesh.rank != 0:
         return None

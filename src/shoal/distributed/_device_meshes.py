@@ -20,14 +20,15 @@ def device_mesh(mesh: Mesh, order: Sequence[str] = AXES, stage: int | None = Non
 
     Where two dimensions shard one of a tensor, the earlier in `order` cuts first.
     """
+    axes = [a for a in order if mesh._layout.size(a) > 1 and (a != "pp" or stage is None)]
     if not dist.is_initialized():  # Even one process needs a group, for DTensor's sake.
         backend = device_of(mesh.device).backend
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
         atexit.register(leave)
-    axes = [a for a in order if mesh._layout.size(a) > 1 and (a != "pp" or stage is None)]
-    grid = joined_mesh(mesh, [(axis,) for axis in axes or ["dp"]], stage)
-    _origins[grid] = mesh, stage
-    return grid
+    if (key := (*axes, stage)) not in mesh._grids:
+        mesh._grids[key] = joined_mesh(mesh, [(axis,) for axis in axes or ["dp"]], stage)
+    _origins[mesh._grids[key]] = mesh, stage
+    return mesh._grids[key]
 
 
 def joined_mesh(mesh: Mesh, dims: Sequence[Sequence[str]], stage: int | None = None) -> DeviceMesh:

@@ -105,7 +105,7 @@ def _with_complex_scalars(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 def _writing(usual: Handler, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A slice of a sharded dimension is a copy, so repeat the write on what it was taken from."""
     target = kwargs.get("out", args[0])
-    if not isinstance(target, DTensor):
+    if not isinstance(target, DTensor) or target.device_mesh.get_coordinate() is None:
         return usual(op, args, kwargs)
     if target.is_inference() and _storage(target) in _orphans:
         raise ShoalError(

@@ -28,7 +28,9 @@ def subgroup(
 ) -> Any:
     """Meshes share their groups, each of which holds threads and sockets until the end."""
     ranks = list(map(list, members))
-    handle = watchdog.waited(dist.new_subgroups_by_enumeration, ranks, timeout=timeout)[0]
+    # A group that the user has started may have no backend for the host's own small messages.
+    backend = "gloo" if purpose == "host" and dist.get_backend() in ("nccl", "hccl") else None
+    handle = watchdog.waited(dist.new_subgroups_by_enumeration, ranks, timeout, backend)[0]
     shared_memory.offer(handle, timeout.total_seconds())
     return handle
 
@@ -41,6 +43,8 @@ class Mesh:
         self.rank, self.size = everyone().rank, layout.size()
         self._layout, self._timeout = layout, timeout
         self._groups: dict[tuple[str, ...], Group] = {}
+        self._grids: dict[tuple[Any, ...], Any] = {}
+        self._in_schedule = False
         # Made now, while all ranks are known to be here: starting a group takes all of them.
         for axis in AXES:
             self.group(axis)

@@ -1,9 +1,10 @@
 """Tensors inside tuples, lists and dicts."""
 
 from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
@@ -15,3 +16,19 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
         items = [map_tensors(item, function) for item in value]
         return getattr(value, "_make", type(value))(items)
     return value
+
+
+def tensors_in(value: Any, depth: int = 8) -> list[Tensor]:
+    """Also those in the attributes of objects, such as dataclasses, but not of modules."""
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, Mapping):
+        items: Any = value.values()
+    elif isinstance(value, tuple | list | set):
+        items = value
+    elif isinstance(value, nn.Module | type | ModuleType):
+        items = ()
+    else:
+        slots = (getattr(value, name, None) for name in getattr(value, "__slots__", ()))
+        items = [*getattr(value, "__dict__", {}).values(), *slots]
+    return [tensor for item in (items if depth else ()) for tensor in tensors_in(item, depth - 1)]

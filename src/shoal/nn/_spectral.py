@@ -1,6 +1,6 @@
 """Layers on fields shaped (samples, channels, *grid), whose first grid dimension `tp` splits."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -26,8 +26,8 @@ class Pointwise(OnGrid):
         self.weight = nn.Parameter(torch.empty(outputs, inputs))
         self.bias = nn.Parameter(torch.empty(outputs))
 
-    def _multiplications(self, size: Callable[[Tensor], int], x: Tensor) -> int:
-        return len(x) * x.shape[2:].numel() * size(self.weight)
+    def _multiplications(self, x: Tensor) -> int:
+        return len(x) * x.shape[2:].numel() * self.weight.numel()
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = copy_to_tp(self.weight, self.peers), copy_to_tp(self.bias, self.peers)

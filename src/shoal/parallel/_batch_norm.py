@@ -1,5 +1,6 @@
 """Batch norm over all ranks' samples, on any device. Torch's own refuses the CPU."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,42 +8,35 @@ from torch import Tensor, nn
 
 from shoal.distributed import Group, all_reduce
 from shoal.errors import ShoalError
-from shoal.parallel._wrapping import Forward, recomputing
+from shoal.parallel._wrapping import Call, recomputing, wrap_forward
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-class _Shared(Forward):
-    module: Any
+def _shared(norm: Any, group: Group, forward: Call, input: Tensor) -> Tensor:
+    x = input
+    if not norm.training and norm.running_mean is not None:
+        return forward(x)
+    values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
+    rows = values.reshape(-1, x.shape[1])
+    # The count goes in two halves, each of which is exact in fp32.
+    halves = rows.new_tensor(divmod(len(rows), 4096))
+    sums = all_reduce(torch.cat([rows.sum(0), halves]), group=group, check=False)
+    mean, count = sums[:-2], (4096 * sums[-2] + sums[-1]).detach()
+    mean = mean / count.clamp(min=1)
+    squares = all_reduce((rows - mean).square().sum(0), group=group, check=False)
+    if norm.training and norm.track_running_stats and not recomputing():
+        _track(norm, mean.detach(), squares.detach() / (count - 1).clamp(min=1))
+    scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
+    out = (values - mean) * (scale if norm.weight is None else scale * norm.weight)
+    return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(x.dtype)
 
-    def __init__(self, module: nn.Module, group: Group) -> None:
-        super().__init__(module)
-        self._group = group
 
-    def __call__(self, x: Tensor) -> Tensor:
-        norm = self.module
-        if not norm.training and norm.running_mean is not None:
-            return self.inner(x)
-        values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
-        rows = values.reshape(-1, x.shape[1])
-        # The count goes in two halves, each of which is exact in fp32.
-        halves = rows.new_tensor(divmod(len(rows), 4096))
-        sums = all_reduce(torch.cat([rows.sum(0), halves]), group=self._group, check=False)
-        mean, count = sums[:-2], (4096 * sums[-2] + sums[-1]).detach()
-        mean = mean / count.clamp(min=1)
-        squares = all_reduce((rows - mean).square().sum(0), group=self._group, check=False)
-        if norm.training and norm.track_running_stats and not recomputing():
-            self._track(mean.detach(), squares.detach() / (count - 1).clamp(min=1))
-        scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
-        out = (values - mean) * (scale if norm.weight is None else scale * norm.weight)
-        return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(x.dtype)
-
-    def _track(self, mean: Tensor, variance: Tensor) -> None:
-        norm = self.module
-        norm.num_batches_tracked += 1
-        rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-        for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
-            running.lerp_(value.to(running.dtype), rate)
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked += 1
+    rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.lerp_(value.to(running.dtype), rate)
 
 
 def share_statistics(model: nn.Module, group: Group) -> None:
@@ -54,4 +48,4 @@ def share_statistics(model: nn.Module, group: Group) -> None:
                     f"{name} is a batch norm with a forward of its own, so its statistics cannot "
                     "be shared between ranks; use torch's, or a norm that ignores the batch."
                 )
-            _Shared(module, group)
+            wrap_forward(module, partial(_shared, module, group))

@@ -1,10 +1,13 @@
 """Clipping by the norm of the whole model's gradient, wherever its parts live."""
 
+import sys
+
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import all_reduce
+from shoal.distributed import all_reduce, batches_by_kind
 from shoal.errors import ShoalError
+from shoal.parallel._dtensors import local, local_grad
 from shoal.parallel._placement import mesh_of, placements
 from shoal.parallel._tables import tables
 
@@ -27,9 +30,12 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         raise ShoalError("clip_grad_norm_ takes the model itself; leave out .parameters().")
     where, parameters = placements(model), list(model.parameters())
     single = all(p.dtype not in (torch.float64, torch.complex128) for p in parameters)
-    like = parameters[0] if parameters else torch.zeros(())
+    like = local(parameters[0]) if parameters else torch.zeros(())
     zero = like.new_zeros((), dtype=torch.float32 if parameters and single else torch.float64)
-    grads = {p: p.grad for p in parameters if p.grad is not None}
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_conj():
+            parameter.grad = parameter.grad.resolve_conj()
+    grads = {p: grad for p in parameters if (grad := local_grad(p)) is not None}
     mesh = mesh_of(model)
     if mesh is not None and any(where[p].is_split for p in parameters):
         own = [grad for p, grad in grads.items() if where[p].is_first_replica()]
@@ -40,7 +46,9 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
     norm = (dense + sum(table._squared_norm() for table in rows)).sqrt()
     # Reading the norm is free on the CPU and saves a pass; elsewhere it would stall the device.
     if not (norm.is_cpu and norm + 1e-6 <= max_norm):
-        nn.utils.clip_grads_with_norm_(parameters, max_norm, norm)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for batch in batches_by_kind(grads.values(), sys.maxsize):
+            torch._foreach_mul_(batch, factor)
         for table in rows:
             table._scale(min(1.0, max_norm / (float(norm) + 1e-6)))
     return norm

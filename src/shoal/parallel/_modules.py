@@ -1,11 +1,12 @@
 """What a layer can tell the parallel machinery, which knows no layer by name."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import Layout, Mesh
+from shoal.distributed import Layout, Mesh, tensors_in
 
 
 class MeshAware(nn.Module):
@@ -25,6 +26,10 @@ class MeshAware(nn.Module):
         """Forget what the forward passes gathered for an optimizer step that will not come."""
 
 
+class RunsInHalf(nn.Module):
+    """A layer that, under autocast, uses its parameters only in half precision."""
+
+
 class RecomputesAlone(nn.Module):
     """A layer whose activations are worth dropping even where its block's are kept."""
 
@@ -38,9 +43,11 @@ class ScoresTargets(nn.Module):
 class AuxiliaryLoss(nn.Module):
     """A layer that adds a term to the loss."""
 
+    _loss: Tensor | None = None
+
     def _auxiliary_loss(self) -> Tensor | None:
         """The weighted term of the latest forward pass, as a mean over its samples."""
-        raise NotImplementedError
+        return self._loss
 
 
 def aux_loss(model: nn.Module) -> Tensor:
@@ -48,3 +55,17 @@ def aux_loss(model: nn.Module) -> Tensor:
     terms = [m._auxiliary_loss() for m in model.modules() if isinstance(m, AuxiliaryLoss)]
     present = [term for term in terms if term is not None]
     return torch.stack(present).sum() if present else torch.zeros(())
+
+
+def results_of_call(module: nn.Module, out: Any) -> list[Tensor]:
+    """The tensors through which a backward pass can enter the module's latest call.
+
+    For a view that is its base, as a change in place would drop a hook on the view itself.
+    """
+    if not torch.is_grad_enabled():
+        return []
+    losses = [m._loss for m in module.modules() if isinstance(m, AuxiliaryLoss)]
+    found = (
+        x if x._base is None or x._base.is_leaf else x._base for x in tensors_in([out, losses])
+    )
+    return [x for x in dict.fromkeys(found) if x.grad_fn is not None]

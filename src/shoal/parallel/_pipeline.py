@@ -1,13 +1,14 @@
-"""Pipeline stages, for a model that is left as single-device code.
+"""`pp`: stages of a model that is left as single-device code.
 
 Every stage runs the model's own `forward`. It skips earlier stages' blocks, takes the input of its
 first block from the stage before, and leaves at the first block of the stage after. So masks and
 other side inputs are computed where they are needed, and nothing has to be traced.
 """
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,164 +16,125 @@ from torch import Tensor, nn
 
 from shoal.distributed import Mesh, broadcast_coalesced, gather_json, transport
 from shoal.errors import ShoalError
-from shoal.parallel._messages import Link
-from shoal.parallel._wrapping import Forward
+from shoal.parallel._plan import Schedule
+from shoal.parallel._wrapping import Call, HandedOver, recomputing, wrap_calls
 
 _ATTRIBUTE = "_shoal_pipeline"
 
 
-class HandedOver(Exception):
-    """Ends this stage's share of a forward pass."""
-
-
 @dataclass
-class _Pass:
-    received: Tensor | None = None
+class StagePass:
+    """One micro-batch on one stage."""
+
+    stage: int
+    received: Callable[[], Tensor] | None
+    first_block: nn.Module | None = None
     sent: Tensor | None = None
-    loss: Tensor | None = None
+    real_buffers: list[Tensor] = field(default_factory=list)
 
 
 class Pipeline:
-    def __init__(self, model: nn.Module, stages: dict[nn.Module, int], mesh: Mesh) -> None:
-        self.group, self.device = mesh.group("pp"), mesh.device
-        self._onward, self._back = (Link(mesh._group(("pp",), way), mesh.device) for way in "><")
-        self.current: _Pass | None = None
+    def __init__(
+        self, model: nn.Module, stages: dict[nn.Module, int], mesh: Mesh, schedule: Schedule
+    ) -> None:
+        self.mesh, self.group, self.schedule = mesh, mesh.group("pp"), schedule
+        self.stages, self.count = stages, max(stages.values()) + 1
+        self.schedules: dict[int, Any] = {}
+        self.problem: str | None = None  # Raised after the schedule, so that no stage waits.
+        self._current: StagePass | None = None
+        self._in_block = False
         inside = {module for block in stages for module in block.modules()}
-        self._keepers = [m for m in model.modules() if m not in inside and _own_buffers(m)]
-        self._ran: set[int] = set()
-        for number, module in enumerate(self._keepers):
-            _Noted(module, self._ran, number)
+        self._buffers = [
+            (module, name)
+            for module in model.modules()
+            for name, _ in module.named_buffers(recurse=False)
+            if module not in inside and name not in module._non_persistent_buffers_set
+        ]
         for name, module in model.named_modules():
             if module in stages:
-                _Staged(module, name, stages[module], self)
+                wrap_calls(module, partial(self._run_block, name, module))
         setattr(model, _ATTRIBUTE, self)
 
-    def one_forward_one_backward(self, passes: int, forward: Callable[[int], Tensor]) -> None:
-        """Run `forward(n)`, which returns this stage's part of the loss, and its backward pass.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "schedules": {}}
 
-        After a warm-up each stage alternates, so it holds at most `pp` micro-batches' activations.
-        """
-        waiting: deque[_Pass] = deque()
-        self._ran.clear()
-        for number in range(passes):
-            self.current = this = _Pass()
-            try:
-                this.loss = forward(number)
-            finally:
-                self.current = None
-            self._require_reached(this)
-            waiting.append(this)
-            if len(waiting) >= self.group.size - self.group.rank:
-                self._backward(waiting.popleft())
-        while waiting:
-            self._backward(waiting.popleft())
-        self._onward.finish()
-        self._back.finish()
-        self._share_buffers()
+    def own_blocks(self) -> nn.Module:
+        """Those of the stage that is running."""
+        assert self._current is not None
+        return nn.ModuleList(m for m, stage in self.stages.items() if stage == self._current.stage)
 
-    def _require_reached(self, this: _Pass) -> None:
-        first, last = self.group.rank == 0, self.group.rank == self.group.size - 1
-        if (this.received is None and not first) or (this.sent is None and not last):
+    @contextmanager
+    def running(self, this: StagePass) -> Iterator[None]:
+        """Around a forward pass, and around its backward pass, which may repeat some of it."""
+        self._current = this
+        if this.received and not this.first_block:
+            # Until its first block, a later stage repeats what an earlier one has done.
+            this.real_buffers = self._swap_buffers(
+                [getattr(*slot).clone() for slot in self._buffers]
+            )
+        try:
+            yield
+        finally:
+            self._current = None
+            self._restore_buffers(this)
+        skipped = not this.first_block or (this.sent is None and this.stage < self.count - 1)
+        if skipped and (this.received or this.sent is None):
             raise ShoalError("the model skipped a stage's blocks; call each, in the plan's order.")
 
-    def _backward(self, this: _Pass) -> None:
-        assert this.loss is not None
-        roots: dict[Tensor, Tensor | None] = {this.loss: None} if this.loss.requires_grad else {}
-        if this.sent is not None and this.sent.requires_grad:
-            roots[this.sent] = self._back.receive(self.group.rank + 1)
-        if roots:
-            torch.autograd.backward(list(roots), list(roots.values()))
-        if this.received is not None and this.received.requires_grad:
-            grad = this.received.grad
-            self._back.send(
-                torch.zeros_like(this.received) if grad is None else grad, self.group.rank - 1
-            )
-
-    def take(self, x: Tensor) -> Tensor:
-        """The input of one of this stage's blocks."""
-        assert self.current is not None
-        if self.group.rank == 0 or self.current.received is not None:
-            return x
-        self.current.received = self._onward.receive(self.group.rank - 1)
-        return self.current.received.clone()  # A leaf could not be changed in place.
-
-    def hand_over(self, x: Tensor) -> HandedOver:
-        assert self.current is not None
-        self.current.sent = x
-        self._onward.send(x, self.group.rank + 1)
-        return HandedOver()
-
-    def _share_buffers(self) -> None:
-        """A module outside the stages saw real data on the first stage that reached it."""
-        ran = gather_json(sorted(self._ran), self.group) if self._keepers else []
-        for stage, numbers in enumerate(ran):
-            own = [self._keepers[n] for n in numbers if not any(n in each for each in ran[:stage])]
-            broadcast_coalesced(
-                (b for module in own for b in _own_buffers(module)), stage, self.group
-            )
-
-
-def _own_buffers(module: nn.Module) -> list[Tensor]:
-    saved = (
-        module.state_dict(keep_vars=True)
-        if next(module.buffers(recurse=False), None) is not None
-        else {}
-    )
-    return [buffer for name, buffer in module.named_buffers(recurse=False) if name in saved]
-
-
-class _Noted(Forward):
-    def __init__(self, module: nn.Module, ran: set[int], number: int) -> None:
-        super().__init__(module)
-        self._ran, self._number = ran, number
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._ran.add(self._number)
-        return self.inner(*args, **kwargs)
-
-
-class _Staged(Forward):
-    def __init__(self, module: nn.Module, name: str, stage: int, pipeline: Pipeline) -> None:
-        super().__init__(module)
-        self._name, self._stage, self._pipeline = name, stage, pipeline
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        pipeline = self._pipeline
-        if pipeline.current is None:
-            return self._everywhere(args, kwargs)
+    def _run_block(
+        self, name: str, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        stage, this = self.stages[block], self._current
+        if self._in_block:
+            return call(*args, **kwargs)
+        if this is None:
+            return self._everywhere(stage % self.group.size, partial(self._own, call, args, kwargs))
         if not args or not isinstance(args[0], Tensor):
-            raise ShoalError(f"{self._name} is a Stage; give it a tensor as its first argument.")
-        if self._stage < pipeline.group.rank:
-            return self._absent(args[0])
-        if self._stage > pipeline.group.rank:
-            raise pipeline.hand_over(args[0])
-        return self.inner(pipeline.take(args[0]), *args[1:], **kwargs)
+            raise ShoalError(f"{name} is a Stage; give it a tensor as its first argument.")
+        if stage < this.stage:
+            return self._absent(name, block, args[0])
+        if stage > this.stage:
+            this.sent = args[0]
+            raise HandedOver(args[0])
+        if this.first_block is None or (this.first_block is block and recomputing()):
+            this.first_block = block
+            self._restore_buffers(this)
+            args = (this.received(), *args[1:]) if this.received else args
+        return self._own(call, args, kwargs)
 
-    def _absent(self, x: Tensor) -> Tensor:
+    def _own(self, call: Call, args: Any, kwargs: Any) -> Any:
+        self._in_block = True
+        try:
+            return call(*args, **kwargs)
+        finally:
+            self._in_block = False
+
+    def _absent(self, name: str, block: nn.Module, x: Tensor) -> Tensor:
         """Something for the model to pass along. If it reaches the loss, backward says so."""
 
-        def refuse(_: object) -> None:
-            raise ShoalError(
-                f"the output of {self._name} is used on a later stage, other than as the next "
-                "block's first argument; move that use, such as a residual sum, inside the block."
-            )
+        def note(grad: Tensor | None) -> None:
+            if grad is not None and grad.any():
+                self.problem = (
+                    f"the output of {name} is used on a later stage, other than as the next "
+                    "block's first argument; move that use, such as a residual sum, inside the block."
+                )
 
         shape, dtype = x.shape, x.dtype if x.is_floating_point() or x.is_complex() else None
-        if isinstance(self.module, nn.Embedding):
-            shape, dtype = shape + (self.module.embedding_dim,), self.module.weight.dtype  # noqa: RUF005
+        if isinstance(block, nn.Embedding):
+            shape, dtype = torch.Size([*shape, block.embedding_dim]), block.weight.dtype
         nothing = torch.full((), torch.nan, dtype=dtype, device=x.device, requires_grad=True)
-        nothing.register_hook(refuse)
+        nothing.register_hook(note)
         return nothing.expand(shape).clone()
 
-    def _everywhere(self, args: Any, kwargs: Any) -> Any:
+    def _everywhere(self, owner: int, run: Callable[[], Any]) -> Any:
         """Outside a training step, the owner runs the block and all stages get its output."""
-        group, device = self._pipeline.group, self._pipeline.device
         if torch.is_grad_enabled():
             raise ShoalError(
                 "a model on pp trains through shoal.forward_backward; call it directly only under "
                 "torch.no_grad()."
             )
-        out = self.inner(*args, **kwargs) if group.rank == self._stage else None
+        group, device = self.group, self.mesh.device
+        out = run() if group.rank == owner else None
         parts = [
             part if isinstance(part, Tensor) else None
             for part in (out if isinstance(out, tuple) else [out])
@@ -180,15 +142,36 @@ class _Staged(Forward):
         shapes = [
             None if p is None else [str(p.dtype).removeprefix("torch."), p.shape] for p in parts
         ]
-        several, shapes = gather_json([isinstance(out, tuple), shapes], group)[self._stage]
-        if group.rank != self._stage:
+        several, shapes = gather_json([isinstance(out, tuple), shapes], group)[owner]
+        if group.rank != owner:
             parts = [
                 s and torch.empty(s[1], dtype=getattr(torch, s[0]), device=device) for s in shapes
             ]
         for part in parts:
             if part is not None:
-                transport.broadcast(transport.dense(part), self._stage, group)
-        return out if group.rank == self._stage else tuple(parts) if several else parts[0]
+                transport.broadcast(transport.dense(part), owner, group)
+        return out if group.rank == owner else tuple(parts) if several else parts[0]
+
+    def _swap_buffers(self, buffers: list[Tensor]) -> list[Tensor]:
+        before = [getattr(*slot) for slot in self._buffers]
+        for (module, name), buffer in zip(self._buffers, buffers, strict=True):
+            setattr(module, name, buffer)
+        return before
+
+    def _restore_buffers(self, this: StagePass) -> None:
+        if this.real_buffers:
+            self._swap_buffers(this.real_buffers)
+            this.real_buffers = []
+
+    @contextmanager
+    def sharing_buffers(self) -> Iterator[None]:
+        """A buffer outside the stages changes on the one stage that gives it real data."""
+        before = [getattr(*slot).clone() for slot in self._buffers]
+        yield
+        after = [getattr(*slot) for slot in self._buffers]
+        changed = [n for n, buffer in enumerate(after) if not torch.equal(buffer, before[n])]
+        for rank, numbers in enumerate(gather_json(changed, self.group) if after else ()):
+            broadcast_coalesced((after[n] for n in numbers), rank, self.group)
 
 
 def pipeline_of(model: nn.Module) -> Pipeline | None:

@@ -15,35 +15,37 @@ _ATTRIBUTE = "_shoal_placements"
 class Placement:
     """A tensor of `shape`, cut along `dims[axis]` for each axis in turn, and copied over the rest.
 
-    With a `stage`, only that stage of the pipeline holds it. With no mesh, the model was never
-    parallelized, and every process holds all of it.
+    With a `stage`, only that place along `pp` holds it, and with an `owner`, only that rank. With
+    no mesh, the model was never distributed, and every process holds all of it.
     """
 
     shape: Sequence[int]
     mesh: Mesh | None = None
     dims: Mapping[str, int] = field(default_factory=dict)
     stage: int | None = None
+    owner: int | None = None
 
     @property
     def here(self) -> bool:
-        return self.mesh is None or self.stage in (None, self.mesh.group("pp").rank)
+        if self.mesh is None:
+            return True
+        own_stage = self.stage in (None, self.mesh.group("pp").rank)
+        return own_stage and self.owner in (None, self.mesh.rank)
 
     @property
     def is_split(self) -> bool:
         return bool(self.dims) or self.stage is not None
 
-    def without(self, axis: str) -> "Placement":
-        return replace(self, dims={name: dim for name, dim in self.dims.items() if name != axis})
+    def without(self, *axes: str) -> "Placement":
+        return replace(self, dims={axis: d for axis, d in self.dims.items() if axis not in axes})
 
     def index(self) -> tuple[slice, ...]:
         """This process's part of the whole, if it is `here`."""
         index = [slice(0, size) for size in self.shape]
         for axis, dim in self.dims.items():
             assert self.mesh is not None
-            start, part = (
-                index[dim].start,
-                chunk(index[dim].stop - index[dim].start, self.mesh.group(axis)),
-            )
+            start, stop = index[dim].start, index[dim].stop
+            part = chunk(stop - start, self.mesh.group(axis))
             index[dim] = slice(start + part.start, start + part.stop)
         return tuple(index)
 
@@ -51,13 +53,30 @@ class Placement:
         return [part.stop - part.start for part in self.index()]
 
     def replica_axes(self) -> tuple[str, ...]:
-        split = {*self.dims, *["pp"] * (self.stage is not None)}
+        if self.owner is not None:
+            return ()
+        split = {*self.dims} if self.stage is None else {*self.dims, "pp"}
         return tuple(axis for axis in AXES if axis not in split)
 
     def is_first_replica(self) -> bool:
         if self.mesh is None:
             return everyone().rank == 0
         return self.here and all(self.mesh.group(axis).rank == 0 for axis in self.replica_axes())
+
+    def gathered(self, part: Tensor) -> Tensor:
+        """A new tensor that joins all ranks' parts. It has no gradient."""
+        mesh, tensor, rest = self.mesh, part.detach(), self
+        if mesh is None or not self.is_split:
+            return tensor.clone()
+        if not self.here:
+            tensor = tensor.new_empty(self.shape)
+        for axis, dim in reversed(list(self.dims.items() if self.here else ())):
+            rest = rest.without(axis)
+            tensor = joined(tensor, dim, rest.local_shape()[dim], mesh.group(axis))
+        if self.stage is not None:
+            tensor = transport.dense(tensor).clone(memory_format=torch.contiguous_format)
+            transport.broadcast(tensor, self.stage, mesh.group("pp"))
+        return tensor
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -88,36 +107,6 @@ def placements(model: nn.Module) -> dict[Tensor, Placement]:
                 placement if placement and placement.is_split else Placement(tensor.shape, mesh)
             )
     return found
-
-
-def whole(local: Tensor, placement: Placement) -> Tensor:
-    """A new tensor that joins all ranks' parts of a parameter, or of its gradient."""
-    mesh, tensor, rest = placement.mesh, local.detach(), placement
-    if mesh is None or not placement.is_split:
-        return tensor.clone()
-    if not placement.here:
-        tensor = tensor.new_empty(placement.shape)
-    for axis, dim in reversed(list(placement.dims.items() if placement.here else ())):
-        rest = rest.without(axis)
-        tensor = joined(tensor, dim, rest.local_shape()[dim], mesh.group(axis))
-    if placement.stage is not None:
-        tensor = transport.dense(tensor).clone()
-        transport.broadcast(tensor, placement.stage, mesh.group("pp"))
-    return tensor
-
-
-@torch.no_grad()
-def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the whole tensors under their original names. Every rank calls it and gets all."""
-    where = placements(model)
-    copies: dict[Tensor, Tensor] = {}
-    state = model.state_dict(keep_vars=True)
-    for name, tensor in state.items():
-        if isinstance(tensor, Tensor):
-            if tensor not in copies:
-                copies[tensor] = whole(tensor, where.get(tensor, Placement(tensor.shape)))
-            state[name] = copies[tensor]
-    return state
 
 
 def mesh_of(model: nn.Module) -> Mesh | None:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Layout
@@ -11,6 +13,7 @@ from shoal.errors import ShoalError, _suggest
 from shoal.parallel._modules import AuxiliaryLoss, MeshAware
 from shoal.parallel._placement import own_tensors
 from shoal.parallel._tables import tables
+from shoal.parallel._units import assign_units
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Stage:
 
 Style = Columns | Rows | Stage
 SplitPlan = Mapping[str, Style | tuple[Style, ...]]
+Schedule = Literal["1f1b", "interleaved", "zero-bubble"]
 
 
 @dataclass
@@ -49,8 +53,11 @@ class Split:
     tensor_stages: dict[Tensor, int | None] = field(default_factory=dict)
     styles: dict[nn.Module, Columns | Rows] = field(default_factory=dict)
     stages: dict[nn.Module, int] = field(default_factory=dict)
+    """Stage n is on place n % pp of that axis, which is what `tensor_stages` gives."""
     blocks: list[nn.Module] = field(default_factory=list)
     """What is gathered at once under `fsdp`, and recomputed at once."""
+    units: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
+    halved: set[Tensor] = field(default_factory=set)
 
 
 def _matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Style]]:
@@ -97,6 +104,11 @@ def _tensor_splits(
         if isinstance(style, Stage):
             continue
         outputs, inputs, _ = feature_dims(name, module)
+        if layout.tp > 1 and "weight" not in dict(module.named_parameters(recurse=False)):
+            raise ShoalError(
+                f"the plan splits {name}, whose weight is computed from others, as by weight_norm; "
+                "leave it out of the plan."
+            )
         if split.styles.setdefault(module, style) != style:
             raise ShoalError(f"the plan splits {name} in two ways; keep one pattern for it.")
         columns = {"weight": {"tp": outputs}, "bias": {"tp": 0}}
@@ -132,28 +144,36 @@ def _tensor_splits(
 
 
 def _assign_stages(
-    model: nn.Module, layout: Layout, styled: list[tuple[str, nn.Module, Style]], split: Split
+    model: nn.Module,
+    layout: Layout,
+    styled: list[tuple[str, nn.Module, Style]],
+    split: Split,
+    schedule: Schedule,
 ) -> None:
     staged = [(name, module, s.index) for name, module, s in styled if isinstance(s, Stage)]
     shared_out = list(dict.fromkeys(module for _, module, index in staged if index is None))
     split.blocks = shared_out or _listed(model)
     if layout.pp == 1:
         return
+    count = layout.pp if schedule == "1f1b" else 2 * layout.pp
     for name, module, index in staged:
         if index is not None and not -layout.pp <= index < layout.pp:
             raise ShoalError(f"the plan puts {name} on stage {index}, and pp={layout.pp} has none.")
         if any(other.startswith(f"{name}.") for other, _, _ in staged):
             raise ShoalError(f"the plan has a Stage inside the Stage {name}; keep the outer one.")
-        even = index is None and shared_out.index(module) * layout.pp // len(shared_out)
-        split.stages[module] = even if index is None else index % layout.pp
-    if 0 < len(shared_out) < layout.pp or len(set(split.stages.values())) < layout.pp:
+        if index is None:
+            split.stages[module] = shared_out.index(module) * count // len(shared_out)
+        else:  # Of a process's two stages, the first is for 0, and the second for the others.
+            split.stages[module] = index % layout.pp and index % layout.pp + count - layout.pp
+    if 0 < len(shared_out) < count or len(set(split.stages.values())) < count:
+        needs = "a block for each stage" if count == layout.pp else f"{count} blocks for {schedule}"
         raise ShoalError(
-            f"pp={layout.pp} needs a block for each stage, and there are {len(shared_out)}; use a "
+            f"pp={layout.pp} needs {needs}, and there are {len(shared_out)}; use a "
             f"smaller pp{'' if staged else ', or give a plan with shoal.Stage()'}."
         )
 
     def visit(module: nn.Module, stage: int | None) -> None:
-        stage = split.stages.get(module, stage)
+        stage = split.stages[module] % layout.pp if module in split.stages else stage
         if stage is None and isinstance(module, AuxiliaryLoss):
             raise ShoalError("an MoE layer is outside every stage; add its block to the plan.")
         for _, tensor in own_tensors(module):
@@ -177,20 +197,26 @@ def _listed(module: nn.Module) -> list[nn.Module]:
     )
 
 
-def resolve(model: nn.Module, layout: Layout, plan: SplitPlan | None) -> Split:
+def resolve(
+    model: nn.Module,
+    layout: Layout,
+    plan: SplitPlan | None,
+    schedule: Schedule = "1f1b",
+    gather_dtype: torch.dtype | None = None,
+) -> Split:
     """Raises a ShoalError if the model cannot take the layout. It changes nothing."""
+    if schedule not in (known := get_args(Schedule)):
+        raise ShoalError(f"schedule={schedule!r} is unknown; {_suggest(str(schedule), known)}")
+    if gather_dtype not in (None, torch.bfloat16, torch.float16):
+        raise ShoalError(f"gather_dtype={gather_dtype} is not a half precision; leave it out.")
     if tables(model) and layout.size("tp", "pp") > 1:
         raise ShoalError("a model with tables cannot be split along tp or pp; use dp or fsdp.")
     if layout.size("fsdp", "pp") > 1 and type(model).forward is nn.Module.forward:
         raise ShoalError(f"fsdp and pp need a model with a forward, unlike {type(model).__name__}.")
     styled = _matches(model, plan or {})
     split = _tensor_splits(model, layout, styled)
-    _assign_stages(model, layout, styled, split)
-    for parameter in model.parameters() if layout.fsdp > 1 else ():
-        sizes = list(parameter.shape)
-        for axis, dim in split.dims[parameter].items():
-            sizes[dim] //= layout.size(axis)
-        even = (dim for dim, size in enumerate(sizes) if size % layout.fsdp == 0)
-        if sizes:
-            split.dims[parameter]["fsdp"] = next(even, sizes.index(max(sizes)))
+    _assign_stages(model, layout, styled, split, schedule)
+    if layout.fsdp > 1:
+        halves = gather_dtype is not None
+        split.units, split.halved = assign_units(model, layout, split.blocks, split.dims, halves)
     return split

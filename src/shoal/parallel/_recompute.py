@@ -1,14 +1,13 @@
 """Drops activations after the forward pass, and computes them again for the backward one."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
-
-from shoal.parallel._wrapping import Forward, stand_ins, swap_parameters
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -26,23 +25,22 @@ def replayable(setting: Setting) -> Iterator[None]:
         _setting.reset(token)
 
 
-def recomputed(function: Callable[..., Any], *args: Any) -> Any:
+class _Again(ExitStack):
+    """A setting that can be entered anew for each backward pass through one graph."""
+
+    def __init__(self, setting: Setting) -> None:
+        super().__init__()
+        self._setting = setting
+
+    def __enter__(self) -> Any:
+        return self.enter_context(self._setting())
+
+
+def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
-        return function(*args)
-    setting, standing = _setting.get(), stand_ins()
-
-    @contextmanager
-    def again() -> Iterator[None]:
-        with setting(), swap_parameters(standing):
-            yield
-
+        return function(*args, **kwargs)
+    contexts = nullcontext(), _Again(_setting.get())
     # Stopping early could leave one rank out of a collective that the others repeat.
     with set_checkpoint_early_stop(False):
-        return checkpoint(
-            function, *args, use_reentrant=False, context_fn=lambda: (nullcontext(), again())
-        )
-
-
-class Recomputed(Forward):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return recomputed(lambda *inputs: self.inner(*inputs, **kwargs), *args)
+        function = partial(function, **kwargs)
+        return checkpoint(function, *args, use_reentrant=False, context_fn=lambda: contexts)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import chain
 from typing import Any
 
@@ -22,12 +22,14 @@ from shoal.parallel._batches import (
     named,
     samples_in,
 )
+from shoal.parallel._counts import Denominators, count_for, require_proportional
 from shoal.parallel._empty import pass_of
-from shoal.parallel._gradients import no_sync, syncs_of
 from shoal.parallel._modules import aux_loss
-from shoal.parallel._pipeline import HandedOver, pipeline_of
+from shoal.parallel._passes import no_sync, passes_of
+from shoal.parallel._pipeline import pipeline_of
 from shoal.parallel._placement import mesh_of
 from shoal.parallel._recompute import replayable
+from shoal.parallel._wrapping import HandedOver
 from shoal.random import DrawScope, drawing, key_from_torch, key_of
 
 _PASSES_PER_STAGE = 2
@@ -65,6 +67,8 @@ def forward_backward(
     group = mesh._data if mesh else Group((0,), 0)
     device = mesh.device if mesh else next(chain(model.parameters(), model.buffers())).device
 
+    known = count_for(loss_fn) if count is count_targets else count
+    count, denominators = known or count, list[tuple[float, list[float]]]()
     key = key_from_torch() if seed is None else key_of(seed, step)
     if seed is None and mesh is not None:
         key = gather_json(key, mesh.group("pp", "tp"))[0]
@@ -77,57 +81,83 @@ def forward_backward(
     shares = torch.zeros(
         len(totals) + 1, dtype=torch.float64 if double else torch.float32, device=device
     )
+    pipeline = pipeline_of(model)
+
+    def scope(number: int) -> AbstractContextManager[None]:
+        return drawing(DrawScope(keys[0], sum(sizes[: group.rank]) + parts[number][0], sites))
 
     def forward(number: int) -> Tensor:
         start, stop, (inputs, targets) = parts[number]
 
         @contextmanager
         def setting() -> Iterator[None]:
-            scope = DrawScope(keys[0], sum(sizes[: group.rank]) + start, sites)
-            with drawing(scope), autocast(), pass_of(stop - start):
+            with autocast(), pass_of(stop - start):
                 yield
 
         if seed is not None:
-            # torch.manual_seed would format a stack trace for each kind of device not in use.
-            reseed = torch.default_generator if device.type == "cpu" else torch
-            reseed.manual_seed(key_of(key, group.rank, number))
+            _reseed(device, key_of(key, group.rank, number))
         sums = dict.fromkeys(totals, shares.new_zeros(()))
         with suppress(HandedOver), replayable(setting):
-            sums = loss_sums(loss_fn(call_model(model, inputs), targets), count(targets))
+            output, watch = call_model(model, inputs), Denominators()
+            with nullcontext() if known else watch:
+                losses = loss_fn(output, targets)
+            sums = loss_sums(losses, counted := count(targets))
+            denominators.append((sum(map(float, named(counted).values())), watch.found))
         terms = [sums[name].to(shares.dtype) / total for name, total in totals.items()]
-        share = torch.stack(
-            [*terms, aux_loss(model).to(shares) * (stop - start) / max(1, sum(sizes))]
-        )
+        auxiliary = aux_loss(pipeline.own_blocks() if pipeline else model).to(shares)
+        share = torch.stack([*terms, auxiliary * (stop - start) / max(1, sum(sizes))])
         shares.add_(share.detach())
         # The reduction takes the mean over ranks, and these shares are meant to add up.
         return scale_loss(share.sum() * group.size)
 
-    _run_passes(model, len(parts), forward)
-    *means, auxiliary = all_reduce(shares, group=mesh._contributors if mesh else group, check=False)
+    _run_passes(model, len(parts), forward, scope)
+    if seed is not None:
+        _reseed(device, key_of(key, "after"))
+    contributors = mesh._contributors if mesh else group
+    if not known:
+        require_proportional(
+            [each for some in gather_json(denominators, contributors) for each in some]
+        )
+    *means, auxiliary = all_reduce(shares, group=contributors, check=False)
     total = torch.stack(means).sum()
     return {**dict(zip(totals, means, strict=True)), "loss": total, "aux_loss": auxiliary}
 
 
+def _reseed(device: torch.device, key: int) -> None:
+    # torch.manual_seed would format a stack trace for each kind of device not in use.
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(key)
+
+
 def _passes(model: nn.Module, most_samples: int, micro_batch: int | None) -> int:
     """The same on all ranks, or one would wait forever for a peer's experts."""
+    pipeline, passes = pipeline_of(model), 1
     if micro_batch:
-        return max(1, math.ceil(most_samples / micro_batch))
-    pipeline = pipeline_of(model)
+        passes = max(1, math.ceil(most_samples / micro_batch))
     # Micro-batches would change a batch norm's statistics, so that is left to the caller.
-    if pipeline is None or any(isinstance(m, BatchNorm) and m.training for m in model.modules()):
-        return 1
-    return max(1, min(most_samples, _PASSES_PER_STAGE * pipeline.group.size))
+    elif pipeline and not any(isinstance(m, BatchNorm) and m.training for m in model.modules()):
+        passes = max(1, min(most_samples, _PASSES_PER_STAGE * pipeline.group.size))
+    if pipeline and pipeline.count > (ranks := pipeline.group.size) and passes > ranks:
+        return passes + -passes % ranks  # Interleaving goes in rounds of one for each rank.
+    return passes
 
 
-def _run_passes(model: nn.Module, passes: int, forward: Callable[[int], Tensor]) -> None:
-    if (pipeline := pipeline_of(model)) is None:
-        for number in range(passes):
-            with nullcontext() if number == passes - 1 else no_sync(model):
+def _run_passes(
+    model: nn.Module,
+    count: int,
+    forward: Callable[[int], Tensor],
+    scope: Callable[[int], AbstractContextManager[None]],
+) -> None:
+    with ExitStack() as stack:
+        for passes in passes_of(model):
+            stack.enter_context(passes.collecting())
+            if not any(weight.placement.is_split for weight in passes.weights):
+                stack.enter_context(passes.opened())  # So the loss may use the parameters too.
+        if pipeline := pipeline_of(model):
+            # Importing torch's schedules takes a second, which only a pipeline should pay.
+            from shoal.parallel._schedules import run_schedule
+
+            run_schedule(pipeline, passes_of(model)[0], count, forward, scope)
+            return
+        for number in range(count):
+            with scope(number), nullcontext() if number == count - 1 else no_sync(model):
                 forward(number).backward()
-        return
-    # A stage that waited for a reduction would hold up the gradient that the others need first.
-    with no_sync(model):
-        pipeline.one_forward_one_backward(passes, forward)
-    for sync in syncs_of(model):
-        if sync.enabled:
-            sync.finish()

@@ -1,9 +1,11 @@
-"""Layers split over `tp`, on plain tensors, so that they keep their compiled kernels.
+"""`tp`: layers split on plain tensors, so that they keep their compiled kernels.
 
 All ranks of the group compute the same loss. So a value that all of them hold has the same whole
-gradient on each, and these steps differ in that from the collectives, whose losses add up.
+gradient on each, and these steps differ in that from the collectives, whose losses add up. Each
+is another's gradient, which gives second derivatives.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,35 +17,32 @@ from shoal.errors import ShoalError
 from shoal.ops import IGNORED
 from shoal.parallel._modules import ScoresTargets
 from shoal.parallel._plan import Columns, Rows, feature_dims
-from shoal.parallel._wrapping import Forward, swap_parameters
-
-
-def _total(x: Tensor, group: Group) -> Tensor:
-    return transport.all_reduce(transport.dense(x).clone(), "sum", group)
-
-
-def _own(x: Tensor, dim: int, group: Group) -> Tensor:
-    part = chunk(x.shape[dim], group)
-    return x.narrow(dim, part.start, part.stop - part.start)
+from shoal.parallel._wrapping import Call, swap_parameters, wrap_forward
 
 
 def copy_to_tp(x: Tensor, group: Group) -> Tensor:
     """Marks where each rank starts on its own share of the work with x."""
-    return linked(x, lambda x: x, lambda grad: _total(grad, group)) if group.size > 1 else x
+    return linked(x, lambda x: x, partial(reduce_from_tp, group=group)) if group.size > 1 else x
 
 
 def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' shares."""
-    return linked(x, lambda x: _total(x, group), lambda grad: grad) if group.size > 1 else x
+
+    def total(x: Tensor) -> Tensor:
+        return transport.all_reduce(transport.dense(x).clone(), "sum", group)
+
+    return linked(x, total, partial(copy_to_tp, group=group)) if group.size > 1 else x
 
 
 def gather_from_tp(x: Tensor, dim: int, size: int, group: Group) -> Tensor:
-    return linked(x, lambda x: joined(x, dim, size, group), lambda grad: _own(grad, dim, group))
+    back = partial(scatter_to_tp, dim=dim, group=group)
+    return linked(x, lambda x: joined(x, dim, size, group), back)
 
 
 def scatter_to_tp(x: Tensor, dim: int, group: Group) -> Tensor:
-    size = x.shape[dim]
-    return linked(x, lambda x: _own(x, dim, group).clone(), lambda g: joined(g, dim, size, group))
+    part = chunk(x.shape[dim], group)
+    back = partial(gather_from_tp, dim=dim, size=x.shape[dim], group=group)
+    return linked(x, lambda x: x.narrow(dim, part.start, part.stop - part.start).clone(), back)
 
 
 def split_cross_entropy(logits: Tensor, targets: Tensor, first: int, group: Group) -> Tensor:
@@ -56,82 +55,73 @@ def split_cross_entropy(logits: Tensor, targets: Tensor, first: int, group: Grou
     return ((totals.logsumexp(0) - chosen.sum(0)) * (targets != IGNORED)).sum()
 
 
-class _SharedInput:
-    """Layers that take one tensor in turn, as queries, keys and values do, share a reduction."""
+class SplitLayers:
+    """Runs a model's Columns and Rows layers. Make it while their weights are still whole."""
 
-    def __init__(self, group: Group) -> None:
-        self._group = group
+    def __init__(self, styles: dict[nn.Module, Columns | Rows], group: Group) -> None:
+        self.group = group
         self._latest: tuple[Tensor, object, Tensor] | None = None
+        for layer, style in styles.items():
+            outputs, inputs, dim = feature_dims("", layer)
+            shape: Any = layer.weight.shape
+            if isinstance(style, Columns):
+                wrap_forward(
+                    layer, partial(self._columns, layer, shape[outputs], dim, style.gather)
+                )
+            elif isinstance(layer, nn.Embedding):
+                wrap_forward(layer, partial(self._vocabulary, layer, shape[inputs]))
+            else:
+                wrap_forward(layer, partial(self._rows, layer, shape[inputs], dim))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}
+
+    def _shared(self, x: Tensor) -> Tensor:
+        """Layers that take one tensor in turn, like queries, keys and values, share a reduction."""
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
         # An in-place change gives a tensor another grad_fn.
         if self._latest is None or self._latest[0] is not x or self._latest[1] is not x.grad_fn:
-            self._latest = x, x.grad_fn, copy_to_tp(x, self._group)
+            self._latest = x, x.grad_fn, copy_to_tp(x, self.group)
         return self._latest[2]
 
-    def forget(self) -> None:
-        self._latest = None
+    def _columns(
+        self,
+        layer: nn.Module,
+        outputs: int,
+        dim: int,
+        gather: bool,
+        forward: Call,
+        input: Tensor,
+        targets: Tensor | None = None,
+    ) -> Tensor:
+        out = forward(self._shared(input))
+        if targets is not None and isinstance(layer, ScoresTargets):
+            first = chunk(outputs, self.group).start
+            return split_cross_entropy(out.flatten(0, -2), targets.flatten(), first, self.group)
+        return gather_from_tp(out, dim, outputs, self.group) if gather else out
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_SharedInput":
-        return _SharedInput(self._group)
-
-
-class _Split(Forward):
-    def __init__(self, module: Any, group: Group, shared: _SharedInput) -> None:
-        super().__init__(module)
-        self._group, self._shared = group, shared
-        outputs, inputs, self._dim = feature_dims("", module)
-        self._outputs, self._inputs = module.weight.shape[outputs], module.weight.shape[inputs]
-
-
-class _Columns(_Split):
-    gather = False
-
-    def __call__(self, x: Tensor, targets: Tensor | None = None) -> Tensor:
-        out = self.inner(self._shared(x))
-        if targets is not None and isinstance(self.module, ScoresTargets):
-            first = chunk(self._outputs, self._group).start
-            return split_cross_entropy(out.flatten(0, -2), targets.flatten(), first, self._group)
-        return gather_from_tp(out, self._dim, self._outputs, self._group) if self.gather else out
-
-
-class _Rows(_Split):
-    def __call__(self, x: Tensor) -> Tensor:
-        self._shared.forget()
-        part, bias = chunk(self._inputs, self._group), getattr(self.module, "bias", None)
-        if x.shape[self._dim] == self._inputs:
-            x = scatter_to_tp(x, self._dim, self._group)
-        if x.shape[self._dim] != part.stop - part.start:
+    def _rows(
+        self, layer: nn.Module, inputs: int, dim: int, forward: Call, input: Tensor
+    ) -> Tensor:
+        self._latest, part, bias = None, chunk(inputs, self.group), getattr(layer, "bias", None)
+        x = scatter_to_tp(input, dim, self.group) if input.shape[dim] == inputs else input
+        if x.shape[dim] != part.stop - part.start:
             raise ShoalError(
-                f"a Rows layer of {self._inputs} inputs got {x.shape[self._dim]}; the Columns "
-                "layer before it must have as many outputs, or gather=True."
+                f"a Rows layer of {inputs} inputs got {x.shape[dim]}; the Columns layer before it "
+                "must have as many outputs, or gather=True."
             )
         if bias is None:
-            return reduce_from_tp(self.inner(x), self._group)
-        with swap_parameters({(self.module, "bias"): torch.zeros_like(bias)}):
-            out = reduce_from_tp(self.inner(x), self._group)
-        return out + bias.to(out.dtype).view(-1, *[1] * (-1 - self._dim))
+            return reduce_from_tp(forward(x), self.group)
+        with swap_parameters(layer, bias=torch.zeros_like(bias)):
+            out = reduce_from_tp(forward(x), self.group)
+        return out + bias.to(out.dtype).view(-1, *[1] * (-1 - dim))
 
-
-class _Vocabulary(_Split):
-    def __call__(self, ids: Tensor) -> Tensor:
-        part, layer = chunk(self._inputs, self._group), self.module
-        assert isinstance(layer, nn.Embedding)
+    def _vocabulary(self, layer: nn.Embedding, size: int, _: Call, input: Tensor) -> Tensor:
+        ids, part = input, chunk(size, self.group)
         # An id beyond the vocabulary stays out of range here, and fails as it would unsplit.
-        theirs = (ids >= 0) & (ids < self._inputs) & ((ids < part.start) | (ids >= part.stop))
+        theirs = (ids >= 0) & (ids < size) & ((ids < part.start) | (ids >= part.stop))
         pads = layer.padding_idx is not None and part.start <= layer.padding_idx < part.stop
         padding = (layer.padding_idx or 0) - part.start if pads else None
         rows = F.embedding((ids - part.start).masked_fill(theirs, 0), layer.weight, padding)
-        return reduce_from_tp(rows.masked_fill(theirs[..., None], 0), self._group)
-
-
-def split_layers(styles: dict[nn.Module, Columns | Rows], group: Group) -> None:
-    """Call it while the weights still have their whole shapes."""
-    shared = _SharedInput(group)
-    for module, style in styles.items():
-        if isinstance(style, Columns):
-            _Columns(module, group, shared).gather = style.gather
-        else:
-            (_Vocabulary if isinstance(module, nn.Embedding) else _Rows)(module, group, shared)
+        return reduce_from_tp(rows.masked_fill(theirs[..., None], 0), self.group)

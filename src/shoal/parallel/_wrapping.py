@@ -1,57 +1,55 @@
-"""Changes how a module runs, and leaves its class, its names and its hooks as they are."""
+"""Changes how a module runs, and leaves its names and its hooks as they are."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
-StandIns = Mapping[tuple[nn.Module, str], Tensor]
+Call = Callable[..., Any]
 
 _autograd = ModuleTracker()
-_standing: ContextVar[StandIns | None] = ContextVar("shoal_stand_ins", default=None)
+
+
+class HandedOver(Exception):
+    """Ends a pipeline stage's share of a forward pass."""
+
+    def __init__(self, activation: Tensor) -> None:
+        self.activation = activation
 
 
 def recomputing() -> bool:
-    """Whether this forward pass repeats an earlier one, for the sake of its backward pass."""
+    """Whether a backward pass is under way, so that a forward pass repeats an earlier one."""
     return _autograd.is_bw
 
 
-class Forward:
-    """Takes the place of a module's `forward`, which it keeps as `inner`."""
+def wrap_forward(module: nn.Module, wrapper: Call, method: str = "forward") -> None:
+    """From now on `module.forward(...)` is `wrapper(forward, ...)`."""
+    inner = getattr(module, method)
+    wrapped: Any = partial(wrapper, inner)
+    wrapped.__wrapped__ = inner  # For code that inspects the signature.
+    setattr(module, method, wrapped)
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.inner = module, module.forward
-        self.__wrapped__ = self.inner  # For code that inspects the signature.
-        module.forward = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError
+def wrap_calls(module: nn.Module, wrapper: Call) -> None:
+    """As `wrap_forward`, and once more around a call with its hooks.
+
+    A hook of our own would miss `module.forward(...)`, and `_call_impl` is the private method that
+    runs the others.
+    """
+    wrap_forward(module, wrapper)
+    wrap_forward(module, wrapper, "_call_impl")
 
 
 @contextmanager
-def swap_parameters(tensors: StandIns) -> Iterator[None]:
-    """Within the block, each (module, name) has another tensor for its parameter.
-
-    `_parameters` is private, and the one place that takes a tensor with a history.
-    """
-    before = {(module, name): module._parameters[name] for module, name in tensors}
-
-    def put(values: Mapping[tuple[nn.Module, str], Any]) -> None:
-        for (module, name), tensor in values.items():
-            module._parameters[name] = tensor
-
-    put(tensors)
-    token = _standing.set({**stand_ins(), **tensors})
+def swap_parameters(module: nn.Module, **tensors: Tensor) -> Iterator[None]:
+    """`_parameters` is private, and the one place that takes a tensor that is no Parameter."""
+    slots: dict[str, Any] = module._parameters
+    before = {name: slots[name] for name in tensors}
+    slots.update(tensors)
     try:
         yield
     finally:
-        _standing.reset(token)
-        put(before)
-
-
-def stand_ins() -> StandIns:
-    """Those of all the `swap_parameters` blocks that the caller is in."""
-    return _standing.get() or {}
+        slots.update(before)

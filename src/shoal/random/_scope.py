@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -20,21 +19,23 @@ class DrawScope:
     sites: Mapping[nn.Module, str]
 
 
-_current: ContextVar[DrawScope | None] = ContextVar("shoal_draw_scope", default=None)
+# Not a context variable: an accelerator's backward pass recomputes on a thread of its own.
+_current: DrawScope | None = None
 
 
 @contextmanager
 def drawing(scope: DrawScope) -> Iterator[None]:
-    """Key the draws of the forward passes inside this block by `scope`."""
-    token = _current.set(scope)
+    """Key the draws of the passes inside this block by `scope`."""
+    global _current
+    before, _current = _current, scope
     try:
         yield
     finally:
-        _current.reset(token)
+        _current = before
 
 
 def current_scope() -> DrawScope | None:
-    return _current.get()
+    return _current
 
 
 def key_from_torch() -> int:

@@ -86,7 +86,7 @@ def open_run(
     path: str | Path, device: str, layout: str | None = None, **options: Any
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
     """A run's recipe, and its latest model in eval mode."""
-    recipe, mesh = saved_recipe(path, **options), init(layout, device=device)
+    recipe, mesh = saved_recipe(path, **options), init(layout, device=device, dtensor_rules=False)
     require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
     load(RunFolder(path).latest_checkpoint(), model=model)

@@ -10,6 +10,7 @@ from shoal.data import is_hub_name
 from shoal.devices import Device, check_operators, mixed_precision
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
+from shoal.parallel import Schedule
 from shoal.training._schedule import OptimConfig
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
@@ -59,6 +60,10 @@ class TrainConfig:
     """The most samples in one forward pass. By default, a process's whole share."""
     recompute: Literal["blocks", "experts"] | None = None
     """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
+    sharding_stage: Literal[2, 3] | None = None
+    """Under fsdp, 2 keeps weights whole between forward and backward. By default 3 frees them."""
+    pipeline_schedule: Schedule | None = None
+    """Under pp, the order of the micro-batches' passes. By default 1f1b."""
     compile: bool = False
     """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""
     seed: int = 0
@@ -89,6 +94,7 @@ class TrainConfig:
     PER_ATTEMPT: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
         *("max_restarts", "time_limit", "dry_run", "profile", "compile"),
+        *("sharding_stage", "pipeline_schedule"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (

@@ -8,8 +8,8 @@ from torch import nn
 from shoal.data import Mixture
 from shoal.distributed import Layout
 from shoal.nn.moe import MoE
-from shoal.parallel import resolve, tables
-from shoal.training._model import built_model
+from shoal.parallel import tables
+from shoal.training._model import built_model, split_of
 from shoal.training._recipe import short_name
 from shoal.training._run_spec import RunSpec
 
@@ -35,7 +35,7 @@ def active_parameters(model: nn.Module) -> int:
 def held_bytes(spec: RunSpec, model: nn.Module) -> tuple[int, int]:
     """The weights of the process that holds the most, and how much of that is trained."""
     layout: Layout = spec.layout
-    split, stages = resolve(model, layout, spec.recipe.plan()), [(0, 0)] * layout.pp
+    split, stages = split_of(spec.recipe, model, layout), [(0, 0)] * layout.pp
     for parameter in model.parameters():
         shape = list(parameter.shape)
         for axis, dim in split.dims[parameter].items():

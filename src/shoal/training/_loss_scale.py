@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shoal.devices import Device
 from shoal.distributed import Group, gather_json
 from shoal.errors import ShoalError
-from shoal.parallel import tables
+from shoal.parallel import local, local_grad, tables
 
 _GROWTH_STEPS = 2000
 _LARGEST = 2.0**24
@@ -59,11 +59,12 @@ class LossScale:
 
 
 def _as_real(parameter: Tensor) -> Tensor:
-    """Scalers refuse complex gradients, and take a real view of the same memory."""
-    if not parameter.is_complex():
-        return parameter
+    """Scalers refuse complex gradients, and take a plain, real view of the same memory."""
     assert parameter.grad is not None
     parameter.grad = parameter.grad.resolve_conj()
-    view = torch.view_as_real(parameter.detach())
-    view.grad = torch.view_as_real(parameter.grad)
+    view, grad = local(parameter).detach(), local_grad(parameter)
+    assert grad is not None
+    if view.is_complex():
+        view, grad = torch.view_as_real(view), torch.view_as_real(grad)
+    view.grad = grad
     return view

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shoal.distributed import Mesh, gather_json
 from shoal.nn import Linear
 from shoal.ops import linear
-from shoal.parallel import placements, recomputing
+from shoal.parallel import recomputing
 from shoal.training._model import weight_dtype
 from shoal.training._run_spec import RunSpec
 
@@ -50,16 +50,12 @@ class MFU:
         if self.seconds is not None:
             yield
             return
-        where, counts = placements(self._model), [0]
-
-        def size(weight: Tensor) -> int:
-            return sizes[weight] if weight in sizes else weight.numel()
+        counts = [0]
 
         def count(module: Any, arguments: tuple[Any, ...], output: Any) -> None:
             if not recomputing() and arguments:
-                counts.append(_multiplications(module, size, arguments, output))
+                counts.append(_multiplications(module, arguments, output))
 
-        sizes = {t: math.prod(place.without("fsdp").local_shape()) for t, place in where.items()}
         with ExitStack() as stack:
             for module in self._model.modules():
                 if isinstance(module, _COUNTED) or hasattr(module, "_multiplications"):
@@ -82,11 +78,9 @@ class MFU:
 _COUNTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
-def _multiplications(
-    module: Any, size: Callable[[Tensor], int], arguments: tuple[Any, ...], output: Any
-) -> int:
+def _multiplications(module: Any, arguments: tuple[Any, ...], output: Any) -> int:
     if hasattr(module, "_multiplications"):
-        return module._multiplications(size, *arguments)
+        return module._multiplications(*arguments)
     if isinstance(module, nn.Linear):
-        return math.prod(arguments[0].shape[:-1]) * size(module.weight)
-    return len(output) * math.prod(output.shape[2:]) * size(module.weight)
+        return math.prod(arguments[0].shape[:-1]) * module.weight.numel()
+    return len(output) * math.prod(output.shape[2:]) * module.weight.numel()

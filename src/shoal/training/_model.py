@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from shoal.distributed import DATA_AXES, Layout, Mesh
+from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
 from shoal.errors import ShoalError, _one_of
-from shoal.parallel import RecomputesAlone, parallelize, recomputed_modules, resolve
+from shoal.parallel import Options, RecomputesAlone, Split, place, recomputed_modules, resolve
 from shoal.training._config import TrainConfig
 from shoal.training._recipe import Recipe
 
@@ -53,11 +53,36 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
     def init(name: str, shape: torch.Size, index: tuple[slice, ...]) -> torch.Tensor | float:
         return 0.0 if name in saved else recipe.initial_value(name, shape, index, dtypes[name])
 
-    blocks = resolve(model, mesh._layout, recipe.plan()).blocks if config.compile else []
-    parallelize(model, mesh, recipe.plan(), init=init, recompute=config.recompute)
-    for block in (blocks or [model]) if config.compile else ():
-        block.compile()
-    return model
+    if any(dtype.is_complex for dtype in dtypes.values()):
+        install_rules()
+    if config.compile:
+        for block in split_of(recipe, model, mesh._layout).blocks or [model]:
+            block.forward = torch.compile(block.forward)
+    options = Options(
+        recompute=config.recompute,
+        sharding_stage=config.sharding_stage or 3,
+        schedule=config.pipeline_schedule or "1f1b",
+        gather_dtype=_gather_dtype(config, model),
+        check=not _is_built_in(model),
+    )
+    return place(model, mesh, recipe.plan(), init, options)
+
+
+def split_of(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> Split:
+    schedule = recipe.config.pipeline_schedule or "1f1b"
+    return resolve(model, layout, recipe.plan(), schedule, _gather_dtype(recipe.config, model))
+
+
+def _is_built_in(model: nn.Module) -> bool:
+    homes = {type(module).__module__ for module in model.modules()}
+    ours = type(model).__module__.startswith("shoal.")
+    return ours and all(home.startswith(("shoal.", "torch.nn.")) for home in homes)
+
+
+def _gather_dtype(config: TrainConfig, model: nn.Module) -> torch.dtype | None:
+    """Only where autocast is known to round those weights anyway, as it does on one process."""
+    halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
+    return halves.get(config.precision) if _is_built_in(model) and not config.deny_ops else None
 
 
 def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
@@ -69,7 +94,7 @@ def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
     if layout.ep > 1 and not any(isinstance(m, RecomputesAlone) for m in model.modules()):
         raise ShoalError(f"--layout {layout} shares out experts, and this model has none.")
     recipe._check(layout)
-    recomputed_modules(model, resolve(model, layout, recipe.plan()), recipe.config.recompute)
+    recomputed_modules(model, split_of(recipe, model, layout), recipe.config.recompute)
 
 
 def _layouts(size: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from shoal.distributed import Mesh, broadcast, gather_json, named_tensors
-from shoal.parallel import BatchNorm, placements
+from shoal.parallel import BatchNorm, local, placements
 from shoal.training import RunSpec, Trainer
 from shoal.verification._verdict import Measure, Report
 
@@ -25,7 +25,7 @@ def _run(trainer: Trainer, visit: Visitor) -> Iterator[dict[str, Any]]:
     parameters, buffers = dict(trainer.model.named_parameters()), _saved_buffers(trainer.model)
     visit(0, "initial value", {**parameters, **buffers})
     for step in range(1, trainer.spec.last + 1):
-        before = {name: parameter.detach().clone() for name, parameter in parameters.items()}
+        before = {name: local(parameter).detach().clone() for name, parameter in parameters.items()}
 
         def gradients(step: int = step) -> None:
             named = parameters.items()
@@ -36,7 +36,7 @@ def _run(trainer: Trainer, visit: Visitor) -> Iterator[dict[str, Any]]:
             )
 
         line = trainer.step(step, gradients)
-        visit(step, "update", {name: p.detach() - before[name] for name, p in parameters.items()})
+        visit(step, "update", {n: local(p).detach() - before[n] for n, p in parameters.items()})
         visit(step, "buffer", _saved_buffers(trainer.model))
         yield line
 
@@ -47,7 +47,7 @@ def _saved_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _real(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach().cpu().resolve_conj()
+    tensor = local(tensor).detach().cpu().resolve_conj()
     return (
         (torch.view_as_real(tensor) if tensor.is_complex() else tensor)
         .to(torch.float64, copy=True)

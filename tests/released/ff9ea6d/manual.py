@@ -56,7 +56,7 @@ def summary(model):
 def own_loop(layout, folder):
     mesh = shoal.init(layout)
     model = shoal.parallelize(Model(), mesh, PLAN)
-    assert {type(p) for p in model.parameters()} == {nn.Parameter} and type(model) is Model
+    assert {type(p) for p in model.parameters()} == {nn.Parameter} and isinstance(model, Model)
     optimizer = torch.optim.AdamW(model.parameters())
     for x, y in batches(mesh):
         optimizer.zero_grad()

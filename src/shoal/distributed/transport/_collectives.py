@@ -103,11 +103,12 @@ def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
     return _narrow(wide, op, tensor.dtype, group)
 
 
-def reduce_scatter(parts: Tensor, op: str, group: Group) -> Tensor:
+def reduce_scatter(parts: Tensor, op: str, group: Group, out: Tensor | None = None) -> Tensor:
     """The reduction of every rank's parts[group.rank], for parts (group.size, ...)."""
     if group.size == 1 or not parts.numel():
         return parts[0].clone()
     wide = _widen(parts, op)
-    out = wide.new_empty(wide.shape[1:])
-    waited(_way(parts, group).reduce_scatter, _flat(out), _flat(wide), op)
-    return _narrow(out, op, parts.dtype, group)
+    room = out if out is not None and wide is parts else wide.new_empty(wide.shape[1:])
+    waited(_way(parts, group).reduce_scatter, _flat(room), _flat(wide), op)
+    result = _narrow(room, op, parts.dtype, group)
+    return result if out is None or result is out else out.copy_(result)

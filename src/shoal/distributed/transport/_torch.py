@@ -13,6 +13,9 @@ OPERATIONS = {
     "max": dist.ReduceOp.MAX,
     "min": dist.ReduceOp.MIN,
 }
+# These spare an accelerator a copy of every part. Torch 2.13 has renamed them.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class Backend:
@@ -22,7 +25,10 @@ class Backend:
         self._group = group
 
     def all_gather(self, out: Tensor, mine: Tensor) -> None:
-        dist.all_gather(list(out.chunk(self._group.size)), mine, self._group._handle)
+        if mine.is_cpu:
+            dist.all_gather(list(out.chunk(self._group.size)), mine, self._group._handle)
+        else:
+            _all_gather(out, mine, self._group._handle)
 
     def all_to_all(
         self, out: Tensor, mine: Tensor, send: Sequence[int], receive: Sequence[int]
@@ -38,5 +44,7 @@ class Backend:
             # gloo would reduce everything everywhere, which is twice the traffic.
             dist.all_to_all_single(arrived := values.new_empty(len(values)), values, group=handle)
             out.copy_(arrived.view(size, -1).sum(0))
-        else:
+        elif values.is_cpu:
             dist.reduce_scatter(out, list(values.chunk(size)), OPERATIONS[op], handle)
+        else:
+            _reduce_scatter(out, values, OPERATIONS[op], handle)

@@ -4,7 +4,7 @@ Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -98,8 +98,8 @@ class CausalAttention(nn.Module):
             None if norm_eps is None else HeadNorm(head_size, norm_eps) for _ in range(2)
         )
 
-    def _multiplications(self, size: Callable[[Tensor], int], x: Tensor, *_: object) -> int:
-        return x.shape[0] * x.shape[1] ** 2 * size(self.query.weight) // x.shape[2]
+    def _multiplications(self, x: Tensor, *_: object) -> int:
+        return x.shape[0] * x.shape[1] ** 2 * self.query.weight.numel() // x.shape[2]
 
     def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
         """(B, S, H) to the same shape."""

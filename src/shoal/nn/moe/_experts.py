@@ -1,6 +1,6 @@
 """Expert MLPs, stacked on dimension 0."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.devices import device_of
-from shoal.distributed import Group, Layout, Mesh, chunk
+from shoal.distributed import Group, Layout, Mesh, chunk, linked
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.moe._dispatch import dispatch_and_combine
 from shoal.ops import ExpertWeights, apply_experts
-from shoal.parallel import MeshAware, RecomputesAlone, recomputed
+from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
 Activation = Literal["swiglu", "gelu"]
 
@@ -26,7 +26,7 @@ def require_even_split(experts: int, layout: Layout) -> None:
         )
 
 
-class Experts(MeshAware, RecomputesAlone):
+class Experts(MeshAware, RecomputesAlone, RunsInHalf):
     """`count` MLPs: SwiGLU without biases, or GELU with them."""
 
     def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
@@ -51,10 +51,8 @@ class Experts(MeshAware, RecomputesAlone):
     def _join(self, mesh: Mesh) -> None:
         self._outputs = chunk(self.hidden, mesh.group("tp"))
 
-    def _multiplications(
-        self, size: Callable[[Tensor], int], tokens: Tensor, choices: Tensor, weights: Tensor
-    ) -> int:
-        each = sum(size(stack) for stack in self.parameters() if stack.dim() == 3) // self._held
+    def _multiplications(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> int:
+        each = sum(stack.numel() for stack in self.parameters() if stack.dim() == 3) // self._held
         return int((choices >= 0).sum()) * each
 
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
@@ -99,5 +97,8 @@ class RoutedExperts(Experts):
     def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
         if self.peers.size == 1:
             return super().forward(tokens, choices, weights)
-        run = partial(self._run, stacks=self._stacks())
+        # An expert serves all its peers' tokens, and the loss is the mean of theirs.
+        mean = partial(torch.div, other=self.peers.size)
+        stacks = (s if s is None else linked(s, torch.detach, mean) for s in self._stacks())
+        run = partial(self._run, stacks=ExpertWeights(*stacks))
         return dispatch_and_combine(tokens, choices, weights, self._held, run, self.peers)

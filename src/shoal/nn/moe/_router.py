@@ -61,7 +61,6 @@ class Router(MeshAware, AuxiliaryLoss):
         self.peers = Group((0,), 0)
         self._tally: Tensor | None = None
         self._step_counts: Tensor | None = None
-        self._loss: Tensor | None = None
         self.reset_parameters()
         self._follow_optimizer()
 
@@ -123,7 +122,7 @@ class Router(MeshAware, AuxiliaryLoss):
 
     def take_tally(self) -> Tensor:
         """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
-        zeros = self.weight.new_zeros(self.experts + 1, dtype=torch.int64)
+        zeros = torch.zeros(self.experts + 1, dtype=torch.int64, device=self.weight.device)
         tally, self._tally = _plus(zeros, self._tally), None
         return tally
 

@@ -76,8 +76,8 @@ def _default_switch() -> str:
 def array(tensor: Tensor) -> Array:
     """The tensor's elements as a C-ordered array, which shares its memory if it is contiguous."""
     values = tensor.detach().contiguous()
-    # `numpy()` pins a storage's size for good, and torch's FSDP frees a parameter by resizing it.
-    return np.from_dlpack(values) if isinstance(tensor, nn.Parameter) else values.numpy()
+    # `numpy()` pins a storage's size for good, and FSDP2 frees a weight by resizing its storage.
+    return torch.from_dlpack(values).numpy()
 
 
 def split(count: int, work_each: int, multiple: int = 1) -> list[int]:

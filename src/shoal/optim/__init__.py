@@ -1,0 +1,5 @@
+"""Optimizers for split models."""
+
+from shoal.optim._whole import Whole
+
+__all__ = ["Whole"]

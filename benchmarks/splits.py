@@ -21,6 +21,7 @@ from shoal.cli._train import specify_command
 from shoal.devices._host import keep_freed_memory, share_threads
 from shoal.distributed._rendezvous import Place
 from shoal.launch._processes import launch
+from shoal.parallel import local
 from shoal.training._model import built_model, placed_model
 from shoal.training._trainer import Trainer
 
@@ -33,7 +34,8 @@ def state_bytes(trainer: Trainer) -> int:
         parameters = list(trainer.model.parameters())
         state = (value for fields in trainer.optimizer.state.values() for value in fields.values())
         for tensor in (*parameters, *(p.grad for p in parameters if p.grad is not None), *state):
-            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            storage = local(tensor).untyped_storage()
+            sizes[storage.data_ptr()] = storage.nbytes()
 
     trainer.step(1)
     trainer.step(2, look)
@@ -44,7 +46,7 @@ def on_each_rank(axis: str, arguments: list[str], rounds: int, alone: int) -> No
     keep_freed_memory()
     share_threads(2)
     spec = specify_command([*arguments, "--layout", f"{axis}=2"], Place.from_environment())
-    recipe, mesh = spec.recipe, shoal.init(f"{axis}=2", device="cpu")
+    recipe, mesh = spec.recipe, shoal.init(f"{axis}=2", device="cpu", dtensor_rules=False)
     memory = int(shoal.all_reduce(torch.tensor(state_bytes(Trainer(spec, mesh))), "max"))
     model, copy = placed_model(recipe, mesh, initialise=True), built_model(recipe)
     copy.load_state_dict(shoal.full_state_dict(model), assign=True)

@@ -36,7 +36,7 @@ def trainer_of(arguments: list[str]) -> Any:
     from shoal.training._trainer import Trainer
 
     spec = specify_command(arguments, Place.from_environment())
-    return Trainer(spec, shoal.init(str(spec.layout), device=spec.device.name))
+    return Trainer(spec, shoal.init(str(spec.layout), device=spec.device.name, dtensor_rules=False))
 
 
 def shoal_step(arguments: list[str]) -> Callable[[], object]:

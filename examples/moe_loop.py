@@ -17,7 +17,7 @@ torch.manual_seed(0)
 model = nn.Sequential(
     nn.Linear(8, 64), shoal.MoE(hidden=64, expert_hidden=128, experts=8, top_k=2), nn.Linear(64, 8)
 )
-model = shoal.parallelize(model, mesh)
+model = shoal.distribute(model, mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 for step in range(1, 101):

@@ -20,7 +20,7 @@ torch.manual_seed(0)
 model = nn.Sequential(
     sparse.Embedding(table), nn.Flatten(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 1)
 )
-model = shoal.parallelize(model, mesh)
+model = shoal.distribute(model, mesh)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
 for step in range(1, 201):

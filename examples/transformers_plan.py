@@ -29,7 +29,7 @@ sizes = {
     "num_attention_heads": 4,
 }
 model = LlamaForCausalLM(LlamaConfig(vocab_size=51, use_cache=False, **sizes))
-model = shoal.parallelize(model, mesh, plan=PLAN)
+model = shoal.distribute(model, mesh, plan=PLAN)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
 
 for step in range(1, 21):

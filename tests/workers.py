@@ -55,7 +55,7 @@ class Workers:
             self._pipes.append(ours)
             theirs.close()
 
-    def run(self, function, *arguments, timeout=int(os.environ.get("WT", 120))):
+    def run(self, function, *arguments, timeout=120):
         """Call a module-level function on every rank, and return the results in rank order."""
         if not self._processes:
             self._start()

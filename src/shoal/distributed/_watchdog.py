@@ -1,6 +1,6 @@
 """Names the rank that the others were waiting for, which a backend's timeout never does.
 
-Each rank has a thread that answers a roll call through the store. A rank that is dead, stopped or
+Each rank has a thread that answers the others through the store. A rank that is dead, stopped or
 cut off gives no answer, and one that is stuck in its own code says where.
 """
 
@@ -32,7 +32,7 @@ def _pause(timeout: float) -> float:
 
 
 def patience(timeout: float) -> float:
-    """How long a collective may take, to leave time for the roll call within `timeout`."""
+    """How long a collective may take, to leave time for the watchdog within `timeout`."""
     return timeout - 6 * _pause(timeout)
 
 

@@ -116,7 +116,7 @@ class Pipeline:
             if grad is not None and grad.any():
                 self.problem = (
                     f"the output of {name} is used on a later stage, other than as the next "
-                    "block's first argument; move that use, such as a residual sum, inside the block."
+                    "block's first argument; move that use, such as a residual sum, into the block."
                 )
 
         shape, dtype = x.shape, x.dtype if x.is_floating_point() or x.is_complex() else None

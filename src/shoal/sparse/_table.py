@@ -186,7 +186,7 @@ class Table:
     def _join(self, peers: Group) -> None:
         holding = f"{self._spec.to_json()} {type(self._mode).__name__}"
         rows = len(self) if self._is_local else 0
-        require_agreement("parallelize", peers, [holding, f"{rows} rows"])
+        require_agreement("splitting a model", peers, [holding, f"{rows} rows"])
         self._mode.peers = peers
 
     def _gather(self, update: Update) -> None:

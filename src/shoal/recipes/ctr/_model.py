@@ -3,7 +3,6 @@
 Shapes: B rows, L the most ids in one, F id columns, N numbers, D the size of an id's vector.
 """
 
-from collections.abc import Callable
 from itertools import pairwise
 
 import torch
@@ -25,8 +24,8 @@ def row_width(config: ModelConfig, dim: int) -> int:
 class _FirstLayer(Linear):
     """Takes the rows and the numbers without joining them, and returns the rows' moments too."""
 
-    def _multiplications(self, size: Callable[[Tensor], int], rows: Tensor, _: Tensor) -> int:
-        return len(rows) * size(self.weight)
+    def _multiplications(self, rows: Tensor, _: Tensor) -> int:
+        return len(rows) * self.weight.numel()
 
     def forward(self, rows: Tensor, numbers: Tensor) -> Moments:  # type: ignore[override]
         for_rows, for_numbers = self.weight.split([rows.shape[1:].numel(), numbers.shape[1]], 1)

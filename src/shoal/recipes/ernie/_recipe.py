@@ -17,13 +17,14 @@ from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.nn.attention import require_whole_heads
 from shoal.ops import IGNORED
-from shoal.parallel import Columns, Rows, SplitPlan, Stage
+from shoal.parallel import SplitPlan
 from shoal.random import normal
 from shoal.recipes.ernie import _transformers as transformers
 from shoal.recipes.ernie._config import ErnieConfig
 from shoal.recipes.ernie._data import MaskedSamples
 from shoal.recipes.ernie._documents import Documents
 from shoal.recipes.ernie._model import Ernie, Output
+from shoal.recipes.ernie._parallelize import PLAN
 from shoal.recipes.ernie._wordpiece import DEFAULT_VOCABULARY, WordPieces, train_wordpieces
 from shoal.training import Recipe, Sampling
 
@@ -66,14 +67,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
             )
 
     def plan(self) -> SplitPlan:
-        widening = ("attention.query", "attention.key", "attention.value", "up")
-        return {
-            "embedding": Rows(),
-            "blocks.*": Stage(),
-            **{f"blocks.*.{name}": Columns() for name in widening},
-            **{f"blocks.*.{name}": Rows() for name in ("attention.out", "down")},
-            "head": Columns(gather=True),
-        }
+        return PLAN
 
     def _documents(self, paths: Sequence[str]) -> Documents:
         for path in paths:

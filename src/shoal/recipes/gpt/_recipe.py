@@ -20,7 +20,7 @@ from shoal.errors import ShoalError
 from shoal.nn.attention import require_whole_heads
 from shoal.nn.moe import describe_load, expert_load
 from shoal.ops import IGNORED
-from shoal.parallel import Columns, Rows, SplitPlan, Stage
+from shoal.parallel import SplitPlan
 from shoal.random import normal
 from shoal.recipes.gpt._architectures import read_config
 from shoal.recipes.gpt._config import GPTConfig
@@ -29,6 +29,7 @@ from shoal.recipes.gpt._export import export
 from shoal.recipes.gpt._generate import continuation
 from shoal.recipes.gpt._import import Reader, upcycled, weight_readers
 from shoal.recipes.gpt._model import GPT
+from shoal.recipes.gpt._parallelize import split_plan
 from shoal.training import Recipe, Sampling
 
 log = logging.getLogger("shoal")
@@ -76,18 +77,7 @@ class GPTRecipe(Recipe[GPTConfig]):
             )
 
     def plan(self) -> SplitPlan:
-        plan: dict[str, Any] = {
-            "embedding": (Rows(), Stage(0)),
-            "blocks.*": Stage(),
-            **{f"blocks.*.attention.{name}": Columns() for name in ("query", "key", "value")},
-            "blocks.*.attention.out": Rows(),
-            "head": (Columns(gather=True), Stage(-1)),
-        }
-        if not self.config.model.experts:  # Experts know how to split themselves.
-            widening = ("up", "gate") if self.config.model.style == "llama" else ("up",)
-            plan |= {f"blocks.*.mlp.{name}": Columns() for name in widening}
-            plan["blocks.*.mlp.down"] = Rows()
-        return plan
+        return split_plan(self.config.model)
 
     def _corpus(self, paths: Sequence[str]) -> Corpus:
         if (key := tuple(paths)) not in self._corpora:

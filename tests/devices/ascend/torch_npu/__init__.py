@@ -141,7 +141,10 @@ for _op in (aten.softmax.int, aten.layer_norm.default, aten.gelu.default):
     _aten.impl(_op, _cast(_op, torch.float32), "AutocastPrivateUse1")
 
 _c10d = torch.library.Library("c10d", "IMPL")
-for _name in ("broadcast_", "allreduce_", "allgather_", "reduce_scatter_", "alltoall_base_"):
+for _name in (
+    *("broadcast_", "allreduce_", "alltoall_base_", "send", "recv_"),
+    *("allgather_", "_allgather_base_", "reduce_scatter_", "_reduce_scatter_base_"),
+):
     _op = getattr(torch.ops.c10d, _name).default
     _c10d.impl(_op, lambda *a, _op=_op, **k: _run(_op, *a, **k), "PrivateUse1", allow_override=True)
 dist.Backend.register_backend("hccl", dist.ProcessGroupGloo, devices=["npu"])

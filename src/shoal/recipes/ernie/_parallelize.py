@@ -1,0 +1,13 @@
+"""How the model splits on `tp` and `pp`."""
+
+from shoal.parallel import Columns, Rows, SplitPlan, Stage
+
+_WIDENING = ("attention.query", "attention.key", "attention.value", "up")
+
+PLAN: SplitPlan = {
+    "embedding": Rows(),
+    "blocks.*": Stage(),
+    **{f"blocks.*.{name}": Columns() for name in _WIDENING},
+    **{f"blocks.*.{name}": Rows() for name in ("attention.out", "down")},
+    "head": Columns(gather=True),
+}

@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+# Two tests run at once, so a thread that waits must leave its core to the other.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
 .PHONY: demo test test-all lint bench
 
@@ -9,10 +11,10 @@ demo: .venv/.installed
 	$(BIN)/shoal generate runs/demo --prompt "The \"while\" statement" --max-tokens 120
 
 test: .venv/.installed-dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-all: .venv/.installed-dev
-	$(BIN)/python -m pytest -m ""
+	$(PYTEST) -m ""
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -5,8 +5,11 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import shoal
+from tests.closeness import assert_tensors_equal
+from tests.parallel.pairs import Pair, backward
 from tests.runs import assert_same_curve, command, metrics
 
 HERE = Path(__file__).parent
@@ -47,3 +50,25 @@ def test_stored_click_export_scores_as_it_did():
     rows, scores = json.loads((HERE / "version-1" / "ctr-export" / "expected.json").read_text())
     predictor = shoal.ClickPredictor(HERE / "version-1" / "ctr-export")
     assert predictor.score(rows).tolist() == pytest.approx(scores, rel=1e-5)
+
+
+def two_steps(pair, optimizer):
+    for _ in range(2):
+        backward(pair.split, *pair.own(pair.x, pair.y))
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def resumed_with_state_of_parts():
+    unbroken, resumed = pairs = [Pair("fsdp=2", door=shoal.parallelize) for _ in range(2)]
+    first, second = (torch.optim.Adafactor(pair.split.parameters()) for pair in pairs)
+    two_steps(unbroken, first)
+    shoal.load(HERE / "version-2" / "state-of-parts", model=resumed.split, optimizer=second)
+    two_steps(unbroken, first)
+    two_steps(resumed, second)
+    assert_tensors_equal(*(shoal.full_state_dict(pair.split) for pair in (resumed, unbroken)))
+
+
+def test_stored_checkpoint_with_optimizer_state_of_parts_resumes(on):
+    """It holds the first two steps."""
+    on(2, resumed_with_state_of_parts)

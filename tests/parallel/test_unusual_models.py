@@ -387,3 +387,48 @@ def saved_by_transformers(layout, folder):
 @pytest.mark.parametrize("layout", ["fsdp=2", "tp=2"])
 def test_transformers_model_with_norms_on_heads_trains_and_saves_whole(on, layout, tmp_path):
     on(layout, saved_by_transformers, layout, tmp_path)
+
+
+def hooked_before_the_split(layout, on_meta):
+    mesh, mask, seen = shoal.init(layout), torch.arange(48).view(8, 6) % 3 > 0, []
+    pair = Pair(layout)
+    alone, x, y, values = pair.alone, pair.x, pair.y, pair.alone.state_dict()
+    with torch.device("meta" if on_meta else "cpu"):
+        model = Net().double()
+    if not on_meta:
+        model.load_state_dict(values)
+    for each in (alone, model):
+        each.blocks[1].up.weight.register_hook(lambda grad: (grad * mask).clamp(-0.01, 0.01))
+    model.last.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.shape))
+    shoal.distribute(model, mesh, PLAN, init=lambda name, _, index: values[name][index])
+    train(model, *pair.own(x, y))
+    train(alone, x, y)
+    assert_tensors_equal(shoal.full_state_dict(model), alone.state_dict())
+    assert seen == [(5,), (5,)]
+
+
+@pytest.mark.parametrize("on_meta", [False, True])
+@pytest.mark.parametrize("layout", ["dp=1", *AXES])
+def test_hooks_from_before_the_split_see_whole_reduced_gradients(on, layout, on_meta):
+    on(layout, hooked_before_the_split, layout, on_meta)
+
+
+class KeepsAReference(Net):
+    def __init__(self):
+        super().__init__()
+        self.kept = [self.first.bias]
+
+    def forward(self, x):
+        return super().forward(x * self.kept[0].sum())
+
+
+def through_a_reference(layout):
+    if layout == "dp=2":
+        return compare(layout, KeepsAReference)
+    with pytest.raises(shoal.ShoalError, match=r"first\.bias through a reference"):
+        compare(layout, KeepsAReference)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2"])
+def test_parameter_kept_in_a_list_learns_or_is_refused(on, layout):
+    on(layout, through_a_reference, layout)

@@ -9,6 +9,7 @@ import torch
 import shoal
 from shoal.cli._train import specify_command
 from shoal.distributed._rendezvous import Place
+from shoal.parallel import local
 from shoal.training._trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
@@ -114,6 +115,32 @@ def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
         assert metrics(tmp_path)[-1][key] == pytest.approx(metrics(reference)[-1][key])
 
 
+@pytest.mark.parametrize(
+    ("layout", "choice"),
+    [
+        ("fsdp=2,ep=2", "--sharding-stage 2 --micro-batch 1"),
+        ("pp=2", "--pipeline-schedule interleaved"),
+        ("ep=2,pp=2", "--pipeline-schedule zero-bubble"),
+        ("fsdp=2,pp=2", "--pipeline-schedule zero-bubble --recompute"),
+    ],
+)
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-4)])
+def test_sharding_stage_and_schedule_change_no_metric(
+    on, options, tmp_path, layout, choice, precision, tolerance
+):
+    arguments = words("train", options("sigmoid", precision), "--model.layers 4 --steps 3")
+    on(layout, command, arguments, choice, "--layout", layout, "--out", tmp_path / "split")
+    command(arguments, "--out", tmp_path / "one")
+    assert_same_curve(tmp_path / "split", tmp_path / "one", tolerance)
+
+
+def test_weights_gathered_in_bf16_follow_one_process(on, options, tmp_path):
+    arguments = words("train", options("naive", "bf16"), "--steps 3 --out")
+    on(4, command, arguments, tmp_path / "split", "--layout fsdp=2,ep=2")
+    command(arguments, tmp_path / "one")
+    assert_same_curve(tmp_path / "split", tmp_path / "one", 0.01)
+
+
 def saved_elements(*parts):
     trainer, sizes = Trainer(specify_command(words(*parts), None), shoal.init(device="cpu")), []
     with torch.autograd.graph.saved_tensors_hooks(
@@ -136,8 +163,9 @@ def largest_part(layout, *parts):
     give = spec.recipe.initial_value
     spec.recipe.initial_value = lambda name, *rest: asked.append(name) or give(name, *rest)
     model = Trainer(spec, shoal.init(layout, device="cpu")).model
-    made = [p for name, p in model.named_parameters() if name in asked]
-    assert sum(p.numel() for p in made) == sum(p.numel() for p in model.parameters())
+    parts = {name: local(p) for name, p in model.named_parameters()}
+    made = [part for name, part in parts.items() if name in asked]
+    assert sum(p.numel() for p in made) == sum(p.numel() for p in parts.values())
     return sum(p.untyped_storage().nbytes() for p in made)
 
 

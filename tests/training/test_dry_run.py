@@ -7,7 +7,8 @@ from transformers import MixtralConfig, MixtralForCausalLM
 import shoal
 from shoal.cli._train import specify_command
 from shoal.distributed._rendezvous import Place
-from shoal.training import _mfu as _peak
+from shoal.parallel import local
+from shoal.training._mfu import MFU
 from shoal.training._trainer import Trainer
 from tests.runs import TINY_GPT, command, words
 
@@ -23,7 +24,7 @@ def trainer_of(layout, *options):
 
 def bytes_in_use(layout, *options):
     def stored(tensors):
-        storages = (tensor.untyped_storage() for tensor in tensors if tensor is not None)
+        storages = (local(tensor).untyped_storage() for tensor in tensors if tensor is not None)
         return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
     trainer, used = trainer_of(layout, *options), {}
@@ -55,7 +56,7 @@ def test_largest_preset_has_mixtrals_parameters_and_needs_no_cluster(text, tmp_p
 
 def multiplications(layout, *options):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_peak.MFU, "_rate", lambda self: 1 / self._mesh.size)
+        patch.setattr(MFU, "_rate", lambda self: 1 / self._mesh.size)
         return trainer_of(layout, *options).step(1)["peak_seconds"]
 
 

@@ -1,6 +1,9 @@
 from dataclasses import dataclass
 
+from shoal.distributed import install_rules
 from shoal.training._options import read_toml, updated
+from tests.runs import TINY_GPT, command
+from tests.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -12,3 +15,20 @@ class Options:
 def test_keys_find_their_fields_in_any_letter_case(tmp_path):
     (path := tmp_path / "config.toml").write_text("T_max = 2.5\nTop-K = 3\n")
     assert updated(Options(), read_toml(path), path) == Options(2.5, 3)
+
+
+def rules_after(*parts):
+    command(*parts)
+    return install_rules.cache_info().currsize > 0
+
+
+def test_rules_for_complex_dtensors_are_installed_only_for_a_complex_model(text, tmp_path):
+    workers, common = Workers(2, tmp_path), "--layout fsdp=2 --steps 1 --val-limit 2 --out"
+    try:
+        real = workers.run(
+            rules_after, "train gpt", TINY_GPT, "--data", text, common, tmp_path / "a"
+        )
+        fno = workers.run(rules_after, "train fno --preset tiny --grid 16", common, tmp_path / "b")
+    finally:
+        workers.close()
+    assert (real, fno) == ([False, False], [True, True])

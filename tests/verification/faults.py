@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
+from shoal.parallel._passes import passes_of
 
 
 class Sound(shoal.Recipe):
@@ -36,19 +37,13 @@ class Scaled(Sound):
 
 class Unreduced(Sound):
     def build_model(self):
-        model, kept = super().build_model(), []
-        bias = model[2].bias
-
-        def keep_own_gradient(grad):
-            kept[:] = [grad.clone()]
-
-        def restore(_):
-            queue = torch.autograd.Variable._execution_engine.queue_callback
-            queue(lambda: queue(lambda: bias.grad.copy_(kept[0])))
-
-        bias.register_hook(keep_own_gradient)
-        bias.register_post_accumulate_grad_hook(restore)
+        model = super().build_model()
+        model.register_forward_pre_hook(self.forget_to_reduce)
         return model
+
+    def forget_to_reduce(self, model, _):
+        for passes in passes_of(model):
+            passes.reduces = False
 
 
 class PerRank(Sound):

@@ -47,7 +47,7 @@ class Between:
             if isinstance(style, Rows):
                 wrap_forward(layer, self._close)
             elif not style.gather:
-                widths.add(layer.weight.shape[outputs])  # type: ignore[index]
+                widths.add(layer.weight.shape[outputs])
                 wrap_forward(layer, partial(self._open_at, name, dim))
         for layer in model.modules():
             shapes = {parameter.shape for parameter in layer.parameters()}

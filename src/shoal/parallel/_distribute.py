@@ -20,9 +20,8 @@ from shoal.errors import ShoalError
 from shoal.parallel._batch_norm import share_statistics
 from shoal.parallel._between import Between
 from shoal.parallel._changes import Changes
-from shoal.parallel._dtensors import as_dtensor
 from shoal.parallel._modules import MeshAware, RecomputesAlone
-from shoal.parallel._optimizers import retire, watch_optimizers
+from shoal.parallel._optimizers import watch_optimizers
 from shoal.parallel._passes import Passes
 from shoal.parallel._pipeline import Pipeline
 from shoal.parallel._placement import Placement, is_placed, record
@@ -31,7 +30,7 @@ from shoal.parallel._recompute import recomputed
 from shoal.parallel._sharding import Sharding
 from shoal.parallel._state_dicts import guard_state_dicts
 from shoal.parallel._tensor_parallel import SplitLayers
-from shoal.parallel._weights import Slot, Weight
+from shoal.parallel._weights import Slot, Weight, dtensor_for, keep_hooks
 from shoal.parallel._wrapping import wrap_forward
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -228,6 +227,7 @@ def _become(tensor: Tensor, part: Tensor) -> None:
         part = nn.Parameter(part, tensor.requires_grad)
     vars(part).update(vars(tensor))
     torch.utils.swap_tensors(tensor, part)
+    keep_hooks(tensor)
 
 
 def _weights(
@@ -238,14 +238,11 @@ def _weights(
     for module in model.modules():
         for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
             slots.setdefault(parameter, []).append((module, name))
-    weights = {}
+    weights: dict[Tensor, Weight] = {}
     for name, parameter in list(model.named_parameters()):
-        outer = parameter
-        if dtensors:
-            outer = nn.Parameter(as_dtensor(parameter, where[parameter]), parameter.requires_grad)
-            vars(outer).update(vars(parameter))
-            retire(parameter, name)
-        weights[parameter] = weight = Weight(name, outer, where[parameter], slots[parameter])
+        outer = dtensor_for(name, parameter, where[parameter]) if dtensors else parameter
+        weight = Weight(name, outer, where[parameter], slots[parameter], parameter)
+        weights[parameter] = weight
         weight.put(outer)
     return weights
 

@@ -115,7 +115,7 @@ def whole(tensor: Any) -> Any:
         room = local(tensor).new_empty(tensor.shape)
         return linked(tensor, lambda _: shared(room), lambda _: torch.zeros_like(tensor))
     return linked(
-        waited(tensor.resolve_conj().full_tensor),
+        waited(DTensor.full_tensor, tensor.resolve_conj()),
         lambda values: shared(values.clone()),
         lambda grad: all_reduce(grad.clone(), "mean", mesh._data, check=False),
     )
@@ -129,7 +129,7 @@ class ModelTensor(DTensor):
     """
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, call = getattr(func, "__name__", ""), partial(func, **kwargs) if kwargs else func
@@ -161,7 +161,7 @@ class ModelTensor(DTensor):
             )
         set_local(self, own_part(values.detach(), self).contiguous())
 
-    def __iadd__(self, other: Any) -> Tensor:
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         """A running sum, unlike its first term, has to be on every stage."""
         tracked = torch.is_grad_enabled() and getattr(other, "requires_grad", False)
         return self + other if tracked else self.add_(other)
@@ -218,7 +218,7 @@ def _stage_by_stage(call: Callable[..., Any], args: Sequence[Any], count: int) -
     places: dict[Any, list[int]] = {}
     for place, tensor in enumerate(args[0]):
         places.setdefault(getattr(tensor, "device_mesh", None), []).append(place)
-    args, results = [whole(arg) for arg in args], {}
+    args, results = [whole(arg) for arg in args], dict[int, Any]()
     listed = [isinstance(arg, tuple | list) and len(arg) == count for arg in args]
     for some in places.values():
         parts = ([a[p] for p in some] if many else a for a, many in zip(args, listed, strict=True))

@@ -22,7 +22,7 @@ _seen: "WeakSet[optim.Optimizer]" = WeakSet()
 
 
 def retire(parameter: Tensor, name: str) -> None:
-    """The model has a DTensor in its place, so it will never get a gradient."""
+    """The model has a DTensor in its place, so it will never keep a gradient."""
     setattr(parameter, _RETIRED, name)
 
 

@@ -15,10 +15,11 @@ from torch import Tensor, nn
 from shoal.distributed import Mesh
 from shoal.parallel._changes import Changes
 from shoal.parallel._dtensors import local
+from shoal.parallel._fsdp import Unit
 from shoal.parallel._modules import results_of_call
 from shoal.parallel._placement import Placement
 from shoal.parallel._replicas import Replicas
-from shoal.parallel._sharding import Sharding, Unit
+from shoal.parallel._sharding import Sharding
 from shoal.parallel._weights import Weight, hook
 from shoal.parallel._wrapping import Call, HandedOver, wrap_calls
 

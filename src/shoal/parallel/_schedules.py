@@ -176,7 +176,7 @@ class _Stage(pipelining.PipelineStage):
             )
             size, real, dtype, tracked, dims, *shape = header.tolist()
             flat = torch.empty(size, dtype=_DTYPES[real], device=self.device)
-            self.args_recv_info[fwd_chunk_id][0].buffer = flat  # type: ignore[union-attr]
+            self.args_recv_info[fwd_chunk_id][0].buffer = flat
             received = partial(_unflat, flat, _DTYPES[dtype], tracked, shape[:dims])
         self._passes[fwd_chunk_id] = StagePass(self.stage_index, received)
         return super().get_fwd_recv_ops(fwd_chunk_id)
@@ -213,14 +213,18 @@ class _Stage(pipelining.PipelineStage):
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
     def backward_one_chunk(
-        self, bwd_chunk_id: int, loss: Any = None, full_backward: bool = True, **options: Any
+        self,
+        bwd_chunk_id: int,
+        loss: Any = None,
+        full_backward: bool = True,
+        last_backward: bool = False,
     ) -> None:
         (out,), (flat,) = self.fwd_cache[bwd_chunk_id]
         if not full_backward and (leaves := self._separable_leaves(out, flat)) is not None:
             self._share.leaves = self._leaves[bwd_chunk_id] = leaves
         with self._working_on(bwd_chunk_id):
             super().backward_one_chunk(
-                bwd_chunk_id, loss, bwd_chunk_id not in self._leaves, **options
+                bwd_chunk_id, loss, bwd_chunk_id not in self._leaves, last_backward
             )
         if not self.is_first:
             (grad,) = self.bwd_cache[bwd_chunk_id]

@@ -1,6 +1,7 @@
 """Each parameter has two faces on the same memory: one for users, and one for passes."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,17 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shoal.errors import ShoalError
-from shoal.parallel._dtensors import local, local_grad, mark, placed_like, set_local
+from shoal.parallel._dtensors import (
+    as_dtensor,
+    local,
+    local_grad,
+    mark,
+    own_part,
+    placed_like,
+    set_local,
+    whole,
+)
+from shoal.parallel._optimizers import retire
 from shoal.parallel._placement import Placement
 
 Slot = tuple[nn.Module, str]
@@ -21,12 +32,21 @@ class Weight:
     FSDP2's shard, and FSDP2 makes `current` the whole weight while a block runs.
     """
 
-    def __init__(self, name: str, outer: Tensor, placement: Placement, slots: list[Slot]) -> None:
+    def __init__(
+        self,
+        name: str,
+        outer: Tensor,
+        placement: Placement,
+        slots: list[Slot],
+        original: Tensor | None = None,
+    ) -> None:
+        """The `original` parameter serves as `inner`, as the model may hold it in other places."""
         self.name, self.outer, self.placement, self.slots = name, outer, placement, slots
         self.inner = self._current = outer
         self._in_pass = False
         if isinstance(outer, DTensor) and placement.here:
-            self.inner = self._current = nn.Parameter(local(outer), outer.requires_grad)
+            plain = nn.Parameter(local(outer), outer.requires_grad)
+            self.inner = self._current = plain if original is None else original
         elif placement.is_split:
             mark(outer, placement)
 
@@ -103,6 +123,41 @@ class Weight:
     def _is_hooked(self) -> bool:
         """A user's hooks run only if the gradient arrives through autograd."""
         return bool(self.outer._backward_hooks or self.outer._post_accumulate_grad_hooks)
+
+
+def dtensor_for(name: str, parameter: Tensor, placement: Placement) -> Tensor:
+    """A DTensor on the same memory, which takes over the parameter's attributes and hooks."""
+    outer = nn.Parameter(as_dtensor(parameter, placement), parameter.requires_grad)
+    vars(outer).update(vars(parameter))
+    retire(parameter, name)
+    before, after = parameter._backward_hooks or {}, parameter._post_accumulate_grad_hooks or {}
+    while before:
+        hook([outer], before=partial(_on_whole, before.pop(next(iter(before)))))
+    while after:
+        hook([outer], after=after.pop(next(iter(after))))
+    if "fsdp" in placement.dims:
+        hook([parameter], partial(_refuse_stale, name))
+    return outer
+
+
+def _on_whole(function: Callable[[Tensor], Tensor | None], grad: Any) -> Tensor:
+    """A hook from before the split was written for a plain, whole gradient."""
+    changed = function(values := whole(grad))
+    return placed_like(own_part(values if changed is None else changed, grad).contiguous(), grad)
+
+
+def _refuse_stale(name: str, _: Tensor) -> None:
+    raise ShoalError(
+        f"the model uses {name} through a reference from before the split, and under fsdp that is "
+        "only a shard; read it from its module each time."
+    )
+
+
+def keep_hooks(tensor: Tensor) -> None:
+    """After `swap_tensors` autograd no longer knows them. Assigning them registers them again."""
+    for kind in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        if hooks := getattr(tensor, kind):
+            setattr(tensor, kind, hooks)
 
 
 def hook(leaves: Iterable[Tensor], before: Any = None, after: Any = None) -> list[Any]:

@@ -60,9 +60,9 @@ class TrainConfig:
     """The most samples in one forward pass. By default, a process's whole share."""
     recompute: Literal["blocks", "experts"] | None = None
     """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
-    sharding_stage: Literal[2, 3] | None = None
+    sharding_stage: Literal[2, 3] | None = field(default=None, kw_only=True)
     """Under fsdp, 2 keeps weights whole between forward and backward. By default 3 frees them."""
-    pipeline_schedule: Schedule | None = None
+    pipeline_schedule: Schedule | None = field(default=None, kw_only=True)
     """Under pp, the order of the micro-batches' passes. By default 1f1b."""
     compile: bool = False
     """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""

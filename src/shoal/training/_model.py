@@ -11,7 +11,15 @@ from torch import nn
 
 from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
 from shoal.errors import ShoalError, _one_of
-from shoal.parallel import Options, RecomputesAlone, Split, place, recomputed_modules, resolve
+from shoal.parallel import (
+    Options,
+    RecomputesAlone,
+    Schedule,
+    Split,
+    place,
+    recomputed_modules,
+    resolve,
+)
 from shoal.training._config import TrainConfig
 from shoal.training._recipe import Recipe
 
@@ -69,7 +77,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
 
 
 def split_of(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> Split:
-    schedule = recipe.config.pipeline_schedule or "1f1b"
+    schedule: Schedule = recipe.config.pipeline_schedule or "1f1b"
     return resolve(model, layout, recipe.plan(), schedule, _gather_dtype(recipe.config, model))
 
 

@@ -99,6 +99,6 @@ class RoutedExperts(Experts):
             return super().forward(tokens, choices, weights)
         # An expert serves all its peers' tokens, and the loss is the mean of theirs.
         mean = partial(torch.div, other=self.peers.size)
-        stacks = (s if s is None else linked(s, torch.detach, mean) for s in self._stacks())
+        stacks: Any = (s if s is None else linked(s, torch.detach, mean) for s in self._stacks())
         run = partial(self._run, stacks=ExpertWeights(*stacks))
         return dispatch_and_combine(tokens, choices, weights, self._held, run, self.peers)

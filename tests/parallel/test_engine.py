@@ -136,11 +136,11 @@ def scheduled(layout, schedule, options):
 )
 @pytest.mark.parametrize(
     ("schedule", "name"),
-    zip(
-        SCHEDULES,
-        ["Schedule1F1B", "ScheduleInterleaved1F1B", "ScheduleInterleavedZeroBubble"],
-        strict=True,
-    ),
+    [
+        ("1f1b", "Schedule1F1B"),
+        ("interleaved", "ScheduleInterleaved1F1B"),
+        ("zero-bubble", "ScheduleInterleavedZeroBubble"),
+    ],
 )
 def test_each_schedule_follows_one_process(on, layout, options, schedule, name):
     assert name in on(layout, scheduled, layout, schedule, options)[0]

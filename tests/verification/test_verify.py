@@ -43,7 +43,7 @@ def test_function_raises_with_the_parameter_the_ratio_and_the_table():
 @pytest.mark.parametrize(
     ("recipe", "layout", "finding"),
     [
-        ("Unreduced", "dp=2", ("the gradient of 0.weight at step 1", "never reduced")),
+        ("Unreduced", "dp=2", ("the gradient of 2.bias at step 1", "never reduced")),
         ("PerRank", "fsdp=2", ("the initial value of 2.weight", "depends on the rank")),
         ("PerRank", "tp=2", ("the initial value of 2.weight", "depends on the rank")),
     ],

@@ -1,6 +1,7 @@
 """Each parameter has two faces on the same memory: one for users, and one for passes."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -14,10 +15,9 @@ from shoal.parallel._dtensors import (
     local,
     local_grad,
     mark,
-    own_part,
     placed_like,
+    placement_of,
     set_local,
-    whole,
 )
 from shoal.parallel._optimizers import retire
 from shoal.parallel._placement import Placement
@@ -141,9 +141,14 @@ def dtensor_for(name: str, parameter: Tensor, placement: Placement) -> Tensor:
 
 
 def _on_whole(function: Callable[[Tensor], Tensor | None], grad: Any) -> Tensor:
-    """A hook from before the split was written for a plain, whole gradient."""
-    changed = function(values := whole(grad))
-    return placed_like(own_part(values if changed is None else changed, grad).contiguous(), grad)
+    """A hook from before the split was written for a plain, whole gradient.
+
+    Only the weight's own stage gets here.
+    """
+    placement = replace(placement_of(grad), stage=None)
+    changed = function(values := placement.gathered(local(grad)))
+    part = (values if changed is None else changed)[placement.index()]
+    return placed_like(part.contiguous(), grad)
 
 
 def _refuse_stale(name: str, _: Tensor) -> None:

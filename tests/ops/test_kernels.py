@@ -6,15 +6,15 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.devices._device import looped_product
 from shoal.devices._kinds import CUDA
+from shoal.devices._products import looped_product
 from shoal.ops._attention import causal_attention, plain_causal_attention
 from shoal.ops._cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
 from shoal.ops._dropout import dropout
 from shoal.ops._experts import apply_experts
 from shoal.ops._linear import linear
 from shoal.ops._moments import linear_and_moments, plain_linear_and_moments
-from shoal.ops._packed_attention import packed_attention
+from shoal.ops._packed_attention import Lengths, packed_attention
 from shoal.ops._rms_norm import rms_norm
 from shoal.ops._rotary import plain_rotate, rotate
 from shoal.ops.numba import _runtime
@@ -198,7 +198,7 @@ def test_dropout_keeps_its_share_independently_and_preserves_the_mean():
 
 @pytest.mark.parametrize("rate", [0.0, 0.2])
 def test_packed_attention(threads, rate):
-    queries, keys = torch.tensor([3, 1, 150]), torch.tensor([40, 1, 170])
+    queries, keys = (Lengths(torch.tensor(n), max(n)) for n in ([3, 1, 150], [40, 1, 170]))
     drop = Drop(rate, random_words(0, torch.arange(154)), 3) if rate else None
 
     def attend(*inputs):

@@ -56,8 +56,10 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
     if RunFolder(out).saved_steps():
-        fresh = {name: getattr(config, name) for name in config.PER_ATTEMPT}
-        config = replace(saved_config(kind, RunFolder(out)), **fresh)
+        saved = saved_config(kind, RunFolder(out))
+        usual = config.PRESETS.get(saved.preset or "", {})
+        fresh = {name: usual.get(name, getattr(config, name)) for name in config.PER_ATTEMPT}
+        config = replace(saved, **fresh)
     elif source := given.init_from or from_file.init_from:
         config = inherited_config(kind, source)
     if (preset := given.preset or from_file.preset) not in (None, config.preset):

@@ -1,9 +1,16 @@
 """All that differs between kinds of device."""
 
-from shoal.devices._device import Device, looped_product
+from shoal.devices._device import Device
 from shoal.devices._host import keep_freed_memory, share_threads, usable_cores
 from shoal.devices._kinds import CPU
-from shoal.devices._precision import check_operators, mixed_precision
+from shoal.devices._precision import (
+    HALVES,
+    check_operators,
+    mixed_precision,
+    product_dtype,
+    without_autocast,
+)
+from shoal.devices._products import looped_product
 from shoal.devices._registry import all_devices, device_of, require_precision, select_device
 
 __all__: list[str] = []

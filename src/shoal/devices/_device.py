@@ -4,8 +4,9 @@ from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from shoal.devices._products import looped_product
 
 
 class Device:
@@ -24,6 +25,7 @@ class Device:
     """Operators that run in fp32 under mixed precision."""
     fused_attention: ClassVar[bool] = False
     """Whether attention with dropout takes torch's fused kernel, whose draws follow the layout."""
+    _back_end: ClassVar[str] = "numba"  # Which takes only tensors on the host.
 
     def why_unusable(self, processes: int) -> str | None:
         """What keeps `processes` processes on this machine from using it, and the cure."""
@@ -38,6 +40,10 @@ class Device:
         """Give this process its card."""
         self._module().set_device(local_rank)
         return torch.device(self.name, local_rank)
+
+    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
+        """A copy on the card of a tensor on the host, if possible without waiting for the card."""
+        return tensor.to(card)
 
     def precisions(self) -> tuple[str, ...]:
         """Which of fp32, bf16, fp16 and fp64 it computes in."""
@@ -63,14 +69,3 @@ class Device:
 
     def _module(self) -> Any:
         return torch.get_device_module(self.name)
-
-
-def looped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-    """Map the first counts[0] of rows (N, in) by weight[0] (out, in), and so on.
-
-    Rows past the last group give unspecified values, here and in every `grouped_product`.
-    """
-    sizes = counts.tolist()
-    *groups, rest = rows.split([*sizes, len(rows) - sum(sizes)])
-    parts = [F.linear(group, matrix) for group, matrix in zip(groups, weight, strict=True)]
-    return torch.cat([*parts, parts[0].new_zeros(len(rest), weight.shape[1])])

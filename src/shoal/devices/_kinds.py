@@ -5,6 +5,7 @@ import os
 import resource
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import torch
@@ -13,6 +14,10 @@ from torch import Tensor
 
 from shoal._torch_npu import installation_problem
 from shoal.devices._device import Device
+from shoal.devices._precision import product_dtype
+
+_copying_stream = cache(torch.cuda.Stream)
+_properties: Any = cache(torch.cuda.get_device_properties)
 
 
 class _FusedAdamW(Device):
@@ -45,20 +50,32 @@ class CUDA(_FusedAdamW):
     name = "cuda"
     backend = "cpu:gloo,cuda:nccl"
     fused_attention = True
+    _back_end = "triton"
 
     def why_unusable(self, processes: int) -> str | None:
         if not torch.cuda.is_available():
             return "torch finds no CUDA device; install a CUDA build of torch, or use --device cpu."
         return super().why_unusable(processes)
 
+    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
+        # On a stream of its own the copy need not queue behind the work that is under way.
+        work, copying = torch.cuda.current_stream(card), _copying_stream(card)
+        with torch.cuda.stream(copying):
+            copy = tensor.contiguous().pin_memory().to(card, non_blocking=True)
+        work.wait_stream(copying)
+        copy.record_stream(work)
+        return copy
+
+    def shared_memory(self) -> int:
+        """The bytes that one program of a kernel may have."""
+        return _properties(torch.cuda.current_device()).shared_memory_per_block_optin
+
     def precisions(self) -> tuple[str, ...]:
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return ("fp32", *["bf16"] * native, "fp16", "fp64")
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        kind = rows.device.type
-        casts = torch.is_autocast_enabled(kind) and rows.dtype != torch.float64
-        dtype = torch.get_autocast_dtype(kind) if casts else rows.dtype
+        dtype = product_dtype(rows)
         # The grouped kernel takes bf16 whose rows are a multiple of 16 bytes long.
         if dtype != torch.bfloat16 or len(rows) == 0 or any(n % 8 for n in weight.shape[1:]):
             return super().grouped_product(rows, weight, counts)

@@ -1,19 +1,36 @@
 """Mixed precision: torch's autocast, overruled for the operators on two lists."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shoal.devices._device import Device
 from shoal.errors import ShoalError, _suggest
 
-_HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_CAST = (torch.float32, *_HALVES.values())
+if TYPE_CHECKING:
+    from shoal.devices._device import Device
+
+HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_CAST = (torch.float32, *HALVES.values())
+
+
+def _autocasts(device: torch.device) -> bool:
+    return device.type != "meta" and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if _autocasts(device) else nullcontext()
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    """In which a linear layer would multiply x, under autocast and the lists."""
+    if not _autocasts(x.device):
+        return x.dtype
+    return F.linear(x.new_empty(0, 1), x.new_empty(0, 1)).dtype
 
 
 def check_operators(allowed: Collection[str], denied: Collection[str]) -> None:
@@ -56,10 +73,10 @@ class _Lists(TorchFunctionMode):
 
 @contextmanager
 def mixed_precision(
-    device: Device, precision: str, allowed: Collection[str] = (), denied: Collection[str] = ()
+    device: "Device", precision: str, allowed: Collection[str] = (), denied: Collection[str] = ()
 ) -> Iterator[None]:
     """`allowed` and `denied` extend the device's lists, and win over them."""
-    half = _HALVES.get(precision)
+    half = HALVES.get(precision)
     if half is None:
         yield
         return

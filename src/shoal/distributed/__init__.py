@@ -23,6 +23,7 @@ from shoal.distributed._collectives import (
 from shoal.distributed._device_meshes import device_mesh, joined_mesh, origin_of
 from shoal.distributed._dtensor_rules import install_rules, settled
 from shoal.distributed._dtensors import reshard, shard
+from shoal.distributed._exchange import Exchange
 from shoal.distributed._group import Group, everyone
 from shoal.distributed._layout import AXES, DATA_AXES, Layout
 from shoal.distributed._mesh import Mesh, init, subgroup

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from shoal.ops import linear, linear_cross_entropy, rms_norm
+from shoal.ops import ClassShare, linear, linear_cross_entropy, rms_norm
 from shoal.parallel import ScoresTargets
 
 
@@ -12,11 +12,14 @@ class Linear(nn.Linear):
 
 
 class TokenHead(Linear, ScoresTargets):
-    def forward(self, input: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, input: Tensor, targets: Tensor | None = None, share: ClassShare | None = None
+    ) -> Tensor:
         """Logits (..., vocabulary); or for targets (...), their summed loss without the logits."""
         if targets is None:
             return super().forward(input)
-        return linear_cross_entropy(input.flatten(0, -2), self.weight, targets.flatten(), self.bias)
+        rows = input.flatten(0, -2)
+        return linear_cross_entropy(rows, self.weight, targets.flatten(), self.bias, share)
 
 
 class RMSNorm(nn.RMSNorm):

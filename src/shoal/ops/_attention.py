@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops.numba import FusedAttention, applies
+from shoal.ops._back_ends import on_numba
+from shoal.ops.numba import FusedAttention
 
 
 def plain_causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -27,6 +28,6 @@ def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """Attend from each query to the keys up to its own position; shaped like the queries."""
     batch, seq, heads, size = query.shape
     fits = key.shape == value.shape == (batch, seq, key.shape[2], size)
-    if applies(query, key, value) and fits and heads % key.shape[2] == 0:
+    if on_numba(query, key, value) and fits and heads % key.shape[2] == 0:
         return FusedAttention.apply(query, key, value)
     return plain_causal_attention(query, key, value)

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from shoal.ops.numba import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout, applies
+from shoal.ops._back_ends import on_numba, on_triton
+from shoal.ops.numba import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
+from shoal.ops.triton import KeyedDropout
 
 
 def kept(keys: Tensor, columns: Tensor, rate: float) -> Tensor:
@@ -15,11 +17,18 @@ def kept(keys: Tensor, columns: Tensor, rate: float) -> Tensor:
     return (bits >> 8) & 0xFFFFFF >= round(rate * 2**24)
 
 
+def plain_dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None = None) -> Tensor:
+    columns = torch.arange(x.shape[-1], device=x.device) if columns is None else columns
+    return x * kept(keys[..., None], columns, rate) * (1 / (1 - rate))
+
+
 def dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None = None) -> Tensor:
     """Dropout of x (..., columns), with keys (...). `columns` numbers them, by default from 0."""
     if has_torch_function((x,)):  # So that the lists of mixed precision know it by its name.
         return handle_torch_function(dropout, (x,), x, keys, rate, columns)
-    if columns is None and x.dim() == 2 and applies(x):
-        return FusedDropout.apply(x, keys, rate)
-    columns = torch.arange(x.shape[-1], device=x.device) if columns is None else columns
-    return x * kept(keys[..., None], columns, rate) * (1 / (1 - rate))
+    if columns is None and x.dim() == 2:
+        if on_numba(x):
+            return FusedDropout.apply(x, keys, rate)
+        if on_triton("dropout", x.device, x.dtype):
+            return KeyedDropout.apply(x, keys, rate)
+    return plain_dropout(x, keys, rate, columns)

@@ -3,7 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops.numba import FusedLinear, applies
+from shoal.ops._back_ends import on_numba
+from shoal.ops.numba import FusedLinear
 
 # With fewer rows than this, packing the weight costs more than the product saves.
 _MIN_ROWS = 32
@@ -16,7 +17,7 @@ _MIN_OUTPUTS = 8
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(..., in) to (..., out) by a weight (out, in)."""
     if (
-        not applies(x, weight, bias)
+        not on_numba(x, weight, bias)
         or x.numel() < _MIN_ROWS * x.shape[-1]
         or len(weight) < _MIN_OUTPUTS
     ):

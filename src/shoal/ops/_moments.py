@@ -6,7 +6,8 @@ Shapes: B samples, F columns, W numbers in a row, H outputs.
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops.numba import FusedMoments, Moments, applies
+from shoal.ops._back_ends import on_numba
+from shoal.ops.numba import FusedMoments, Moments
 
 
 def plain_linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
@@ -15,6 +16,6 @@ def plain_linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
 
 def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
     """Rows (B, F, W) mapped by weight (H, F W), and their (B, W) sums and sums of squares."""
-    if applies(rows, weight):
+    if on_numba(rows, weight):
         return FusedMoments.apply(rows.contiguous(), weight)
     return plain_linear_and_moments(rows, weight)

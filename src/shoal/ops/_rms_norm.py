@@ -3,11 +3,12 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops.numba import FusedRMSNorm, applies
+from shoal.ops._back_ends import on_numba
+from shoal.ops.numba import FusedRMSNorm
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Normalise (..., hidden) over its last dimension and scale it by weight (hidden,)."""
-    if not applies(x, weight) or x.shape[-1:] != weight.shape:
+    if not on_numba(x, weight) or x.shape[-1:] != weight.shape:
         return F.rms_norm(x, weight.shape, weight, eps)
     return FusedRMSNorm.apply(x.reshape(-1, len(weight)), weight, eps).view(x.shape)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from shoal.ops.numba import FusedRotation, applies
+from shoal.ops._back_ends import on_numba
+from shoal.ops.numba import FusedRotation
 
 
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -14,6 +15,6 @@ def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Turn x (batch, seq, heads, size) by the fixed angles of cos and sin (seq, size / 2)."""
-    if applies(x, cos, sin) and cos.shape == sin.shape == (x.shape[1], x.shape[3] / 2):
+    if on_numba(x, cos, sin) and cos.shape == sin.shape == (x.shape[1], x.shape[3] / 2):
         return FusedRotation.apply(x, cos, sin)
     return plain_rotate(x, cos, sin)

@@ -4,6 +4,7 @@ from shoal.parallel._batch_norm import BatchNorm
 from shoal.parallel._batches import (
     call_model,
     count_targets,
+    inputs_for,
     loss_sums,
     named,
     samples_in,
@@ -13,9 +14,11 @@ from shoal.parallel._clip import clip_grad_norm_
 from shoal.parallel._distribute import Options, distribute, parallelize, place, recomputed_modules
 from shoal.parallel._dtensors import as_dtensor, local, local_grad, placement_of, whole
 from shoal.parallel._empty import pass_of
+from shoal.parallel._halves import HalfWeights, renew_halves
 from shoal.parallel._modules import (
     AuxiliaryLoss,
     MeshAware,
+    ReadsOnHost,
     RecomputesAlone,
     RunsInHalf,
     ScoresTargets,
@@ -29,6 +32,6 @@ from shoal.parallel._state_dicts import full_state_dict
 from shoal.parallel._step import forward_backward
 from shoal.parallel._tables import Page, RowParameters, TableUser, tables
 from shoal.parallel._tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
-from shoal.parallel._wrapping import recomputing
+from shoal.parallel._wrapping import counted_once, recomputing
 
 __all__: list[str] = []

@@ -7,16 +7,31 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.devices import device_of
 from shoal.distributed import map_tensors
 from shoal.errors import ShoalError
 from shoal.ops import IGNORED
+from shoal.parallel._modules import ReadsOnHost
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
 Count = Callable[[Any], float | Tensor | Mapping[str, float]]
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return map_tensors(batch, lambda tensor: tensor.to(device))
+    def move(tensor: Tensor) -> Tensor:
+        plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        if plain and tensor.is_cpu and tensor.device != device and not tensor.requires_grad:
+            return device_of(device).upload(tensor, device)
+        return tensor.to(device)
+
+    return map_tensors(batch, move)
+
+
+def inputs_for(model: nn.Module, inputs: Any, device: torch.device) -> Any:
+    """On the device, but for those that the model reads on the host."""
+    if isinstance(model, ReadsOnHost):
+        return *inputs[: model._host_inputs], *to_device(inputs[model._host_inputs :], device)
+    return to_device(inputs, device)
 
 
 def samples_in(batch: Any) -> int:
@@ -47,13 +62,13 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
     return model(*inputs) if isinstance(inputs, tuple | list) else model(inputs)
 
 
-def micro_batches(batch: Any, passes: int, device: torch.device) -> list[tuple[int, int, Any]]:
+def micro_batches(batch: Any, passes: int) -> list[tuple[int, int, Any]]:
     """(start, stop, samples) for `passes` even runs of the batch, some of them perhaps empty."""
     samples = samples_in(batch)
     bounds = [-(-samples * done // passes) for done in range(passes + 1)]
 
     def cut(start: int, stop: int) -> Any:
-        return to_device(map_tensors(batch, lambda t: t[start:stop] if t.dim() else t), device)
+        return map_tensors(batch, lambda t: t[start:stop] if t.dim() else t)
 
     return [(start, stop, cut(start, stop)) for start, stop in pairwise(bounds)]
 

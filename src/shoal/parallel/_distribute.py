@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, TypeVar
 
 import torch
@@ -20,18 +21,19 @@ from shoal.errors import ShoalError
 from shoal.parallel._batch_norm import share_statistics
 from shoal.parallel._between import Between
 from shoal.parallel._changes import Changes
+from shoal.parallel._halves import HalfWeights
 from shoal.parallel._modules import MeshAware, RecomputesAlone
 from shoal.parallel._optimizers import watch_optimizers
 from shoal.parallel._passes import Passes
 from shoal.parallel._pipeline import Pipeline
 from shoal.parallel._placement import Placement, is_placed, record
 from shoal.parallel._plan import Schedule, Split, SplitPlan, resolve
-from shoal.parallel._recompute import recomputed
+from shoal.parallel._recompute import recomputed_block
 from shoal.parallel._sharding import Sharding
 from shoal.parallel._state_dicts import guard_state_dicts
 from shoal.parallel._tensor_parallel import SplitLayers
 from shoal.parallel._weights import Slot, Weight, dtensor_for, keep_hooks
-from shoal.parallel._wrapping import wrap_forward
+from shoal.parallel._wrapping import compile_forward, wrap_forward
 
 Model = TypeVar("Model", bound=nn.Module)
 Init = Callable[[str, torch.Size, tuple[slice, ...]], Tensor | float]
@@ -40,7 +42,7 @@ Recompute = Literal["blocks", "experts"]
 
 @dataclass(frozen=True)
 class Options:
-    """`distribute` documents them, but for `dtensors`, which is how `parallelize` differs."""
+    """`distribute` documents the first five. `dtensors` is how `parallelize` differs."""
 
     recompute: Recompute | None = None
     sharding_stage: int = 3
@@ -48,6 +50,8 @@ class Options:
     gather_dtype: torch.dtype | None = None
     check: bool = True
     dtensors: bool = True
+    compile: bool = False
+    halves: HalfWeights | None = None
 
 
 def distribute(
@@ -119,6 +123,9 @@ def place(
     record(model, mesh, where)
 
     # Each of these wraps the forward that the one before it left.
+    compiled = (split.blocks or [model]) if options.compile else []
+    for block in compiled:
+        compile_forward(block)
     if mesh.data_size > 1 or options.recompute:
         share_statistics(model, mesh._data)
     SplitLayers(split.styles, mesh.group("tp"))
@@ -128,13 +135,15 @@ def place(
         if isinstance(module, RecomputesAlone) and options.recompute == "experts":
             module.recomputes = True
         else:
-            wrap_forward(module, recomputed)
+            wrap_forward(module, partial(recomputed_block, module))
 
     _keep_own_parts(model, where, mesh, init)
+    if options.halves:
+        options.halves.install(model, where)
     if mesh.size > 1:
         weights = _weights(model, where, options.dtensors)
         stage, half = options.sharding_stage, options.gather_dtype
-        sharding = Sharding(model, mesh, split, weights, stage, half, options.check)
+        sharding = Sharding(model, mesh, split, weights, stage, half, options.check, compiled)
         changes = Changes(model, mesh, options.check, allows_parts=not options.dtensors)
         Passes(model, mesh, list(weights.values()), sharding, changes)
         guard_state_dicts(model)

@@ -173,11 +173,11 @@ class Unit:
     @torch._disable_dynamo
     def _own_memory(self, out: Any) -> Any:
         """A view of a gathered weight would be freed with it."""
-        freed = {weight.current.untyped_storage().data_ptr() for weight in self.weights}
+        freed = {weight.current.untyped_storage() for weight in self.weights}
 
         def shares(x: Tensor) -> bool:
             plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-            return plain and x.untyped_storage().data_ptr() in freed
+            return plain and x.untyped_storage() in freed
 
         if not any(map(shares, tensors_in(out))):
             return out

@@ -37,7 +37,13 @@ class RecomputesAlone(nn.Module):
 
 
 class ScoresTargets(nn.Module):
-    """A head that returns the summed cross-entropy when it is given targets as well."""
+    """A head that returns the summed cross-entropy when given targets, and a `ClassShare`."""
+
+
+class ReadsOnHost(nn.Module):
+    """A model whose first inputs are for tables, and so stay on the host."""
+
+    _host_inputs: int
 
 
 class AuxiliaryLoss(nn.Module):

@@ -55,6 +55,8 @@ class Passes:
         self, module: nn.Module, units: Sequence[Unit], call: Call, /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call a module while its parameters are plain tensors, whole as far as fsdp goes."""
+        if torch.compiler.is_compiling() and self.sharding.compiles:
+            return call(*args, **kwargs)
         inside = self._in_forward or self._in_backward
         waiting = [unit for unit in units if not unit.is_gathered]
         if inside and not waiting:

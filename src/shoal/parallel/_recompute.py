@@ -7,7 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from shoal.parallel._modules import AuxiliaryLoss
+from shoal.parallel._wrapping import recomputing
 
 Setting = Callable[[], AbstractContextManager[Any]]
 
@@ -36,9 +40,27 @@ class _Again(ExitStack):
         return self.enter_context(self._setting())
 
 
+def recomputed_block(
+    block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kw: Any
+) -> Any:
+    """A compiled layer cannot tell a repeat, whose loss would keep all its activations alive."""
+
+    def run(*args: Any, **kw: Any) -> Any:
+        layers = block.modules() if not torch.compiler.is_compiling() and recomputing() else ()
+        losses = {layer: layer._loss for layer in layers if isinstance(layer, AuxiliaryLoss)}
+        out = forward(*args, **kw)
+        for layer, loss in losses.items():
+            layer._loss = loss
+        return out
+
+    return recomputed(run, *args, **kw)
+
+
 def recomputed(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return function(*args, **kwargs)
+    if torch.compiler.is_compiling():
+        return checkpoint(function, *args, use_reentrant=False, **kwargs)
     contexts = nullcontext(), _Again(_setting.get())
     # Stopping early could leave one rank out of a collective that the others repeat.
     with set_checkpoint_early_stop(False):

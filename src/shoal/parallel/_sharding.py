@@ -32,7 +32,10 @@ class Sharding:
         stage: int,
         half: torch.dtype | None,
         checks: bool,
+        compiled: list[nn.Module],
     ) -> None:
+        """A `compiled` block's graph cannot gather, so its layers' units are gathered before it."""
+        self._compiled, self.compiles = set(compiled), bool(compiled)
         self.mesh, self.stage, self._units = mesh, stage, list[Unit]()
         for name, module in model.named_modules() if split.units else ():
             own = [p for p in split.units.get(module, ()) if weights[p].placement.here]
@@ -57,6 +60,7 @@ class Sharding:
             unit
             for unit in self._units
             if unit.module is module
+            or (unit.module in inside and module in self._compiled)
             or (
                 unit.module not in inside
                 and any(owner in inside for weight in unit.weights for owner, _ in weight.slots)
@@ -69,7 +73,10 @@ class Sharding:
         for unit in self._units:
             unit.start(self.mesh, self.unused, self.agree, begin_backward)
         for unit, later in self._following:
-            unit.module.set_modules_to_forward_prefetch([later.module])
+            coming = self.needed_by(later.module) if self.compiles else [later]
+            unit.module.set_modules_to_forward_prefetch(
+                [each.module for each in coming if each is not self._units[0]]
+            )
         gathered = [weight for unit in self._units for weight in unit.allocate()]
         self.hold(False)
         return gathered

@@ -17,10 +17,12 @@ from shoal.parallel._batches import (
     LossFunction,
     call_model,
     count_targets,
+    inputs_for,
     loss_sums,
     micro_batches,
     named,
     samples_in,
+    to_device,
 )
 from shoal.parallel._counts import Denominators, count_for, require_proportional
 from shoal.parallel._empty import pass_of
@@ -30,7 +32,7 @@ from shoal.parallel._pipeline import pipeline_of
 from shoal.parallel._placement import mesh_of
 from shoal.parallel._recompute import replayable
 from shoal.parallel._wrapping import HandedOver
-from shoal.random import DrawScope, drawing, key_from_torch, key_of
+from shoal.random import DrawScope, drawing, key_from_torch, key_of, sites_of
 
 _PASSES_PER_STAGE = 2
 
@@ -75,8 +77,10 @@ def forward_backward(
     counted = {name: float(number) for name, number in named(count(batch[1])).items()}
     keys, sizes, counts = zip(*gather_json([key, samples_in(batch), counted], group), strict=True)
     totals = {name: sum(each[name] for each in counts) or 1.0 for name in counted}
-    parts = micro_batches(batch, _passes(model, max(sizes), micro_batch), device)
-    sites = {module: name for name, module in model.named_modules()}
+    parts = micro_batches(batch, _passes(model, max(sizes), micro_batch))
+    # Counts are taken where the targets came, so that the host need not wait for them.
+    moved = [(inputs_for(model, x, device), to_device(y, device)) for _, _, (x, y) in parts]
+    sites = sites_of(model)
     double = any(p.dtype in (torch.float64, torch.complex128) for p in model.parameters())
     shares = torch.zeros(
         len(totals) + 1, dtype=torch.float64 if double else torch.float32, device=device
@@ -87,7 +91,7 @@ def forward_backward(
         return drawing(DrawScope(keys[0], sum(sizes[: group.rank]) + parts[number][0], sites))
 
     def forward(number: int) -> Tensor:
-        start, stop, (inputs, targets) = parts[number]
+        (start, stop, (_, given)), (inputs, targets) = parts[number], moved[number]
 
         @contextmanager
         def setting() -> Iterator[None]:
@@ -101,10 +105,11 @@ def forward_backward(
             output, watch = call_model(model, inputs), Denominators()
             with nullcontext() if known else watch:
                 losses = loss_fn(output, targets)
-            sums = loss_sums(losses, counted := count(targets))
+            sums = loss_sums(losses, counted := count(given))
             denominators.append((sum(map(float, named(counted).values())), watch.found))
         terms = [sums[name].to(shares.dtype) / total for name, total in totals.items()]
-        auxiliary = aux_loss(pipeline.own_blocks() if pipeline else model).to(shares)
+        auxiliary = aux_loss(pipeline.own_blocks() if pipeline else model).to(shares.dtype)
+        auxiliary = shares.new_zeros(()) + auxiliary  # It is on the host if no layer has one.
         share = torch.stack([*terms, auxiliary * (stop - start) / max(1, sum(sizes))])
         shares.add_(share.detach())
         # The reduction takes the mean over ranks, and these shares are meant to add up.

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shoal.distributed import Group, chunk, joined, linked, transport
 from shoal.errors import ShoalError
-from shoal.ops import IGNORED
+from shoal.ops import ClassShare
 from shoal.parallel._modules import ScoresTargets
 from shoal.parallel._plan import Columns, Rows, feature_dims
 from shoal.parallel._wrapping import Call, swap_parameters, wrap_forward
@@ -43,16 +43,6 @@ def scatter_to_tp(x: Tensor, dim: int, group: Group) -> Tensor:
     part = chunk(x.shape[dim], group)
     back = partial(gather_from_tp, dim=dim, size=x.shape[dim], group=group)
     return linked(x, lambda x: x.narrow(dim, part.start, part.stop - part.start).clone(), back)
-
-
-def split_cross_entropy(logits: Tensor, targets: Tensor, first: int, group: Group) -> Tensor:
-    """The summed loss, from this rank's logits (tokens, classes) of the classes from `first` on."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    places = (targets - first).clamp(0, logits.shape[1] - 1)
-    chosen = logits.gather(1, places[:, None])[:, 0] * (places == targets - first)
-    mine = torch.stack([logits.logsumexp(1), chosen])
-    totals, chosen = gather_from_tp(mine[None], 0, group.size, group).unbind(1)
-    return ((totals.logsumexp(0) - chosen.sum(0)) * (targets != IGNORED)).sum()
 
 
 class SplitLayers:
@@ -95,10 +85,11 @@ class SplitLayers:
         input: Tensor,
         targets: Tensor | None = None,
     ) -> Tensor:
-        out = forward(self._shared(input))
         if targets is not None and isinstance(layer, ScoresTargets):
-            first = chunk(outputs, self.group).start
-            return split_cross_entropy(out.flatten(0, -2), targets.flatten(), first, self.group)
+            stacked = partial(transport.all_gather, group=self.group)
+            share = ClassShare(chunk(outputs, self.group).start, outputs, stacked)
+            return forward(self._shared(input), targets, share)
+        out = forward(self._shared(input))
         return gather_from_tp(out, dim, outputs, self.group) if gather else out
 
     def _rows(

@@ -16,7 +16,7 @@ Dims = dict[Tensor, dict[str, int]]
 
 # A smaller layer is not worth collectives of its own.
 _LEAST_ELEMENTS = 1 << 16
-_IN_HALF = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RunsInHalf
+IN_HALF = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RunsInHalf
 
 
 def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int | None:
@@ -57,7 +57,7 @@ def assign_units(
     halved = {
         p
         for p in (cuts if halves else ())
-        if p.dtype == torch.float32 and all(isinstance(m, _IN_HALF) for m in owners[p])
+        if p.dtype == torch.float32 and all(isinstance(m, IN_HALF) for m in owners[p])
     }
     kinds = {p: ("ep" in dims[p], p.dtype, p in halved) for p in cuts}
     sizes: dict[nn.Module, Counter[tuple[bool, torch.dtype, bool]]] = {}

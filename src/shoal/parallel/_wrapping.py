@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
@@ -25,12 +26,30 @@ def recomputing() -> bool:
     return _autograd.is_bw
 
 
+def _once(counts: Tensor) -> Tensor:
+    return torch.zeros_like(counts) if recomputing() else counts.clone()
+
+
+def counted_once(counts: Tensor) -> Tensor:
+    """Zeros while recomputing. One compiled graph serves both passes, so an operator decides."""
+    return (torch.ops.shoal.once if torch.compiler.is_compiling() else _once)(counts)
+
+
+torch.library.custom_op("shoal::once", _once, mutates_args=()).register_fake(torch.empty_like)
+
+
 def wrap_forward(module: nn.Module, wrapper: Call, method: str = "forward") -> None:
     """From now on `module.forward(...)` is `wrapper(forward, ...)`."""
     inner = getattr(module, method)
     wrapped: Any = partial(wrapper, inner)
     wrapped.__wrapped__ = inner  # For code that inspects the signature.
     setattr(module, method, wrapped)
+
+
+def compile_forward(module: nn.Module) -> None:
+    """Sizes that the host reads from the card, as `ep` does, stay inside the graph."""
+    compiled = torch.compile(module.forward)
+    module.forward = torch._dynamo.config.patch(capture_scalar_outputs=True)(compiled)
 
 
 def wrap_calls(module: nn.Module, wrapper: Call) -> None:

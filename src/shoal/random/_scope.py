@@ -10,13 +10,34 @@ from torch import Tensor, nn
 from shoal.random._draws import key_of, random_words
 
 
+class DrawsByName(nn.Module):
+    """A layer whose draws follow its name in the model."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Its address tells the layer. A name would be a constant, and need a graph for each block.
+        self._site = torch.empty(1, device="cpu")
+
+    def sample_keys(self, samples: int, device: torch.device, first: int = 0) -> Tensor:
+        """(samples,) keys for this micro-batch. Outside a scope, the first is sample `first`."""
+        make = torch.ops.shoal.sample_keys if torch.compiler.is_compiling() else _sample_keys
+        return make(self._site, samples, device, first)
+
+
+def sites_of(model: nn.Module) -> dict[int, str]:
+    layers = model.named_modules()
+    return {
+        layer._site.data_ptr(): name for name, layer in layers if isinstance(layer, DrawsByName)
+    }
+
+
 @dataclass(frozen=True)
 class DrawScope:
     """`key` stands for (seed, step); `first_sample` counts within the step's global batch."""
 
     key: int
     first_sample: int
-    sites: Mapping[nn.Module, str]
+    sites: Mapping[int, str]
 
 
 # Not a context variable: an accelerator's backward pass recomputes on a thread of its own.
@@ -34,16 +55,19 @@ def drawing(scope: DrawScope) -> Iterator[None]:
         _current = before
 
 
-def current_scope() -> DrawScope | None:
-    return _current
-
-
 def key_from_torch() -> int:
     """A key from torch's CPU generator, for a loop that names no seed and step."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 
-def sample_keys(scope: DrawScope, site: nn.Module, samples: int, device: torch.device) -> Tensor:
-    """(samples,) keys for the draws that `site` makes on this micro-batch."""
+def _sample_keys(site: Tensor, samples: int, device: torch.device, first: int) -> Tensor:
+    scope = _current or DrawScope(key_from_torch(), first, {})
     numbers = torch.arange(scope.first_sample, scope.first_sample + samples, device=device)
-    return random_words(key_of(scope.key, scope.sites.get(site, "")), numbers)
+    return random_words(key_of(scope.key, scope.sites.get(site.data_ptr(), "")), numbers)
+
+
+torch.library.custom_op(
+    "shoal::sample_keys", _sample_keys, mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
+).register_fake(
+    lambda _, samples, device, __: torch.empty(samples, dtype=torch.long, device=device)
+)

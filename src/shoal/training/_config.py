@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import is_hub_name
-from shoal.devices import Device, check_operators, mixed_precision
+from shoal.devices import HALVES, Device, check_operators, mixed_precision
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.parallel import Schedule
@@ -42,6 +42,8 @@ class TrainConfig:
     """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
     precision: Precision = "fp32"
     """bf16 and fp16 keep the weights in fp32. fp64 is for checks."""
+    half_weights: bool = field(default=False, kw_only=True)
+    """In bf16 or fp16, run all passes on weights in that precision, beside masters in fp32."""
     allow_ops: tuple[str, ...] = ()
     """Further operators to run in half precision, such as softmax."""
     deny_ops: tuple[str, ...] = ()
@@ -131,6 +133,10 @@ class TrainConfig:
         )
         if self.epochs is not None and not 0 < self.epochs < 1e9:
             raise ShoalError(f"--epochs is {self.epochs}; use a number above 0.")
+        if self.half_weights and self.precision not in HALVES:
+            raise ShoalError(
+                f"--half-weights has no meaning in {self.precision}; add --precision bf16 or fp16."
+            )
         check_operators(self.allow_ops, self.deny_ops)
         if self.preset is not None and self.preset not in self.PRESETS:
             cure = _suggest(self.preset, self.PRESETS) if self.PRESETS else "this recipe has none."

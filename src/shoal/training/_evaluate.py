@@ -10,7 +10,15 @@ from torch import Tensor, nn
 from shoal.data import Indices, Samples
 from shoal.devices import device_of
 from shoal.distributed import Group, Mesh, all_to_all, gather_json
-from shoal.parallel import call_model, loss_sums, named, pass_of, to_device
+from shoal.parallel import (
+    call_model,
+    inputs_for,
+    loss_sums,
+    named,
+    pass_of,
+    renew_halves,
+    to_device,
+)
 from shoal.training._recipe import Recipe
 
 
@@ -30,10 +38,11 @@ def evaluate(
     counts: Counter[str] = Counter()
     observations = []
     model.eval()
+    renew_halves(model)
     for start in range(0, len(samples), at_once):
         indices = own_share(np.arange(start, min(start + at_once, len(samples))), mesh)
         batch = samples.batch(indices)
-        inputs, targets = to_device(batch, mesh.device)
+        inputs, targets = inputs_for(model, batch[0], mesh.device), to_device(batch[1], mesh.device)
         with config.autocast(device_of(mesh.device)), pass_of(len(indices)):
             output = call_model(model, inputs)
             losses, observed = recipe.loss(output, targets), recipe.observe(output, targets)

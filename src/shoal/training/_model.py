@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from shoal.devices import HALVES
 from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
 from shoal.errors import ShoalError, _one_of
 from shoal.parallel import (
+    HalfWeights,
     Options,
     RecomputesAlone,
     Schedule,
@@ -63,15 +65,15 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
 
     if any(dtype.is_complex for dtype in dtypes.values()):
         install_rules()
-    if config.compile:
-        for block in split_of(recipe, model, mesh._layout).blocks or [model]:
-            block.forward = torch.compile(block.forward)
+    half = HALVES.get(config.precision) if config.half_weights else None
     options = Options(
         recompute=config.recompute,
         sharding_stage=config.sharding_stage or 3,
         schedule=config.pipeline_schedule or "1f1b",
         gather_dtype=_gather_dtype(config, model),
         check=not _is_built_in(model),
+        compile=config.compile,
+        halves=None if half is None else HalfWeights(half, config.deny_ops),
     )
     return place(model, mesh, recipe.plan(), init, options)
 
@@ -88,9 +90,9 @@ def _is_built_in(model: nn.Module) -> bool:
 
 
 def _gather_dtype(config: TrainConfig, model: nn.Module) -> torch.dtype | None:
-    """Only where autocast is known to round those weights anyway, as it does on one process."""
-    halves = {"bf16": torch.bfloat16, "fp16": torch.float16}
-    return halves.get(config.precision) if _is_built_in(model) and not config.deny_ops else None
+    """Only where autocast is known to round those weights anyway, or --half-weights asks for it."""
+    rounds = config.half_weights or (_is_built_in(model) and not config.deny_ops)
+    return HALVES.get(config.precision) if rounds else None
 
 
 def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:

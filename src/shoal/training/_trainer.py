@@ -3,14 +3,24 @@
 import math
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import torch
 
 from shoal.checkpoint import load_in
 from shoal.data import training_order
 from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
-from shoal.parallel import MeshAware, clip_grad_norm_, forward_backward, tables
+from shoal.parallel import (
+    MeshAware,
+    clip_grad_norm_,
+    forward_backward,
+    inputs_for,
+    renew_halves,
+    tables,
+)
 from shoal.training._evaluate import evaluate, own_share
 from shoal.training._loss_scale import LossScale
 from shoal.training._mfu import MFU
@@ -29,6 +39,7 @@ class Trainer:
         self.optimizer = build_optimizer(self.model, config.optim, spec.device)
         self._mfu = MFU(spec, self.model, mesh)
         self.figures: dict[str, Any] = {}
+        self._ahead: dict[int, tuple[Any, Any]] = {}
         self._tables = tables(self.model).values()
         if checkpoint is not None:
             optimizer = self.optimizer if spec.start else None
@@ -43,7 +54,8 @@ class Trainer:
         """
         spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
         began, lr = time.perf_counter(), config.optim.learning_rate(step, spec.steps)
-        batch = self._batch(step)
+        batch = self._ahead.pop(step, None) or self._batch(step)
+        renew_halves(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
         with self._mfu.counting():
             losses = forward_backward(
@@ -57,12 +69,13 @@ class Trainer:
                 autocast=partial(config.autocast, spec.device),
                 scale_loss=scale.scaled if scale else lambda loss: loss,
             )
+        if self.mesh.device != torch.device("cpu") and step < spec.last:
+            self._fetch_ahead(step + 1)
         sound = scale is None or scale.unscale(self.model)
         inspect()
         grad_norm = clip_grad_norm_(self.model, config.optim.clip or math.inf)
-        values: dict[str, Any] = {
-            k: float(v) for k, v in {**losses, "grad_norm": grad_norm}.items()
-        }
+        figures = torch.stack([*losses.values(), grad_norm]).tolist()
+        values: dict[str, Any] = dict(zip([*losses, "grad_norm"], figures, strict=True))
         if scale is None:
             _require_finite(values, step)
         else:
@@ -92,6 +105,12 @@ class Trainer:
         start, stop = (step - 1) * config.batch, step * config.batch
         indices, epochs = training_order(samples, start, stop, config.seed)
         return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
+
+    def _fetch_ahead(self, step: int) -> None:
+        """While the card works. The targets stay on the host, which counts them."""
+        with suppress(ShoalError):  # Its own step meets the mistake again, after a checkpoint.
+            inputs, targets = self._batch(step)
+            self._ahead = {step: (inputs_for(self.model, inputs, self.mesh.device), targets)}
 
     def _update(self, lr: float) -> None:
         for group in self.optimizer.param_groups:

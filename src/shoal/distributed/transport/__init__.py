@@ -9,7 +9,9 @@ from shoal.distributed.transport._collectives import (
     dense,
     reduce_scatter,
     shared_channel,
+    start_all_to_all,
 )
+from shoal.distributed.transport._functional import wait
 from shoal.distributed.transport._torch import OPERATIONS
 
 __all__: list[str] = []

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.distributed._group import Group
 from shoal.distributed._watchdog import waited
+from shoal.distributed.transport import _functional as functional
 from shoal.distributed.transport._shared_memory import Channel, channel_for
 from shoal.distributed.transport._torch import Backend
 
@@ -34,7 +35,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def shared_channel(tensor: Tensor, group: Group) -> Channel | None:
     """The way through shared memory, if the tensor is on the CPU and the ranks on one machine."""
-    return waited(channel_for, tensor, group) if group.size > 1 else None
+    shares = group.size > 1 and not torch.compiler.is_compiling()
+    return waited(channel_for, tensor, group) if shares else None
 
 
 def _way(tensor: Tensor, group: Group) -> Channel | Backend:
@@ -48,6 +50,8 @@ def broadcast(tensor: Tensor, source: int, group: Group) -> None:
 
 def all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Tensor:
     """(group.size, *tensor.shape), or as many elements in `out`."""
+    if torch.compiler.is_compiling() and out is None and group.size > 1:
+        return functional.all_gather(tensor, group)
     out = tensor.new_empty(group.size, *tensor.shape) if out is None else out
     if group.size == 1 or not tensor.numel():
         return out.copy_(tensor)
@@ -63,6 +67,15 @@ def all_to_all(tensor: Tensor, send: Sequence[int], receive: Sequence[int], grou
     sizes = ([count * row for count in counts] for counts in (send, receive))
     waited(_way(tensor, group).all_to_all, as_bytes(out), as_bytes(tensor), *sizes)
     return out
+
+
+def start_all_to_all(
+    tensor: Tensor, send: Sequence[int], receive: Sequence[int], group: Group
+) -> Tensor:
+    """Of real numbers. The result may be read only after `wait`."""
+    if shared_channel(tensor, group):  # The cores do the work, so nothing can overlap it.
+        return all_to_all(tensor, send, receive, group)
+    return functional.start_all_to_all(tensor, send, receive, group)
 
 
 def _widen(tensor: Tensor, op: str) -> Tensor:
@@ -99,7 +112,10 @@ def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
     if group.size == 1 or not tensor.numel():
         return tensor
     wide = _widen(tensor, op)
-    waited(_way(tensor, group).all_reduce, _flat(wide), op)
+    if torch.compiler.is_compiling():
+        wide = functional.all_reduce(wide, op, group)
+    else:
+        waited(_way(tensor, group).all_reduce, _flat(wide), op)
     return _narrow(wide, op, tensor.dtype, group)
 
 

@@ -6,37 +6,44 @@ Shapes: B sequences, T tokens in all, H hidden.
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.devices import device_of
 from shoal.distributed import Mesh, chunk
 from shoal.nn._basic import Linear
-from shoal.ops import Drop, dropout, packed_attention
+from shoal.ops import Drop, Lengths, dropout, packed_attention, places_of
 from shoal.parallel import MeshAware
-from shoal.random import DrawScope, current_scope, key_from_torch, random_words, sample_keys
+from shoal.random import DrawsByName, random_words
 
 
 class Packing(NamedTuple):
     """Where each of some packed tokens came from."""
 
-    counts: Tensor  # (B,)
+    lengths: Lengths
     samples: Tensor  # (T,)
     positions: Tensor  # (T,)
 
     @classmethod
-    def of(cls, chosen: Tensor) -> "Packing":
-        """For the tokens that are `chosen` (B, seq)."""
-        samples, positions = chosen.nonzero(as_tuple=True)
-        return cls(chosen.sum(1), samples, positions)
+    def of(cls, *masks: Tensor) -> list["Packing"]:
+        """For the tokens that each mask (B, seq) chooses. The host waits once, for all."""
+        counts = torch.stack(masks).sum(2)
+        packings = []
+        for mask, own, known in zip(masks, counts, counts.tolist(), strict=True):
+            places, seq = places_of(mask.flatten(), sum(known)), mask.shape[1]
+            packings.append(cls(Lengths(own, max(known, default=0)), places // seq, places % seq))
+        return packings
 
-    def keys(self, site: nn.Module) -> Tensor:
+    def take(self, padded: Tensor) -> Tensor:
+        """(T,) of (B, seq)."""
+        return padded[self.samples, self.positions]
+
+    def keys(self, site: DrawsByName) -> Tensor:
         """(T,) keys for the draws that `site` makes, the same however the batch is split."""
-        scope = current_scope() or DrawScope(key_from_torch(), 0, {})
-        each = sample_keys(scope, site, len(self.counts), self.counts.device)
+        each = site.sample_keys(len(self.lengths.counts), self.samples.device)
         return random_words(each[self.samples], self.positions)
 
 
-class Dropout(nn.Module):
+class Dropout(DrawsByName):
     def __init__(self, rate: float) -> None:
         super().__init__()
         self.rate = rate
@@ -45,7 +52,7 @@ class Dropout(nn.Module):
         return dropout(x, packing.keys(self), self.rate) if self.training and self.rate else x
 
 
-class PackedAttention(MeshAware):
+class PackedAttention(MeshAware, DrawsByName):
     def __init__(self, hidden: int, heads: int, rate: float) -> None:
         super().__init__()
         self.heads, self.head_size, self.rate, self.first_head = heads, hidden // heads, rate, 0
@@ -64,5 +71,5 @@ class PackedAttention(MeshAware):
         drops = self.training and self.rate
         drop = Drop(self.rate, askers.keys(self), self.first_head) if drops else None
         fused = device_of(x.device).fused_attention and x.dtype != torch.float64
-        out = packed_attention(query, key, value, askers.counts, packing.counts, drop, fused)
+        out = packed_attention(query, key, value, askers.lengths, packing.lengths, drop, fused)
         return self.out(out.flatten(1))

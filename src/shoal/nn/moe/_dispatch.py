@@ -1,6 +1,7 @@
 """Takes tokens to the ranks that own their experts, and brings the results back.
 
-A token travels to a rank once, however many of that rank's experts it chose.
+A token travels to a rank once, however many of that rank's experts it chose, and in the precision
+of the products. The host waits once, to learn how many rows go where.
 Shapes: T tokens, K choices per token, H hidden.
 """
 
@@ -9,7 +10,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shoal.distributed import Group, all_gather, all_to_all
+from shoal.devices import product_dtype
+from shoal.distributed import Exchange, Group, transport
+from shoal.ops import collect, places_of, spread
+
+# Takes tokens, choices, weights, and how many of the choices are not -1.
+Run = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 
 
 def dispatch_and_combine(
@@ -17,36 +23,69 @@ def dispatch_and_combine(
     choices: Tensor,
     weights: Tensor,
     held: int,
-    run: Callable[[Tensor, Tensor, Tensor], Tensor],
+    run: Run,
     group: Group,
+    shared: Callable[[], Tensor] | None,
 ) -> Tensor:
     """Sum, for tokens (T, H), what `run` gives on each rank for its share of choices (T, K).
 
-    Each rank has `held` experts. One with no tokens must still get here, and run backward, or its
-    peers wait forever.
+    What `shared` adds is computed while the tokens travel. Without it they go in two halves, and
+    one travels while the other is computed. Each rank has `held` experts. One with no tokens must
+    still get here, and run backward, or its peers wait forever.
     """
-    ranks = torch.arange(group.size, device=choices.device)
-    wanted = (choices.div(held, rounding_mode="floor") == ranks[:, None, None]).any(2)  # (ranks, T)
-    counts = all_gather(wanted.sum(1)[None], group=group, check=False)
-    send, receive = torch.stack([counts[group.rank], counts[:, group.rank]]).tolist()
+    whole = shared is not None or transport.shared_channel(tokens, group) is not None
+    sizes = [len(tokens) // 2, len(tokens) - len(tokens) // 2]
+    inputs = [[x] if whole else x.split(sizes) for x in (tokens, choices, weights)]
+    trips = [_Trip(held, group, *part) for part in zip(*inputs, strict=True)]
+    counts = transport.all_gather(torch.stack([trip.counts for trip in trips]), group)
+    coming = counts[..., group.rank].permute(1, 2, 0)
+    plans = torch.cat([counts[group.rank, :, :1], coming], 1).cpu().tolist()
+    for trip, (send, receive, routes) in zip(trips, plans, strict=True):
+        trip.leave(Exchange(send, receive, group), sum(routes))
+    common = None if shared is None else shared()
+    for trip in trips:
+        trip.visit(run)
+    results = [trip.come_home() for trip in trips]
+    out = results[0] if whole else torch.cat(results)
+    return out if common is None else out + common
 
-    destinations, rows = wanted.nonzero(as_tuple=True)
-    local_choices = choices.index_select(0, rows) - held * destinations[:, None]
-    local_choices = torch.where((local_choices >= 0) & (local_choices < held), local_choices, -1)
-    # Expert numbers are exact in the weights' dtype, which is fp32 or wider.
-    routes = torch.cat([weights.index_select(0, rows), local_choices.to(weights.dtype)], dim=1)
-    arrived, routes = _exchange([tokens.index_select(0, rows), routes], send, receive, group)
-    their_weights, their_choices = routes.chunk(2, dim=1)
-    results = run(arrived, their_choices.detach().long(), their_weights)
-    (returned,) = _exchange([results], receive, send, group)
-    return torch.zeros_like(tokens).index_add_(0, rows, returned)
 
+class _Trip:
+    """Some tokens' way to their experts and back. Each step starts what the next one waits for."""
 
-def _exchange(
-    parts: list[Tensor], send: list[int], receive: list[int], group: Group
-) -> list[Tensor]:
-    """Send the rows of several matrices, in one message if they share a dtype."""
-    if len(parts) == 1 or len({part.dtype for part in parts}) > 1:
-        return [all_to_all(part, send, receive, group, check=False) for part in parts]
-    joined = all_to_all(torch.cat(parts, dim=1), send, receive, group, check=False)
-    return list(joined.split([part.shape[1] for part in parts], dim=1))
+    def __init__(
+        self, held: int, group: Group, tokens: Tensor, choices: Tensor, weights: Tensor
+    ) -> None:
+        self.tokens, self.choices, self.weights, self.held = tokens, choices, weights, held
+        ranks = torch.arange(group.size, device=choices.device)
+        owned = choices.div(held, rounding_mode="floor") == ranks[:, None, None]  # (ranks, T, K)
+        self.wanted = owned.any(2)
+        self.counts = torch.stack([self.wanted.sum(1), owned.sum((1, 2))])
+
+    def leave(self, exchange: Exchange, routes: int) -> None:
+        self.exchange, self.routes, wanted = exchange, routes, self.wanted
+        found, count = places_of(wanted.flatten(), sum(exchange.send)), max(1, len(self.tokens))
+        places = wanted.flatten().cumsum(0).view(wanted.shape) - 1
+        self.rows = found % count, places.masked_fill(~wanted, -1).T
+        local = self.choices.index_select(0, self.rows[0]) - self.held * (found // count)[:, None]
+        local = torch.where((local >= 0) & (local < self.held), local, -1)
+        # Expert numbers are exact in the weights' dtype, which is fp32 or wider.
+        parts = [
+            spread(self.tokens, *self.rows, product_dtype(self.tokens)),
+            self.weights.index_select(0, self.rows[0]),
+            local.to(self.weights.dtype),
+        ]
+        alike = parts[0].dtype == parts[1].dtype
+        messages = [torch.cat(parts, 1)] if alike else [parts[0], torch.cat(parts[1:], 1)]
+        self.travelling = [exchange.start(message) for message in messages]
+
+    def visit(self, run: Run) -> None:
+        arrived = [arrival() for arrival in self.travelling]
+        hidden, top_k = self.tokens.shape[1], self.choices.shape[1]
+        tokens, routes = arrived if len(arrived) > 1 else arrived[0].split([hidden, 2 * top_k], 1)
+        weights, choices = routes.chunk(2, dim=1)
+        results = run(tokens, choices.detach().long(), weights, self.routes)
+        self.travelling = [self.exchange.back().start(results)]
+
+    def come_home(self) -> Tensor:
+        return collect(self.travelling.pop()(), *self.rows, self.tokens.dtype)

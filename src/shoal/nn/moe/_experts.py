@@ -1,6 +1,6 @@
 """Expert MLPs, stacked on dimension 0."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
 
@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.devices import device_of
+from shoal.devices import device_of, product_dtype
 from shoal.distributed import Group, Layout, Mesh, chunk, linked
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.moe._dispatch import dispatch_and_combine
-from shoal.ops import ExpertWeights, apply_experts
+from shoal.ops import ExpertWeights, apply_experts, in_dtype
 from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
 Activation = Literal["swiglu", "gelu"]
@@ -60,7 +60,7 @@ class Experts(MeshAware, RecomputesAlone, RunsInHalf):
 
         Under `tp` that is this rank's share of the sum.
         """
-        return self._run(tokens, choices, weights, self._stacks())
+        return self._run(self._stacks(), tokens, choices, weights)
 
     def _stacks(self) -> ExpertWeights:
         last_bias = self.down_bias
@@ -69,15 +69,18 @@ class Experts(MeshAware, RecomputesAlone, RunsInHalf):
         return ExpertWeights(self.up, self.down, self.gate, self.up_bias, last_bias)
 
     def _run(
-        self, tokens: Tensor, choices: Tensor, weights: Tensor, stacks: ExpertWeights
-    ) -> Tensor:
-        inputs = tokens, choices, weights, *stacks
+        self, stacks: ExpertWeights, tokens: Tensor, choices: Tensor, weights: Tensor,
+        routes: int | None = None,
+    ) -> Tensor:  # fmt: skip
+        inputs = routes, tokens, choices, weights, *stacks
         return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
 
 
-def _apply(tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any) -> Tensor:
+def _apply(
+    routes: int | None, tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any
+) -> Tensor:
     product = device_of(tokens.device).grouped_product
-    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product)
+    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product, routes)
 
 
 class RoutedExperts(Experts):
@@ -94,11 +97,19 @@ class RoutedExperts(Experts):
         self.peers = mesh.group("ep")
         self._held //= self.peers.size
 
-    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+    def forward(
+        self,
+        tokens: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        shared: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """With what `shared` gives added."""
         if self.peers.size == 1:
-            return super().forward(tokens, choices, weights)
+            out = super().forward(tokens, choices, weights)
+            return out if shared is None else out + shared()
         # An expert serves all its peers' tokens, and the loss is the mean of theirs.
         mean = partial(torch.div, other=self.peers.size)
-        stacks: Any = (s if s is None else linked(s, torch.detach, mean) for s in self._stacks())
-        run = partial(self._run, stacks=ExpertWeights(*stacks))
-        return dispatch_and_combine(tokens, choices, weights, self._held, run, self.peers)
+        stacks: Any = [s if s is None else linked(s, torch.detach, mean) for s in self._stacks()]
+        run = partial(self._run, in_dtype(ExpertWeights(*stacks), product_dtype(tokens)))
+        return dispatch_and_combine(tokens, choices, weights, self._held, run, self.peers, shared)

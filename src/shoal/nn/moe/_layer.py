@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer."""
 
+from functools import partial
 from typing import get_args
 
 import torch
@@ -92,8 +93,11 @@ class MoE(MeshAware):
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")
         choices, weights = self.router(x if x.dim() == 3 else x[:, None])
         tokens, weights = (copy_to_tp(t, self._sharers) for t in (x.reshape(-1, hidden), weights))
-        out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1))
-        if self.shared is not None:
-            everyone = torch.arange(len(self.shared.up), device=x.device).expand(len(tokens), -1)
-            out = out + self.shared(tokens, everyone, weights.new_ones(everyone.shape))
+        shared = None if self.shared is None else partial(self._through_shared, tokens, weights)
+        out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1), shared=shared)
         return reduce_from_tp(out, self._sharers).view(x.shape)
+
+    def _through_shared(self, tokens: Tensor, like: Tensor) -> Tensor:
+        assert self.shared is not None
+        everyone = torch.arange(len(self.shared.up), device=tokens.device).expand(len(tokens), -1)
+        return self.shared(tokens, everyone, like.new_ones(everyone.shape))

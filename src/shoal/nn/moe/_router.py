@@ -4,7 +4,6 @@ Shapes: B sequences, S tokens in each, H hidden, E experts, K choices per token.
 """
 
 import math
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +11,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.devices import without_autocast
 from shoal.distributed import Group, Mesh, all_reduce
 from shoal.errors import ShoalError
 from shoal.nn.moe import _gates as gates
 from shoal.nn.moe._after_step import call_after_step
-from shoal.parallel import AuxiliaryLoss, MeshAware, recomputing
-from shoal.random import DrawScope, current_scope, key_from_torch, sample_keys, uniform
+from shoal.parallel import AuxiliaryLoss, MeshAware, counted_once, recomputing
+from shoal.random import DrawsByName, uniform
 
 
 @dataclass(frozen=True)
@@ -41,16 +41,11 @@ class Routing:
         return math.ceil(round(slots, 9))
 
 
-def _plus(counts: Tensor, earlier: Tensor | None) -> Tensor:
-    return counts if earlier is None else counts + earlier.to(counts.device)
+def _plus(counts: Tensor, earlier: Tensor) -> Tensor:
+    return counts + earlier.to(counts.device)
 
 
-def _full_precision(device: torch.device) -> AbstractContextManager[Any]:
-    known = torch.amp.is_autocast_available(device.type)
-    return torch.autocast(device.type, enabled=False) if known else nullcontext()
-
-
-class Router(MeshAware, AuxiliaryLoss):
+class Router(MeshAware, AuxiliaryLoss, DrawsByName):
     bias: Tensor | None
 
     def __init__(self, hidden: int, experts: int, routing: Routing) -> None:
@@ -59,8 +54,9 @@ class Router(MeshAware, AuxiliaryLoss):
         self.weight = nn.Parameter(torch.empty(experts, hidden))
         self.register_buffer("bias", torch.empty(experts) if routing.gate.biased_sigmoid else None)
         self.peers = Group((0,), 0)
-        self._tally: Tensor | None = None
-        self._step_counts: Tensor | None = None
+        # Never None, and on the layer's device from the start, or a graph would be compiled twice.
+        self._tally = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
+        self._step_counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
         self.reset_parameters()
         self._follow_optimizer()
 
@@ -71,9 +67,11 @@ class Router(MeshAware, AuxiliaryLoss):
 
     def _join(self, mesh: Mesh) -> None:
         self.peers = mesh._data
+        self._tally = self._tally.to(mesh.device)
+        self._step_counts = self._step_counts.to(mesh.device)
 
     def _skip_step(self) -> None:
-        self._step_counts = None
+        self._step_counts = torch.zeros_like(self._step_counts)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights."""
@@ -82,7 +80,7 @@ class Router(MeshAware, AuxiliaryLoss):
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.training and gate.jitter:
             x = x * (1 + gate.jitter * (2 * self._draw(x).to(x.dtype) - 1))
-        with _full_precision(x.device):
+        with without_autocast(x.device):
             logits = F.linear(x, self.weight.to(x.dtype))
         if self.bias is None:
             scores = shares = logits.softmax(2)
@@ -101,7 +99,7 @@ class Router(MeshAware, AuxiliaryLoss):
             losses = losses + routing.balance_loss * gates.balance_losses(shares, counted)
         if routing.z_loss:
             losses = losses + routing.z_loss * gates.z_losses(logits)
-        if not recomputing():
+        if torch.compiler.is_compiling() or not recomputing():
             self._loss = losses.sum() / max(1, len(x))
         if not self.training:
             return choices, weights
@@ -112,26 +110,26 @@ class Router(MeshAware, AuxiliaryLoss):
             choices = torch.where(kept, choices, -1)
         capacity = routing.capacity(x.shape[1], experts)
         dropped = None if capacity is None else gates.over_capacity(choices, experts, capacity)
-        if not recomputing():
-            self._count(choices, dropped)
+        self._count(choices, dropped)
         return (choices if dropped is None else choices.masked_fill(dropped, -1)), weights
 
     def _draw(self, like: Tensor) -> Tensor:
-        scope = current_scope() or DrawScope(key_from_torch(), self.peers.rank * len(like), {})
-        return uniform(sample_keys(scope, self, len(like), like.device), like.shape[1:])
+        keys = self.sample_keys(len(like), like.device, self.peers.rank * len(like))
+        return uniform(keys, like.shape[1:])
 
     def take_tally(self) -> Tensor:
         """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
-        zeros = torch.zeros(self.experts + 1, dtype=torch.int64, device=self.weight.device)
-        tally, self._tally = _plus(zeros, self._tally), None
+        tally = self._tally.to(self.weight.device)
+        self._tally = torch.zeros_like(tally)
         return tally
 
     def _count(self, choices: Tensor, dropped: Tensor | None) -> None:
         counts = gates.count_choices(choices, self.experts).sum(0)
         lost = counts.new_zeros(1) if dropped is None else dropped.sum()[None]
-        self._tally = _plus(torch.cat([counts, lost]), self._tally)
+        counts = counted_once(torch.cat([counts, lost]))
+        self._tally = _plus(counts, self._tally)
         if self.bias is not None:
-            self._step_counts = _plus(counts, self._step_counts)
+            self._step_counts = _plus(counts[:-1], self._step_counts)
 
     def _follow_optimizer(self) -> None:
         if self.bias is not None:
@@ -146,7 +144,7 @@ class Router(MeshAware, AuxiliaryLoss):
         all_reduce(counts, group=self.peers, check=False)
         shortfall = counts.sum() - counts * len(counts)
         self.bias.add_(shortfall.sign().to(self.bias.dtype), alpha=self.routing.bias_rate)
-        self._step_counts = None
+        self._skip_step()
 
     def _auxiliary_loss(self) -> Tensor | None:
         weighted = self.routing.balance_loss or self.routing.z_loss

@@ -27,9 +27,11 @@ class ExpertWeights(NamedTuple):
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """The sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
-    owners, order = torch.where(choices < 0, experts, choices).flatten().sort(stable=True)
-    starts = torch.searchsorted(owners, torch.arange(experts + 1, device=owners.device))
-    return owners, order, starts.diff()
+    # Ascend sorts integers on its slow auxiliary CPU, and floats on its cores.
+    keys = torch.where(choices < 0, experts, choices).flatten()
+    owners, order = (keys if keys.is_cpu else keys.float()).sort(stable=True)
+    each = torch.arange(experts + 1, dtype=owners.dtype, device=owners.device)
+    return owners.long(), order, torch.searchsorted(owners, each).diff()
 
 
 def _arrays(experts: ExpertWeights) -> loops.Weights:

@@ -1,9 +1,7 @@
-"""How kernels are compiled, when they apply, and how they reach every core."""
+"""How kernels are compiled, and how they reach every core."""
 
 import ctypes
 import os
-import platform
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -13,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 import numba
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -48,29 +46,6 @@ def _compiled(function: Function, **options: Any) -> Function:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
         return numba.njit(**options)(function)
-
-
-def applies(*tensors: Tensor | None) -> bool:
-    """Whether the compiled path takes these tensors; the plain one takes all others."""
-    return (
-        all(
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype == torch.float32
-            and tensor.numel() > 0
-            for tensor in tensors
-            if tensor is not None
-        )
-        and not torch.compiler.is_compiling()
-        and not torch.is_autocast_enabled("cpu")
-        and os.environ.get("SHOAL_KERNELS", _default_switch()) != "0"
-    )
-
-
-@cache
-def _default_switch() -> str:
-    # On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
-    return "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
 
 
 def array(tensor: Tensor) -> Array:

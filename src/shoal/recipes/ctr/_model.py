@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shoal.nn import Linear
 from shoal.ops import Moments, linear, linear_and_moments
+from shoal.parallel import ReadsOnHost
 from shoal.recipes.ctr._click_rows import unpadded
 from shoal.recipes.ctr._config import ModelConfig
 from shoal.recipes.ctr._schema import Schema
@@ -33,7 +34,9 @@ class _FirstLayer(Linear):
         return x + linear(numbers, for_numbers, self.bias), sums, squares
 
 
-class ClickModel(nn.Module):
+class ClickModel(ReadsOnHost):
+    _host_inputs = 2
+
     def __init__(self, config: ModelConfig, schema: Schema, table: Table) -> None:
         super().__init__()
         self.style, self.dim = config.style, table.dim - row_width(config, 0)

@@ -11,7 +11,7 @@ import torch
 from shoal.data.tabular import Block, TabularFile, column_name, lacking
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.parallel import to_device
+from shoal.parallel import inputs_for
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._schema import Schema
@@ -26,7 +26,7 @@ def score_block(model: ClickModel, schema: Schema, block: Block) -> Array:
     rows, scores = schema.raw_rows(block).compressed(), []
     for start in range(0, block.rows, _ROWS_AT_ONCE):
         inputs = schema.inputs(rows, np.arange(start, min(start + _ROWS_AT_ONCE, block.rows)))
-        scores.append(model(*to_device(inputs, model.out.weight.device)).cpu())
+        scores.append(model(*inputs_for(model, inputs, model.out.weight.device)).cpu())
     return torch.cat(scores).double().sigmoid().numpy()
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shoal.nn import Linear, TokenHead
 from shoal.nn.attention import Dropout, PackedAttention, Packing
-from shoal.ops import IGNORED
+from shoal.ops import IGNORED, chunks_of, places_of
 from shoal.recipes.ernie._config import ModelConfig
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -30,8 +30,8 @@ class Output(NamedTuple):
     """(B, 2) logits: in order, or swapped."""
     dialogue: Tensor
     """(B, 2) logits: real, or fake."""
-    logits: Tensor | None
-    """(M, vocabulary), but only in eval mode."""
+    guesses: Tensor | None
+    """(M,) likeliest tokens, but only in eval mode."""
 
 
 class Block(nn.Module):
@@ -72,29 +72,46 @@ class Ernie(nn.Module):
         self.pooler = nn.Linear(hidden, hidden)
         self.order, self.dialogue = nn.Linear(hidden, 2), nn.Linear(hidden, 2)
 
-    def forward(self, tokens: Tensor, types: Tensor, lengths: Tensor, labels: Tensor) -> Output:
-        """For tokens, types and labels (B, S), and lengths (B,). A type is a half, or a role."""
+    def forward(
+        self,
+        tokens: Tensor,
+        types: Tensor,
+        lengths: Tensor,
+        labels: Tensor,
+        among: Tensor | None = None,
+    ) -> Output:
+        """For tokens, types and labels (B, S), and lengths (B,). A type is a half, or a role.
+
+        Guesses are made `among` those ids, by default all.
+        """
         places = torch.arange(tokens.shape[1], device=tokens.device)
         real = places < lengths[:, None]
-        packing = Packing.of(real)
+        # The heads read only the first token and the masked ones, so the last block does no more.
+        read = (labels != IGNORED) | (places == 0)
+        packing, kept = Packing.of(real, read)
         x = (
-            self.embedding(tokens[real])
-            + self.types(types[real])
+            self.embedding(packing.take(tokens))
+            + self.types(packing.take(types))
             + self.positions(packing.positions)
         )
         if self.tasks is not None:
             x = x + self.tasks(tokens.new_zeros(1))
         x = self.dropout(self.embedding_norm(x), packing)
 
-        # The heads read only the first token and the masked ones, so the last block does no more.
-        read = (labels != IGNORED) | (places == 0)
-        only, kept = read[real].nonzero()[:, 0], Packing.of(read)
         for block in self.blocks[:-1]:
             x = block(x, packing, None, packing)
-        x = self.blocks[-1](x, packing, only, kept)
+        x = self.blocks[-1](x, packing, places_of(packing.take(read), len(kept.samples)), kept)
 
-        first, targets = kept.positions == 0, labels[:, 1:][read[:, 1:]]
-        pooled = self.pooler(x[first]).tanh()
-        x = self.transform_norm(_ACTIVATIONS[self.config.activation](self.transform(x[~first])))
-        logits = None if self.training else self.head(x)
-        return Output(self.head(x, targets), self.order(pooled), self.dialogue(pooled), logits)
+        first = places_of(kept.positions == 0, len(tokens))
+        masked = places_of(kept.positions != 0, len(kept.samples) - len(tokens))
+        pooled = self.pooler(x.index_select(0, first)).tanh()
+        x = self.transform(x.index_select(0, masked))
+        x = self.transform_norm(_ACTIVATIONS[self.config.activation](x))
+        guesses = None if self.training else self._guesses(x, among)
+        loss = self.head(x, kept.take(labels)[masked])
+        return Output(loss, self.order(pooled), self.dialogue(pooled), guesses)
+
+    def _guesses(self, x: Tensor, among: Tensor | None) -> Tensor:
+        ids = torch.arange(self.head.out_features, device=x.device) if among is None else among
+        best = [self.head(x[rows]).index_select(1, ids).argmax(1) for rows in chunks_of(x)]
+        return ids[torch.cat(best)] if best else ids[:0]

@@ -150,10 +150,11 @@ class ErnieRecipe(Recipe[ErnieConfig]):
 
     def observe(self, output: Output, targets: Mapping[str, Tensor]) -> Tensor:
         """One row, of each task's right answers and questions."""
-        assert output.logits is not None
-        guesses = {"order": output.order, "dialogue": output.dialogue, "masked": output.logits}
+        assert output.guesses is not None
+        order, dialogue = output.order.argmax(1), output.dialogue.argmax(1)
+        guesses = {"order": order, "dialogue": dialogue, "masked": output.guesses}
         truths = {**targets, "masked": targets["masked"][targets["masked"] != IGNORED]}
-        right = [int((guesses[task].argmax(1) == truths[task]).sum()) for task in self._tasks]
+        right = [int((guesses[task] == truths[task]).sum()) for task in self._tasks]
         return torch.tensor([[*right, *self.counts(targets).values()]])
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
@@ -185,10 +186,8 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         for hole, part in zip(holes, rest, strict=True):
             labels = torch.full_like(tokens, IGNORED)
             labels[0, hole] = 0
-            output = model(
-                tokens, torch.zeros_like(tokens), tokens.new_tensor([len(ids) + 1]), labels
-            )
-            best = int(tokenizer.ordinary[output.logits[0].cpu()[tokenizer.ordinary].argmax()])
+            inputs = tokens, torch.zeros_like(tokens), tokens.new_tensor([len(ids) + 1]), labels
+            best = int(model(*inputs, among=tokens.new_tensor(tokenizer.ordinary)).guesses)
             tokens[0, hole], piece = best, tokenizer.backend.id_to_token(best)
             text = (
                 text.rstrip(" ") + piece[2:] + part

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-_LONG_RUN = {"checkpoint_every": 1000, "eval_every": 1000}
+# A micro-batch of each fits an 80 GB card, on the layout that the manual names.
+_ON_GPUS = {"precision": "bf16", "checkpoint_every": 1000, "eval_every": 1000}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {"model": {"hidden": 128, "layers": 2, "heads": 2, "experts": 4}, "seq_len": 128},
@@ -14,7 +15,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seq_len": 1024,
         "batch": 512,
         "steps": 20_000,
-        **_LONG_RUN,
+        "micro_batch": 32,
+        **_ON_GPUS,
     },
     "large": {
         "model": {
@@ -32,7 +34,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seq_len": 4096,
         "batch": 1024,
         "steps": 50_000,
-        **_LONG_RUN,
+        "micro_batch": 2,
+        **_ON_GPUS,
     },
     "mixtral-8x7b": {
         "model": {
@@ -48,6 +51,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "seq_len": 4096,
         "batch": 1024,
         "steps": 250_000,
-        **_LONG_RUN,
+        "micro_batch": 1,
+        **_ON_GPUS,
     },
 }

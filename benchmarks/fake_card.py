@@ -1,0 +1,247 @@
+"""A card that computes nothing, and counts what a real one would hold, send and wait for.
+
+Its tensors are fake ones on "cpu:1", since fake CUDA tensors need a driver; the host's are real.
+Floats have no values there, and read as 1. Integers keep theirs for as long as they follow from the
+host's, or from routing, which is assumed to be uniform. Each peer sends what this rank does.
+"""
+
+import math
+import traceback
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.distributed._tools import fake_collectives  # noqa: F401
+from torch.distributed.fsdp._fully_shard import _fully_shard
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+CARD = torch.device("cpu", 1)
+
+aten = torch.ops.aten
+_BLOCK = 512  # CUDA's allocator rounds up to this.
+_MOST_KNOWN = 1 << 22
+_SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
+_UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
+
+
+class FakeCard(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._sizes: dict[int, int] = {}
+        self._values: dict[int, torch.UntypedStorage] = {}
+        self.held = 0
+        self.reset()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    def reset(self) -> None:
+        self.peak = self.held
+        self.waits: Counter[str] = Counter()
+        """By the line that waits."""
+        self.moved: Counter[str] = Counter()
+        """For each kind of collective, the bytes of its larger side."""
+        self.sent = 0
+        """The bytes that leave this rank, if reductions and gathers go round a ring."""
+        self.routed: list[Tensor] = []
+        """Each router's assumed choices."""
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__
+
+        def resized(storage: torch.UntypedStorage, size: int) -> None:
+            resize(storage, size)
+            if id(storage) in self._sizes:
+                self._weigh(storage)
+
+        changes = [
+            (torch.UntypedStorage, "resize_", resized),
+            (FakeTensor, "is_cpu", property(lambda t: on_host(t) and t.device != CARD)),
+            (FakeTensor, "data_ptr", lambda t: id(t.untyped_storage()) + t.storage_offset()),
+            (FakeTensor, "tolist", self._listed),
+            (_fully_shard, "_get_device_from_mesh", lambda _: CARD),
+        ]
+        with ExitStack() as stack:
+            for owner, name, value in changes:
+                stack.enter_context(mock.patch.object(owner, name, value))
+            with self:
+                yield
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(kind, DTensor) for kind in types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        inputs = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor)]
+        ours = [t for t in inputs if self._is_ours(t)]
+        # DTensor works out shapes on fake tensors of its own.
+        foreign = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        if foreign or func.namespace == "prim" or not (ours or kwargs.get("device") == CARD):
+            return func(*args, **kwargs)
+        if not isinstance(func, torch._ops.OpOverload):  # A launch, in a compiled graph.
+            return self._faked(func, args, kwargs)
+        if func.namespace in ("c10d", "_c10d_functional"):
+            return self._collective(func, args, kwargs)
+        name, target = func.overloadpacket, kwargs.get("device") or CARD
+        if name is aten._local_scalar_dense:
+            return self._read(args[0]).item()
+        if name is aten.equal:
+            return torch.equal(self._read(args[0]), self._as_known(args[1]))
+        if name is aten._to_copy and target.type == "cpu" and target != CARD:
+            return func(self._read(args[0]), **kwargs)
+        if name is aten.copy_ and not self._is_ours(args[0]):
+            return args[0].copy_(self._read(args[1]))
+        if name in _SHAPED_BY_VALUES:
+            self._wait()
+            found = func(*tree_map_only(Tensor, self._as_known, args), **kwargs)
+            return tree_map_only(Tensor, self._uploaded, found)
+        if name in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
+            args = (args[0], self._without_masks(args[1]), *args[2:])
+        if name is aten._grouped_mm:
+            self._wait()  # Before sm_90 it loops over the groups, on the host.
+        if name in (aten._to_copy, aten.copy_):
+            source, *rest = args[name is aten.copy_ :]
+            if not (self._is_ours(source) or kwargs.get("non_blocking") or any(rest)):
+                self._wait()  # A blocking copy first lets the card finish all that it was given.
+        out = self._faked(func, args, kwargs)
+        self._follow(func, args, kwargs, out)
+        return out
+
+    def _is_ours(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
+
+    def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
+        def moved(tensor: Tensor) -> Tensor:
+            if self._is_ours(tensor):
+                return tensor
+            return FakeTensor(self._fakes, torch.empty_like(tensor, device="meta"), CARD)
+
+        args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
+        with self._fakes:
+            out = func(*args, **kwargs)
+        # `swap_tensors` refuses a tensor that this refers to.
+        self._fakes.fake_tensor_converter.tensor_memo.clear()
+        for tensor in tree_leaves(out):
+            if isinstance(tensor, Tensor) and tensor.device.type == "cpu":
+                tensor.fake_device = CARD
+                self._weigh(tensor.untyped_storage())
+        return out
+
+    def _weigh(self, storage: torch.UntypedStorage) -> None:
+        key, size = id(storage), _BLOCK * math.ceil(storage.nbytes() / _BLOCK)
+        if key not in self._sizes:
+            weakref.finalize(storage, self._free, key)
+        self.held += size - self._sizes.get(key, 0)
+        self._sizes[key], self.peak = size, max(self.peak, self.held)
+
+    def _free(self, key: int) -> None:
+        self.held -= self._sizes.pop(key)
+        self._values.pop(key, None)
+
+    def _wait(self) -> None:
+        frames = [f for f in traceback.extract_stack() if "shoal" in Path(f.filename).parts[-5:]]
+        self.waits[f"{Path(frames[-1].filename).name}: {frames[-1].line}" if frames else ""] += 1
+
+    def _known(self, tensor: Tensor, create: bool = False) -> Tensor | None:
+        """A real tensor with the values, which views of one storage share."""
+        if not self._is_ours(tensor):
+            return tensor
+        key, size = id(tensor.untyped_storage()), tensor.untyped_storage().nbytes()
+        if create and key not in self._values:
+            self._values[key] = torch.UntypedStorage(size).fill_(0)
+        if key not in self._values:
+            return None
+        place = tensor.storage_offset(), tensor.shape, tensor.stride()
+        return torch.empty(0, dtype=tensor.dtype).set_(self._values[key], *place)
+
+    def _as_known(self, tensor: Tensor) -> Tensor:
+        known = self._known(tensor)
+        return torch.ones(tensor.shape, dtype=tensor.dtype) if known is None else known
+
+    def _read(self, tensor: Tensor) -> Tensor:
+        self._wait()
+        return self._as_known(tensor)
+
+    @property
+    def _listed(self) -> Any:
+        def tolist(tensor: Tensor) -> Any:
+            with _disable_current_modes():
+                return self._read(tensor).tolist()
+
+        return tolist
+
+    def _write(self, tensor: Tensor, values: Tensor | None) -> None:
+        if values is None:
+            self._values.pop(id(tensor.untyped_storage()), None)
+        else:
+            self._known(tensor, create=True).copy_(values)
+
+    def _uploaded(self, values: Tensor) -> Tensor:
+        out = self._faked(aten.empty_like.default, [values], {})
+        self._write(out, values)
+        return out
+
+    def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
+        """To index by a mask, a card counts its elements and tells the host."""
+        places: list[Tensor | None] = []
+        for index in indices:
+            if index is not None and index.dtype == torch.bool:
+                places += map(self._uploaded, self._read(index).nonzero(as_tuple=True))
+            else:
+                places.append(index)
+        return places
+
+    def _follow(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        """Work out the values of integer results, if those of the inputs are known."""
+        if func.overloadpacket is aten.topk:
+            scores = torch.rand(args[0].shape, generator=torch.Generator().manual_seed(0))
+            self.routed.append(func(scores, *args[1:], **kwargs)[1])
+            return self._write(out[1], self.routed[-1])
+        results = [t for t in tree_leaves(out) if isinstance(t, Tensor)]
+        if func.is_view or func.overloadpacket in _UNWRITTEN or func.namespace != "aten":
+            return None
+        if func.overloadpacket is aten.copy_:
+            func, args = aten.clone.default, args[1:2]
+        inputs = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor)]
+        small = all(t.numel() <= _MOST_KNOWN for t in results)
+        whole = any(not t.is_floating_point() for t in (*inputs, *results))
+        values: Any = [None] * len(results)
+        if small and whole and all(self._known(t) is not None for t in inputs):
+            args, kwargs = tree_map_only(Tensor, lambda t: self._known(t).clone(), (args, kwargs))
+            kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
+            values = tree_leaves(func(*args, **kwargs))
+        for result, value in zip(results, values, strict=False):
+            self._write(result, value)
+        return None
+
+    def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
+        out, name = self._faked(func, args, kwargs), func.overloadpacket.__name__.replace("_", "")
+        kinds = ("allgather", "reducescatter", "allreduce", "alltoall")
+        if (kind := next((kind for kind in kinds if kind in name), None)) is None:
+            return out
+        if func.namespace == "c10d":
+            ranks = dist.ProcessGroup.unbox(args[1 if kind == "allreduce" else 2]).size()
+        else:
+            ranks = dist.distributed_c10d._resolve_process_group(args[-1]).size()
+        *outputs, mine = (t for t in tree_leaves(args) if isinstance(t, Tensor))
+        size = mine.nbytes * (ranks if kind == "allgather" else 1)
+        self.moved[kind] += size
+        self.sent += size * (ranks - 1) // ranks * (2 if kind == "allreduce" else 1)
+        if kind == "allgather" and (values := self._known(mine)) is not None:
+            for output in outputs:
+                self._write(output, values.repeat(ranks // len(outputs)))
+        return out

@@ -1,0 +1,76 @@
+"""Traces rank 0 of any layout through the real trainer, on a fake card."""
+
+import os
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+from fake_card import CARD, FakeCard
+from stand_in import standing_in
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import shoal
+from shoal.cli._train import parse_recipe, specify_command
+from shoal.distributed._rendezvous import Place
+from shoal.training._trainer import Trainer
+
+_MOST_PASSES = 2
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Of a step after the first. Passes beyond the second add nothing new, and are left out."""
+
+    passes: int
+    peak: int
+    sent: int
+    moved: Counter[str]
+    waits: Counter[str]
+    routed: list[torch.Tensor]
+    graphs: int
+
+
+@contextmanager
+def _one_rank_of(size: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, SHOAL_SHARED_MEMORY="0"))
+        stack.enter_context(mock.patch.object(shoal.Group, "_device", torch.device("cpu")))
+        dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
+        stack.callback(dist.destroy_process_group)
+        yield
+
+
+def trace(arguments: list[str]) -> Trace:
+    """For the arguments of `shoal train`."""
+    graphs, card = [], FakeCard()
+
+    def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    # A kernel that computes nothing cannot be checked.
+    trusted = mock.patch("shoal.ops._back_ends._is_sound", return_value=True)
+    with tempfile.TemporaryDirectory() as folder, standing_in(CARD), trusted:
+        arguments = [*arguments, "--device", "cpu", "--out", folder]
+        config = parse_recipe(arguments, "train")[1]
+        layout = config.arrangement(None)
+        at_once = (config.micro_batch or config.batch) * layout.size("dp", "fsdp", "ep")
+        batch = min(config.batch, _MOST_PASSES * at_once)
+        spec = specify_command([*arguments, "--batch", str(batch)], Place(0, layout.size(), 0, 1))
+        spec.recipe.initial_value = lambda *_: 0.0
+        torch.compiler.reset()
+        with _one_rank_of(layout.size()), torch.compiler.set_stance(force_backend=counting):
+            mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
+            with card.installed():
+                trainer = Trainer(spec, mesh)
+                trainer.step(1)
+                card.reset()
+                trainer.step(2)
+    passes = -(-batch // at_once)
+    return Trace(passes, card.peak, card.sent, card.moved, card.waits, card.routed, len(graphs))

@@ -1,0 +1,70 @@
+"""Which back end takes an operation. Where none does, its reference runs."""
+
+import logging
+import os
+import platform
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor, nn
+
+from shoal.devices import device_of
+
+_DTYPES = {"numba": (torch.float32,), "triton": (torch.bfloat16, torch.float16)}
+# On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
+_DEFAULT = "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
+
+
+def _takes(back_end: str, device: torch.device, dtype: torch.dtype) -> bool:
+    return (
+        dtype in _DTYPES[back_end]
+        and device_of(device)._back_end == back_end
+        and os.environ.get("SHOAL_KERNELS", _DEFAULT) != "0"
+    )
+
+
+def on_numba(x: Tensor, *others: Tensor | None) -> bool:
+    return (
+        not torch.compiler.is_compiling()
+        and all(
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.is_cpu
+            and tensor.dtype == x.dtype
+            and tensor.numel() > 0
+            for tensor in (x, *others)
+            if tensor is not None
+        )
+        and not torch.is_autocast_enabled("cpu")
+        and _takes("numba", x.device, x.dtype)
+    )
+
+
+def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:
+    """`variant` is what else, of the arguments, changes the kernels' code."""
+    return _takes("triton", device, dtype) and _is_sound(operation, device, dtype, *variant)
+
+
+# What `torch.compiler.assume_constant_result` sets. Calling that would add seconds to each import.
+on_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@cache
+def _is_sound(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:
+    from shoal.ops._cases import TOLERANCE, error_of
+
+    try:
+        # A new thread is outside the caller's autocast, no_grad, checkpoint and compiler.
+        with ThreadPoolExecutor(1) as pool:
+            error = pool.submit(error_of, operation, device, dtype, *variant).result()
+    except Exception as failure:  # Triton may be missing, or lack a C compiler or this card.
+        problem = f"does not run on {device} ({failure!r:.200})"
+    else:
+        if error <= TOLERANCE[dtype]:
+            return True
+        problem = f"differs from its reference by {error:.1%} on {device}"
+    logging.getLogger("shoal").warning(
+        f"The Triton kernel for {operation} {problem}, so the slower reference runs in its place"
+    )
+    return False

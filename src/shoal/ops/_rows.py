@@ -1,0 +1,36 @@
+"""Copies tokens into rows, and sums rows back into their tokens.
+
+Shapes: T tokens, N rows, H hidden. `sources` (N,) is each row's token, and `places` (T, any) each
+token's rows, filled up with -1.
+"""
+
+import torch
+from torch import Tensor
+
+from shoal.ops._back_ends import on_triton
+from shoal.ops.triton import Collect, Spread
+
+
+def places_of(mask: Tensor, count: int) -> Tensor:
+    """Where the `count` true elements of a vector are. `nonzero` would wait to count them."""
+    return torch.searchsorted(mask.cumsum(0), torch.arange(count, device=mask.device), right=True)
+
+
+def spread(tokens: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """(N, H) in `dtype`."""
+    if on_triton("rows", tokens.device, dtype):
+        return Spread.apply(tokens, sources, places, dtype)
+    wide = torch.promote_types(tokens.dtype, torch.float32)  # For the sum of its gradients.
+    return tokens.to(wide).index_select(0, sources).to(dtype)
+
+
+def plain_collect(rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    rows = rows.to(torch.promote_types(rows.dtype, torch.float32))
+    return rows.new_zeros(len(places), rows.shape[1]).index_add_(0, sources, rows).to(dtype)
+
+
+def collect(rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """(T, H) in `dtype`, summed in fp32 or wider."""
+    if on_triton("rows", rows.device, rows.dtype):
+        return Collect.apply(rows, sources, places, dtype)
+    return plain_collect(rows, sources, places, dtype)

@@ -1,0 +1,67 @@
+"""Sorts routes by expert, and moves rows by them, with no wait and in a fixed order.
+
+Shapes: T tokens, K places for each, N rows, H hidden, E experts.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal.ops.triton._launch import launch, tiles
+
+_ROUTES, _COLUMNS = 128, 1024
+
+
+class Routes(NamedTuple):
+    places: Tensor
+    """(T, K): the row of each choice, or -1."""
+    order: Tensor
+    """(N,): each row's choice, counted through all tokens' K."""
+    bounds: Tensor
+    """(E + 1,): where each expert's rows begin, and the last one's end."""
+
+
+def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
+    """A stable counting sort of choices (T, K), of which at most `rows` are not -1."""
+    choices, blocks = choices.contiguous(), choices.numel() // _ROUTES + 1
+    sizes = choices.numel(), blocks, _ROUTES
+    places = choices.new_empty(choices.shape, dtype=torch.int32)
+    counts, order = places.new_zeros(experts, blocks), places.new_empty(rows)
+    launch("rank_routes", [blocks], [choices], [places, counts], sizes)
+    ends = counts.flatten().cumsum(0, dtype=torch.int32)
+    launch("place_routes", [blocks], [choices, counts, ends], [places, order], sizes)
+    return Routes(places, order, F.pad(ends.view(experts, blocks)[:, -1], (1, 0)))
+
+
+def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """(T, H) sums, taken in fp32, of the rows (N, H) at places (T, K) other than -1."""
+    (count, each), hidden = places.shape, rows.shape[1]
+    out, grid = rows.new_empty(count, hidden, dtype=dtype), [count, tiles(hidden, _COLUMNS)]
+    launch("sum_rows", grid, [rows.contiguous(), places], [out], [each, hidden, _COLUMNS])
+    return out
+
+
+class Spread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(sources, places)
+        ctx.dtype = x.dtype
+        return x.to(dtype).index_select(0, sources)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return Collect.apply(grad, *ctx.saved_tensors, ctx.dtype), None, None, None
+
+
+class Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(sources, places)
+        ctx.dtype = x.dtype
+        return sum_rows(x, places.contiguous(), dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return Spread.apply(grad, *ctx.saved_tensors, ctx.dtype), None, None, None

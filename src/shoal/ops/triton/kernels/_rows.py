@@ -1,0 +1,50 @@
+"""A counting sort by blocks of routes, and the sum of each token's rows."""
+
+import triton
+import triton.language as tl
+
+from shoal.ops.triton.kernels._tiles import within
+
+
+@triton.jit(do_not_specialize=["routes", "blocks"])
+def rank_routes(
+    choices: tl.tensor, ranks: tl.tensor, counts: tl.tensor,
+    routes: int, blocks: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each route's rank among its block's for the same expert, and counts (E, blocks) of those."""
+    block, steps = tl.program_id(0), tl.arange(0, BLOCK)
+    route = block * BLOCK + steps
+    expert = tl.load(choices + route, route < routes, -1).to(tl.int32)
+    alike = (expert[:, None] == expert[None, :]).to(tl.int32)
+    rank = tl.sum(tl.where(steps[None, :] < steps[:, None], alike, 0), 1)
+    tl.store(ranks + route, rank, route < routes)
+    tl.store(counts + expert * blocks + block, tl.sum(alike, 1), (expert >= 0) & (rank == 0))
+
+
+@triton.jit(do_not_specialize=["routes", "blocks"])
+def place_routes(
+    choices: tl.tensor, counts: tl.tensor, ends: tl.tensor, places: tl.tensor, order: tl.tensor,
+    routes: int, blocks: int, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Turn the ranks in `places` into rows. `ends` is the running total of `counts`."""
+    route = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    expert = tl.load(choices + route, route < routes, -1).to(tl.int32)
+    chosen, cell = expert >= 0, expert * blocks + tl.program_id(0)
+    row = tl.load(ends + cell, chosen) - tl.load(counts + cell, chosen)
+    row += tl.load(places + route, chosen)
+    tl.store(places + route, tl.where(chosen, row, -1), route < routes)
+    tl.store(order + row, route, chosen)
+
+
+@triton.jit
+def sum_rows(
+    rows: tl.tensor, places: tl.tensor, out: tl.tensor,
+    PLACES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+) -> None:  # fmt: skip
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    inside, total = within(columns, WIDTH, COLUMNS), tl.zeros((COLUMNS,), tl.float32)
+    for place in tl.range(PLACES, loop_unroll_factor=2):
+        row = tl.load(places + token * PLACES + place).to(tl.int64)
+        total += tl.load(rows + row * WIDTH + columns, inside & (row >= 0), 0.0).to(tl.float32)
+    tl.store(out + token * WIDTH + columns, total, inside)

@@ -1,0 +1,21 @@
+"""What all products share."""
+
+import os
+
+import triton
+import triton.language as tl
+
+_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
+    if _INTERPRETED:  # The interpreter would multiply the bits of bf16 as integers.
+        left, right = left.to(tl.float32), right.to(tl.float32)
+    return tl.dot(left, right, total)
+
+
+@triton.jit
+def within(places: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
+    """A mask that the compiler drops if the tiles fill the size exactly."""
+    return tl.full(places.shape, True, tl.int1) if tl.constexpr(SIZE) % TILE == 0 else places < SIZE

@@ -49,6 +49,9 @@ class FakeCard(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def launched(self, *arguments: Any) -> None:
+        """Is told of each of Shoal's Triton kernels."""
+
     def reset(self) -> None:
         self.peak = self.held
         self.waits: Counter[str] = Counter()
@@ -111,6 +114,8 @@ class FakeCard(TorchDispatchMode):
             return tree_map_only(Tensor, self._uploaded, found)
         if name in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
             args = (args[0], self._without_masks(args[1]), *args[2:])
+        if func.name() == "shoal::launch":
+            self.launched(*args)
         if name is aten._grouped_mm:
             self._wait()  # Before sm_90 it loops over the groups, on the host.
         if name in (aten._to_copy, aten.copy_):

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -34,6 +35,8 @@ class Trace:
     waits: Counter[str]
     routed: list[torch.Tensor]
     graphs: int
+    breaks: int
+    """How often a compiled block's graph had to end before the block did."""
 
 
 @contextmanager
@@ -65,7 +68,8 @@ def trace(arguments: list[str]) -> Trace:
         spec = specify_command([*arguments, "--batch", str(batch)], Place(0, layout.size(), 0, 1))
         spec.recipe.initial_value = lambda *_: 0.0
         torch.compiler.reset()
-        with _one_rank_of(layout.size()), torch.compiler.set_stance(force_backend=counting):
+        counted = mock.patch("torch.compile", partial(torch.compile, backend=counting))
+        with _one_rank_of(layout.size()), counted:
             mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
             with card.installed():
                 trainer = Trainer(spec, mesh)
@@ -73,4 +77,6 @@ def trace(arguments: list[str]) -> Trace:
                 card.reset()
                 trainer.step(2)
     passes = -(-batch // at_once)
-    return Trace(passes, card.peak, card.sent, card.moved, card.waits, card.routed, len(graphs))
+    breaks = sum(graph.compile_subgraph_reason.graph_break for graph in graphs)
+    counts = card.peak, card.sent, card.moved, card.waits, card.routed
+    return Trace(passes, *counts, len(graphs), breaks)

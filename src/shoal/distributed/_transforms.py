@@ -21,12 +21,24 @@ class Transform(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         if x.numel():
+            x = with_real_ends(x, self.dim, self.n) if self.name == "irfft" else x
             return getattr(torch.fft, self.name)(x, self.n, self.dim, self.norm)
         # torch refuses an empty batch, and a rank that has one must still run backward.
         nothing = x.sum(self.dim, keepdim=True) * 1j
         size = self.n // 2 + 1 if self.name == "rfft" else self.n
         nothing = nothing.real if self.name == "irfft" else nothing
         return nothing.expand(with_item(x.shape, self.dim, size))
+
+
+def with_real_ends(x: Tensor, dim: int, n: int) -> Tensor:
+    """A half spectrum of n points, without the imaginary parts that no real signal has.
+
+    Those are frequency 0's and n / 2's. The CPU ignores them, and cuFFT does not.
+    """
+    if x.is_cpu or not x.is_complex():
+        return x
+    inner = 2 * torch.arange(x.shape[dim], device=x.device) % n != 0
+    return torch.complex(x.real, x.imag * inner.view(-1, *[1] * (x.dim() - dim % x.dim() - 1)))
 
 
 def transformed(x: Sharded, transforms: Sequence[Transform]) -> Sharded:

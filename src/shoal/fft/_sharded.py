@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -70,9 +70,11 @@ def _plan(
 
 def transform(name: str, x: Tensor, s: Sizes, dim: Sizes, norm: str | None) -> Tensor:
     """`torch.fft`'s function `name` + "n", with the result sharded as `x` is."""
-    if not isinstance(x, DTensor):
+    if not isinstance(x, DTensor) and (name != "irfft" or x.is_cpu):
         return getattr(torch.fft, f"{name}n")(x, s, dim, norm)
     shape, steps = _plan(name, x.shape, x.dtype, s, dim, norm)
+    if not isinstance(x, DTensor):  # One at a time, so that the last sees what cuFFT is given.
+        return reduce(lambda values, step: step(values), steps, x)
     mesh = x.device_mesh
     placements = [Shard(p.dim % x.dim()) if type(p) is Shard else Replicate() for p in x.placements]
     group = _sharers(mesh, [axis for axis, p in enumerate(placements) if p.is_shard()])

@@ -46,10 +46,8 @@ def flash_packed_attention(
     query: Tensor, key: Tensor, value: Tensor, queries: Lengths, keys: Lengths, drop: Drop | None
 ) -> Tensor:
     rate, draws, first_head = drop or (0.0, None, 0)
-    sizes = queries.longest, keys.longest
-    return FlashPackedAttention.apply(
-        query, key, value, queries.counts, keys.counts, draws, *sizes, rate, first_head
-    )
+    counts, sizes = torch.stack([queries.counts, keys.counts]), (queries.longest, keys.longest)
+    return FlashPackedAttention.apply(query, key, value, counts, draws, *sizes, rate, first_head)
 
 
 def _padding(lengths: Lengths) -> tuple[Tensor, Tensor]:

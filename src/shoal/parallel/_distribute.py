@@ -128,7 +128,7 @@ def place(
         compile_forward(block)
     if mesh.data_size > 1 or options.recompute:
         share_statistics(model, mesh._data)
-    SplitLayers(split.styles, mesh.group("tp"))
+    SplitLayers(split.styles, mesh.group("tp"), options.check)
     if split.styles and options.check:
         Between(model, split.styles, mesh.group("tp"))
     for module in repeated:

@@ -48,8 +48,9 @@ def scatter_to_tp(x: Tensor, dim: int, group: Group) -> Tensor:
 class SplitLayers:
     """Runs a model's Columns and Rows layers. Make it while their weights are still whole."""
 
-    def __init__(self, styles: dict[nn.Module, Columns | Rows], group: Group) -> None:
-        self.group = group
+    def __init__(self, styles: dict[nn.Module, Columns | Rows], group: Group, wary: bool) -> None:
+        """Unless `wary`, the model is known to change no input of a Columns layer in place."""
+        self.group, self._wary = group, wary
         self._latest: tuple[Tensor, object, Tensor] | None = None
         for layer, style in styles.items():
             outputs, inputs, dim = feature_dims("", layer)
@@ -70,9 +71,12 @@ class SplitLayers:
         """Layers that take one tensor in turn, like queries, keys and values, share a reduction."""
         if not (x.requires_grad and torch.is_grad_enabled()):
             return x
-        # An in-place change gives a tensor another grad_fn.
-        if self._latest is None or self._latest[0] is not x or self._latest[1] is not x.grad_fn:
-            self._latest = x, x.grad_fn, copy_to_tp(x, self.group)
+        # An in-place change gives a tensor another grad_fn, which a compiled graph cannot see.
+        if self._wary and torch.compiler.is_compiling():
+            return copy_to_tp(x, self.group)
+        history = x.grad_fn if self._wary else None
+        if self._latest is None or self._latest[0] is not x or self._latest[1] is not history:
+            self._latest = x, history, copy_to_tp(x, self.group)
         return self._latest[2]
 
     def _columns(
@@ -88,7 +92,7 @@ class SplitLayers:
         if targets is not None and isinstance(layer, ScoresTargets):
             stacked = partial(transport.all_gather, group=self.group)
             share = ClassShare(chunk(outputs, self.group).start, outputs, stacked)
-            return forward(self._shared(input), targets, share)
+            return forward(copy_to_tp(input, self.group), targets, share)
         out = forward(self._shared(input))
         return gather_from_tp(out, dim, outputs, self.group) if gather else out
 

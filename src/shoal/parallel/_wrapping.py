@@ -1,6 +1,6 @@
 """Changes how a module runs, and leaves its names and its hooks as they are."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -48,8 +48,14 @@ def wrap_forward(module: nn.Module, wrapper: Call, method: str = "forward") -> N
 
 def compile_forward(module: nn.Module) -> None:
     """Sizes that the host reads from the card, as `ep` does, stay inside the graph."""
-    compiled = torch.compile(module.forward)
+    options: dict[str, Any] = {"guard_filter_fn": _for_all_blocks}
+    compiled = torch.compile(module.forward, options=options)
     module.forward = torch._dynamo.config.patch(capture_scalar_outputs=True)(compiled)
+
+
+def _for_all_blocks(guards: Sequence[Any]) -> list[bool]:
+    """Torch guards a wrapped forward by its parts, and also by its address, which no two share."""
+    return [not (g.guard_type == "CLOSURE_MATCH" and isinstance(g.value, partial)) for g in guards]
 
 
 def wrap_calls(module: nn.Module, wrapper: Call) -> None:

@@ -16,7 +16,6 @@ from shoal.ops.triton._rows import Routes, sort_routes, sum_rows
 
 # A tile's rows and columns, and the depth of one turn of its loop.
 _TILE = _ROWS, _COLUMNS, _DEPTH = 128, 128, 64
-_OPERAND_BYTES = 2 * _ROWS * _DEPTH
 
 
 def grouped_experts(
@@ -39,14 +38,17 @@ def _by_route(
     writes: list[Tensor],
     depth: int,
     *flags: int,
-    operands: int = 2,
+    sums: int = 1,
 ) -> None:
     """A product with a row for each route. Every expert may leave one tile partly empty."""
     (rows, width), experts = writes[0].shape, len(routes.bounds) - 1
     grid = [(rows // _ROWS + experts) * tiles(width, _COLUMNS)]
-    sizes = experts, power_of_two(experts), routes.places.shape[1], depth, width, *_TILE, *flags
-    reads = [routes.bounds, routes.order, *reads]
-    launch(kernel, grid, reads, writes, sizes, warps=8, stage_bytes=operands * _OPERAND_BYTES)
+    # With two sums to hold, an A100 has registers for only half the depth.
+    turn = _DEPTH // sums
+    sizes = [experts, tiles(depth, turn), power_of_two(experts), routes.places.shape[1]]
+    sizes += [depth, width, _ROWS, _COLUMNS, turn, *flags]
+    reads, stage = [routes.bounds, routes.order, *reads], 2 * turn * (_ROWS + sums * _COLUMNS)
+    launch(kernel, grid, reads, writes, sizes, warps=8, stage_bytes=stage)
 
 
 def _stack_gradient(routes: Routes, rows: Tensor, tokens: Tensor, transposed: bool) -> Tensor:
@@ -56,7 +58,8 @@ def _stack_gradient(routes: Routes, rows: Tensor, tokens: Tensor, transposed: bo
     grid = [tiles(width, _ROWS) * tiles(hidden, _COLUMNS), experts]
     sizes = routes.places.shape[1], width, hidden, *_TILE, int(transposed)
     reads = routes.bounds, routes.order, rows, tokens
-    launch("stack_gradient", grid, reads, [out], sizes, warps=8, stage_bytes=2 * _OPERAND_BYTES)
+    stage = 2 * _DEPTH * (_ROWS + _COLUMNS)
+    launch("stack_gradient", grid, reads, [out], sizes, warps=8, stage_bytes=stage)
     return out
 
 
@@ -72,7 +75,7 @@ class _Experts(torch.autograd.Function):
         x, weights = tokens.to(up.dtype).contiguous(), weights.contiguous()
         inner, before = x.new_empty(count, width), x.new_empty(count, width * (1 + gated))
         reads = [x, weights, up, gate, bias]
-        _by_route("widen", routes, reads, [inner, before], hidden, operands=2 + gated)
+        _by_route("widen", routes, reads, [inner, before], hidden, sums=1 + gated)
         rows = x.new_empty(count, hidden)
         _by_route("narrow", routes, [inner, down, None, None], [rows], width, 1)
         ctx.save_for_backward(x, weights, before, up, down, gate, *routes)

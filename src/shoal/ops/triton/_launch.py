@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.devices import device_of
 
-_MOST_STAGES = 4
+_MOST_STAGES = 5
 
 
 def launch(
@@ -33,7 +33,7 @@ def launch(
 
 
 def stages(stage_bytes: int, shared_memory: int) -> int:
-    return max(1, min(_MOST_STAGES, shared_memory // stage_bytes))
+    return max(1, min(_MOST_STAGES, shared_memory // stage_bytes)) if stage_bytes else 1
 
 
 def find(kernel: str) -> Any:
@@ -53,7 +53,7 @@ def _run(
     if all(grid):
         card: Any = device_of(writes[0].device)
         with torch.cuda.device_of(writes[0]):
-            ahead = stages(stage_bytes, card.shared_memory()) if stage_bytes else 1
+            ahead = stages(stage_bytes, card.shared_memory())
             find(kernel)[tuple(grid)](
                 *reads, *writes, *integers, *floats, num_warps=warps, num_stages=ahead
             )

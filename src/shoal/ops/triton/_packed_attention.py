@@ -35,10 +35,11 @@ def _over_tiles(
 class FlashPackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, queries: Tensor, keys: Tensor,
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, counts: Tensor,
         draws: Tensor | None, most_queries: int, most_keys: int, rate: float, first_head: int,
     ) -> Tensor:  # fmt: skip
-        bounds = [F.pad(counts.cumsum(0, dtype=torch.int32), (1, 0)) for counts in (queries, keys)]
+        """`counts` (2, sequences) are of the queries and of the keys."""
+        bounds = [F.pad(counts[side].cumsum(0, dtype=torch.int32), (1, 0)) for side in (0, 1)]
         reads = [*bounds, draws, query.contiguous(), key.contiguous(), value.contiguous()]
         out = query.new_empty(query.shape)
         totals = query.new_empty(query.shape[:2], dtype=torch.float32)
@@ -56,4 +57,4 @@ class FlashPackedAttention(torch.autograd.Function):
         reads += [grad.contiguous(), (grad.float() * out).sum(2)]
         _over_tiles("attend_back_to_queries", most_queries, reads, grads[:1], *dropout)
         _over_tiles("attend_back_to_keys", most_keys, reads, grads[1:], *dropout)
-        return *grads, *[None] * 7
+        return *grads, *[None] * 6

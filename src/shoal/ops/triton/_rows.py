@@ -29,7 +29,7 @@ def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
     sizes = choices.numel(), blocks, _ROUTES
     places = choices.new_empty(choices.shape, dtype=torch.int32)
     counts, order = places.new_zeros(experts, blocks), places.new_empty(rows)
-    launch("rank_routes", [blocks], [choices], [places, counts], sizes)
+    launch("rank_routes", [blocks], [choices], [places, counts], sizes, warps=8)
     ends = counts.flatten().cumsum(0, dtype=torch.int32)
     launch("place_routes", [blocks], [choices, counts, ends], [places, order], sizes)
     return Routes(places, order, F.pad(ends.view(experts, blocks)[:, -1], (1, 0)))

@@ -105,6 +105,8 @@ class ErnieConfig(TrainConfig):
             "vocab_size": 18_000,
             "seq_len": 512,
             "batch": 512,
+            "micro_batch": 64,
+            "precision": "bf16",
             "steps": 1_000_000,
             "checkpoint_every": 5000,
             "eval_every": 5000,

@@ -1,6 +1,7 @@
 """Products over routes that are sorted by expert: (routes, DEPTH) by (DEPTH, WIDTH) for each.
 
 A tile has M rows of one expert and N columns, and each turn of its loop takes K of the depth.
+The number of turns is no constant, or the compiler would unroll a short loop until it spills.
 `before` holds what the activation was taken of: the up projection, and beside it any gate's.
 """
 
@@ -56,19 +57,70 @@ def _right(
 @triton.jit
 def _product(
     total: tl.tensor, x: tl.tensor, rows: tl.tensor, matrix: tl.tensor, columns: tl.tensor,
-    DEPTH: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
+    turns: int, DEPTH: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    for start in range(0, DEPTH, K):
+    for start in range(0, turns * K, K):
         left = _left(x, rows, start, DEPTH, K)
         total = dot(left, _right(matrix, columns, start, DEPTH, WIDTH, K, TRANSPOSED), total)
     return total
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit
+def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Its left and right columns. What follows a product takes one at a time, to save registers."""
+    return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _activate(
+    lifted: tl.tensor, opened: tl.tensor, weight: tl.tensor, inner: tl.tensor, before: tl.tensor,
+    count: int, first_column: int, WIDTH: tl.constexpr, GATED: tl.constexpr,
+) -> None:  # fmt: skip
+    """The pointers are to the tile's first row, and `count` rows from there are its expert's."""
+    rows = tl.arange(0, lifted.shape[0])[:, None]
+    columns = first_column + tl.arange(0, lifted.shape[1])[None, :]
+    inside = (rows < count) & (columns < WIDTH)
+    tl.store(before + (rows * (1 + GATED) * WIDTH + columns), lifted, inside)
+    if GATED:
+        tl.store(before + ((2 * rows + 1) * WIDTH + columns), opened, inside)
+        active = lifted * opened * tl.sigmoid(opened)
+    else:
+        active = lifted * tl.sigmoid(lifted * (_LINEAR + _CUBIC * lifted * lifted))
+    tl.store(inner + (rows * WIDTH + columns), active * weight, inside)
+
+
+@triton.jit
+def _activate_back(
+    pull: tl.tensor, weight: tl.tensor, before: tl.tensor,
+    inner: tl.tensor, for_up: tl.tensor, for_gate: tl.tensor,
+    count: int, first_column: int, WIDTH: tl.constexpr, GATED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """As `_activate`. Returns these columns' share of each weight's gradient."""
+    rows = tl.arange(0, pull.shape[0])[:, None]
+    columns = first_column + tl.arange(0, pull.shape[1])[None, :]
+    inside, cells = (rows < count) & (columns < WIDTH), rows * WIDTH + columns
+    lifted = tl.load(before + (cells + GATED * rows * WIDTH), inside, 0.0).to(tl.float32)
+    if GATED:
+        opened = tl.load(before + (cells + (rows + 1) * WIDTH), inside, 0.0).to(tl.float32)
+        share = tl.sigmoid(opened)
+        bend = lifted * share * (1 + opened * (1 - share))
+        tl.store(for_gate + cells, pull * weight * bend, inside)
+        slope = opened * share
+        active = lifted * slope
+    else:
+        share = tl.sigmoid(lifted * (_LINEAR + _CUBIC * lifted * lifted))
+        active = lifted * share
+        slope = share + active * (1 - share) * (_LINEAR + 3 * _CUBIC * lifted * lifted)
+    tl.store(for_up + cells, pull * weight * slope, inside)
+    tl.store(inner + cells, active * weight, inside)
+    return tl.sum(pull * active, 1)
+
+
+@triton.jit(do_not_specialize=["experts", "turns"])
 def widen(
     bounds: tl.tensor, order: tl.tensor, tokens: tl.tensor, weights: tl.tensor,
     up: tl.tensor, gate: tl.tensor, bias: tl.tensor, inner: tl.tensor, before: tl.tensor,
-    experts: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
+    experts: int, turns: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each route's activation times its weight, from its token."""
@@ -79,31 +131,28 @@ def widen(
     routes = tl.load(order + rows, rows < end, 0)
     lifted, opened = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
     offset = expert * WIDTH * DEPTH
-    for start in range(0, DEPTH, K):
+    for start in range(0, turns * K, K):
         left = _left(tokens, routes // CHOICES, start, DEPTH, K)
         lifted = dot(left, _right(up + offset, columns, start, DEPTH, WIDTH, K, True), lifted)
         if gate is not None:
             opened = dot(left, _right(gate + offset, columns, start, DEPTH, WIDTH, K, True), opened)
     if bias is not None:
         lifted += tl.load(bias + expert * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
-    inside = (rows < end)[:, None] & within(columns, WIDTH, N)
-    starts = rows.to(tl.int64)[:, None] * WIDTH
-    if gate is None:
-        tl.store(before + starts + columns, lifted, inside)
-        active = lifted * tl.sigmoid(lifted * (_LINEAR + _CUBIC * lifted * lifted))
-    else:
-        tl.store(before + 2 * starts + columns, lifted, inside)
-        tl.store(before + 2 * starts + WIDTH + columns, opened, inside)
-        active = lifted * opened * tl.sigmoid(opened)
+    GATED: tl.constexpr = gate is not None
+    inner += first.to(tl.int64) * WIDTH
+    before += first.to(tl.int64) * WIDTH * (1 + GATED)
     weight = tl.load(weights + routes).to(tl.float32)[:, None]
-    tl.store(inner + starts + columns, active * weight, inside)
+    lifts, opens = _halves(lifted), _halves(opened)
+    for half in tl.static_range(2):
+        place = column * N + half * (N // 2)
+        _activate(lifts[half], opens[half], weight, inner, before, end - first, place, WIDTH, GATED)
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "turns"])
 def narrow(
     bounds: tl.tensor, order: tl.tensor, x: tl.tensor, stack: tl.tensor,
     second_x: tl.tensor, second_stack: tl.tensor, out: tl.tensor,
-    experts: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
+    experts: int, turns: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -114,19 +163,19 @@ def narrow(
     rows, columns = first + tl.arange(0, M), column * N + tl.arange(0, N)[None, :]
     read, offset = tl.minimum(rows, end - 1), expert * WIDTH * DEPTH
     total = tl.zeros((M, N), tl.float32)
-    total = _product(total, x, read, stack + offset, columns, DEPTH, WIDTH, K, TRANSPOSED)
+    total = _product(total, x, read, stack + offset, columns, turns, DEPTH, WIDTH, K, TRANSPOSED)
     if second_x is not None:
         second = second_stack + offset
-        total = _product(total, second_x, read, second, columns, DEPTH, WIDTH, K, TRANSPOSED)
+        total = _product(total, second_x, read, second, columns, turns, DEPTH, WIDTH, K, TRANSPOSED)
     inside = (rows < end)[:, None] & within(columns, WIDTH, N)
     tl.store(out + rows.to(tl.int64)[:, None] * WIDTH + columns, total, inside)
 
 
-@triton.jit(do_not_specialize=["experts"])
+@triton.jit(do_not_specialize=["experts", "turns"])
 def widen_back(
     bounds: tl.tensor, order: tl.tensor, grad: tl.tensor, weights: tl.tensor, down: tl.tensor,
     before: tl.tensor, inner: tl.tensor, for_up: tl.tensor, for_gate: tl.tensor, shares: tl.tensor,
-    experts: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
+    experts: int, turns: int, EXPERTS: tl.constexpr, CHOICES: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, K: tl.constexpr,
     GATED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -137,26 +186,17 @@ def widen_back(
     rows, columns = first + tl.arange(0, M), column * N + tl.arange(0, N)[None, :]
     routes, matrix = tl.load(order + rows, rows < end, 0), down + expert * WIDTH * DEPTH
     pull = tl.zeros((M, N), tl.float32)
-    pull = _product(pull, grad, routes // CHOICES, matrix, columns, DEPTH, WIDTH, K, False)
-    inside = (rows < end)[:, None] & within(columns, WIDTH, N)
-    starts = rows.to(tl.int64)[:, None] * WIDTH
-    weight = tl.load(weights + routes).to(tl.float32)[:, None]
-    lifted = tl.load(before + (1 + GATED) * starts + columns, inside, 0.0).to(tl.float32)
-    if GATED:
-        opened = tl.load(before + 2 * starts + WIDTH + columns, inside, 0.0).to(tl.float32)
-        share = tl.sigmoid(opened)
-        bend = lifted * share * (1 + opened * (1 - share))
-        tl.store(for_gate + starts + columns, pull * weight * bend, inside)
-        slope = opened * share
-        active = lifted * slope
-    else:
-        share = tl.sigmoid(lifted * (_LINEAR + _CUBIC * lifted * lifted))
-        active = lifted * share
-        slope = share + active * (1 - share) * (_LINEAR + 3 * _CUBIC * lifted * lifted)
-    tl.store(for_up + starts + columns, pull * weight * slope, inside)
-    tl.store(inner + starts + columns, active * weight, inside)
-    cells = routes.to(tl.int64) * tl.cdiv(WIDTH, N) + column
-    tl.store(shares + cells, tl.sum(pull * active, 1), rows < end)
+    pull = _product(pull, grad, routes // CHOICES, matrix, columns, turns, DEPTH, WIDTH, K, False)
+    weight, skipped = tl.load(weights + routes).to(tl.float32)[:, None], first.to(tl.int64) * WIDTH
+    left, right = _halves(pull)
+    quarters, total = _halves(left) + _halves(right), tl.zeros((M,), tl.float32)
+    for quarter in tl.static_range(4):
+        total += _activate_back(
+            quarters[quarter], weight, before + (1 + GATED) * skipped,
+            inner + skipped, for_up + skipped, for_gate + skipped,
+            end - first, column * N + quarter * (N // 4), WIDTH, GATED,
+        )  # fmt: skip
+    tl.store(shares + routes.to(tl.int64) * tl.cdiv(WIDTH, N) + column, total, rows < end)
 
 
 @triton.jit
@@ -173,7 +213,8 @@ def stack_gradient(
     units, columns = tile * M + tl.arange(0, M), column * N + tl.arange(0, N)[None, :]
     has_units, has_columns = within(units, WIDTH, M), within(columns, HIDDEN, N)
     end, total = tl.load(bounds + expert + 1), tl.zeros((M, N), tl.float32)
-    for start in range(tl.load(bounds + expert), end, K):
+    # A token is loaded after its place, so five stages keep two turns ahead.
+    for start in tl.range(tl.load(bounds + expert), end, K, num_stages=5):
         rows = start + tl.arange(0, K)
         real, sources = (rows < end)[:, None], tl.load(order + rows, rows < end, 0) // CHOICES
         left = x + rows.to(tl.int64)[:, None] * WIDTH + units[None, :]

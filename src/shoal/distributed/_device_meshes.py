@@ -1,6 +1,5 @@
 """Torch's views of a mesh. They use its groups, and so its timeout and its shared memory."""
 
-import atexit
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from shoal.devices import device_of
 from shoal.distributed._layout import AXES
-from shoal.distributed._mesh import Mesh, leave, subgroup
+from shoal.distributed._mesh import Mesh, leave_at_exit, subgroup
 
 # DTensor hands back any mesh that equals the one that it was given, so they are found by value.
 _origins: dict[DeviceMesh, tuple[Mesh, int | None]] = {}
@@ -24,7 +23,7 @@ def device_mesh(mesh: Mesh, order: Sequence[str] = AXES, stage: int | None = Non
     if not dist.is_initialized():  # Even one process needs a group, for DTensor's sake.
         backend = device_of(mesh.device).backend
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-        atexit.register(leave)
+        leave_at_exit()
     if (key := (*axes, stage)) not in mesh._grids:
         mesh._grids[key] = joined_mesh(mesh, [(axis,) for axis in axes or ["dp"]], stage)
     _origins[mesh._grids[key]] = mesh, stage

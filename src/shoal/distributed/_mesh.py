@@ -1,6 +1,7 @@
 """The processes of a run, arranged along five axes."""
 
 import atexit
+import threading
 from datetime import timedelta
 from functools import cache
 from typing import Any
@@ -20,6 +21,7 @@ from shoal.distributed.transport import _shared_memory as shared_memory
 from shoal.errors import ShoalError
 
 ALONE = Place(0, 1, 0, 1)
+_LEAVING_SECONDS = 10
 
 
 @cache
@@ -127,7 +129,7 @@ def init(
     if size > 1 and not dist.is_initialized():
         choose_interface(place)
         store = fresh_store(place, limit.total_seconds())
-        atexit.register(leave)
+        leave_at_exit()
         watchdog.start(store, place.rank, size, timeout)
         joining = {"store": store, "rank": place.rank, "world_size": size, "timeout": limit}
         watchdog.waited(dist.init_process_group, kind.backend, **joining)
@@ -138,9 +140,23 @@ def init(
     return Mesh(arranged, card, limit)
 
 
-def leave() -> None:
-    watchdog.stop()
-    shared_memory.close_all()
-    subgroup.cache_clear()
-    if dist.is_initialized():
-        dist.destroy_process_group()
+def leave_at_exit() -> None:
+    """Destroying a group can wait forever for a peer that has failed, so it gets a time limit."""
+    due = threading.Event()
+
+    def destroy() -> None:
+        due.wait()
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+    def leave() -> None:
+        watchdog.stop()
+        shared_memory.close_all()
+        subgroup.cache_clear()
+        due.set()
+        thread.join(_LEAVING_SECONDS)
+
+    # Python may refuse to start a thread once it is leaving.
+    thread = threading.Thread(target=destroy, name="shoal-leaving", daemon=True)
+    thread.start()
+    atexit.register(leave)

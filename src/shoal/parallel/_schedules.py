@@ -8,6 +8,7 @@ private, as is what tells whether a backward pass can be split.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -39,6 +40,8 @@ def run_schedule(
 
     Both run inside `scope(n)`, for each of `count` micro-batches.
     """
+    if not pipeline.schedules:
+        _open_links(pipeline)
     schedule, stages = pipeline.schedules.pop(count, None) or _schedule(pipeline, count)
     for stage in stages:
         stage.forward, stage.scope = forward, scope
@@ -62,6 +65,26 @@ def run_schedule(
     if passes.reduces:
         passes.reduce()
     _share_gradients(weights, pipeline)
+
+
+def _open_links(pipeline: Pipeline) -> None:
+    """NCCL makes a link at its first use, and holds the host until the peer uses it too.
+
+    In a schedule that peer may be waiting for this rank. So all links are used now, in one order:
+    each way and singly, then in a batch, which has other links.
+    """
+    group, token = pipeline.group, torch.zeros(1, device=pipeline.mesh.device)
+    ranks, batch = group.ranks, []
+    ring = (*ranks, ranks[0]) if pipeline.count > group.size > 2 else ranks
+    for pair in pairwise(ring):
+        for source, target in (pair, pair[::-1]):
+            if ranks[group.rank] in pair:
+                sends = ranks[group.rank] == source
+                call, peer = (dist.isend, target) if sends else (dist.irecv, source)
+                batch.append(dist.P2POp(call, token.clone(), peer, group._handle))
+                waited(waited(call, token, peer, group._handle).wait)  # type: ignore[union-attr]
+    for work in waited(dist.batch_isend_irecv, batch):
+        waited(work.wait)
 
 
 def _schedule(pipeline: Pipeline, count: int) -> tuple[Any, list["_Stage"]]:

@@ -78,7 +78,8 @@ class _Lookup(TableUser, MeshAware):
             weights = torch.from_numpy(np.ones(len(flat), table._spec.dtype))
         anchor = torch.empty(0, device="cpu", requires_grad=learns)
         out = _Pool.apply(anchor, weights.to("cpu", table.dtype), table, flat, bounds, absent)
-        return out.to(self._like.device if ids.is_cpu else ids.device, self._like.dtype)
+        device = self._like.device if ids.is_cpu else ids.device
+        return out.to(self._like.dtype).to(device, non_blocking=True)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:

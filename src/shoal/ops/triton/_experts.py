@@ -43,11 +43,9 @@ def _by_route(
     """A product with a row for each route. Every expert may leave one tile partly empty."""
     (rows, width), experts = writes[0].shape, len(routes.bounds) - 1
     grid = [(rows // _ROWS + experts) * tiles(width, _COLUMNS)]
-    # With two sums to hold, an A100 has registers for only half the depth.
-    turn = _DEPTH // sums
-    sizes = [experts, tiles(depth, turn), power_of_two(experts), routes.places.shape[1]]
-    sizes += [depth, width, _ROWS, _COLUMNS, turn, *flags]
-    reads, stage = [routes.bounds, routes.order, *reads], 2 * turn * (_ROWS + sums * _COLUMNS)
+    sizes = [experts, tiles(depth, _DEPTH), power_of_two(experts), routes.places.shape[1]]
+    sizes += [depth, width, *_TILE, *flags]
+    reads, stage = [routes.bounds, routes.order, *reads], 2 * _DEPTH * (_ROWS + sums * _COLUMNS)
     launch(kernel, grid, reads, writes, sizes, warps=8, stage_bytes=stage)
 
 

@@ -49,8 +49,11 @@ def _right(
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, K: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     steps = start + tl.arange(0, K)[:, None]
-    inside = within(steps, DEPTH, K) & within(columns, WIDTH, columns.shape[1])
-    places = columns * DEPTH + steps if TRANSPOSED else steps * WIDTH + columns
+    inside = within(steps, DEPTH, K)
+    if TRANSPOSED:  # A column too many is never stored, and needs no mask.
+        places = tl.minimum(columns, WIDTH - 1) * DEPTH + steps
+    else:
+        places, inside = steps * WIDTH + columns, inside & within(columns, WIDTH, columns.shape[1])
     return tl.load(matrix + places, inside, 0.0)
 
 
@@ -67,8 +70,14 @@ def _product(
 
 @triton.jit
 def _halves(tile: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Its left and right columns. What follows a product takes one at a time, to save registers."""
     return tl.split(tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1))
+
+
+@triton.jit
+def _quarters(tile: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Of its columns. What follows a product takes one at a time, to save registers."""
+    left, right = _halves(tile)
+    return _halves(left) + _halves(right)
 
 
 @triton.jit
@@ -129,23 +138,24 @@ def widen(
         return
     rows, columns = first + tl.arange(0, M), column * N + tl.arange(0, N)[None, :]
     routes = tl.load(order + rows, rows < end, 0)
-    lifted, opened = tl.zeros((M, N), tl.float32), tl.zeros((M, N), tl.float32)
-    offset = expert * WIDTH * DEPTH
-    for start in range(0, turns * K, K):
-        left = _left(tokens, routes // CHOICES, start, DEPTH, K)
-        lifted = dot(left, _right(up + offset, columns, start, DEPTH, WIDTH, K, True), lifted)
-        if gate is not None:
-            opened = dot(left, _right(gate + offset, columns, start, DEPTH, WIDTH, K, True), opened)
-    if bias is not None:
-        lifted += tl.load(bias + expert * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     GATED: tl.constexpr = gate is not None
+    if GATED:  # One product takes both matrices, whose columns alternate.
+        both = tl.arange(0, 2 * N)[None, :]
+        columns, up = column * N + both // 2, tl.where(both % 2 == 0, up, gate)
+    matrix, total = up + expert * WIDTH * DEPTH, tl.zeros((M, N * (1 + GATED)), tl.float32)
+    total = _product(
+        total, tokens, routes // CHOICES, matrix, columns, turns, DEPTH, WIDTH, K, True
+    )
+    if bias is not None:
+        total += tl.load(bias + expert * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    lifted, opened = tl.split(total.reshape(M, N, 2)) if GATED else (total, total)
     inner += first.to(tl.int64) * WIDTH
     before += first.to(tl.int64) * WIDTH * (1 + GATED)
     weight = tl.load(weights + routes).to(tl.float32)[:, None]
-    lifts, opens = _halves(lifted), _halves(opened)
-    for half in tl.static_range(2):
-        place = column * N + half * (N // 2)
-        _activate(lifts[half], opens[half], weight, inner, before, end - first, place, WIDTH, GATED)
+    lifts, opens = _quarters(lifted), _quarters(opened)
+    for part in tl.static_range(4):
+        place = column * N + part * (N // 4)
+        _activate(lifts[part], opens[part], weight, inner, before, end - first, place, WIDTH, GATED)
 
 
 @triton.jit(do_not_specialize=["experts", "turns"])
@@ -188,8 +198,7 @@ def widen_back(
     pull = tl.zeros((M, N), tl.float32)
     pull = _product(pull, grad, routes // CHOICES, matrix, columns, turns, DEPTH, WIDTH, K, False)
     weight, skipped = tl.load(weights + routes).to(tl.float32)[:, None], first.to(tl.int64) * WIDTH
-    left, right = _halves(pull)
-    quarters, total = _halves(left) + _halves(right), tl.zeros((M,), tl.float32)
+    quarters, total = _quarters(pull), tl.zeros((M,), tl.float32)
     for quarter in tl.static_range(4):
         total += _activate_back(
             quarters[quarter], weight, before + (1 + GATED) * skipped,

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-all lint bench gpu-check rehearsal
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -21,6 +21,14 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python benchmarks/gpu_check.py
+
+# What can be shown of the GPU's path without a GPU, beyond the tests.
+rehearsal: .venv/.installed-dev
+	$(BIN)/python benchmarks/ahead_of_time.py
+	$(BIN)/python benchmarks/gpu_check.py --rehearse
 
 # The peers get an environment of their own. docs/benchmarks.md explains DATA and ONLY.
 bench: .venv/bench/.installed

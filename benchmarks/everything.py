@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 EVERY = (
-    "moe_step", "growth", "ernie_step", "gpu_step", "table", "ctr", "time_to_loss",
+    "moe_step", "growth", "ernie_step", "traced", "table", "ctr", "time_to_loss",
     "cluster", "splits", "fft", "reading", "faults",
 )  # fmt: skip
-WITHOUT_TEXT = ("table", "ctr", "cluster", "splits", "fft", "faults")
+WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "splits", "fft", "faults")
 
 
 def main() -> None:

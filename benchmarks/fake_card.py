@@ -2,7 +2,7 @@
 
 Its tensors are fake ones on "cpu:1", since fake CUDA tensors need a driver; the host's are real.
 Floats have no values there, and read as 1. Integers keep theirs for as long as they follow from the
-host's, or from routing, which is assumed to be uniform. Each peer sends what this rank does.
+host's, or from routing, which is assumed to be even. Each peer sends what this rank does.
 """
 
 import math
@@ -32,6 +32,14 @@ _BLOCK = 512  # CUDA's allocator rounds up to this.
 _MOST_KNOWN = 1 << 22
 _SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
+
+
+def _even_scores(shape: torch.Size) -> Tensor:
+    """Random rows, each followed by its rotations, so that no expert is favoured."""
+    tokens, experts = shape[:-1].numel(), shape[-1]
+    drawn = torch.rand(tokens // experts + 1, experts, generator=torch.Generator().manual_seed(0))
+    turned = torch.stack([drawn.roll(turn, 1) for turn in range(experts)], 1)
+    return turned.flatten(0, 1)[:tokens].view(shape)
 
 
 class FakeCard(TorchDispatchMode):
@@ -213,8 +221,7 @@ class FakeCard(TorchDispatchMode):
     def _follow(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
         """Work out the values of integer results, if those of the inputs are known."""
         if func.overloadpacket is aten.topk:
-            scores = torch.rand(args[0].shape, generator=torch.Generator().manual_seed(0))
-            self.routed.append(func(scores, *args[1:], **kwargs)[1])
+            self.routed.append(func(_even_scores(args[0].shape), *args[1:], **kwargs)[1])
             return self._write(out[1], self.routed[-1])
         results = [t for t in tree_leaves(out) if isinstance(t, Tensor)]
         if func.is_view or func.overloadpacket in _UNWRITTEN or func.namespace != "aten":

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
+from stand_in import standing_in
 
 from shoal.distributed._layout import Layout
 from shoal.sparse import Servers
@@ -16,9 +17,34 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+
+
+@pytest.fixture
+def interpreter():
+    """The CPU takes CUDA's code path, with the kernels in Triton's interpreter."""
+    pytest.importorskip("triton")
+    if torch.cuda.is_available():
+        pytest.skip("the kernels are compiled for the GPU")
+    with standing_in():
+        yield
+
+
+@pytest.fixture
+def card(request):
+    """The name of the GPU, or of its stand-in. Mark a test that takes it with `cuda`."""
+    if torch.cuda.is_available():
+        return "cuda"
+    if not os.environ.get("SHOAL_REHEARSAL"):
         pytest.skip("there is no GPU")
+    request.getfixturevalue("interpreter")
+    return "cpu"
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def device(request):
+    return request.getfixturevalue("card") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -93,7 +93,6 @@ def test_unknown_operator_is_refused(tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("recipe", ["gpt", "ernie", "ctr"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_half_precision_stays_near_fp32(text, tmp_path, recipe, precision, device):
     small = "--model.hidden 16 --model.layers 1 --seq-len 16 --vocab-size 300 --data"
     options = words("--val-limit 64") if recipe == "ctr" else words(small, text)

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -91,6 +92,34 @@ def test_listed_operators_run_in_fp16_and_gradients_are_freed(npu, text, tmp_pat
     assert list(seen.values()) == [{torch.float16}] * 4
     (seen,) = npu(1, dtypes_in_a_step, arguments, "--deny-ops softmax")
     assert (seen["_softmax"], seen["gelu"]) == ({torch.float32}, {torch.float16})
+
+
+def sorted_dtypes(*parts):
+    from torch_npu import seen_dtypes
+
+    seen_dtypes.clear()
+    trainer_of(*parts).step(1)
+    return seen_dtypes["sort"] | seen_dtypes["argsort"]
+
+
+def test_routing_sorts_no_integers(npu, text, tmp_path):
+    arguments = words("gpt", TINY_GPT, "--device npu --data", text, "--out", tmp_path)
+    assert npu(1, sorted_dtypes, arguments) == [{torch.float32}]
+
+
+def places_in_two_steps(*parts):
+    trainer, seen = trainer_of(*parts), []
+    trainer.model.register_forward_pre_hook(lambda _, xs: seen.append([x.device.type for x in xs]))
+    with mock.patch.object(trainer, "_batch", wraps=trainer._batch) as batches:
+        for step in (1, 2):
+            trainer.step(step)
+            seen.append([call.args[0] for call in batches.call_args_list])
+    return seen
+
+
+def test_ids_stay_on_the_host_and_the_next_batch_comes_early(npu, tmp_path):
+    arguments = words("ctr --batch 32 --val-limit 32 --steps 2 --device npu --out", tmp_path)
+    assert npu(1, places_in_two_steps, arguments) == [[["cpu", "cpu", "npu"], [1, 2]] * 2]
 
 
 def overflow_on_rank_1(flag, *parts):

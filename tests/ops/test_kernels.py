@@ -146,9 +146,9 @@ def test_experts_without_openmp(threads, monkeypatch):
     assert_matches(run, run, *inputs)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("gated", [True, False], ids=["swiglu", "gelu"])
-def test_grouped_product_of_cuda_in_bf16(gated, device):
+def test_grouped_product_of_cuda_in_bf16(gated, device, monkeypatch):
+    monkeypatch.setenv("SHOAL_KERNELS", "0")
     run, inputs = expert_case(gated, "some dropped", hidden=16, width=32)
 
     def grouped(*tensors):

@@ -235,6 +235,6 @@ def test_lower_precisions_stay_near_fp64(on, options, one_process, tmp_path, pre
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("bf16", 0.05)])
-def test_cuda_follows_the_cpu(options, one_process, tmp_path, precision, tolerance):
-    command("train", options("naive", precision), "--device cuda --out", tmp_path)
+def test_cuda_follows_the_cpu(card, options, one_process, tmp_path, precision, tolerance):
+    command("train", options("naive", precision), f"--device {card} --out", tmp_path)
     assert_same_curve(tmp_path, one_process("naive"), tolerance)

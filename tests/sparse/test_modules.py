@@ -165,9 +165,9 @@ def test_geo_with_one_trainer_equals_sync(servers, optimizer):
 
 
 @pytest.mark.cuda
-def test_dense_part_on_cuda():
+def test_dense_part_on_cuda(card):
     table, matrix = table_and_matrix()
-    model = nn.Sequential(sparse.Embedding(table), nn.Linear(4, 1).double()).cuda()
+    model = nn.Sequential(sparse.Embedding(table), nn.Linear(4, 1).double()).to(card)
     model(IDS).sum().backward()
     sparse.step(model)
     torch.testing.assert_close(table.pull(IDS), matrix - model[1].weight.cpu())

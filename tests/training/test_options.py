@@ -1,8 +1,9 @@
 from dataclasses import dataclass
 
+from shoal.cli._train import parse_recipe
 from shoal.distributed import install_rules
 from shoal.training._options import read_toml, updated
-from tests.runs import TINY_GPT, command
+from tests.runs import TINY_GPT, command, words
 from tests.workers import Workers
 
 
@@ -32,3 +33,10 @@ def test_rules_for_complex_dtensors_are_installed_only_for_a_complex_model(text,
     finally:
         workers.close()
     assert (real, fno) == ([False, False], [True, True])
+
+
+def test_resumed_preset_still_fits_and_keeps_its_own_precision(text, tmp_path):
+    options = words("gpt --preset base", TINY_GPT, "--device cpu --data", text, "--out", tmp_path)
+    command("train", options, "--precision fp32 --micro-batch 2 --stop-at 1")
+    config = parse_recipe(options, "train")[1]
+    assert (config.precision, config.micro_batch) == ("fp32", 32)

@@ -38,44 +38,41 @@ class HalfWeights:
                 wrap_forward(layer, self._rounded)
             elif isinstance(layer, (IN_HALF, *self._norms)):
                 # FSDP2 rounds its shards itself, as it gathers them.
-                copies = {
-                    name: torch.empty_like(p, dtype=self.dtype)
+                copies: dict[str, Tensor | None] = {
+                    name: None
                     for name, p in layer.named_parameters(recurse=False)
-                    if p.dtype == torch.float32 and "fsdp" not in where[p].dims
+                    if p.dtype == torch.float32 and where[p].here and "fsdp" not in where[p].dims
                 }
-                setattr(layer, _ATTRIBUTE, copies)
-                wrap_forward(layer, partial(self._run, layer, copies))
+                setattr(layer, _ATTRIBUTE, (self.dtype, copies))
+                wrap_forward(layer, partial(self._run, layer))
 
     def _rounded(self, forward: Call, /, *args: Any, **kwargs: Any) -> Tensor:
         out = forward(*args, **kwargs)
         return out.to(self.dtype) if torch.is_autocast_enabled(out.device.type) else out
 
-    def _run(
-        self, layer: nn.Module, copies: dict[str, Tensor], forward: Call, /, *args: Any, **kw: Any
-    ) -> Any:
+    def _run(self, layer: nn.Module, forward: Call, /, *args: Any, **kwargs: Any) -> Any:
         """Outside autocast the masters serve."""
         if not args or not torch.is_autocast_enabled(args[0].device.type):
-            return forward(*args, **kw)
+            return forward(*args, **kwargs)
         halves = {
-            name: _standing_for(master, copies[name]) if name in copies else master.to(self.dtype)
+            name: self._half_of(master, getattr(layer, _ATTRIBUTE)[1].get(name))
             for name, master in layer._parameters.items()
             if master is not None and master.dtype == torch.float32
         }
-        x, norm = args[0], isinstance(layer, self._norms)
-        with (
-            swap_parameters(layer, **halves),
-            without_autocast(x.device) if norm else nullcontext(),
-        ):
-            return forward(x.to(self.dtype) if norm else x, *args[1:], **kw)
+        x, is_norm = args[0], isinstance(layer, self._norms)
+        setting = without_autocast(x.device) if is_norm else nullcontext()
+        with swap_parameters(layer, **halves), setting:
+            return forward(x.to(self.dtype) if is_norm else x, *args[1:], **kwargs)
+
+    def _half_of(self, master: Tensor, copy: Tensor | None) -> Tensor:
+        if copy is None:
+            return master.to(self.dtype)
+        return linked(master, lambda _: copy, lambda grad: grad.float())
 
 
-def _standing_for(master: Tensor, copy: Tensor) -> Tensor:
-    return linked(master, lambda _: copy, lambda grad: grad.float())
-
-
-@torch.no_grad()
 def renew_halves(model: nn.Module) -> None:
-    """Round the masters anew, which is due once they have changed."""
+    """Round the masters, once for all the passes until they change and this is called again."""
     for layer in model.modules():
-        for name, copy in vars(layer).get(_ATTRIBUTE, {}).items():
-            copy.copy_(local(getattr(layer, name)))
+        dtype, copies = vars(layer).get(_ATTRIBUTE, (None, {}))
+        for name in copies:
+            copies[name] = local(getattr(layer, name)).detach().to(dtype)

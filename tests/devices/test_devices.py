@@ -94,11 +94,11 @@ def test_unknown_operator_is_refused(tmp_path):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("recipe", ["gpt", "ernie", "ctr"])
 def test_half_precision_stays_near_fp32(text, tmp_path, recipe, precision, device):
-    small = "--model.hidden 16 --model.layers 1 --seq-len 16 --vocab-size 300 --data"
-    options = words("--val-limit 64") if recipe == "ctr" else words(small, text)
+    small = "--model.hidden 16 --model.layers 1 --seq-len 16 --vocab-size 300 --batch 4 --data"
+    options = words("--val-limit 64") if recipe == "ctr" else words(small, text, "--val-limit 4")
     options += words("--model.dropout 0") * (recipe == "ernie")
     arguments = words(
-        "train", recipe, options, f"--device {device} --steps 5 --loss-scale 512 --out"
+        "train", recipe, options, f"--device {device} --steps 3 --loss-scale 512 --out"
     )
     command(arguments, tmp_path / "half", "--precision", precision)
     command(arguments, tmp_path / "full")

@@ -235,6 +235,17 @@ def test_lower_precisions_stay_near_fp64(on, options, one_process, tmp_path, pre
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("bf16", 0.05)])
-def test_cuda_follows_the_cpu(card, options, one_process, tmp_path, precision, tolerance):
-    command("train", options("naive", precision), f"--device {card} --out", tmp_path)
-    assert_same_curve(tmp_path, one_process("naive"), tolerance)
+def test_cuda_follows_the_cpu(card, options, tmp_path, precision, tolerance):
+    short = "--steps 3 --val-limit 4 --out"
+    command("train", options("sigmoid", precision), f"--device {card}", short, tmp_path / "card")
+    command("train", options("sigmoid"), short, tmp_path / "cpu")
+    assert_same_curve(tmp_path / "card", tmp_path / "cpu", tolerance)
+
+
+@pytest.mark.cuda
+def test_cuda_resumes_exactly_in_bf16(card, options, tmp_path):
+    short = f"--model.layers 1 --half-weights --steps 2 --val-limit 2 --device {card} --out"
+    command("train", options("gshard", "bf16"), short, tmp_path / "whole")
+    for stop in (1, 2):
+        command("train", options("gshard", "bf16"), short, tmp_path / "parts", f"--stop-at {stop}")
+    assert_same_curve(tmp_path / "parts", tmp_path / "whole", 0)

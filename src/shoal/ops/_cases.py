@@ -54,9 +54,9 @@ def experts(draw: Draws, gated: int, hidden: int = 144, width: int = 160, count:
     return Case(partial(run, triton.grouped_experts), partial(run, plain_experts), inputs)
 
 
-def rows(draw: Draws, hidden: int = 1040) -> Case:
-    wanted = draw.integers(0, 2, 3, 9).bool()
-    places = torch.where(wanted, wanted.flatten().cumsum(0).view(3, 9) - 1, -1).T
+def rows(draw: Draws, hidden: int = 144) -> Case:
+    wanted = draw.integers(0, 2, 3, 19).bool()
+    places = torch.where(wanted, wanted.flatten().cumsum(0).view(3, 19) - 1, -1).T
     routes = wanted.nonzero()[:, 1], places
     return Case(
         lambda x: triton.Collect.apply(x, *routes, x.dtype),
@@ -65,12 +65,12 @@ def rows(draw: Draws, hidden: int = 1040) -> Case:
     )
 
 
-def dropout(draw: Draws, width: int = 1040) -> Case:
-    keys = draw.integers(-(2**63), 2**63 - 1, 5)
+def dropout(draw: Draws, width: int = 144) -> Case:
+    keys = draw.integers(-(2**63), 2**63 - 1, 19)
     return Case(
         lambda x: triton.KeyedDropout.apply(x, keys, 0.3),
         lambda x: plain_dropout(x, keys, 0.3),
-        [draw.normal(5, width)],
+        [draw.normal(19, width)],
     )
 
 

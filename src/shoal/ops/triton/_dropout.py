@@ -7,7 +7,7 @@ from torch import Tensor
 
 from shoal.ops.triton._launch import launch, tiles
 
-_COLUMNS = 1024
+_TILE = _ROWS, _COLUMNS = 16, 128
 
 
 class KeyedDropout(torch.autograd.Function):
@@ -15,7 +15,8 @@ class KeyedDropout(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, keys: Tensor, rate: float) -> Tensor:
         ctx.save_for_backward(keys)
         ctx.rate, (rows, width), out = rate, x.shape, x.new_empty(x.shape)
-        grid, sizes = [rows, tiles(width, _COLUMNS)], [width, _COLUMNS, round(rate * 2**24)]
+        grid = [tiles(rows, _ROWS), tiles(width, _COLUMNS)]
+        sizes = [rows, round(rate * 2**24), width, *_TILE]
         launch("drop", grid, [x.contiguous(), keys.contiguous()], [out], sizes, [1 / (1 - rate)])
         return out
 

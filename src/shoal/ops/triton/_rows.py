@@ -11,7 +11,8 @@ from torch import Tensor
 
 from shoal.ops.triton._launch import launch, tiles
 
-_ROUTES, _COLUMNS = 128, 1024
+_ROUTES = 128
+_TILE = _TOKENS, _COLUMNS = 16, 128
 
 
 class Routes(NamedTuple):
@@ -38,8 +39,9 @@ def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
 def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
     """(T, H) sums, taken in fp32, of the rows (N, H) at places (T, K) other than -1."""
     (count, each), hidden = places.shape, rows.shape[1]
-    out, grid = rows.new_empty(count, hidden, dtype=dtype), [count, tiles(hidden, _COLUMNS)]
-    launch("sum_rows", grid, [rows.contiguous(), places], [out], [each, hidden, _COLUMNS])
+    out = rows.new_empty(count, hidden, dtype=dtype)
+    grid = [tiles(count, _TOKENS), tiles(hidden, _COLUMNS)]
+    launch("sum_rows", grid, [rows.contiguous(), places], [out], [count, each, hidden, *_TILE])
     return out
 
 

@@ -18,14 +18,13 @@ def kept(keys: tl.tensor, columns: tl.tensor, least: int) -> tl.tensor:
     return (bits >> 8).to(tl.int32) >= least
 
 
-@triton.jit(do_not_specialize=["least"])
+@triton.jit(do_not_specialize=["count", "least"])
 def drop(
     x: tl.tensor, keys: tl.tensor, out: tl.tensor,
-    WIDTH: tl.constexpr, COLUMNS: tl.constexpr, least: int, scale: float,
+    count: int, least: int, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, scale: float,
 ) -> None:  # fmt: skip
-    row = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = within(columns, WIDTH, COLUMNS)
-    values = tl.load(x + row * WIDTH + columns, inside).to(tl.float32)
-    factors = tl.where(kept(tl.load(keys + row), columns, least), scale, 0.0)
-    tl.store(out + row * WIDTH + columns, values * factors, inside)
+    rows = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)[:, None]
+    columns = tl.program_id(1) * N + tl.arange(0, N)[None, :]
+    cells, inside = rows * WIDTH + columns, (rows < count) & within(columns, WIDTH, N)
+    factors = tl.where(kept(tl.load(keys + rows, rows < count, 0), columns, least), scale, 0.0)
+    tl.store(out + cells, tl.load(x + cells, inside).to(tl.float32) * factors, inside)

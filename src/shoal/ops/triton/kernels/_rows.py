@@ -36,15 +36,15 @@ def place_routes(
     tl.store(order + row, route, chosen)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["count"])
 def sum_rows(
     rows: tl.tensor, places: tl.tensor, out: tl.tensor,
-    PLACES: tl.constexpr, WIDTH: tl.constexpr, COLUMNS: tl.constexpr,
+    count: int, PLACES: tl.constexpr, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr,
 ) -> None:  # fmt: skip
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    inside, total = within(columns, WIDTH, COLUMNS), tl.zeros((COLUMNS,), tl.float32)
-    for place in tl.range(PLACES, loop_unroll_factor=2):
-        row = tl.load(places + token * PLACES + place).to(tl.int64)
+    tokens = (tl.program_id(0) * M + tl.arange(0, M)).to(tl.int64)[:, None]
+    columns = tl.program_id(1) * N + tl.arange(0, N)[None, :]
+    inside, total = within(columns, WIDTH, N), tl.zeros((M, N), tl.float32)
+    for place in range(PLACES):
+        row = tl.load(places + tokens * PLACES + place, tokens < count, -1).to(tl.int64)
         total += tl.load(rows + row * WIDTH + columns, inside & (row >= 0), 0.0).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, total, inside)
+    tl.store(out + tokens * WIDTH + columns, total, inside & (tokens < count))

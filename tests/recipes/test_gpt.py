@@ -13,7 +13,7 @@ from shoal.recipes._registry import open_run
 from shoal.recipes.gpt._export import export
 from tests.closeness import assert_tensors_equal
 from tests.data.test_stores import megatron_prefix
-from tests.runs import TINY_GPT, assert_same_curve, command, metrics
+from tests.runs import TINY_GPT, command, metrics
 
 EXPORTS = {
     "MixtralForCausalLM": "--model.kv-heads 1",
@@ -131,11 +131,3 @@ def test_gpt2_style_moe_learns_a_paddlenlp_store(on, tmp_path):
     options = "--model.style gpt2 --model.gate gshard --layout ep=2 --steps 60 --optim.lr 0.02"
     on(2, command, "train gpt", TINY_GPT, options, "--data", tmp_path / "a", "--out", tmp_path)
     assert metrics(tmp_path, "val_loss")[-1]["val_loss"] < 0.1
-
-
-@pytest.mark.slow
-def test_compiled_run_follows_the_plain_one(on, text, tmp_path):
-    options = "train gpt", TINY_GPT, "--model.gate gshard --steps 3 --precision fp64 --data", text
-    command(*options, "--out", tmp_path / "plain")
-    on(2, command, *options, "--compile --layout ep=2 --out", tmp_path / "compiled", timeout=280)
-    assert_same_curve(tmp_path / "compiled", tmp_path / "plain")

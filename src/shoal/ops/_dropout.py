@@ -4,17 +4,20 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from shoal._opaque import opaque
 from shoal.ops._back_ends import on_numba, on_triton
 from shoal.ops.numba import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
 from shoal.ops.triton import KeyedDropout
 
 
+# The compiler would treat this arithmetic as exact, where it has to wrap around.
+@opaque(lambda keys, columns, _: (keys == columns).contiguous())
 def kept(keys: Tensor, columns: Tensor, rate: float) -> Tensor:
     """Whether dropout keeps each broadcast pair of an int64 key and a column number."""
     bits = (keys.int() + columns.int() * STRIDE) ^ (keys >> 32).int()
     for multiplier in (FIRST_ROUND, SECOND_ROUND):
         bits = (bits ^ ((bits >> 16) & 0xFFFF)) * multiplier
-    return (bits >> 8) & 0xFFFFFF >= round(rate * 2**24)
+    return ((bits >> 8) & 0xFFFFFF >= round(rate * 2**24)).contiguous()
 
 
 def plain_dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None = None) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from shoal._opaque import opaque
+
 Call = Callable[..., Any]
 
 _autograd = ModuleTracker()
@@ -26,16 +28,10 @@ def recomputing() -> bool:
     return _autograd.is_bw
 
 
-def _once(counts: Tensor) -> Tensor:
-    return torch.zeros_like(counts) if recomputing() else counts.clone()
-
-
+@opaque(torch.empty_like)
 def counted_once(counts: Tensor) -> Tensor:
-    """Zeros while recomputing. One compiled graph serves both passes, so an operator decides."""
-    return (torch.ops.shoal.once if torch.compiler.is_compiling() else _once)(counts)
-
-
-torch.library.custom_op("shoal::once", _once, mutates_args=()).register_fake(torch.empty_like)
+    """Zeros while recomputing. One compiled graph serves both passes, and asks this each time."""
+    return torch.zeros_like(counts) if recomputing() else counts.clone()
 
 
 def wrap_forward(module: nn.Module, wrapper: Call, method: str = "forward") -> None:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from shoal._opaque import opaque
+
 # SplitMix64's constants as signed integers, because torch has no uint64 arithmetic.
 _INCREMENT = 0x9E3779B97F4A7C15 - 2**64
 _ROUNDS = ((30, 0xBF58476D1CE4E5B9 - 2**64), (27, 0x94D049BB133111EB - 2**64))
@@ -25,7 +27,13 @@ def _top_bits(words: Tensor, count: int) -> Tensor:
 
 def random_words(keys: Tensor | int, elements: Tensor) -> Tensor:
     """64 random bits for each broadcast pair of int64 key and element number."""
-    words = (elements + 1) * _INCREMENT + keys
+    return _words(torch.as_tensor(keys, device="cpu") if isinstance(keys, int) else keys, elements)
+
+
+# The compiler would treat this arithmetic as exact, where it has to wrap around.
+@opaque(lambda keys, elements: (elements + keys).contiguous())
+def _words(keys: Tensor, elements: Tensor) -> Tensor:
+    words = ((elements + 1) * _INCREMENT + keys).contiguous()
     for shift, multiplier in _ROUNDS:
         words.bitwise_xor_(_top_bits(words, 64 - shift)).mul_(multiplier)
     return words.bitwise_xor_(_top_bits(words, 64 - 31))

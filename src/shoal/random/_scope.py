@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from shoal._opaque import opaque
 from shoal.random._draws import key_of, random_words
 
 
@@ -20,8 +21,7 @@ class DrawsByName(nn.Module):
 
     def sample_keys(self, samples: int, device: torch.device, first: int = 0) -> Tensor:
         """(samples,) keys for this micro-batch. Outside a scope, the first is sample `first`."""
-        make = torch.ops.shoal.sample_keys if torch.compiler.is_compiling() else _sample_keys
-        return make(self._site, samples, device, first)
+        return _sample_keys(self._site, samples, device, first)
 
 
 def sites_of(model: nn.Module) -> dict[int, str]:
@@ -60,14 +60,11 @@ def key_from_torch() -> int:
     return int(torch.randint(2**62, (), device="cpu"))
 
 
+@opaque(
+    lambda _, samples, device, __: torch.empty(samples, dtype=torch.int64, device=device),
+    torch.Tag.nondeterministic_seeded,
+)
 def _sample_keys(site: Tensor, samples: int, device: torch.device, first: int) -> Tensor:
     scope = _current or DrawScope(key_from_torch(), first, {})
     numbers = torch.arange(scope.first_sample, scope.first_sample + samples, device=device)
     return random_words(key_of(scope.key, scope.sites.get(site.data_ptr(), "")), numbers)
-
-
-torch.library.custom_op(
-    "shoal::sample_keys", _sample_keys, mutates_args=(), tags=[torch.Tag.nondeterministic_seeded]
-).register_fake(
-    lambda _, samples, device, __: torch.empty(samples, dtype=torch.long, device=device)
-)

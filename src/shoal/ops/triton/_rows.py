@@ -6,7 +6,6 @@ Shapes: T tokens, K places for each, N rows, H hidden, E experts.
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.ops.triton._launch import launch, tiles
@@ -29,11 +28,12 @@ def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
     choices, blocks = choices.contiguous(), choices.numel() // _ROUTES + 1
     sizes = choices.numel(), blocks, _ROUTES
     places = choices.new_empty(choices.shape, dtype=torch.int32)
-    counts, order = places.new_zeros(experts, blocks), places.new_empty(rows)
+    counts, order = places.new_zeros(1 + experts * blocks), places.new_empty(rows)
     launch("rank_routes", [blocks], [choices], [places, counts], sizes, warps=8)
-    ends = counts.flatten().cumsum(0, dtype=torch.int32)
-    launch("place_routes", [blocks], [choices, counts, ends], [places, order], sizes)
-    return Routes(places, order, F.pad(ends.view(experts, blocks)[:, -1], (1, 0)))
+    starts = counts.cumsum(0, dtype=torch.int32)
+    launch("place_routes", [blocks], [choices, starts], [places, order], sizes)
+    firsts = torch.arange(experts + 1, device=starts.device) * blocks
+    return Routes(places, order, starts.index_select(0, firsts))
 
 
 def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,27 +11,26 @@ def rank_routes(
     choices: tl.tensor, ranks: tl.tensor, counts: tl.tensor,
     routes: int, blocks: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each route's rank among its block's for the same expert, and counts (E, blocks) of those."""
+    """Each route's rank within its block and expert, and after a zero, (E, blocks) counts."""
     block, steps = tl.program_id(0), tl.arange(0, BLOCK)
     route = block * BLOCK + steps
     expert = tl.load(choices + route, route < routes, -1).to(tl.int32)
     alike = (expert[:, None] == expert[None, :]).to(tl.int32)
     rank = tl.sum(tl.where(steps[None, :] < steps[:, None], alike, 0), 1)
     tl.store(ranks + route, rank, route < routes)
-    tl.store(counts + expert * blocks + block, tl.sum(alike, 1), (expert >= 0) & (rank == 0))
+    tl.store(counts + 1 + expert * blocks + block, tl.sum(alike, 1), (expert >= 0) & (rank == 0))
 
 
 @triton.jit(do_not_specialize=["routes", "blocks"])
 def place_routes(
-    choices: tl.tensor, counts: tl.tensor, ends: tl.tensor, places: tl.tensor, order: tl.tensor,
+    choices: tl.tensor, starts: tl.tensor, places: tl.tensor, order: tl.tensor,
     routes: int, blocks: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Turn the ranks in `places` into rows. `ends` is the running total of `counts`."""
+    """Turn the ranks in `places` into rows. `starts` is the running total of the counts."""
     route = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     expert = tl.load(choices + route, route < routes, -1).to(tl.int32)
     chosen, cell = expert >= 0, expert * blocks + tl.program_id(0)
-    row = tl.load(ends + cell, chosen) - tl.load(counts + cell, chosen)
-    row += tl.load(places + route, chosen)
+    row = tl.load(starts + cell, chosen) + tl.load(places + route, chosen)
     tl.store(places + route, tl.where(chosen, row, -1), route < routes)
     tl.store(order + row, route, chosen)
 

@@ -28,6 +28,7 @@ gpu-check: .venv/.installed-dev
 # What can be shown of the GPU's path without a GPU, beyond the tests.
 rehearsal: .venv/.installed-dev
 	$(BIN)/python benchmarks/ahead_of_time.py
+	$(PYTEST) -m slow -k "preset_fits or triton_kernels"
 	$(BIN)/python benchmarks/gpu_check.py --rehearse
 
 # The peers get an environment of their own. docs/benchmarks.md explains DATA and ONLY.

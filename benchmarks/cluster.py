@@ -11,12 +11,12 @@ from shoal.training._dry_run import active_parameters
 
 # For each GPU: sustained FLOP/s in bf16, and bytes a second within a machine and between machines.
 FLOPS, WITHIN, BETWEEN, PER_MACHINE = 400e12, 300e9, 50e9, 8
-BYTES = 4  # Tokens and gradients both travel in fp32.
+TOKEN_BYTES, GRADIENT_BYTES = 2, 4
 
 
 def ring(size: int, ranks: int) -> float:
     """The bytes that each rank sends in an all-reduce."""
-    return 2 * (ranks - 1) / ranks * size * BYTES
+    return 2 * (ranks - 1) / ranks * size * GRADIENT_BYTES
 
 
 def main() -> None:
@@ -36,7 +36,7 @@ def main() -> None:
     print("|---" * 6 + "|")
     for gpus in (8, 64, 512):
         tokens, machines = preset["batch"] * seq / gpus, gpus // PER_MACHINE
-        exchanged = 4 * shape.layers * tokens * copies * shape.hidden * BYTES
+        exchanged = 4 * shape.layers * tokens * copies * shape.hidden * TOKEN_BYTES
         reduced = ring(dense, gpus) + ring(experts // PER_MACHINE, machines)
         compute = tokens * per_token / FLOPS
         waiting = exchanged / WITHIN + reduced / (BETWEEN if machines > 1 else WITHIN)

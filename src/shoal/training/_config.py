@@ -41,7 +41,7 @@ class TrainConfig:
     device: str = "auto"
     """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
     precision: Precision = "fp32"
-    """bf16 and fp16 keep the weights in fp32. fp64 is for checks."""
+    """bf16 and fp16 keep master weights in fp32. fp64 is for checks."""
     half_weights: bool = field(default=False, kw_only=True)
     """In bf16 or fp16, run all passes on weights in that precision, beside masters in fp32."""
     allow_ops: tuple[str, ...] = ()

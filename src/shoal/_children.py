@@ -7,16 +7,28 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)
+# Ctrl-C, kill, a terminal that closes, and schedulers' warnings.
+STOP_SIGNALS = (
+    *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),
+    *(signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU),
+)
 # Shoal's own launcher names a file here, so a one-machine run needs no rendezvous port.
 STORE_VARIABLE = "SHOAL_STORE"
+# It also gives each worker a pipe for its error.
+PIPE_VARIABLE = "SHOAL_FAILURE_PIPE"
 
 _VARIABLE = "SHOAL_PARENT"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.2
+
+
+def environment_of_one() -> dict[str, str]:
+    """This process's environment, for a child that belongs to no group."""
+    ranks = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", STORE_VARIABLE, PIPE_VARIABLE)
+    return {name: value for name, value in os.environ.items() if name not in ranks}
 
 
 def start_child(
@@ -38,21 +50,31 @@ def start_child(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def follow_parent() -> None:
-    """If `start_child` or torchrun started this process, end it when they end, even by kill -9."""
+def under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def follow_parent(grace: Callable[[], None] | None = None) -> None:
+    """If `start_child` or torchrun started this process, end it when they end, even by kill -9.
+
+    Some stop signals end torchrun at once, so its workers first wait for `grace`.
+    """
     if given := os.environ.pop(_VARIABLE, None):
-        parent, lasting = map(int, given.split())
-    elif "TORCHELASTIC_RUN_ID" in os.environ:
+        (parent, lasting), grace = map(int, given.split()), None
+    elif under_torchrun():
         parent, lasting = os.getppid(), True
     else:
         return
-    # The kernel also ends a process that is stopped or stuck, but it follows the parent's thread.
+    # The kernel also reaches a stopped or stuck process, but it follows the parent's thread.
     if lasting and sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
+        number = signal.SIGCONT if grace else signal.SIGKILL
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(_POLL_SECONDS)
+        if grace:
+            grace()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

@@ -79,7 +79,7 @@ def test_failed_overwrite_keeps_the_old_checkpoint_and_a_good_one_replaces_it(sa
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_save, "write_atomically", full_disk)
+        patch.setattr(_save, "write_text", full_disk)
         with pytest.raises(shoal.ShoalError, match="No space left"):
             shoal.save(saved, model=nn.Linear(3, 2))
     assert shoal.load(saved, model=nn.Linear(3, 2)) == {"first": True}

@@ -3,11 +3,13 @@ import gzip
 import json
 import lzma
 
+import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
 import shoal
+from shoal.data._parquet import parquet_batches
 from shoal.data.text import _documents as _text
 from shoal.data.text import _records
 from shoal.data.text._documents import TextReader
@@ -23,8 +25,8 @@ def zstd(data):
     return pa.compress(data, "zstd", asbytes=True)
 
 
-def documents(*paths):
-    pieces = TextReader(list(paths))
+def documents(*paths, encoding=None):
+    pieces = TextReader(list(paths), encoding=encoding)
     return "".join(piece.text + "\0" * piece.ends_document for piece in pieces).split("\0")[:-1]
 
 
@@ -46,6 +48,50 @@ def documents(*paths):
 def test_json_lines_as_people_save_them(tmp_path, content):
     (path := tmp_path / "mes données.JSONL").write_bytes(content)
     assert documents(path) == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("saved", "given"),
+    [
+        ("gb18030", "GB18030"),
+        ("utf-16-be", "utf-16-be"),
+        ("utf-8-sig", "cp1252"),
+        ("utf-16", "gbk"),
+    ],
+)
+def test_encoding_is_for_files_without_a_mark(tmp_path, saved, given):
+    (path := tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(LINES.encode(saved)))
+    assert documents(path, encoding=given) == DOCUMENTS
+
+
+@pytest.mark.parametrize(
+    ("given", "phrase"), [("ansi", "is unknown"), ("hex", "is unknown"), ("utf-16", "line 1")]
+)
+def test_encoding_that_cannot_be_used_is_named(tmp_path, given, phrase):
+    (path := tmp_path / "a.txt").write_text("word")
+    with pytest.raises(shoal.ShoalError, match=phrase):
+        documents(path, encoding=given)
+
+
+def test_file_that_several_links_lead_to_is_read_once(tmp_path):
+    for name in ("a.txt", "blob"):
+        (tmp_path / name).write_text(name)
+    (tmp_path / "hard.txt").hardlink_to(tmp_path / "a.txt")
+    for name, target in {"b.txt": "a.txt", "c.txt": "blob", "here": ".", "again": "."}.items():
+        (tmp_path / name).symlink_to(target)
+    assert documents(tmp_path) == ["a.txt", "blob"]
+    assert documents(tmp_path / "b.txt", tmp_path / "a.txt") == ["a.txt"]
+    assert documents(tmp_path / "a.txt", tmp_path / "a.txt") == ["a.txt", "a.txt"]
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_parquet_batches_are_bounded_by_their_decoded_size(tmp_path, nested):
+    indices = pa.array(np.zeros(4000, np.int32), mask=np.arange(4000) < 5)
+    column = pa.DictionaryArray.from_arrays(indices, ["lorem ipsum " * 5000])
+    column = pa.ListArray.from_arrays(range(0, 4001, 10), column) if nested else column
+    parquet.write_table(pa.table({"text": column}), tmp_path / "a.parquet", store_schema=False)
+    sizes = [batch.nbytes for _, batch in parquet_batches(tmp_path / "a.parquet")]
+    assert max(sizes) < 65 << 20 and sum(sizes) > 3995 * 60_000
 
 
 def test_parquet_rows_are_documents_and_empty_ones_are_counted(tmp_path):
@@ -76,17 +122,17 @@ def test_folder_is_read_in_name_order_without_hidden_or_other_files(tmp_path):
     ("name", "content", "phrase"),
     [
         ("a.txt", b" \n", "a.txt is empty"),
-        ("a.txt", b"one\ntwo \xff\x81\x00", "line 2: this is not"),
+        ("a.txt", b"one\ntwo \xff\x81\x00", "line 2 has bytes that do not decode"),
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}\n', "--text-field body"),
         ("a.jsonl", b'{"text": 3}\n', "is not a string"),
         ("a.txt.gz", gzip.compress(b"words " * 999)[:-12], "cut-off gzip"),
         ("a.txt.zst", zstd(b"words " * 999)[:-3], "cut-off zstd"),
         ("a.parquet", b"PAR1 and nothing more", "is not sound Parquet"),
-        ("a.txt", "one\n训练数据，和模型".encode("gb18030"), "line 2: .* iconv -f GB18030"),
-        ("a.txt", "one\n\ncafé crème".encode("cp1252"), "line 3: .* iconv -f WINDOWS-1252"),
-        ("a.txt", "one two".encode("utf-16-le"), "line 1: .* iconv -f UTF-16LE"),
-        ("a.txt", "one\ntwo".encode("utf-16") + b"\0\xdc", "line 2 is not valid UTF-16"),
+        ("a.txt", "one\n训练数据，和模型".encode("gb18030"), "line 2 .* --encoding"),
+        ("a.jsonl", '{"text": "a"}\n\n{"text": "café"}'.encode("cp1252"), "line 3 .* --encoding"),
+        ("a.txt", "one two".encode("utf-16-le"), "line 1 .* --encoding"),
+        ("a.txt", "one\ntwo".encode("utf-16") + b"\0\xdc", "line 2 has bytes that do not decode"),
     ],
 )
 def test_bad_file_is_named_with_its_line(tmp_path, name, content, phrase):

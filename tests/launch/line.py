@@ -11,7 +11,10 @@ import shoal
 
 
 class Line(shoal.Recipe):
-    """A rank hangs for as long as there is a file hang-RANK in the run folder."""
+    """A rank hangs for as long as there is a file hang-RANK in the run folder.
+
+    With greedy-RANK, it asks for more memory than there is.
+    """
 
     def samples(self, paths):
         x = torch.randn(256, 4, generator=torch.Generator().manual_seed(0))
@@ -23,4 +26,6 @@ class Line(shoal.Recipe):
     def loss(self, output, targets):
         while Path(self.config.out, f"hang-{os.environ.get('RANK', 0)}").exists():
             time.sleep(0.05)
+        if Path(self.config.out, f"greedy-{os.environ.get('RANK', 0)}").exists():
+            torch.empty(2**60, dtype=torch.uint8)
         return (output - targets).square().mean()

@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from shoal.cli._main import run
@@ -116,8 +118,67 @@ def test_torchrun_restarts_a_run_and_takes_its_workers_with_it(tmp_path):
         until(lambda: not any(map(is_alive, family)), 10)
 
 
-def test_killing_a_worker_a_server_and_the_launcher_changes_nothing():
-    script = [sys.executable, ROOT / "benchmarks" / "faults.py", "--kills", "3", "--recipes", "ctr"]
-    done = subprocess.run(script, capture_output=True, text=True, timeout=280)
+def test_worker_saves_when_a_warning_to_all_ends_torchrun(tmp_path):
+    with start(tmp_path, "", f"{TORCHRUN} -m shoal") as job:
+        family = job.family()
+        job.process.send_signal(signal.SIGUSR1)
+        job.wait()
+        for worker in family:
+            with suppress(psutil.NoSuchProcess):
+                worker.send_signal(signal.SIGUSR1)
+        until(lambda: not any(map(is_alive, family)), 20)
+    assert f"saved after step {saved_step(tmp_path)}" in job.output
+
+
+def close_pipe(reader, process):
+    os.close(reader)
+    process.send_signal(signal.SIGINT)
+
+
+def close_terminal(reader, process):
+    os.close(reader)
+    process.send_signal(signal.SIGHUP)
+
+
+def stop_reading(reader, process):
+    filler = os.open(f"/proc/self/fd/{reader}", os.O_WRONLY | os.O_NONBLOCK)
+    with suppress(BlockingIOError):
+        while os.write(filler, bytes(4096)):
+            pass
+    process.send_signal(signal.SIGUSR2)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses /proc")
+@pytest.mark.parametrize(
+    ("ends", "event"),
+    [(os.pipe, close_pipe), (os.openpty, close_terminal), (os.pipe, stop_reading)],
+)
+def test_log_that_cannot_be_written_costs_no_checkpoint(tmp_path, ends, event):
+    reader, writer = ends()
+    arguments = [sys.executable, "-m", *words("shoal train", *LINE, "--out", tmp_path / "run")]
+    with subprocess.Popen(arguments, stdout=writer, stderr=writer) as process:
+        try:
+            os.close(writer)
+            until(lambda: (tmp_path / "run" / "report.html").exists())
+            event(reader, process)
+            assert process.wait(60) == 75
+        finally:
+            process.kill()
+    assert saved_step(tmp_path) > 0
+
+
+def test_lack_of_memory_on_one_rank_is_one_line(tmp_path):
+    with start(tmp_path, "--nproc 2 --max-restarts 1") as job:
+        (tmp_path / "run" / "greedy-1").touch()
+        assert job.wait() == 2
+    assert re.fullmatch("shoal: .*--micro-batch.*--recompute.*", job.output.splitlines()[-1])
+    assert "Traceback" not in job.output and "Restart" not in job.output
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_each_kind_of_fault_changes_nothing():
+    script = [sys.executable, ROOT / "benchmarks" / "faults.py", "--recipes", "ctr-remote"]
+    done = subprocess.run([*script, "--faults", "4"], capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stderr
-    assert "| ctr | 1 | 1 | 1 |" in done.stdout
+    assert "| ctr-remote | 1 | 1 | 1 | 1 |" in done.stdout

@@ -88,7 +88,7 @@ def test_clean_file_is_read_as_written(clean):
 @pytest.mark.parametrize("block", [7, 1 << 20], ids=["tiny blocks", "one block"])
 @pytest.mark.parametrize("form", FILES)
 def test_other_forms_give_the_clean_files_rows(clean, tmp_path, form, block, monkeypatch):
-    monkeypatch.setattr(_blocks, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(_blocks, "batch_bytes", lambda _: block)
     (path := tmp_path / "other").write_bytes(FILES[form])
     slots = ("label", "user", "tags", "price")
     torch.testing.assert_close(batch_of(path, slots=slots), batch_of(clean), rtol=0, atol=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data import _hub
+from shoal.data import _model_folder
 from shoal.data.text import _corpus
 from shoal.recipes import gpt
 from shoal.recipes._registry import open_run
@@ -67,7 +67,7 @@ def test_sampling_is_seeded_and_goes_past_the_trained_length(exported, capsys):
 
 
 def test_large_export_comes_in_shards_that_transformers_joins(exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(_hub, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(_model_folder, "_FILE_BYTES", 20_000)
     command("export", exported[0] / "run", "--out", tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     sharded = AutoModelForCausalLM.from_pretrained(tmp_path)

@@ -4,20 +4,25 @@ import json
 import os
 import shutil
 import signal
+import socket
 import subprocess
 import sys
-from contextlib import contextmanager
+import tempfile
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 import pyarrow as pa
 import pytest
 import torch
 from pyarrow import flight
+from relay import Relay
 
 import shoal
-from shoal.sparse import Servers, Table
+from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.sparse import SGD, Servers, Table
 from shoal.sparse.service._connection import Connection
 from shoal.sparse.service._server import Server
+from shoal.sparse.table import Shard, Update
 from tests.runs import command, refusal, words
 from tests.sparse.test_table import contents, counter, see
 
@@ -173,3 +178,72 @@ def test_stalled_and_stopped_servers_are_named_within_the_timeout():
         assert process.wait(30) == 0
         with pytest.raises(shoal.PeerError, match=f"{address} is not running"):
             see(table, 1)
+
+
+@pytest.mark.parametrize("fault", ["silence", "cut"])
+def test_lost_connection_is_opened_again_within_the_timeout(addresses, fault):
+    with closing(Relay(int(addresses[0].split(":")[1]))) as relay:
+        table = counter(servers=Servers(relay.address, timeout=8, namespace=fault))
+        see(table, 1)
+        getattr(relay, fault)()
+        see(table, 1)
+        assert contents(table) == {1: [2]}
+
+
+def test_requests_that_arrive_again_late_lose_no_row(servers, monkeypatch):
+    attempt, sent = Connection._attempt, []
+
+    def echoing(connection, header, *rest):
+        reply = attempt(connection, header, *rest)
+        for earlier in sent:
+            with suppress(flight.FlightServerError):
+                attempt(connection, earlier, {}, 30)
+        if header["op"] in ("drop", "open", "snapshot", "page"):
+            sent.append(header)
+        return reply
+
+    monkeypatch.setattr(Connection, "_attempt", echoing)
+    (one := servers(1)).drop_tables()
+    (table := Table(2048, name="t", servers=one)).pull(torch.arange(3000))
+    assert sorted(torch.cat([ids for ids, _ in table.items()]).tolist()) == list(range(3000))
+    one.drop_tables()
+
+
+def test_save_fails_and_training_goes_on_if_the_spool_cannot_be_written(tmp_path, monkeypatch):
+    shard = Shard(Table(2048, init="constant(0)", optimizer=SGD(lr=1.0))._spec)
+    shard.read(ids := np.arange(3000), "create")
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    _, pages = shard.snapshot()
+    shard.push(Update(ids, np.ones((3000, 2048), "f4"), np.ones(3000, "i4")), 1.0, 1)
+    assert (shard.read(ids, "zeros") == -1).all()
+    with pytest.raises(shoal.ShoalError, match=r"absent, or set TMPDIR"):
+        list(pages)
+
+
+def test_each_fault_of_tls_is_named_as_one(guarded, certificate, addresses, tmp_path):
+    (junk := tmp_path / "junk.pem").write_text("not a certificate")
+    faults = {
+        f"tls://localhost:{guarded.port}": certificate[0],
+        f"127.0.0.1:{guarded.port}": None,
+        f"tls://{addresses[0]}": certificate[0],
+        guarded.address: junk,
+    }
+    for address, trusted in faults.items():
+        with pytest.raises(shoal.ShoalError, match="TLS") as caught:
+            Servers(address, token="secret", tls_ca=trusted, timeout=20).stats()
+        assert not isinstance(caught.value, shoal.PeerError)
+
+
+@pytest.mark.parametrize("ending", ["same place", "moved", "finished", "copied"])
+def test_run_that_goes_on_elsewhere_frees_its_old_table(addresses, tmp_path, monkeypatch, ending):
+    (data := tmp_path / "a.csv").write_text("label,a\n" + "0,x\n1,y\n" * 20)
+    options = f"train ctr --batch 4 --steps 4 --device cpu --servers {addresses[0]} --data", data
+    with monkeypatch.context() as crash:
+        crash.setattr(CTRRecipe, "_disconnect", lambda self: None)
+        command(*options, f"--stop-at {4 if ending == 'finished' else 2} --out", tmp_path / "run")
+    out = tmp_path / ("other" if ending in ("moved", "copied") else "run")
+    (shutil.copytree if ending == "copied" else os.rename)(tmp_path / "run", out)
+    monkeypatch.setattr(socket, "gethostname", lambda: "another")
+    command(*options, "--out", out)
+    tables = Servers(addresses[0]).stats()[0]["tables"]
+    assert sum(str(tmp_path) in table["namespace"] for table in tables) == (ending == "copied")

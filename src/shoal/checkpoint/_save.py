@@ -2,26 +2,26 @@
 
 import json
 import os
+import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.checkpoint._durable import flush, write_atomically
+from shoal._writing import flush, usual_mode, write_text, writing
 from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
 from shoal.checkpoint._tables import Inspection, joined_tables, snapshots_of, write_tables
 from shoal.distributed import Group, everyone, failing_together, results_of
 from shoal.distributed.transport import dense
-from shoal.errors import ShoalError
+from shoal.errors import PeerError, ShoalError
 from shoal.parallel import tables
 
 
@@ -94,13 +94,23 @@ class Draft:
 
         try:
             reports = results_of(write_own_files, group)
+            with failing_together(group), _writing(target):
+                if group.rank == 0:
+                    write_text(staging / NAME, self._manifest(generation, reports).to_json())
+        except PeerError:
+            raise  # The manifest may be there all the same.
         except ShoalError:
+            with suppress(ShoalError):
+                if Manifest.read(staging).generation == generation:
+                    paths.clear()  # Only the last flush has failed.
             for path in paths:  # On a full disk, they would leave no room for the next attempt.
                 path.unlink(missing_ok=True)
+            with suppress(OSError):
+                if staging != target:
+                    staging.rmdir()
             raise
         with failing_together(group), _writing(target):
             if group.rank == 0:
-                write_atomically(staging / NAME, self._manifest(generation, reports).to_json())
                 if staging != target:
                     staging.rename(target)
                     flush(target.parent)
@@ -112,7 +122,8 @@ class Draft:
         if self._values:
             for key, values in self._values.items():
                 inspect(key, values)
-            save_file(self._values, path := path_of(""))
+            with usual_mode(path_of("")) as path:
+                save_file(self._values, path)
             pieces = {key: (path.name, *piece) for key, piece in self._pieces.items()}
         return {
             "pieces": pieces,
@@ -134,15 +145,12 @@ def _seal(path: Path) -> str:
     return file_digest(path)
 
 
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise ShoalError(
-            f"cannot write the checkpoint {folder}: {getattr(error, 'strerror', error)}; check "
-            "that the disk has room, and that every process may write there."
-        ) from None
+def _writing(folder: Path) -> AbstractContextManager[None]:
+    return writing(f"the checkpoint {folder}", folder.parent, otherwise="")
+
+
+def is_checkpoint_file(name: str) -> bool:
+    return name == NAME or bool(re.fullmatch(r"rank-[0-9]+[-.a-z0-9]*\.safetensors", name))
 
 
 def _as_json(value: Any, what: str) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from safetensors.numpy import load_file, save_file
 
+from shoal._writing import usual_mode
 from shoal.checkpoint._manifest import Manifest
 from shoal.distributed import Group, failing_together
 from shoal.parallel import Page, RowParameters
@@ -53,7 +54,8 @@ def write_tables(
             if "weight" in page:
                 inspect(f"table/{name}", torch.from_numpy(page["weight"]))
                 rows += len(page["weight"])
-            save_file(page, path := path_of(f"-table-{place}-{number:05}"))
+            with usual_mode(path_of(f"-table-{place}-{number:05}")) as path:
+                save_file(page, path)
             files.append(path.name)
         written[name] = {**description, "rows": rows, "files": files}
     return written

@@ -6,20 +6,23 @@ import os
 import signal
 import sys
 import time
-import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
 from shoal import __version__
 from shoal._children import follow_parent
-from shoal.errors import PeerError, ShoalError, _suggest
+from shoal.cli._failures import failure_of
+from shoal.errors import ShoalError, _suggest
 from shoal.launch import (
     STOPPED,
     Failure,
+    as_log,
     hand_over,
     has_launcher,
     ignore_signals,
+    interrupt_on_signals,
     listen_for_signals,
+    save_as_an_orphan,
 )
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
@@ -77,29 +80,33 @@ class _Notes(logging.Handler):
         print(record.getMessage(), file=sys.stdout if self._to_stdout else sys.stderr, flush=True)
 
 
-def main() -> None:
-    arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
-    follow_parent()
-    if arguments[:1] == ["train"]:
+def _prepare_process(command: str, leads: bool) -> None:
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    follow_parent(save_as_an_orphan if command == "train" else None)
+    if command == "train":
         listen_for_signals(deferred=has_launcher())
+    elif command != "serve" and "RANK" not in os.environ:
+        interrupt_on_signals()
+    # The other commands keep standard output for their result.
+    logs_to_stdout = command in ("train", "prepare", "report", "serve")
+    sys.stderr = as_log(sys.stderr)
+    if logs_to_stdout:
+        sys.stdout = as_log(sys.stdout)
     if leads:
         log = logging.getLogger("shoal")
-        # The other commands keep standard output for their result.
-        log.addHandler(_Notes(to_stdout=arguments[:1] in (["train"], ["prepare"], ["report"])))
+        log.addHandler(_Notes(logs_to_stdout))
         log.setLevel(logging.INFO)
         log.propagate = False
+
+
+def main() -> None:
+    arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
+    _prepare_process(command := "".join(arguments[:1]), leads)
     try:
         failure = run(arguments)
-    except ShoalError as error:
-        failure = Failure(1 if isinstance(error, PeerError) else 2, str(error))
-    except KeyboardInterrupt:
-        failure = Failure(
-            130, "interrupted; a run resumes from its last checkpoint, if it has one."
-        )
-    except Exception:
-        if not has_launcher():
+    except (Exception, KeyboardInterrupt) as error:
+        if (failure := failure_of(error, command)) is None:
             raise
-        failure = Failure(1, f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
     ignore_signals()
     if failure is not None:
         _leave(failure, leads)

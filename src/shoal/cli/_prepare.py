@@ -6,7 +6,9 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from shoal._writing import replacing_files, require_ours, writing
 from shoal.cli._arguments import parse
+from shoal.data import tokenizer_files
 from shoal.data.text import (
     DEFAULT_VOCABULARY,
     TextReader,
@@ -35,6 +37,8 @@ class Prepare:
     """The size of the tokenizer to train; by default 4096."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text."""
+    encoding: str | None = None
+    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
 
 
 def prepare_command(arguments: list[str]) -> None:
@@ -46,18 +50,19 @@ def prepare_command(arguments: list[str]) -> None:
     prefix = Path(options.out).expanduser()
     if options.out.endswith("/") or not prefix.name:
         raise ShoalError(f"--out {options.out} is a folder; add a name, as in {prefix / 'tokens'}.")
-    reader = TextReader([Path(file) for file in options.files], options.text_field)
+    files, beside = store_files(prefix), tokenizer_folder(prefix)
+    earlier = [*files, *own] if (own := tokenizer_files(beside)) else []
+    require_ours(files, earlier)
+    reader = TextReader(list(map(Path, options.files)), options.text_field, options.encoding)
     if options.tokenizer:
         tokenizer = load_tokenizer(options.tokenizer)
     else:
         size = DEFAULT_VOCABULARY if options.vocab_size is None else options.vocab_size
         tokenizer = train_tokenizer((piece.text for piece in reader), size)
-    try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
-        write_store(reader, tokenizer, prefix)
-        tokenizer.save(tokenizer_folder(prefix))
-    except OSError as error:
-        raise ShoalError(
-            f"cannot write {prefix}: {error.strerror}; choose another --out."
-        ) from None
-    log.info("Wrote {}, {} and {}".format(*store_files(prefix), tokenizer_folder(prefix)))
+    with (
+        writing(prefix, prefix.parent),
+        replacing_files(prefix.parent, earlier, last=files[1].name) as staging,
+    ):
+        write_store(reader, tokenizer, staging / prefix.name)
+        tokenizer.save(staging / beside.name)
+    log.info(f"Wrote {files[0]}, {files[1]} and {beside}")

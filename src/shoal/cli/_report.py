@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
+from shoal._writing import opened_for_user, require_ours, writing
 from shoal.cli._arguments import parse
 from shoal.errors import ShoalError
-from shoal.report import Run, page, replace_file
+from shoal.report import Run, is_page, page
 
 log = logging.getLogger("shoal")
 
@@ -21,6 +22,8 @@ class Report:
     """The run folders."""
     out: str | None = None
     """By default report.html in the run folder, or comparison.html for several runs."""
+    recipe: str | None = None
+    """Taken as by the other commands. A report runs no code, and does not need it."""
 
 
 def report_command(arguments: list[str]) -> None:
@@ -33,11 +36,13 @@ def report_command(arguments: list[str]) -> None:
             run.name = str(folder)
     usual = Path("comparison.html") if runs[1:] else folders[0] / "report.html"
     out = Path(options.out).expanduser() if options.out else usual
-    if out.suffix.lower() not in (".html", ".htm"):
+    is_stream = out.is_fifo() or out.is_char_device() or out == Path("/dev/stdout")
+    if out.suffix.lower() not in (".html", ".htm") and not is_stream:
         raise ShoalError(f"--out {out} does not end in .html; name the page to write.")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(out, page(runs))
-    except OSError as error:
-        raise ShoalError(f"cannot write {out}: {error.strerror}; give another --out.") from None
-    log.info(f"Wrote {out}")
+    with writing(out, out.parent):
+        if not options.out:
+            require_ours([out], [out] if is_page(out) else [])
+        with opened_for_user(out) as file:
+            file.write(page(runs).encode(errors="replace"))
+    if not is_stream:
+        log.info(f"Wrote {out}")

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from shoal.cli._arguments import parse
+from shoal.cli._failures import print_result
 from shoal.data import read_text
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
@@ -62,9 +63,9 @@ class Serve:
 def serve_command(arguments: list[str]) -> None:
     options = parse(Serve, arguments, "serve")
     if options.status:
-        print(json.dumps(Servers(options.status, token=options.token(), timeout=5).stats()))
+        servers = Servers(options.status, token=options.token(), timeout=5)
+        print_result(json.dumps(servers.stats()))
         return
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     keep_freed_memory()
     share_threads(1)
     torch.set_num_threads(options.threads or torch.get_num_threads())

@@ -112,9 +112,10 @@ def train_command(arguments: list[str]) -> Failure | None:
         and spec.start >= spec.last
         and not damage_in(spec.run, spec.start, everyone())
     ):
+        spec.recipe._disconnect()
         conclude(spec, spec.start, trained=False)
         return None
-    requests.deferred = True
+    requests.deferred, requests.timeout = True, config.timeout
     if place is None and (size > 1 or config.max_restarts):
         # -P keeps a file such as random.py in the working directory from shadowing a module.
         command, variables = (

@@ -2,21 +2,25 @@
 
 import json
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from tyro.conf import Positional, UseAppendAction
 
+from shoal._writing import writing
 from shoal.checkpoint import SavedWeights
 from shoal.cli._arguments import parse
+from shoal.cli._failures import print_result
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError, _require_at_least
 from shoal.launch import Failure, launch
-from shoal.recipes import open_run, saved_recipe
+from shoal.recipes import open_run, recipe_of, saved_recipe
 from shoal.training import (
     Precision,
+    Recipe,
     RunFolder,
     Sampling,
     evaluate,
@@ -30,11 +34,20 @@ log = logging.getLogger("shoal")
 
 
 @dataclass(frozen=True)
-class Eval:
-    """Print the validation metrics of a run's latest checkpoint, as one JSON object."""
-
+class _OfARun:
     run: Positional[str]
     """The run folder."""
+    recipe: str | None = field(default=None, kw_only=True)
+    """FILE.py:CLASS to run, for your own recipe if it has moved or lies in the run folder."""
+
+    def kind(self, *command: str) -> type[Recipe[Any]]:
+        return recipe_of(self.run, self.recipe, ["shoal", *command])
+
+
+@dataclass(frozen=True)
+class Eval(_OfARun):
+    """Print the validation metrics of a run's latest checkpoint, as one JSON object."""
+
     data: tuple[str, ...] = ()
     """What to evaluate on, whole. By default, the run's validation data."""
     device: str = "auto"
@@ -44,37 +57,36 @@ class Eval:
     """The most samples in one forward pass. By default, the run's."""
     layout: str | None = None
     """How to split a model that is too large for one process."""
+    encoding: str | None = None
+    """Of text files without a byte-order mark. By default UTF-8, or for its own data the run's."""
 
 
 def eval_command(arguments: list[str]) -> Failure | None:
     options, place = parse(Eval, arguments, "eval"), Place.from_environment()
+    kind = options.kind("eval", *arguments)
     if options.layout and place is None and (layout := Layout.parse(options.layout)).size() > 1:
-        require_layout(saved_recipe(options.run), layout)
+        require_layout(saved_recipe(options.run, kind), layout)
         return launch(["-P", "-m", "shoal", "eval", *arguments], layout.size())
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
-    recipe, model, mesh = open_run(
-        options.run,
-        options.device,
-        options.layout,
-        precision=options.precision,
-        micro_batch=options.micro_batch,
-    )
+    given = {name: vars(options)[name] for name in ("precision", "micro_batch", "encoding")}
+    changes = {name: value for name, value in given.items() if value is not None}
+    if options.data:
+        changes["encoding"] = options.encoding
+    recipe, model, mesh = open_run(options.run, options.device, options.layout, kind, **changes)
     paths = options.data or recipe.config.val_data
     scores, _ = evaluate(
         recipe, model, samples_of(recipe, paths) if paths else split_samples(recipe)[1], mesh
     )
     if mesh.rank == 0:
-        print(json.dumps(scores))
+        print_result(json.dumps(scores))
     return None
 
 
 @dataclass(frozen=True)
-class Generate:
+class Generate(_OfARun):
     """Print a prompt, continued or with each [MASK] filled in, by a run's latest checkpoint."""
 
-    run: Positional[str]
-    """The run folder."""
     prompt: str = ""
     """The text to continue. By default, the start of a document."""
     max_tokens: int = 200
@@ -95,23 +107,25 @@ class Generate:
 
 def generate_command(arguments: list[str]) -> None:
     options = parse(Generate, arguments, "generate")
-    recipe, model, _ = open_run(options.run, options.device)
+    share_threads(1)
+    kind = options.kind("generate", *arguments)
+    recipe, model, _ = open_run(options.run, options.device, kind=kind)
     sampling = Sampling(options.max_tokens, options.temperature, options.top_k, options.seed)
-    print(recipe._generate(model, options.prompt, sampling))
+    print_result(recipe._generate(model, options.prompt, sampling))
 
 
 @dataclass(frozen=True)
-class Predict:
+class Predict(_OfARun):
     """Write a run's latest checkpoint's prediction for each row of some files, in order."""
 
-    run: Positional[str]
-    """The run folder."""
     data: tuple[str, ...]
     """The files to score. They need no labels."""
     out: str
-    """The file to write."""
+    """The file to write, in the format of its ending, such as .csv, .csv.gz, .parquet or .npz."""
     keep: UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     """Columns to copy into it, such as ids."""
+    encoding: str | None = None
+    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
     device: str = "auto"
 
 
@@ -120,29 +134,22 @@ def predict_command(arguments: list[str]) -> None:
     out = Path(full_path(options.out))
     if not options.data:
         raise ShoalError("shoal predict has no files to read; name them after --data.")
-    if out.is_dir() or out.resolve() in (Path(path).resolve() for path in options.data):
+    inputs = [file for file in map(Path, options.data) if file.exists()]
+    if out.is_dir() or (out.is_file() and any(map(out.samefile, inputs))):
         raise ShoalError(f"--out {options.out} is a folder or an input; name a new file.")
     keep_freed_memory()
-    recipe, model, _ = open_run(options.run, options.device)
-    partial = out.with_name(f".{out.name}.partial")
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            recipe._predict(model, options.data, partial, [*chain(*options.keep)])
-            partial.replace(out)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ShoalError(f"cannot write {options.out}: {error.strerror}; choose another.") from None
+    share_threads(1)
+    kind = options.kind("predict", *arguments)
+    recipe, model, _ = open_run(options.run, options.device, kind=kind, encoding=options.encoding)
+    with writing(options.out, out.parent):
+        recipe._predict(model, options.data, out, [*chain(*options.keep)])
     log.info(f"Wrote {options.out}")
 
 
 @dataclass(frozen=True)
-class Export:
+class Export(_OfARun):
     """Write a run's latest checkpoint as a Hugging Face folder, or as Parquet and safetensors."""
 
-    run: Positional[str]
-    """The run folder."""
     out: str
     """The folder to write."""
 
@@ -151,12 +158,9 @@ def export_command(arguments: list[str]) -> None:
     options = parse(Export, arguments, "export")
     if not options.out:
         raise ShoalError("--out is empty; name a folder for the model.")
-    recipe, weights = (
-        saved_recipe(options.run),
-        SavedWeights(RunFolder(options.run).latest_checkpoint()),
-    )
-    try:
-        advice = recipe._export(weights, Path(options.out).expanduser())
-    except OSError as error:
-        raise ShoalError(f"cannot write {options.out}: {error.strerror}; choose another.") from None
+    share_threads(1)
+    recipe = saved_recipe(options.run, options.kind("export", *arguments))
+    weights = SavedWeights(RunFolder(options.run).latest_checkpoint())
+    with writing(options.out, folder := Path(options.out).expanduser()):
+        advice = recipe._export(weights, folder)
     log.info(f"Wrote {options.out}; {advice}")

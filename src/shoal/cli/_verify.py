@@ -8,11 +8,12 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from shoal._children import environment_of_one
 from shoal.cli._train import parse_recipe
 from shoal.devices import keep_freed_memory, select_device, share_threads
 from shoal.distributed import Place, init
 from shoal.errors import PeerError, ShoalError
-from shoal.launch import Failure, environment_of_one, has_launcher, launch
+from shoal.launch import Failure, has_launcher, launch
 from shoal.training import RunSpec, specify_run
 from shoal.verification import DIFFERS, compare, record
 

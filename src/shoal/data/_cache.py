@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from shoal.errors import ShoalError
+from shoal._writing import flush, writing
 
 # Part of every key. Raise it when the same input should give other contents.
 _VERSION = 2
@@ -35,7 +35,7 @@ def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
     if folder.is_dir():
         return folder
     partial = folder.with_suffix(".partial")
-    try:
+    with writing("to the data cache", folder.parent, "set SHOAL_CACHE to another folder"):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_suffix(".lock")):
             if not folder.is_dir():
@@ -43,12 +43,9 @@ def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
                 partial.mkdir()
                 try:
                     build(partial)
+                    for path in partial.iterdir():
+                        flush(path)
                     partial.rename(folder)
                 finally:
                     shutil.rmtree(partial, ignore_errors=True)
-    except OSError as error:
-        raise ShoalError(
-            f"cannot write to the data cache {folder.parent}: {error.strerror or error}; set "
-            "SHOAL_CACHE to a folder with room."
-        ) from None
     return folder

@@ -3,7 +3,9 @@
 import bz2
 import gzip
 import io
+import logging
 import lzma
+import os
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +14,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from shoal.errors import ShoalError
+
+log = logging.getLogger("shoal")
 
 
 def _open_zstd(stream: Any) -> Any:
@@ -34,22 +38,39 @@ _PACKINGS = (
 )
 
 
+def _identity(path: Path) -> tuple[int, int]:
+    return (status := path.stat()).st_dev, status.st_ino
+
+
 def files_under(folder: Path) -> list[Path]:
     """Every file in the folder and below it that is not hidden, in an order that is portable."""
-    found = []
-    for path in sorted(folder.iterdir(), key=lambda entry: entry.name):
-        if not path.name.startswith("."):
-            found += files_under(path) if path.is_dir() else [path]
+    found, entered, waiting = [], set(), [folder]
+    while waiting:
+        if not (path := waiting.pop()).is_dir():
+            found.append(path)
+        elif _identity(path) not in entered:  # Links may lead to a folder again, or in a circle.
+            entered.add(_identity(path))
+            try:
+                names = sorted(os.listdir(path), reverse=True)
+            except OSError as error:
+                raise ShoalError(f"{path} cannot be read: {error.strerror}.") from None
+            waiting += [path / name for name in names if not name.startswith(".")]
     return found
 
 
 def existing_files(files: list[Path]) -> list[Path]:
+    """Less those that are links to an earlier one. A path that is given twice stays twice."""
+    first_names, kept = dict[tuple[int, int], Path](), []
     for file in files:
         if not file.exists():
             raise ShoalError(f"{file} does not exist; check the path.")
         if not file.is_file():
             raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
-    return files
+        if first_names.setdefault(_identity(file), file) == file:
+            kept.append(file)
+    if again := len(files) - len(kept):
+        log.info(f"Passed over {again:,} link(s) to files that are read under another name")
+    return kept
 
 
 def files_in(paths: Sequence[str]) -> list[Path]:

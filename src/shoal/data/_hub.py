@@ -3,20 +3,21 @@
 import json
 import pickle
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal.errors import ShoalError
 
+_SIGNS = ("config.json", "tokenizer.json", "vocab.json", "vocab.txt")
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-_FILE_BYTES = 1 << 30
+_unreachable: set[str] = set()
+"""Models for which the hub has been tried in vain. Each further try would take as long."""
 
 
 def is_hub_name(name: str) -> bool:
@@ -24,13 +25,19 @@ def is_hub_name(name: str) -> bool:
 
 
 def hub_file(name: str, file: str, option: str) -> Path | None:
-    """The hub's cached copy of a model's file, or None if the model has no such file."""
-    from huggingface_hub import hf_hub_download
+    """The hub's cached copy of a model's file, or None if the model has no such file.
+
+    Without the hub, a model is those of its files that are in the cache.
+    """
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
-        return Path(hf_hub_download(name, file))
+        return Path(hf_hub_download(name, file, local_files_only=name in _unreachable))
     except LocalEntryNotFoundError:
+        if any(isinstance(try_to_load_from_cache(name, known), str) for known in _SIGNS):
+            _unreachable.add(name)
+            return None
         reason = "the hub cannot be reached, or has no such model"
     except EntryNotFoundError:
         return None
@@ -106,32 +113,3 @@ class PretrainedModel:
         if not weight[(slice(0, 1),) * len(found)].is_floating_point():
             raise self.refusal(f"has {name} as integers; give a model that is not quantized.")
         return weight.__getitem__
-
-
-def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Write safetensors as transformers lays them out, holding one file's worth at a time."""
-    folder.mkdir(parents=True, exist_ok=True)
-    parts: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = 0
-
-    def flush() -> None:
-        save_file(held, folder / f".part-{len(parts)}", {"format": "pt"})
-        parts.append(list(held))
-        held.clear()
-
-    for name, tensor in weights:
-        if held and sum(each.nbytes for each in held.values()) + tensor.nbytes > _FILE_BYTES:
-            flush()
-        held[name], total = tensor.detach().cpu().contiguous().clone(), total + tensor.nbytes
-    flush()
-    for old in (*folder.glob("model-*-of-*.safetensors"), *folder.glob("model.safetensors*")):
-        old.unlink()
-    homes: dict[str, str] = {}
-    for number, names in enumerate(parts):
-        file = f"model-{number + 1:05}-of-{len(parts):05}.safetensors" if parts[1:] else _WEIGHTS[0]
-        (folder / f".part-{number}").rename(folder / file)
-        homes |= dict.fromkeys(names, file)
-    if len(parts) > 1:
-        index = {"metadata": {"total_size": total}, "weight_map": homes}
-        (folder / f"{_WEIGHTS[0]}.index.json").write_text(json.dumps(index, indent=1))

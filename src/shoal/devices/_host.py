@@ -5,7 +5,6 @@ import mmap
 import os
 import platform
 from functools import cache
-from pathlib import Path
 
 import torch
 
@@ -34,17 +33,11 @@ def _ask_for_huge_pages() -> None:
         libc.free(ctypes.c_void_p(block))
 
 
-def _container_cores() -> float:
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return int(quota) / int(period)
-    except (OSError, ValueError):  # No such file, or a quota of "max".
-        return float("inf")
-
-
 def usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, int(min(allowed or 1, _container_cores())))
+    """Within the process's affinity, and its container's quota under cgroups v1 or v2."""
+    from joblib import cpu_count
+
+    return int(cpu_count())
 
 
 def share_threads(processes: int) -> None:

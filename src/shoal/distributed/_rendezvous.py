@@ -13,6 +13,7 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from shoal._children import STORE_VARIABLE
+from shoal._exhaustion import disk_was_full
 from shoal.errors import PeerError
 
 _INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -79,6 +80,8 @@ def fresh_store(place: Place, seconds: float) -> dist.Store:
         store.set_timeout(limit)
         attempt = _arrive(store, place, seconds) if place.rank else _welcome(store, place, seconds)
     except (dist.DistNetworkError, dist.DistStoreError) as error:
+        if disk_was_full(error):
+            raise
         host = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
         raise PeerError(
             f"rank {place.rank} cannot meet its peers at {host} ({error}); check the address, and "

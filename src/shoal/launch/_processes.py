@@ -8,29 +8,18 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
-from shoal._children import STORE_VARIABLE, start_child
+from shoal._children import PIPE_VARIABLE, STORE_VARIABLE, start_child
 from shoal.errors import _RESUME
 from shoal.launch._signals import STOPPED, requests
-from shoal.launch._worker import FOLDER_VARIABLE, Failure, first_failure
+from shoal.launch._worker import Failure, first_failure
 
 log = logging.getLogger("shoal")
 
 _POLL_SECONDS = 0.05
-
-
-def environment_of_one() -> dict[str, str]:
-    """This process's environment, for a child that belongs to no group."""
-    ranks = (
-        "RANK",
-        "WORLD_SIZE",
-        "LOCAL_RANK",
-        "LOCAL_WORLD_SIZE",
-        STORE_VARIABLE,
-        FOLDER_VARIABLE,
-    )
-    return {name: value for name, value in os.environ.items() if name not in ranks}
+_KILLED = "(if the system lacked memory, lower --micro-batch or add --recompute)"
 
 
 def launch(
@@ -57,21 +46,27 @@ def launch(
 def _attempt(
     arguments: Sequence[str], processes: int, variables: Mapping[str, str], timeout: float
 ) -> Failure | None:
-    with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
         environment = {
             **os.environ,
             **variables,
             "WORLD_SIZE": str(processes),
             "LOCAL_WORLD_SIZE": str(processes),
             STORE_VARIABLE: str(Path(folder, "store")),
-            FOLDER_VARIABLE: folder,
         }
         workers: list[subprocess.Popen[bytes]] = []
+        pipes = []
         try:
             for rank in range(processes):
-                ranks = {"RANK": str(rank), "LOCAL_RANK": str(rank)}
-                workers.append(start_child(arguments, environment | ranks))
-            return _watch(workers, Path(folder), timeout)
+                ours, theirs = os.pipe()
+                stack.callback(os.close, ours)
+                os.set_blocking(ours, False)
+                pipes.append(ours)
+                own = {"RANK": str(rank), "LOCAL_RANK": str(rank), PIPE_VARIABLE: str(theirs)}
+                workers.append(start_child(arguments, environment | own, pass_fds=[theirs]))
+                os.close(theirs)
+            return _watch(workers, pipes, timeout)
         finally:
             for worker in workers:
                 worker.kill()
@@ -79,14 +74,16 @@ def _attempt(
                 worker.wait()
 
 
-def _watch(workers: list[subprocess.Popen[bytes]], folder: Path, timeout: float) -> Failure | None:
+def _watch(
+    workers: list[subprocess.Popen[bytes]], pipes: list[int], timeout: float
+) -> Failure | None:
     told, idle = False, [0.0] * len(workers)
     while True:
         codes = [worker.poll() for worker in workers]
         if any(code not in (None, 0, STOPPED) for code in codes):
-            return _cause(codes, folder)
+            return _cause(codes, pipes)
         if None not in codes:
-            return first_failure(folder)
+            return first_failure(pipes)
         if requests.signal and not told:
             told = True
             # A worker would take a Ctrl-C from us for the user's second.
@@ -110,10 +107,11 @@ def _is_stopped(worker: subprocess.Popen[bytes]) -> bool:
         return False
 
 
-def _cause(codes: list[int | None], folder: Path) -> Failure:
+def _cause(codes: list[int | None], pipes: list[int]) -> Failure:
     """Peers of a failed rank fail too, with errors about their connection that help nobody."""
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
-            return Failure(1, f"rank {rank} was killed ({signal.strsignal(-code)}); {_RESUME}")
+            how = _KILLED if -code == signal.SIGKILL else f"({signal.strsignal(-code)})"
+            return Failure(1, f"rank {rank} was killed {how}; {_RESUME}")
     rank, code = next((r, code) for r, code in enumerate(codes) if code not in (None, 0, STOPPED))
-    return first_failure(folder) or Failure(1, f"rank {rank} exited with code {code}; {_RESUME}")
+    return first_failure(pipes) or Failure(1, f"rank {rank} exited with code {code}; {_RESUME}")

@@ -2,7 +2,9 @@
 
 import importlib
 import importlib.util
+import logging
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -15,8 +17,20 @@ from shoal.checkpoint import load
 from shoal.devices import device_of, require_precision
 from shoal.distributed import Mesh, init
 from shoal.errors import ShoalError, _suggest
+from shoal.launch import has_launcher
 from shoal.random import key_of
-from shoal.training import Recipe, RunFolder, full_path, placed_model, read_options, saved_config
+from shoal.recipes._trust import require_trusted
+from shoal.training import (
+    Recipe,
+    RunFolder,
+    full_path,
+    placed_model,
+    read_options,
+    saved_config,
+    short_name,
+)
+
+log = logging.getLogger("shoal")
 
 _BUILT_IN = {
     "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),
@@ -68,25 +82,43 @@ def _user_module(path: Path) -> ModuleType:
     return module
 
 
-def saved_recipe(path: str | Path, **options: Any) -> Recipe[Any]:
-    """The recipe of a run that has a checkpoint, with `options` changed where they are given."""
+def recipe_of(path: str | Path, named: str | None, command: Sequence[str]) -> type[Recipe[Any]]:
+    """What to open a run with: the recipe that the user has `named`, or else the run's own."""
     run = RunFolder(path)
     run.latest_checkpoint()
-    kind = find_recipe(str(read_options(run.config)[0]))
-    given = {name: value for name, value in options.items() if value is not None}
-    recipe = kind(
-        replace(saved_config(kind, run), recompute=None, compile=False, **given), run.path
-    )
+    if named is not None:
+        return find_recipe(named)
+    if (saved := str(read_options(run.config)[0])) not in _BUILT_IN:
+        require_trusted(saved, run, command)
+        if not has_launcher():  # The launcher has said it.
+            log.info(f"Running the recipe in {saved.rpartition(':')[0]}")
+    return find_recipe(saved)
+
+
+def saved_recipe(
+    path: str | Path, kind: type[Recipe[Any]] | None = None, **changes: Any
+) -> Recipe[Any]:
+    """The recipe of a run that has a checkpoint, with `changes` to its options."""
+    run, kind = RunFolder(path), kind or recipe_of(path, None, ())
+    config = replace(saved_config(kind, run), recompute=None, compile=False)
+    if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
+        raise ShoalError(f"{short_name(kind._name)} reads no text; leave --encoding out.")
+    recipe = kind(replace(config, **changes), run.path)
     if kind._name not in _BUILT_IN:  # The built-in ones need nothing but their assets.
         recipe.prepare()
     return recipe
 
 
 def open_run(
-    path: str | Path, device: str, layout: str | None = None, **options: Any
+    path: str | Path,
+    device: str,
+    layout: str | None = None,
+    kind: type[Recipe[Any]] | None = None,
+    **changes: Any,
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
     """A run's recipe, and its latest model in eval mode."""
-    recipe, mesh = saved_recipe(path, **options), init(layout, device=device, dtensor_rules=False)
+    recipe = saved_recipe(path, kind, **changes)
+    mesh = init(layout, device=device, dtensor_rules=False)
     require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
     load(RunFolder(path).latest_checkpoint(), model=model)

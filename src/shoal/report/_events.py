@@ -1,78 +1,66 @@
-"""Scalars for TensorBoard: protocol buffers, in records with CRC-32C checksums."""
+"""Scalars for TensorBoard."""
 
+import io
 import os
-import struct
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import DecodeError
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.compat.tensorflow_stub.errors import OpError
+from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
+from tensorboard.summary.writer.record_writer import RecordWriter
 
-def _crc_of_byte(value: int) -> int:
-    for _ in range(8):
-        value = value >> 1 ^ 0x82F63B78 * (value & 1)
-    return value
-
-
-_TABLE = [_crc_of_byte(byte) for byte in range(256)]
-# An event starts with its time and step. Ours pad the step, to be read back at a fixed place.
-_STEP = slice(10, 17)
+_FRAME_BYTES = 16
 
 
-def _checksum(data: bytes) -> bytes:
-    crc = 0xFFFFFFFF
-    for byte in data:
-        crc = _TABLE[crc & 0xFF ^ byte] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
-
-
-def _varint(value: int, size: int = 0) -> bytes:
-    size = size or max(1, -(-value.bit_length() // 7))
-    return bytes(value >> 7 * place & 0x7F | 0x80 * (place < size - 1) for place in range(size))
-
-
-def _field(number: int, data: bytes) -> bytes:
-    return bytes([number << 3 | 2]) + _varint(len(data)) + data
-
-
-def _rewind(path: Path, step: int) -> None:
-    with path.open("rb+") as file:
-        kept, size = 0, path.stat().st_size
-        while (end := kept + 16 + int.from_bytes(file.read(12)[:8], "little")) <= size:
-            digits = file.read(end - kept - 12)[_STEP]
-            if sum((digit & 0x7F) << 7 * place for place, digit in enumerate(digits)) > step:
-                break
-            kept = end
-        file.truncate(kept)
+def _rewind(path: Path, step: int) -> bool:
+    """Cut off the events after `step`, and a torn one. Returns whether any scalars are left."""
+    reader, kept, has_scalars = PyRecordReader_New(str(path)), 0, False
+    with suppress(OpError, DecodeError):
+        while (
+            reader.GetNext() is None and (event := Event.FromString(reader.record())).step <= step
+        ):
+            kept += len(reader.record()) + _FRAME_BYTES
+            has_scalars |= event.HasField("summary")
+    os.truncate(path, kept)
+    return has_scalars
 
 
 class Events:
-    """An attempt's file. Earlier ones lose their events after `start`, which come again."""
+    """An attempt's file. Earlier ones lose their events after `start`, which come again.
+
+    TensorBoard's own writer is not used, because a full disk ends its thread.
+    """
 
     def __init__(self, folder: Path, start: int) -> None:
         folder.mkdir(exist_ok=True)
-        for earlier in folder.glob("events.out.tfevents.*.shoal"):
-            _rewind(earlier, start)
+        for earlier in sorted(folder.glob("events.out.tfevents.*.shoal"), reverse=True):
+            if not earlier.is_symlink() and _rewind(earlier, start):
+                break
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.shoal"
-        self._pending = bytearray()
-        self._add(0, _field(3, b"brain.Event:2"))
-        self._add(start + 1, _field(7, b"\x08\x01"))  # Tells a running TensorBoard of the restart.
+        self._pending = io.BytesIO()
+        self._add(file_version="brain.Event:2")
+        # This tells a TensorBoard that is running of the restart.
+        self._add(step=start + 1, session_log=SessionLog(status=SessionLog.START))
 
-    def _add(self, step: int, what: bytes) -> None:
-        event = struct.pack("<BdB", 0x09, time.time(), 0x10) + _varint(step, 7) + what
-        length = struct.pack("<Q", len(event))
-        self._pending += length + _checksum(length) + event + _checksum(event)
+    def _add(self, **fields: Any) -> None:
+        event = Event(wall_time=time.time(), **fields)
+        RecordWriter(self._pending).write(event.SerializeToString())
 
     def add(self, line: Mapping[str, Any]) -> None:
-        values = (
-            _field(1, _field(1, name.encode()) + struct.pack("<Bf", 0x15, value))
+        values = [
+            Summary.Value(tag=name, simple_value=float(value))
             for name, value in line.items()
             if name != "step" and isinstance(value, int | float) and abs(value) < 3e38
-        )
-        self._add(line["step"], _field(5, b"".join(values)))
+        ]
+        self._add(step=line["step"], summary=Summary(value=values))
 
     def flush(self) -> None:
         with self._path.open("ab") as file:
-            file.write(self._pending)
-        self._pending.clear()
+            file.write(self._pending.getvalue())
+        self._pending = io.BytesIO()

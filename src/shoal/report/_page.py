@@ -1,6 +1,5 @@
 """The report as one HTML file, with no scripts and nothing to fetch."""
 
-import os
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from html import escape
@@ -12,6 +11,10 @@ from shoal.report._run import Run
 from shoal.report._sections import sections
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+)
 
 
 def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
@@ -29,7 +32,7 @@ def _summary(run: Run) -> dict[str, str]:
     latest |= history.evaluations[-1] if history.evaluations else {}
     return {
         "run": run.name,
-        "recipe": options.get("recipe", "").rpartition(":")[2],
+        "recipe": options.get("recipe", "").rpartition("/")[2],
         "parameters": figure(run.facts.parameters),
         "layout": f"{options.get('layout')}, {options.get('precision')}",
         "step": f"{history.step:,} of {int(options.get('steps', 0)):,}",
@@ -55,20 +58,16 @@ def page(runs: Sequence[Run], refresh: int | None = None) -> str:
     overview = _table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return (
-        '<!doctype html><html lang="en"><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">'
         + (f'<meta http-equiv="refresh" content="{refresh}">' if refresh else "")
         + f"<title>{title}</title><style>{style}</style><h1>{title}</h1>{overview}"
         f"<main>{''.join(sections(runs))}</main>{_options(runs)}</html>\n"
     )
 
 
-def replace_file(path: Path, text: str) -> None:
-    """A reader sees the old text or the new, and never a part."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def is_page(path: Path) -> bool:
+    """Whether the file is a report."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING.encode()

@@ -1,7 +1,13 @@
 """The recipe interface and the one loop that trains every recipe."""
 
 from shoal.training._checkpoints import damage_in
-from shoal.training._config import Precision, TrainConfig, full_path, path_or_hub_name
+from shoal.training._config import (
+    DecodingConfig,
+    Precision,
+    TrainConfig,
+    full_path,
+    path_or_hub_name,
+)
 from shoal.training._dry_run import describe
 from shoal.training._evaluate import evaluate
 from shoal.training._loop import train

@@ -11,8 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shoal._exhaustion import memory_ran_out
 from shoal.checkpoint import Damaged, Draft, Manifest
-from shoal.distributed import AXES, Group, Mesh, failing_together, results_of
+from shoal.distributed import AXES, Group, Mesh, failing_together, gather_integers, results_of
 from shoal.errors import PeerError, ShoalError
 from shoal.training._run_folder import RunFolder
 
@@ -58,6 +59,8 @@ class Checkpoints:
 
     def __init__(self, run: RunFolder, keep: int, mesh: Mesh) -> None:
         self._run, self._keep, self._group = run, keep, mesh._group(AXES, "checkpoints")
+        # NCCL connects at first use, through a store that goes with a torchrun that is stopped.
+        gather_integers([0], self._group)
         self._thread: threading.Thread | None = None
         self.error: Exception | None = None
         self.paused = 0.0
@@ -66,8 +69,9 @@ class Checkpoints:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None or (issubclass(kind, ShoalError) and not issubclass(kind, PeerError)):
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        mistake = isinstance(error, ShoalError) and not isinstance(error, PeerError)
+        if error is None or mistake or memory_ran_out(error):
             self.wait()
 
     def save(

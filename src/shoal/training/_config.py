@@ -184,6 +184,16 @@ class TrainConfig:
         return layout
 
 
+@dataclass(frozen=True)
+class DecodingConfig(TrainConfig):
+    """For the recipes that read text files. A user's own may have another use for the name."""
+
+    encoding: str | None = field(default=None, kw_only=True)
+    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
+
+    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "encoding")
+
+
 def path_or_hub_name(name: str) -> str:
     return name if is_hub_name(name) else full_path(name)
 

@@ -31,6 +31,8 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
     with ExitStack() as stack:
         spec = _claim(spec, mesh, stack)
         if spec.start >= last:
+            if mesh.rank == 0:
+                spec.recipe._disconnect()
             conclude(spec, spec.start, trained=False)
             return None
         stack.enter_context(spec.recipe._connect(mesh))

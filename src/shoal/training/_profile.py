@@ -1,15 +1,17 @@
 """--profile: a trace of a few steps, for Perfetto or chrome://tracing."""
 
+import errno
 import logging
 import os
-import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Self
 
 import torch
 
+from shoal._writing import replacing, writing
 from shoal.training._run_spec import RunSpec
 
 log = logging.getLogger("shoal")
@@ -54,8 +56,15 @@ class Profile:
         with torch.profiler.profile(record_shapes=True) as profile:
             yield
         # The profiler puts the file's path into its JSON without escaping it.
-        with self._run.writing(), tempfile.TemporaryDirectory() as folder:
-            profile.export_chrome_trace(trace := f"{folder}/trace.json")
-            self._path.parent.mkdir(exist_ok=True)
-            shutil.copyfile(trace, self._path)
+        with tempfile.TemporaryDirectory() as folder:
+            with writing("the trace", Path(folder).parent, "set TMPDIR"):
+                profile.export_chrome_trace(trace := f"{folder}/trace.json")
+                data = Path(trace).read_bytes()
+                # It says nothing when the disk is full.
+                if not data.rstrip().endswith(b"}"):
+                    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            with self._run.writing():
+                self._path.parent.mkdir(exist_ok=True)
+                with replacing(self._path) as file:
+                    file.write(data)
         log.info(f"Wrote a trace for each rank to {self._path.parent}")

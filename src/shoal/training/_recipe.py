@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from shoal.data import Samples, write_weights
+from shoal.data import Samples, replacing_model, write_weights
 from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
 from shoal.parallel import SplitPlan, count_targets
@@ -115,6 +115,9 @@ class Recipe(ABC, Generic[Config]):
         """Hold whatever the model needs outside this process, such as servers, while it trains."""
         return nullcontext()
 
+    def _disconnect(self) -> None:
+        """Free what an attempt that crashed after its last checkpoint has left there."""
+
     def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         """The recipe's own entries in a step's line of metrics. Every rank calls it."""
         return {}
@@ -146,7 +149,8 @@ class Recipe(ABC, Generic[Config]):
             paired.append(name)
             return name, torch.view_as_real(tensor)
 
-        write_weights(map(storable, weights), folder)
+        with replacing_model(folder) as staging:
+            write_weights(map(storable, weights), staging)
         caveat = "; the format has no complex128, so apply torch.view_as_complex to "
         advice = "its safetensors files have the model's own names"
         return advice + caveat + ", ".join(paired) if paired else advice

@@ -4,8 +4,9 @@ import time
 from contextlib import suppress
 from typing import Any, Self
 
+from shoal._writing import write_text
 from shoal.errors import ShoalError
-from shoal.report import FACTS, Events, Run, page, replace_file
+from shoal.report import FACTS, Events, Run, page
 from shoal.training._run_spec import RunSpec
 
 _REFRESH_SECONDS = 15
@@ -45,6 +46,6 @@ class Recorder:
     def _publish(self, refresh: int | None) -> None:
         self.flush()
         with self._folder.writing():
-            replace_file(self._folder.path / FACTS, self._run.facts.to_json())
-            replace_file(self._folder.path / "report.html", page([self._run], refresh))
+            write_text(self._folder.path / FACTS, self._run.facts.to_json())
+            write_text(self._folder.path / "report.html", page([self._run], refresh))
         self._due = time.monotonic() + _REFRESH_SECONDS

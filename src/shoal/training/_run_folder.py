@@ -3,8 +3,8 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -12,11 +12,16 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from shoal.checkpoint import Damaged, Manifest, flush, write_atomically
+from shoal._writing import flush, write_text, writing
+from shoal.checkpoint import Damaged, Manifest, is_checkpoint_file
 from shoal.errors import ShoalError, _require_version
 from shoal.training._options import read_toml
 
 _VERSION = 1
+_WRITTEN = (
+    *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json", "servers.json"),
+    *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json"),
+)
 
 
 def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
@@ -68,22 +73,15 @@ class RunFolder:
             raise ShoalError(f"--out {self.path} is a file; name a folder.")
         if self.config.exists() and "format_version" in read_toml(self.config):
             return
-        for name in (self.config.name, self.metrics.name, "tokenizer.json", "checkpoints"):
+        for name in _WRITTEN:
             if (self.path / name).exists():
                 raise ShoalError(
                     f"--out {self.path} is not a run folder, and a run would overwrite its {name}; "
                     "choose another folder."
                 )
 
-    @contextmanager
-    def writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ShoalError(
-                f"cannot write to the run folder {self.path}: {error.strerror}; make room there, "
-                "or choose another --out."
-            ) from None
+    def writing(self) -> AbstractContextManager[None]:
+        return writing("to the run folder", self.path)
 
     def lock(self) -> Any:
         """Claim the folder until the returned context ends, or this process does."""
@@ -102,7 +100,7 @@ class RunFolder:
 
     def write_config(self, recipe: str, table: Mapping[str, Any]) -> None:
         header = {"format_version": _VERSION, "recipe": recipe}
-        write_atomically(self.config, tomli_w.dumps({**header, **table}))
+        write_text(self.config, tomli_w.dumps({**header, **table}))
 
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines after `step`, which a resumed run writes again, and any torn last line."""
@@ -131,20 +129,36 @@ class RunFolder:
                 flush(path)
 
     def set_aside(self, step: int) -> Path:
-        old = self.checkpoint(step)
-        names = (old.with_name(f"damaged-{step:06}{f'.{n}' * (n > 1)}") for n in count(1))
         with self.writing():
-            return old.rename(next(name for name in names if not name.exists()))
+            return self.checkpoint(step).rename(self._unused(f"damaged-{step:06}"))
+
+    def _unused(self, name: str) -> Path:
+        paths = (self.path / "checkpoints" / f"{name}{f'.{n}' * (n > 1)}" for n in count(1))
+        return next(path for path in paths if not path.exists())
 
     def clear_leftovers(self) -> None:
         """Remove what a crash left half written or half deleted."""
-        for ending in ("partial", "old"):
-            for folder in self.path.glob(f"checkpoints/.step-*.{ending}"):
-                shutil.rmtree(folder)
+        for folder in self.path.glob("checkpoints/.step-*.partial"):
+            shutil.rmtree(folder)
+        for folder in self.path.glob("checkpoints/.step-*.old"):
+            self._delete(folder)
+        for name in _WRITTEN:
+            for file in self.path.glob(f".{name}.*.partial"):
+                file.unlink(missing_ok=True)
 
     def prune(self, keep: int) -> None:
         for step in self.saved_steps()[:-keep] if keep else ():
-            # Renamed first, so that half of a checkpoint is never seen under its name.
-            old = self.checkpoint(step)
             with self.writing():
-                shutil.rmtree(old.rename(old.with_name(f".{old.name}.old")))
+                if not (old := self.checkpoint(step)).is_symlink():
+                    # Renamed first, so that half of a checkpoint is never seen under its name.
+                    self._delete(old.rename(old.with_name(f".{old.name}.old")))
+
+    def _delete(self, folder: Path) -> None:
+        """Whatever else the user has put in a checkpoint's folder is kept."""
+        for path in () if folder.is_symlink() else list(folder.iterdir()):
+            if is_checkpoint_file(path.name):
+                path.unlink()
+        if folder.is_symlink() or any(folder.iterdir()):
+            folder.rename(self._unused(folder.stem.replace(".step", "kept")))
+        else:
+            folder.rmdir()

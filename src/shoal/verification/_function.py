@@ -5,8 +5,8 @@ import os
 import subprocess
 import sys
 
+from shoal._children import environment_of_one
 from shoal.errors import PeerError, ShoalError
-from shoal.launch import environment_of_one
 
 DIFFERS = "does not follow one process"
 

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from shoal._writing import writing
 from shoal.distributed import Mesh, broadcast, gather_json, named_tensors
 from shoal.parallel import BatchNorm, local, placements
 from shoal.training import RunSpec, Trainer
@@ -59,7 +60,9 @@ def record(spec: RunSpec, mesh: Mesh, folder: Path) -> None:
     """Write what one process computes, and notes on what cannot be expected to agree."""
 
     def keep(step: int, quantity: str, tensors: Mapping[str, Tensor]) -> None:
-        save_file({name: _real(t) for name, t in tensors.items()}, folder / f"{step} {quantity}")
+        with writing("the run to compare with", folder.parent, "set TMPDIR"):
+            values = {name: _real(t) for name, t in tensors.items()}
+            save_file(values, folder / f"{step} {quantity}")
 
     with spec.recipe._connect(mesh):
         trainer, states, notes = Trainer(spec, mesh), list[Tensor](), []

@@ -1,18 +1,25 @@
 """What every reader of tabular files gives: blocks of rows, as Arrow columns of any type."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shoal.data._decoding import checked, utf8_blocks
+from shoal.data._decoding import open_text, require_text
+from shoal.data._parquet import batch_bytes
 from shoal.errors import ShoalError
 
-_BLOCK_BYTES = 1 << 22
 LONGEST_RECORD = 1 << 26
+
+
+class TextFile(NamedTuple):
+    path: Path
+    encoding: str | None
 
 
 @dataclass(frozen=True)
@@ -38,7 +45,7 @@ def column_names(names: Iterable[object], where: str) -> list[str]:
     """As `column_name`; a column without a name is called unnamed:_N, as pandas has it."""
     found = [column_name(name) or f"unnamed:_{place}" for place, name in enumerate(names)]
     if len(set(found)) < len(found):
-        twice = next(name for place, name in enumerate(found) if name in found[:place])
+        twice = Counter(found).most_common(1)[0][0]
         raise ShoalError(f"{where} has two columns called {twice}; rename one.")
     return found
 
@@ -51,25 +58,29 @@ def lacking(where: str, name: str, present: Iterable[str], cure: str | None = No
 
 
 def whole_records(
-    path: Path, last_end: Callable[[bytes], int] = lambda data: data.rfind(b"\n") + 1, skip: int = 0
+    file: TextFile,
+    last_end: Callable[[bytes], int] = lambda data: data.rfind(b"\n") + 1,
+    skip: int = 0,
+    columns: int = 1,
 ) -> Iterator[tuple[int, bytes]]:
     """A text file after `skip` lines, as UTF-8 runs of whole records, each with its first line."""
-    line, rest = skip + 1, b""
-    for data in utf8_blocks(path, _BLOCK_BYTES):
-        while skip and data:
-            _, ended, data = data.partition(b"\n")
-            skip -= len(ended)
-        rest += data
-        if end := last_end(rest):
-            records, rest = rest[:end], rest[end:]
-            yield line, checked(records, path, line)
-            line += count_lines(records)
-        if len(rest) > LONGEST_RECORD:
-            raise ShoalError(
-                f"{path}, line {line} is over {LONGEST_RECORD:,} bytes long; look for a quote "
-                "that is never closed, or for missing line breaks."
-            )
-    if checked(rest, path, line).strip():
+    path, line, rest = file.path, skip + 1, b""
+    with open_text(*file) as stream:
+        for _ in range(skip):
+            stream.readline(LONGEST_RECORD)
+        while text := stream.read(batch_bytes(columns)):
+            rest += text.encode()
+            require_text(rest, path, line)
+            if end := last_end(rest):
+                records, rest = rest[:end], rest[end:]
+                yield line, records
+                line += count_lines(records)
+            if len(rest) > LONGEST_RECORD:
+                raise ShoalError(
+                    f"{path}, line {line} is over {LONGEST_RECORD:,} bytes long; look for a quote "
+                    "that is never closed, or for missing line breaks."
+                )
+    if rest.strip():
         if last_end(rest + b"\n") <= len(rest):
             raise ShoalError(f"{path}, line {line} opens a quote that is never closed; close it.")
         yield line, rest + b"\n"

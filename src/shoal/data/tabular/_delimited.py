@@ -14,6 +14,7 @@ from pyarrow import csv as arrow_csv
 
 from shoal.data.tabular._blocks import (
     Block,
+    TextFile,
     column_name,
     column_names,
     count_lines,
@@ -50,8 +51,10 @@ def find_header(
 ) -> Header:
     """The first of the file's opening records that has the most `wanted` names, and then cells."""
 
+    known = set(wanted)
+
     def merit(header: Header) -> tuple[int, int]:
-        return sum(column_name(name) in wanted for name in header.names), len(header.names)
+        return sum(column_name(name) in known for name in header.names), len(header.names)
 
     headers = [
         Header(cells, delimiter, end)
@@ -141,16 +144,17 @@ class Records:
             raise _ragged(self.path, self.data, self.line, header, error) from None
         return Block(
             len(table),
-            {name: table[name].combine_chunks() for name in header.names},
+            {name: c.combine_chunks() for name, c in zip(header.names, table.columns, strict=True)},
             self._where,
             decimal_comma=header.delimiter == ";",
             passed_over=self.title_lines + _count(self.data, header.delimiter) - len(table),
         )
 
 
-def read_delimited(path: Path, header: Header) -> Iterator[Records]:
-    runs = whole_records(path, partial(_last_end, delimiter=header.delimiter), header.lines)
-    return (Records(path, header, line, data) for line, data in runs)
+def read_delimited(file: TextFile, header: Header) -> Iterator[Records]:
+    last_end = partial(_last_end, delimiter=header.delimiter)
+    runs = whole_records(file, last_end, header.lines, len(header.names))
+    return (Records(file.path, header, line, data) for line, data in runs)
 
 
 def _ragged(path: Path, data: bytes, line: int, header: Header, error: Exception) -> ShoalError:

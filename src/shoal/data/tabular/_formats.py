@@ -14,7 +14,7 @@ from shoal.data._files import existing_files, files_under, open_bytes
 from shoal.data._parquet import parquet_batches
 from shoal.data.tabular import _delimited as delimited
 from shoal.data.tabular import _slot_lines as slot_lines
-from shoal.data.tabular._blocks import LONGEST_RECORD, Block, column_names
+from shoal.data.tabular._blocks import LONGEST_RECORD, Block, TextFile, column_names
 from shoal.errors import ShoalError
 
 Format = Literal["auto", "csv", "tsv", "parquet", "criteo", "slot", "id-slot", "multislot"]
@@ -48,7 +48,11 @@ def tabular_files(paths: Sequence[str | Path]) -> list[Path]:
 
 
 def open_tabular(
-    path: Path, format: Format, wanted: Collection[str], slots: Sequence[str] = ()
+    path: Path,
+    format: Format,
+    wanted: Collection[str],
+    slots: Sequence[str] = (),
+    encoding: str | None = None,
 ) -> TabularFile:
     """`wanted` are column names by which a header is known, and `slots` are MultiSlot's."""
     with open_bytes(path) as stream:
@@ -57,7 +61,7 @@ def open_tabular(
         return TabularFile(path, "parquet", partial(read_parquet, path))
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ShoalError(f"{path} is a spreadsheet or an archive; save its table as CSV.")
-    with open_text(path) as file:
+    with open_text(*(text := TextFile(path, encoding))) as file:
         lines = list(_opening(file))
     require_text("".join(lines), path, 1)
     filled = [line for line in lines if line.strip()]
@@ -65,18 +69,18 @@ def open_tabular(
         raise ShoalError(f"{path} is empty; give a file that has rows in it.")
     format = _guess(filled) if format == "auto" else format
     if format in ("slot", "id-slot"):
-        read = partial(slot_lines.read_pairs, path, slot_first=format == "slot")
+        read = partial(slot_lines.read_pairs, text, slot_first=format == "slot")
         return TabularFile(path, format, read, "click" if format == "slot" else "1")
     if format == "multislot":
         count = slot_lines.multislot_count(filled[0]) or 1
         names = column_names(slots or ["label", *range(1, count)], "--slots")
-        return TabularFile(path, format, partial(slot_lines.read_multislot, path, names), names[0])
+        return TabularFile(path, format, partial(slot_lines.read_multislot, text, names), names[0])
     if format == "criteo":
         if (criteo := delimited.criteo_header(filled[0])) is None:
             raise ShoalError(f"{path}, line 1 is not 40 cells with tabs between; check --format.")
-        return TabularFile(path, format, partial(delimited.read_delimited, path, criteo))
+        return TabularFile(path, format, partial(delimited.read_delimited, text, criteo))
     header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
-    records = partial(delimited.read_delimited, path, header)
+    records = partial(delimited.read_delimited, text, header)
     return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", records)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.data.tabular._blocks import Block, column_name, whole_records
+from shoal.data.tabular._blocks import Block, TextFile, column_name, whole_records
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 
@@ -36,8 +36,8 @@ class _Lines(NamedTuple):
         return Block(len(self.numbers), columns, self.where, sparse=True, passed_over=self.blank)
 
 
-def _lines(path: Path) -> Iterator[_Lines]:
-    for first, data in whole_records(path):
+def _lines(file: TextFile) -> Iterator[_Lines]:
+    for first, data in whole_records(file):
         lines = pc.ascii_trim_whitespace(
             pc.split_pattern(pa.array([data], pa.string()), "\n").values
         )
@@ -45,12 +45,12 @@ def _lines(path: Path) -> Iterator[_Lines]:
         if len(filled):
             words = pc.ascii_split_whitespace(lines.take(filled))
             blank = len(lines) - 1 - len(filled)
-            yield _Lines(path, first + filled, words.offsets.to_numpy(), words.values, blank)
+            yield _Lines(file.path, first + filled, words.offsets.to_numpy(), words.values, blank)
 
 
-def read_pairs(path: Path, slot_first: bool) -> Iterator[Block]:
+def read_pairs(file: TextFile, slot_first: bool) -> Iterator[Block]:
     """Words of the form slot:value, or else id:slot."""
-    for lines in _lines(path):
+    for lines in _lines(file):
         rows = np.repeat(np.arange(len(lines.numbers)), np.diff(lines.bounds))
         pairs = pc.split_pattern(lines.words, ":", max_splits=1, reverse=not slot_first)
         if len(bad := np.flatnonzero(np.diff(pairs.offsets.to_numpy()) != 2)):
@@ -85,9 +85,9 @@ def multislot_count(line: str) -> int | None:
     return slots if place == len(words) and 1 < slots <= _MOST_SLOTS else None
 
 
-def read_multislot(path: Path, names: Sequence[str]) -> Iterator[Block]:
+def read_multislot(file: TextFile, names: Sequence[str]) -> Iterator[Block]:
     """For each of the slots in turn, a count and then that many values."""
-    for lines in _lines(path):
+    for lines in _lines(file):
         places, ends, slots = lines.bounds[:-1].astype(np.int64), lines.bounds[1:], {}
         for name in names:
             _require(places < ends, lines, f"ends before the slot {name}")

@@ -14,12 +14,12 @@ from shoal.errors import ShoalError
 class Corpus:
     """Token stores and raw text, in any mixture."""
 
-    def __init__(self, paths: Sequence[str | Path], text_field: str) -> None:
+    def __init__(self, paths: Sequence[str | Path], text_field: str, encoding: str | None) -> None:
         found = [(Path(path), find_stores(Path(path))) for path in paths]
         self._stores = [store for _, stores in found for store in stores]
         raw = [path for path, stores in found if not stores]
         self.has_stores = bool(self._stores)
-        self._text = TextReader(raw, text_field) if raw else None
+        self._text = TextReader(raw, text_field, encoding) if raw else None
 
     def own_tokenizer(self, vocab_size: int) -> Tokenizer | None:
         """The stores' tokenizer, if they name one; for raw text alone, one trained on it."""
@@ -35,7 +35,7 @@ class Corpus:
         return load_tokenizer(cached("tokenizer", [self._text_key(), vocab_size], train))
 
     def _text_key(self) -> object:
-        return self._text and [stamps(self._text.files), self._text.field]
+        return self._text and [stamps(self._text.files), self._text.field, self._text.encoding]
 
     def stores(self, tokenizer: Tokenizer | None) -> list[Store]:
         """The given stores, and then the raw text as one more."""

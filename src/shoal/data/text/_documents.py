@@ -49,8 +49,11 @@ def text_files(paths: Iterable[Path]) -> list[Path]:
 class TextReader:
     """A text file is one document, and so is each record."""
 
-    def __init__(self, paths: Sequence[Path], field: str = "text") -> None:
-        self.paths, self.files, self.field = paths, text_files(paths), field
+    def __init__(
+        self, paths: Sequence[Path], field: str = "text", encoding: str | None = None
+    ) -> None:
+        self.paths, self.files = paths, text_files(paths)
+        self.field, self.encoding = field, encoding
         self.empty_documents = 0
         """How many were passed over in the latest reading."""
 
@@ -58,9 +61,7 @@ class TextReader:
         self.empty_documents = 0
         with_text = set()
         for file in self.files:
-            for blocks in (
-                _record_texts(file, self.field) if has_records(file) else [text_blocks(file)]
-            ):
+            for blocks in self._documents(file):
                 empty = True
                 for piece in pieces_of(blocks):
                     empty = False
@@ -73,18 +74,20 @@ class TextReader:
         if not with_text:
             raise ShoalError(f"the files in {self.paths[0]} are all empty; give some with text.")
 
+    def _documents(self, file: Path) -> Iterable[Iterable[str]]:
+        if not has_records(file):
+            return [text_blocks(file, self.encoding)]
+        found = records(file, [self.field], self.encoding)
+        return ([record_text(record, self.field, where)] for record, where in found)
 
-def text_blocks(path: Path) -> Iterator[str]:
+
+def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
     line = 1
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         while block := file.read(_LONGEST_PIECE):
             require_text(block, path, line)
             line += block.count("\n")
             yield block
-
-
-def _record_texts(path: Path, field: str) -> Iterator[list[str]]:
-    return ([record_text(record, field, where)] for record, where in records(path, [field]))
 
 
 def pieces_of(blocks: Iterable[str]) -> Iterator[Piece]:

@@ -1,6 +1,5 @@
 """Megatron's .bin and .idx token store, which is also Shoal's own."""
 
-import os
 import struct
 import tempfile
 from collections.abc import Iterator
@@ -62,18 +61,17 @@ def read_store(prefix: Path) -> Tokens:
 
 
 class StoreWriter:
-    """Streams documents into a store, which appears under its name only once it is whole."""
+    """Streams documents into a store, whose index comes last."""
 
     def __init__(self, prefix: Path, vocab_size: int) -> None:
         self._code = 8 if vocab_size <= 2**16 else 4
         self._dtype = np.dtype(_DTYPES[self._code])
         self._files = store_files(prefix)
-        self._partials = [Path(f"{file}.{os.getpid()}.partial") for file in self._files]
         self.tokens = self.documents = self._document_start = 0
 
     def __enter__(self) -> "StoreWriter":
         self._lengths = tempfile.TemporaryFile(dir=self._files[0].parent)
-        self._data = self._partials[0].open("wb")
+        self._data = self._files[0].open("wb")
         return self
 
     def add(self, tokens: list[int]) -> None:
@@ -87,17 +85,10 @@ class StoreWriter:
     def __exit__(
         self, kind: type | None, _: BaseException | None, __: TracebackType | None
     ) -> None:
-        try:
-            with self._lengths, self._data:
-                if kind is None:
-                    with self._partials[1].open("wb") as index:
-                        write_index(index, self._lengths, self._code)
+        with self._lengths, self._data:
             if kind is None:
-                for partial, file in zip(self._partials, self._files, strict=True):
-                    partial.replace(file)
-        finally:
-            for partial in self._partials:
-                partial.unlink(missing_ok=True)
+                with self._files[1].open("wb") as index:
+                    write_index(index, self._lengths, self._code)
 
 
 def _sequences(lengths: BinaryIO) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:

@@ -18,7 +18,9 @@ def has_records(path: Path) -> bool:
     return plain_suffix(path) in RECORD_SUFFIXES
 
 
-def records(path: Path, fields: Sequence[str]) -> Iterator[tuple[dict[str, Any], str]]:
+def records(
+    path: Path, fields: Sequence[str], encoding: str | None
+) -> Iterator[tuple[dict[str, Any], str]]:
     """Each record, with at least those of `fields` that it has, and where it is.
 
     A blank line is a record whose first field is empty, so that it is counted.
@@ -30,7 +32,7 @@ def records(path: Path, fields: Sequence[str]) -> Iterator[tuple[dict[str, Any],
             for number, row in enumerate(batch.to_pylist(), done + 1):
                 yield row, f"{path}, row {number}"
         return
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
             require_text(line, path, number)
             where = f"{path}, line {number}"

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.data._cache import cached, stamps
 from shoal.data._checksum import checksum_in
-from shoal.data._files import files_under
+from shoal.data._files import existing_files, files_under
 from shoal.data.text import _megatron as megatron
 from shoal.data.text import _paddlenlp as paddlenlp
 from shoal.data.text._megatron import Tokens
@@ -105,4 +105,4 @@ def find_stores(path: Path) -> list[Store]:
     if not path.is_dir():
         return [store] if (store := _store_named(path)) else []
     indexes = [file for file in files_under(path) if file.suffix in (".idx", ".npz")]
-    return [store for store in map(_store_named, indexes) if store]
+    return [store for store in map(_store_named, existing_files(indexes)) if store]

@@ -7,7 +7,6 @@ import logging
 import random
 import re
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -15,6 +14,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
 from tokenizers.implementations import BertWordPieceTokenizer
 
+from shoal._writing import write_text
 from shoal.data._hub import hub_file, is_hub_name
 from shoal.errors import ShoalError
 
@@ -91,8 +91,8 @@ class Tokenizer:
         """Write the two files from which both Shoal and transformers load it."""
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles()}
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(self.backend.to_str(), encoding="utf-8")
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=1))
+        write_text(folder / "tokenizer.json", self.backend.to_str())
+        write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1))
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
@@ -186,8 +186,7 @@ def _download(name: str) -> Path:
         raise ShoalError(f"--tokenizer {name} does not exist; check the path.")
     whole = hub_file(name, _FILES[0], "--tokenizer")
     others = [hub_file(name, file, "--tokenizer") for file in _FILES[-1 if whole else 1 :]]
-    with suppress(ShoalError):  # Offline, a file that was never fetched counts as unreachable.
-        hub_file(name, _TEMPLATE, "--tokenizer")
+    hub_file(name, _TEMPLATE, "--tokenizer")
     for path in filter(None, (whole, *others)):
         return path.parent
     raise ShoalError(f"{name} has no tokenizer.json or vocabulary; name another --tokenizer.")

@@ -8,7 +8,7 @@ from shoal.errors import ShoalError, _require_at_least
 from shoal.sparse import Mode
 from shoal.sparse.service import location
 from shoal.sparse.table import OPTIMIZERS, Admission, Eviction, parse_initializer
-from shoal.training import OptimConfig, TrainConfig
+from shoal.training import DecodingConfig, OptimConfig, TrainConfig
 
 _MOST_LOCAL_SERVERS = 256
 
@@ -83,7 +83,7 @@ class TableConfig:
 
 
 @dataclass(frozen=True)
-class CTRConfig(TrainConfig):
+class CTRConfig(DecodingConfig):
     """Train a click-through model on CSV, TSV, Parquet, Criteo or slot files, by default once."""
 
     val_share: float = 0.1

@@ -11,11 +11,13 @@ from pyarrow import parquet
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from shoal._writing import own_json, replacing_files, usual_mode
 from shoal.checkpoint import load_in
 from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
 from shoal.recipes.ctr._config import CTRConfig, ModelConfig
 from shoal.recipes.ctr._model import ClickModel, row_width
+from shoal.recipes.ctr._schema import NAME as COLUMNS
 from shoal.recipes.ctr._schema import Schema
 from shoal.sparse import Table
 from shoal.sparse.service import from_batch, owned, to_batch
@@ -27,15 +29,24 @@ _FORMAT, _VERSION = "shoal-ctr", 1
 
 
 def export(model: ClickModel, config: ModelConfig, schema: Schema, folder: Path) -> None:
+    names = (
+        [SETTINGS, _DENSE, _TABLE] if own_json(folder / SETTINGS).get("format") == _FORMAT else []
+    )
+    if names and not RunFolder(folder).config.exists():
+        names.append(COLUMNS)
+    with replacing_files(folder, [folder / name for name in names], last=SETTINGS) as staging:
+        _write(model, config, schema, staging)
+
+
+def _write(model: ClickModel, config: ModelConfig, schema: Schema, folder: Path) -> None:
     table = model.ids.table
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / SETTINGS).unlink(missing_ok=True)  # It comes last, and so marks a whole export.
     vector = pa.list_(pa.from_numpy_dtype(np.dtype(table._spec.dtype)), table.dim)
     columns = pa.schema([("id", pa.int64()), ("weight", vector)])
     with parquet.ParquetWriter(folder / _TABLE, columns, use_dictionary=False) as writer:
         for ids, rows in table.items():
             writer.write_batch(to_batch({"id": ids.numpy(), "weight": rows.numpy()}))
-    save_file({name: p.detach().cpu() for name, p in model.named_parameters()}, folder / _DENSE)
+    with usual_mode(folder / _DENSE) as path:
+        save_file({name: p.detach().cpu() for name, p in model.named_parameters()}, path)
     schema.save(folder)
     settings = {
         "format": _FORMAT,

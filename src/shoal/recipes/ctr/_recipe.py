@@ -2,9 +2,8 @@
 
 import json
 import logging
-import socket
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from shoal.data import Samples, cached, stamps
 from shoal.data.tabular import TabularFile, column_name, open_tabular, tabular_files
 from shoal.distributed import Layout, Mesh, Place, failing_together, keeping_in_touch, results_of
-from shoal.errors import ShoalError
+from shoal.errors import PeerError, ShoalError
 from shoal.random import normal
 from shoal.recipes.ctr._auc import area_under_curve, curves
 from shoal.recipes.ctr._builtin import generated_clicks
@@ -25,6 +24,7 @@ from shoal.recipes.ctr._data import Clicks
 from shoal.recipes.ctr._export import export, trained_model
 from shoal.recipes.ctr._inference import describe, infer_schema
 from shoal.recipes.ctr._model import ClickModel, row_width
+from shoal.recipes.ctr._namespace import Namespace
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import write_scores
 from shoal.sparse import Table
@@ -58,8 +58,10 @@ class CTRRecipe(Recipe[CTRConfig]):
     ) -> tuple[list[TabularFile], object]:
         """The files, and what stands for them in the cache."""
         config, files = self.config, tabular_files(paths or [generated_clicks()])
-        opened = [open_tabular(file, config.format, wanted, config.slots) for file in files]
-        return opened, [stamps(files), config.format, config.slots]
+        opened = [
+            open_tabular(f, config.format, wanted, config.slots, config.encoding) for f in files
+        ]
+        return opened, [stamps(files), config.format, config.slots, config.encoding]
 
     @cached_property
     def schema(self) -> Schema:
@@ -99,7 +101,8 @@ class CTRRecipe(Recipe[CTRConfig]):
 
     @contextmanager
     def _connect(self, mesh: Mesh) -> Iterator[None]:
-        config, count, self._trains = self.config, self.config.local_servers(), True
+        count, self._trains = self.config.local_servers(), True
+        namespace = Namespace(full_path(self.config.out or ""))
         with ExitStack() as stack:
 
             def arrange() -> Any:
@@ -107,29 +110,35 @@ class CTRRecipe(Recipe[CTRConfig]):
                     return start() if mesh.rank == 0 else None
 
             def start() -> Any:
-                namespace = f"{socket.gethostname()}:{full_path(config.out or '')}"
                 if not count:
-                    return config.servers, None, namespace
+                    namespace.claim(self._reach(self.config.servers))
+                    return self.config.servers, None, namespace.name
                 local = stack.enter_context(Servers.local(count))
                 log.info(f"Started {count} server(s): {', '.join(local.addresses)}")
-                return local.addresses, local.token, namespace
+                return local.addresses, local.token, namespace.name
 
             if count != 0:
-                addresses, token, namespace = results_of(arrange, mesh.group())[0]
-                timeout = _SERVER_TIMEOUT_SHARE * config.timeout
-                self._servers = Servers(
-                    addresses, token=token, timeout=timeout, namespace=namespace
-                )
-                self._drop_tables(mesh)  # Those of an attempt that crashed.
-            yield
-            if count is None:
-                self._drop_tables(mesh)
+                self._servers = self._reach(*results_of(arrange, mesh.group())[0])
+            try:
+                yield
+            except ShoalError as error:
+                # After a lost peer the run is expected back, and the servers may be out of reach.
+                if mesh.rank == 0 and not isinstance(error, PeerError):
+                    with suppress(ShoalError):
+                        self._disconnect()
+                raise
+            with failing_together(mesh.group()):
+                if mesh.rank == 0:
+                    self._disconnect()
 
-    def _drop_tables(self, mesh: Mesh) -> None:
-        assert self._servers is not None
-        with failing_together(mesh.group()):
-            if mesh.rank == 0:
-                self._servers.drop_tables()
+    def _reach(self, addresses: Any, token: str | None = None, namespace: str = "") -> Servers:
+        timeout = _SERVER_TIMEOUT_SHARE * self.config.timeout
+        return Servers(addresses, token=token, timeout=timeout, namespace=namespace)
+
+    def _disconnect(self) -> None:
+        namespace = Namespace(full_path(self.config.out or ""))
+        if self.config.local_servers() is None and namespace.earlier():
+            namespace.free(self._reach(self.config.servers))
 
     def build_model(self) -> ClickModel:
         config = self.config

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal._writing import write_text
 from shoal.data.tabular import Block, deal, lacking
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array
@@ -121,7 +122,7 @@ class Schema:
         return cls(fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]))
 
     def save(self, folder: Path) -> None:
-        (folder / NAME).write_text(json.dumps(self.to_json(), indent=1))
+        write_text(folder / NAME, json.dumps(self.to_json(), indent=1))
 
     @classmethod
     def load(cls, folder: Path) -> "Schema":

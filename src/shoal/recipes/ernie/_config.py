@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
-from shoal.training import OptimConfig, TrainConfig, full_path, path_or_hub_name
+from shoal.training import DecodingConfig, OptimConfig, TrainConfig, full_path, path_or_hub_name
 
 Activation = Literal["relu", "gelu", "gelu_new"]
 
@@ -75,7 +75,7 @@ class MaskConfig:
 
 
 @dataclass(frozen=True)
-class ErnieConfig(TrainConfig):
+class ErnieConfig(DecodingConfig):
     """Pretrain ERNIE on Chinese and English text. The presets are tiny, small (as is) and base."""
 
     optim: OptimConfig = field(

@@ -24,8 +24,10 @@ class Passage(NamedTuple):
 
 
 class Documents:
-    def __init__(self, paths: Sequence[str | Path], field: str) -> None:
-        self.paths = [Path(path) for path in paths]
+    def __init__(
+        self, paths: Sequence[str | Path], field: str, encoding: str | None = None
+    ) -> None:
+        self.paths, self.encoding = [Path(path) for path in paths], encoding
         self.files, self.field, self.empty = text_files(self.paths), field, 0
 
     def __iter__(self) -> Iterator[Passage]:
@@ -48,9 +50,9 @@ class Documents:
         self, file: Path
     ) -> Iterator[list[tuple[Iterable[str], list[Span], int | None]]]:
         if not has_records(file):
-            yield [(text_blocks(file), [], None)]
+            yield [(text_blocks(file, self.encoding), [], None)]
             return
-        for record, where in records(file, [self.field, "spans", *_TURN_FIELDS]):
+        for record, where in records(file, [self.field, "spans", *_TURN_FIELDS], self.encoding):
             name = next((name for name in _TURN_FIELDS if record.get(name) is not None), None)
             if name is None:
                 text = record_text(record, self.field, where)

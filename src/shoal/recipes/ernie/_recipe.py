@@ -73,7 +73,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         for path in paths:
             if find_stores(Path(path)):
                 raise ShoalError(f"{path} is a token store, with no words marked; give its text.")
-        return Documents(paths or [python_text()], self.config.text_field)
+        return Documents(paths or [python_text()], self.config.text_field, self.config.encoding)
 
     @cached_property
     def tokenizer(self) -> WordPieces:
@@ -85,7 +85,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         def train(folder: Path) -> None:
             train_wordpieces((passage.text for passage in documents), size).save(folder)
 
-        key = [stamps(documents.files), documents.field, size]
+        key = [stamps(documents.files), documents.field, documents.encoding, size]
         return WordPieces.load(cached("wordpiece", key, train))
 
     @cached_property

@@ -44,8 +44,8 @@ _LONGEST_LEXICON = 1 << 28
 class Lexicon:
     """Phrases and names, one on each line, matched without regard to case. A tab ends one."""
 
-    def __init__(self, path: Path) -> None:
-        text = read_text(path, _LONGEST_LEXICON)
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        text = read_text(path, _LONGEST_LEXICON, encoding)
         entries = (_lowered(" ".join(line.split("\t")[0].split())) for line in text.splitlines())
         self._entries = set(filter(None, entries))
         if not self._entries:

@@ -51,7 +51,7 @@ def _encoded(passages: Iterable[Passage], tokenizer: WordPieces) -> Iterator[tup
 
 
 def _write(documents: Documents, tokenizer: WordPieces, config: MaskConfig, folder: Path) -> None:
-    lexicon = Lexicon(Path(config.lexicon)) if config.lexicon else None
+    lexicon = Lexicon(Path(config.lexicon), documents.encoding) if config.lexicon else None
     total = count = opening = 0
     with (
         (folder / "tokens").open("wb") as tokens,
@@ -88,7 +88,8 @@ def mapped(path: Path, dtype: str) -> Array:
 def stored(documents: Documents, tokenizer: WordPieces, config: MaskConfig) -> tuple[Store, Path]:
     """The store, and its folder in the cache."""
     lexicon = existing_files([Path(config.lexicon)] if config.lexicon else [])
-    key = [stamps([*documents.files, *lexicon]), documents.field, tokenizer.digest, config.phrases]
+    reading = [stamps([*documents.files, *lexicon]), documents.field, documents.encoding]
+    key = [reading, tokenizer.digest, config.phrases]
     folder = cached("sentences", key, lambda out: _write(documents, tokenizer, config, out))
     tokens, marks = (
         mapped(folder / "tokens", _token_dtype(tokenizer)),

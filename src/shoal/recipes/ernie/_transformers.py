@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
-from shoal.data import PretrainedModel, write_weights
+from shoal.data import PretrainedModel, replacing_model, write_weights
 from shoal.errors import ShoalError
 from shoal.recipes.ernie._config import Activation, ErnieConfig, ModelConfig
 from shoal.recipes.ernie._model import Ernie
@@ -131,6 +131,7 @@ def export(
         "dtype": "float32",
     }
     named = ((their_name(name), tensor) for name, tensor in weights.items())
-    write_weights(((name, tensor.float()) for name, tensor in named if name), folder)
-    (folder / "config.json").write_text(json.dumps(settings, indent=1))
-    tokenizer.save(folder)
+    with replacing_model(folder) as staging:
+        write_weights(((name, tensor.float()) for name, tensor in named if name), staging)
+        (staging / "config.json").write_text(json.dumps(settings, indent=1))
+        tokenizer.save(staging)

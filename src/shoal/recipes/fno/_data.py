@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from shoal._writing import write_text
 from shoal.data import UNREADABLE, Indices, checksum_in, map_member
 from shoal.errors import ShoalError, _require_version
 
@@ -118,7 +119,7 @@ class Scales:
             raise ShoalError(f"{path} is missing or damaged; restore it from a copy.") from None
 
     def write(self, folder: Path) -> None:
-        (folder / "scales.json").write_text(json.dumps({"version": _VERSION, **asdict(self)}))
+        write_text(folder / "scales.json", json.dumps({"version": _VERSION, **asdict(self)}))
 
     def require(self, fields: Fields) -> None:
         channels = len(getattr(self, fields.name))

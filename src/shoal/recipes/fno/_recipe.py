@@ -2,16 +2,18 @@
 
 import zipfile
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.data import Samples, cached, files_in
+from shoal._writing import opened_for_user
+from shoal.data import Samples, cached, files_in, output_format
 from shoal.devices import device_of
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
@@ -133,10 +135,12 @@ class FNORecipe(Recipe[FNOConfig]):
             "shape": (len(inputs), len(self.scales.y), *inputs.shape[1:]),
         }
         batch = max(1, _POINTS_AT_ONCE // int(np.prod(inputs.shape[1:])))
-        with (
-            zipfile.ZipFile(out, "w") as archive,
-            archive.open("y.npy", "w", force_zip64=True) as y,
-        ):
+        is_archive = output_format(out, [".npz", ".npy"]) == ".npz"
+        with ExitStack() as stack:
+            y: IO[bytes] = stack.enter_context(opened_for_user(out))
+            if is_archive:
+                archive = stack.enter_context(zipfile.ZipFile(y, "w"))
+                y = stack.enter_context(archive.open("y.npy", "w", force_zip64=True))
             np.lib.format.write_array_header_1_0(y, header)
             for start in range(0, len(inputs), batch):
                 x = inputs.take(np.arange(start, min(start + batch, len(inputs))), dtype)

@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.nn.moe import GATES, GateName
 from shoal.recipes.gpt._presets import PRESETS
-from shoal.training import TrainConfig, path_or_hub_name
+from shoal.training import DecodingConfig, path_or_hub_name
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ _OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
 
 
 @dataclass(frozen=True)
-class GPTConfig(TrainConfig):
+class GPTConfig(DecodingConfig):
     """Pretrain a GPT, by default a Mixture of Experts, on text or token stores."""
 
     seq_len: int = 256

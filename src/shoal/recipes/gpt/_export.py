@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoal.data import write_weights
+from shoal.data import replacing_model, write_weights
 from shoal.data.text import Tokenizer
 from shoal.recipes.gpt._architectures import OWN_TYPE, settings_of
 from shoal.recipes.gpt._config import ModelConfig
@@ -87,14 +87,16 @@ def export(model: GPT, state: State, tokenizer: Tokenizer | None, folder: Path) 
         weights = (
             _gpt2_weights(state, config) if kind == "gpt2" else _llama_weights(state, config, kind)
         )
-    write_weights(((name, tensor.float()) for name, tensor in weights), folder)
-    (folder / "config.json").write_text(json.dumps(settings, indent=1))
-    if tokenizer is not None:
-        tokenizer.save(folder)
+    with replacing_model(folder) as staging:
+        write_weights(((name, tensor.float()) for name, tensor in weights), staging)
+        (staging / "config.json").write_text(json.dumps(settings, indent=1))
+        if tokenizer is not None:
+            tokenizer.save(staging)
+        if kind == OWN_TYPE:
+            (staging / "LOADING.md").write_text(_NOTE.format(folder=folder.name), encoding="utf-8")
     if kind != OWN_TYPE:
         architecture = settings["architectures"][0]
         return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"
-    (folder / "LOADING.md").write_text(_NOTE.format(folder=folder.name), encoding="utf-8")
     return (
         f"transformers has no such model, so load it with shoal.recipes.gpt.load({str(folder)!r})"
     )

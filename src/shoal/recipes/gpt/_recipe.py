@@ -81,7 +81,9 @@ class GPTRecipe(Recipe[GPTConfig]):
 
     def _corpus(self, paths: Sequence[str]) -> Corpus:
         if (key := tuple(paths)) not in self._corpora:
-            self._corpora[key] = Corpus(paths or [python_text()], self.config.text_field)
+            self._corpora[key] = Corpus(
+                paths or [python_text()], self.config.text_field, self.config.encoding
+            )
         return self._corpora[key]
 
     @cached_property

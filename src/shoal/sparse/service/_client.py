@@ -77,7 +77,10 @@ class Servers:
 
     def drop_tables(self) -> None:
         """Free every table of this namespace."""
-        self._to_all({"op": "drop", "namespace": self._namespace})
+        self._drop(self._namespace)
+
+    def _drop(self, namespace: str) -> None:
+        self._to_all({"op": "drop", "namespace": namespace})
 
     def _to_all(self, header: dict[str, Any]) -> list[dict[str, Any]]:
         shards = range(len(self.addresses))

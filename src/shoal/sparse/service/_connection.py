@@ -2,8 +2,10 @@
 
 import json
 import re
+import secrets
 import time
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +14,16 @@ from pyarrow import flight
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel import Page
 from shoal.sparse.service._shared_buffer import REPLY, REQUEST, SharedBuffer
+from shoal.sparse.service._tls import tls_fault
 from shoal.sparse.service._wire import PROTOCOL, TOKEN_VARIABLE, from_batch, to_batch
 
 # A port that refuses connections has no server, and a server's tables die with it. This long
 # covers one that is still starting, and this long a proxy before one that has answered already.
 _REFUSED_SECONDS, _LOST_SECONDS = 10.0, 2.0
+# A request waits this long at first for its reply, and twice as long on each new connection.
+_SILENT_SECONDS = 10.0
 _CHANNEL = [
+    ("grpc.use_local_subchannel_pool", 1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
@@ -38,30 +44,35 @@ class Connection:
         self, address: str, token: str | None, roots: bytes | None, timeout: float
     ) -> None:
         self.address, self._timeout = address, timeout
-        self._refusable = min(_REFUSED_SECONDS, timeout)
+        self._roots, self._has_answered = roots, False
         self._buffers: list[SharedBuffer] = []
         self._is_near = address.startswith(("127.", "localhost:", "[::1]"))
         self._headers = [(b"authorization", f"Bearer {token}".encode())] if token else []
-        self._client = flight.FlightClient(
-            location(address), tls_root_certs=roots, generic_options=_CHANNEL
+        self._open = partial(
+            flight.FlightClient, location(address), tls_root_certs=roots, generic_options=_CHANNEL
         )
+        self._client = self._open()
 
     def call(
         self, header: Mapping[str, Any], columns: Page | None = None
     ) -> tuple[dict[str, Any], Page]:
         """Send a request that is safe to repeat, and return the reply."""
         began, pause = time.monotonic(), 0.02
+        header = {**header, "request": secrets.token_hex(8)}
+        patience = min(self._timeout / 8, _SILENT_SECONDS)
         while True:
+            left = began + self._timeout - time.monotonic()
             try:
-                return self._attempt(
-                    header, columns or {}, began + self._timeout - time.monotonic()
-                )
+                return self._attempt(header, columns or {}, min(patience, left))
             except flight.FlightUnauthenticatedError:
                 raise ShoalError(
                     f"the server {self.address} wants another token; put it in {TOKEN_VARIABLE}."
                 ) from None
             except (pa.ArrowException, OSError) as error:
                 self._judge(error, time.monotonic() - began + pause)
+                if isinstance(error, flight.FlightTimedOutError):
+                    # A firewall may have dropped this connection, or the server may just be slow.
+                    self._client, patience = self._open(), 2 * patience
             time.sleep(pause)
             pause = min(2 * pause, 0.5)
 
@@ -104,7 +115,7 @@ class Connection:
             chunks = list(reader)
         if len(chunks) != 1:
             raise OSError("the reply was cut short")
-        self._refusable = min(_LOST_SECONDS, self._timeout)
+        self._has_answered = True
         data, metadata = chunks[0]
         return json.loads(metadata.to_pybytes()), {} if data is None else from_batch(data)
 
@@ -117,13 +128,13 @@ class Connection:
             )
             raise (PeerError if kind == b"lost" else ShoalError)(message) from None
         reason = str(error).lower()
-        if "handshake" in reason and ("ssl" in reason or "tls" in reason):
-            raise ShoalError(
-                f"TLS with the server {self.address} failed; check that it was started with "
-                "--tls-cert, and that SHOAL_TLS_CA names the certificate that signed that one."
-            ) from None
+        # Once it has answered, only a certificate can go wrong, as by running out.
+        suspect = not self._has_answered or "certificate" in reason
+        if suspect and (fault := tls_fault(location(self.address), self._roots)):
+            raise ShoalError(f"TLS with the server {self.address} failed: {fault}.") from None
         cure = "check the server, and then resume from the last checkpoint."
-        if "connection refused" in reason and waited >= self._refusable:
+        refusable = min(_LOST_SECONDS if self._has_answered else _REFUSED_SECONDS, self._timeout)
+        if "connection refused" in reason and waited >= refusable:
             raise PeerError(f"the server {self.address} is not running; {cure}") from None
         if waited >= self._timeout:
             raise PeerError(

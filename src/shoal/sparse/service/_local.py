@@ -1,12 +1,11 @@
 """Starts servers on this machine, which end when the process that started them does."""
 
-import os
 import select
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shoal._children import start_child
+from shoal._children import environment_of_one, start_child
 from shoal.devices import usable_cores
 from shoal.errors import PeerError
 from shoal.sparse.service._wire import TOKEN_VARIABLE
@@ -18,12 +17,7 @@ _START_SECONDS = 300
 @contextmanager
 def local_servers(count: int, token: str) -> Iterator[list[str]]:
     """The addresses of `count` running servers."""
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if name not in ("RANK", "WORLD_SIZE", "SHOAL_LAUNCH_FOLDER")
-    }
-    environment |= {TOKEN_VARIABLE: token}
+    environment = {**environment_of_one(), TOKEN_VARIABLE: token}
     command = ["-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
     command += ["--threads", str(max(1, usable_cores() // count))]
     servers: list[subprocess.Popen[str]] = []

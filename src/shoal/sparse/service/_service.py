@@ -28,7 +28,7 @@ class _Held:
         self.shard, self.place, self.namespace = Shard(spec, place[1]), place, namespace
         self.handle = secrets.token_hex(8)
         self.applied: OrderedDict[str, int] = OrderedDict()
-        self.last_page: tuple[object, Page | None] = None, None
+        self.last_page: tuple[tuple[str, int], Page | None] = ("", -1), None
 
     def once(self, header: Header, change: Callable[[], object]) -> Reply:
         """Make a change, unless this client's request with this number has already made it."""
@@ -70,14 +70,14 @@ class Service:
         self._lock = threading.Lock()
         self._tables: dict[tuple[str, str], _Held] = {}
         self._by_handle: dict[str, _Held] = {}
+        self._replies: OrderedDict[str, dict[str, Any]] = OrderedDict()
 
     def answer(self, header: Header, columns: Page) -> Reply:
         if header.get("protocol") != PROTOCOL:
             raise ShoalError(f"this server speaks protocol {PROTOCOL}; use one Shoal on both ends.")
         operation = header["op"]
         if operation in ("open", "drop"):
-            with self._lock:
-                return getattr(self, f"_{operation}")(header), {}
+            return self._once(header, lambda: getattr(self, f"_{operation}")(header)), {}
         if operation not in (
             "read",
             "records",
@@ -95,6 +95,18 @@ class Service:
                 "resume from the last checkpoint."
             )
         return getattr(self, f"_{operation}")(held, header, columns)
+
+    def _once(self, header: Header, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+        """A request that was given up may arrive after its repeat, and after later ones."""
+        with self._lock:
+            if (name := str(header.get("request", ""))[:64]) in self._replies:
+                return self._replies[name]
+            reply = work()
+            if name:
+                self._replies[name] = reply
+            if len(self._replies) > _CLIENTS_REMEMBERED:
+                self._replies.popitem(last=False)
+            return reply
 
     def tables(self) -> list[dict[str, Any]]:
         with self._lock:
@@ -182,12 +194,20 @@ class Service:
         return {"size": held.shard.size()}, {}
 
     def _snapshot(self, held: _Held, header: Header, columns: Page) -> Reply:
-        clock, name = held.shard.start_snapshot()
-        return {"clock": clock, "snapshot": name}, {}
+        def start() -> dict[str, Any]:
+            with held.shard.lock:
+                clock, name = held.shard.start_snapshot()
+                held.last_page = (name, -1), None
+            return {"clock": clock, "snapshot": name}
+
+        return self._once(header, start), {}
 
     def _page(self, held: _Held, header: Header, columns: Page) -> Reply:
         asked = header["snapshot"], header["page"]
         with held.shard.lock:
+            name, served = held.last_page[0]
+            if asked[0] == name and asked[1] not in (served, served + 1):
+                raise ShoalError("a table's pages are asked for in order.")
             if held.last_page[0] != asked:
                 held.last_page = asked, held.shard.next_page(asked[0])
             return {}, held.last_page[1] or {}

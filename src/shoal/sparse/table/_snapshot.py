@@ -4,14 +4,19 @@ Every id starts out owed to the snapshot, by the low bit of its stamp. A scan pa
 at a time. An id that is about to change is paid early, to a spool that overflows to disk.
 """
 
+import os
 import secrets
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load, save
 
+from shoal._writing import writing
+from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.parallel import Page
 from shoal.sparse.table._memory import Index
@@ -31,7 +36,8 @@ class Snapshot:
         self._spooled: list[int] = []
         self._ready: list[Page] = []
         self._cursor, self._rearrangements = 0, index.rearrangements
-        self._read_at = time.monotonic()
+        self._read_at, self._unread = time.monotonic(), index.count
+        self._failure: ShoalError | None = None
         index.slots["stamp"] |= 1
 
     @property
@@ -45,13 +51,33 @@ class Snapshot:
         return self._pages_of(ids, rows, stamps)
 
     def preserve(self, ids: Array) -> None:
-        """Call before these distinct ids change or go."""
-        for start in range(0, len(ids), self._at_once):
-            some = ids[start : start + self._at_once]
-            for page in self._pay(some, *self._index.find(some)):
-                self._spooled.append(self._spool.write(save(page)))
+        """Call before these distinct ids change or go. A failure goes to the reader."""
+        if self._failure is not None:
+            return
+        folder = Path(tempfile.tempdir or os.environ.get("TMPDIR", "/tmp"))
+        try:
+            with writing("the rows that change during a save", folder, "set TMPDIR"):
+                for start in range(0, len(ids), self._at_once):
+                    some = ids[start : start + self._at_once]
+                    for page in self._pay(some, *self._index.find(some)):
+                        self._spooled.append(self._spool.write(save(page)))
+                self._spool.flush()
+        except ShoalError as error:
+            self._failure = error
+            with suppress(OSError):
+                self._spool.close()
 
     def next_page(self) -> Page | None:
+        """None after the last, and only if the pages have held every id."""
+        if self._failure is not None:
+            raise self._failure
+        if (page := self._next_page()) is not None:
+            self._unread -= len(page["id"])
+        elif self._unread:
+            raise ShoalError(f"a table's save has missed {self._unread:,} row(s); save it again.")
+        return page
+
+    def _next_page(self) -> Page | None:
         self._read_at = time.monotonic()
         if self._rearrangements != self._index.rearrangements:
             self._cursor, self._rearrangements = 0, self._index.rearrangements

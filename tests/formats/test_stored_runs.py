@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import shoal
+from shoal.recipes.ctr._namespace import Namespace
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, backward
 from tests.runs import assert_same_curve, command, metrics
@@ -46,10 +47,15 @@ def test_run_stored_from_a_split_layout_follows_its_curve_on_any(on, recipe, lay
     assert_same_curve(run, stored)
 
 
-def test_stored_click_export_scores_as_it_did():
-    rows, scores = json.loads((HERE / "version-1" / "ctr-export" / "expected.json").read_text())
-    predictor = shoal.ClickPredictor(HERE / "version-1" / "ctr-export")
+@pytest.mark.parametrize("version", ["version-1", "version-2"])
+def test_stored_click_export_scores_as_it_did(version):
+    rows, scores = json.loads((HERE / version / "ctr-export" / "expected.json").read_text())
+    predictor = shoal.ClickPredictor(HERE / version / "ctr-export")
     assert predictor.score(rows).tolist() == pytest.approx(scores, rel=1e-5)
+
+
+def test_stored_namespace_is_read():
+    assert Namespace(str(HERE / "version-1" / "namespace")).earlier() == "node1:/shared/runs/day1"
 
 
 def two_steps(pair, optimizer):

@@ -12,7 +12,7 @@ from filelock import FileLock
 from shoal._writing import flush, writing
 
 # Part of every key. Raise it when the same input should give other contents.
-_VERSION = 2
+_VERSION = 3
 
 
 def cache_root() -> Path:

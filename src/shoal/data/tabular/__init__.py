@@ -2,10 +2,12 @@
 
 from shoal.data.tabular._blocks import Block, column_name, column_names, count_lines, lacking
 from shoal.data.tabular._cells import (
+    DATE_ID,
     ID,
     LABEL,
     NUMBER,
     SKIPPED,
+    WHOLE_ID,
     close_gaps,
     deal,
     ids_of_cells,

@@ -114,7 +114,19 @@ def deal(ids: Array, counts: Array, key: int, cursors: Array, out: Array) -> Non
             taken += 1
 
 
-SKIPPED, LABEL, ID, NUMBER = range(4)
+SKIPPED, LABEL, NUMBER, ID, WHOLE_ID, DATE_ID = range(6)
+_MIDNIGHT = int.from_bytes(b"00:00:00", "little")
+
+
+@lean_kernel
+def _is_iso_date(data: Array, start: int, stop: int) -> bool:
+    """Shaped like 2024-01-31, or like 2024-01-31 09:30:00 at any time but midnight."""
+    if stop - start == 19:
+        if data[start + 10] != _SPACE or _word(data, start + 11, stop) == _MIDNIGHT:
+            return False
+    elif stop - start != 10:
+        return False
+    return bool(data[start + 4] == _MINUS and data[start + 7] == _MINUS)
 
 
 @lean_kernel
@@ -185,12 +197,20 @@ def plain_rows(
             role, place = roles[column, 0], roles[column, 1]
             if (data[stop] == _NEWLINE) != (column == len(roles) - 1):
                 return False
-            if role == ID:
+            if role >= ID:
                 counts[row, place] = start < stop
                 if start < stop:
                     if data[start] <= _SPACE or data[stop - 1] <= _SPACE:
                         return False
-                    ids[row, place] = _id_of(data, start, stop) ^ keys[place]
+                    if role == DATE_ID and not _is_iso_date(data, start, stop):
+                        return False
+                    if role == WHOLE_ID and data[start] <= _ZERO + 9:
+                        is_number, value = _whole_number(data, start, stop)
+                        if not is_number:
+                            return False
+                    else:
+                        value = _id_of(data, start, stop)
+                    ids[row, place] = value ^ keys[place]
             elif role == NUMBER:
                 numbers[row, place] = _plain_number(data, start, stop)
                 if numbers[row, place] == np.inf:

@@ -1,5 +1,7 @@
 """Reads a column of any Arrow type as ids, as numbers or as labels."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -7,6 +9,16 @@ import pyarrow.compute as pc
 from shoal.data.tabular import Block, ids_of_cells
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
+from shoal.recipes.ctr._spellings import (
+    DATES,
+    ISO_DATE,
+    MIDNIGHT,
+    RESHAPED,
+    THOUSANDS_POINTS,
+    Spelling,
+    one_text,
+    readings,
+)
 
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
@@ -53,13 +65,60 @@ class Cells:
             problem = f"of type {values.type}; leave it out with --columns {self.name}=skip."
             raise self.refusal(0, problem) from None
 
-    def ids(self, separator: str | None) -> tuple[Array, Array]:
+    def _changed(
+        self,
+        text: pa.Array,
+        chosen: pa.Array,
+        change: Callable[[str], str | None],
+        problem: str = "",
+    ) -> pa.Array:
+        """With `change` made to the chosen values. Where it gives None, the value is refused."""
+        if not (mask := flags(chosen)).any():
+            return text
+        coded = text.filter(mask).dictionary_encode()
+        changed = pa.array(map(change, coded.dictionary.to_pylist()), "string").take(coded.indices)
+        if changed.null_count:
+            raise self.refusal(np.flatnonzero(mask)[flags(changed.is_null()).argmax()], problem)
+        return pc.replace_with_mask(text, pa.array(mask), changed)
+
+    def usual_text(self, text: pa.Array) -> pa.Array:
+        return self._changed(text, pc.invert(pc.string_is_ascii(text)), one_text)
+
+    def _refuse_reshaped(self, text: pa.Array, pattern: str) -> None:
+        if (odd := flags(pc.match_substring_regex(text, pattern))).any():
+            problem = (
+                "where a whole number belongs; save it with all its digits and nothing between."
+            )
+            raise self.refusal(int(odd.argmax()), problem)
+
+    def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
+        text = text if spelling == "exact" else self.usual_text(text)
+        if spelling == "whole" and not self.numeric:
+            self._refuse_reshaped(
+                text, RESHAPED + f"|{THOUSANDS_POINTS}" * self.block.decimal_comma
+            )
+        if spelling not in DATES:
+            return text
+
+        def one_date(value: str) -> str | None:
+            return found[0] if len(found := readings(value, spelling)) == 1 else None
+
+        usual = pc.and_not(pc.match_substring_regex(text, ISO_DATE), pc.ends_with(text, MIDNIGHT))
+        problem = (
+            "not one clear date; write it like 2024-01-31, or train with "
+            f"--columns {self.name}=date:dmy, {self.name}=date:mdy or {self.name}=id."
+        )
+        unusual = pc.and_not(pc.match_substring_regex(text, "[0-9]"), usual)
+        return self._changed(text, unusual, one_date, problem)
+
+    def ids(self, separator: str | None, spelling: Spelling = "exact") -> tuple[Array, Array]:
         """The ids, and how many each row has. A value is the same id in any type of column."""
-        if pa.types.is_integer(self.values.type):
+        if pa.types.is_integer(self.values.type) and spelling not in DATES:
             ids = self.values.drop_null().to_numpy().astype(np.int64)
             counts = flags(self.values.is_valid()).astype(np.int32)
         else:
-            text = (self._float_text() if self.numeric else self.text()).fill_null("")
+            text = self._float_text() if pa.types.is_floating(self.values.type) else self.text()
+            text = self._respelled(text.fill_null(""), spelling)
             offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
             data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
             offsets.flags.writeable = data.flags.writeable = False
@@ -76,8 +135,10 @@ class Cells:
         whole = pa.array(np.nan_to_num(values).astype(np.int64), mask=np.isnan(values))
         return pc.if_else(np.mod(values, 1) > 0, self.text(), whole.cast(pa.string()))
 
-    def numbers(self, width: int) -> Array:
+    def numbers(self, width: int, spelling: Spelling = "exact") -> Array:
         """(rows, width) float64 values, with NaN for missing ones."""
+        if spelling == "whole" and self.block.decimal_comma:
+            self._refuse_reshaped(self.text(), THOUSANDS_POINTS)
         values = self._floats()
         if (infinite := np.isinf(values)).any():
             raise self.refusal(int(infinite.argmax()), "not a finite number; leave the cell empty.")

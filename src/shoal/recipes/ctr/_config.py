@@ -104,7 +104,7 @@ class CTRConfig(DecodingConfig):
     slots: tuple[str, ...] = ()
     """The names of a multislot file's slots, in order. By default label, 1, 2 and so on."""
     columns: tuple[str, ...] = ()
-    """Corrections: NAME=id, NAME=ids:SEPARATOR, NAME=number or NAME=skip. NAME may have a *."""
+    """Corrections: NAME=id, ids:SEPARATOR, number, date:dmy, date:mdy or skip. NAME may have *."""
     servers: str | None = None
     """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
     mode: Mode = "sync"

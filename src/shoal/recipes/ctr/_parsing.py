@@ -14,10 +14,12 @@ import torch
 
 from shoal.data import checksum
 from shoal.data.tabular import (
+    DATE_ID,
     ID,
     LABEL,
     NUMBER,
     SKIPPED,
+    WHOLE_ID,
     Block,
     Records,
     TabularFile,
@@ -30,9 +32,11 @@ from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.recipes.ctr._cells import Cells, flags
 from shoal.recipes.ctr._schema import Rows, Schema
+from shoal.recipes.ctr._spellings import DATES, one_text
 
 DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
 _MOST_THREADS = 8
+_ROLES: dict[str, int] = {"whole": WHOLE_ID, **dict.fromkeys(DATES, DATE_ID)}
 
 
 class _Part(NamedTuple):
@@ -46,11 +50,17 @@ class _Part(NamedTuple):
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
     """In one pass over the bytes, if each cell is a 0 or 1, one id or a plain number."""
     roles = {column.name: (SKIPPED, 0) for column in schema.columns}
-    roles |= {c.name: (ID, place) for place, c in enumerate(schema.id_columns)}
+    roles |= {
+        c.name: (_ROLES.get(c.spelling, ID), place) for place, c in enumerate(schema.id_columns)
+    }
     roles |= {c.name: (NUMBER, place) for place, c in enumerate(schema.number_columns)}
     roles[schema.label] = LABEL, 0
     lists = any(column.separator or column.width > 1 for column in schema.columns)
     if lists or roles.keys() != set(records.header.names) or b'"' in records.data:
+        return None
+    if records.header.delimiter == ";" and b"." in records.data:  # They may mark thousands.
+        return None
+    if not records.data.isascii() and one_text(text := records.data.decode()) != text:
         return None
     size, keys = count_lines(records.data), np.array([c.key for c in schema.id_columns], np.int64)
     ids, counts = np.empty((size, len(keys)), np.int64), np.empty((size, len(keys)), np.uint16)

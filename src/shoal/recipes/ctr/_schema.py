@@ -17,9 +17,10 @@ from shoal.ops.numba import Array
 from shoal.random import key_of
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._click_rows import batch_of, signed_logarithms
+from shoal.recipes.ctr._spellings import Spelling
 
 NAME = "columns.json"
-_VERSION = 1
+_VERSION = 2
 _MOST_IDS = 2**16 - 1
 _FURTHEST = 8.0
 
@@ -34,6 +35,8 @@ class Column:
     """The numbers in one cell."""
     note: str = ""
     """What the first rows showed."""
+    spelling: Spelling = "exact"
+    """Which texts are one value, and which a spreadsheet has spoilt."""
 
     @property
     def key(self) -> int:
@@ -77,7 +80,7 @@ class Schema:
         for column in () if block.sparse else (*self.id_columns, *self.number_columns):
             if column.name not in block.columns:
                 raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
-        found = [Cells(block, column.name).ids(column.separator) for column in self.id_columns]
+        found = [Cells(block, c.name).ids(c.separator, c.spelling) for c in self.id_columns]
         counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
         if counts.max(initial=0) > _MOST_IDS:
             place, row = np.unravel_index(counts.argmax(), counts.shape)
@@ -89,9 +92,7 @@ class Schema:
         ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
         for column, (values, sizes) in zip(self.id_columns, found, strict=True):
             deal(values, sizes, column.key, cursors, ids)
-        parts = [
-            Cells(block, column.name).numbers(column.width).T for column in self.number_columns
-        ]
+        parts = [Cells(block, c.name).numbers(c.width, c.spelling).T for c in self.number_columns]
         numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
         return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers)
 

@@ -71,7 +71,7 @@ def test_scores_have_the_format_of_their_name(runs, tmp_path, name, read):
 
 
 def test_fields_have_the_format_of_their_name(runs, tmp_path):
-    for name in ("y.npy", "y.npz"):
+    for name in ("y.npy", "y.npz", os.devnull):
         command("predict", runs / "fno", "--data", runs / "x.npz", "--out", tmp_path / name)
     np.testing.assert_array_equal(np.load(tmp_path / "y.npy"), np.load(tmp_path / "y.npz")["y"])
 

@@ -100,6 +100,7 @@ def specify_command(arguments: list[str], place: Place | None) -> RunSpec:
 def train_command(arguments: list[str]) -> Failure | None:
     began = float(os.environ.get(_BEGAN_VARIABLE) or time.time() - time.process_time())
     place, log = Place.from_environment(), logging.getLogger("shoal")
+    share_threads(place.local_size if place else 1)
     log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
     spec = specify_command(arguments, place)
     log.disabled, config, size = False, spec.config, spec.layout.size()
@@ -128,7 +129,6 @@ def train_command(arguments: list[str]) -> Failure | None:
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", config.max_restarts)) < config.max_restarts:
         log.warning("Under torchrun, only torchrun can restart a run; give --max-restarts to it")
     keep_freed_memory()
-    share_threads(place.local_size if place else 1)
     mesh = init(
         str(spec.layout), device=spec.device.name, timeout=config.timeout, dtensor_rules=False
     )

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal._children import environment_of_one
+from shoal.cli._failures import print_result
 from shoal.cli._train import parse_recipe
 from shoal.devices import keep_freed_memory, select_device, share_threads
 from shoal.distributed import Place, init
@@ -42,6 +43,7 @@ def verification_spec(
 
 
 def _record(arguments: list[str], folder: Path) -> None:
+    share_threads(1)
     spec = verification_spec(arguments, folder, None, alone=True)
     record(spec, init(device=spec.device.name, dtensor_rules=False), folder)
 
@@ -81,10 +83,10 @@ def verify_command(arguments: list[str]) -> Failure | None:
         report = compare(spec, mesh, folder)
     if mesh.rank != 0:
         return None
-    print(report.table())
+    print_result(report.table())
     if report.first_difference:
         return Failure(1, f"{spec.layout} {DIFFERS}: {report.first_difference}.")
-    print(
+    print_result(
         f"\n{spec.layout} follows one process within {report.tolerance:g}, in {report.precision}."
     )
     return None

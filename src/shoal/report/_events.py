@@ -38,7 +38,6 @@ class Events:
     """
 
     def __init__(self, folder: Path, start: int) -> None:
-        folder.mkdir(exist_ok=True)
         for earlier in sorted(folder.glob("events.out.tfevents.*.shoal"), reverse=True):
             if not earlier.is_symlink() and _rewind(earlier, start):
                 break
@@ -61,6 +60,7 @@ class Events:
         self._add(step=line["step"], summary=Summary(value=values))
 
     def flush(self) -> None:
+        self._path.parent.mkdir(exist_ok=True)
         with self._path.open("ab") as file:
             file.write(self._pending.getvalue())
         self._pending = io.BytesIO()

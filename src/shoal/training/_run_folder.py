@@ -109,7 +109,8 @@ class RunFolder:
             kept = 0
             for number, line in enumerate(file, 1):
                 try:
-                    if not line.endswith(b"\n") or json.loads(line)["step"] > step:
+                    is_torn = not line.endswith(b"\n") and line.startswith((b"{", b"\0"))
+                    if is_torn or json.loads(line)["step"] > step:
                         break
                 except (ValueError, KeyError, TypeError):
                     raise ShoalError(

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any
 
 import numpy as np
@@ -139,7 +140,11 @@ class FNORecipe(Recipe[FNOConfig]):
         with ExitStack() as stack:
             y: IO[bytes] = stack.enter_context(opened_for_user(out))
             if is_archive:
-                archive = stack.enter_context(zipfile.ZipFile(y, "w"))
+                # /dev/null claims that it can seek, and then tells no position.
+                sink: Any = SimpleNamespace(write=y.write, flush=y.flush)
+                archive = stack.enter_context(
+                    zipfile.ZipFile(sink if out.is_char_device() else y, "w")
+                )
                 y = stack.enter_context(archive.open("y.npy", "w", force_zip64=True))
             np.lib.format.write_array_header_1_0(y, header)
             for start in range(0, len(inputs), batch):

@@ -4,8 +4,10 @@ metadata:
   name: shoal
 spec:
   clusterIP: None
+  # The first pod's name must resolve while the pods are still starting.
+  publishNotReadyAddresses: true
   selector:
-    job-name: shoal
+    batch.kubernetes.io/job-name: shoal
 ---
 apiVersion: batch/v1
 kind: Job
@@ -16,6 +18,13 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 20
+  # A new pod waits until the one with its index has saved and gone.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions:
+          - type: DisruptionTarget
   template:
     spec:
       subdomain: shoal
@@ -28,9 +37,11 @@ spec:
           args:
             - >-
               exec torchrun --nnodes 2 --nproc-per-node 8 --node-rank $JOB_COMPLETION_INDEX
-              --master-addr shoal-0.shoal --shutdown-timeout 240
-              -m shoal train gpt --preset base --layout dp=2,ep=8 --precision bf16
+              --master-addr shoal-0.shoal
+              -m shoal train gpt --preset base --layout dp=2,ep=8
               --data /shared/stores/corpus --out /shared/runs/base
+          env:
+            - {name: TORCH_ELASTIC_SHUTDOWN_TIMEOUT, value: "240"}
           resources:
             limits:
               nvidia.com/gpu: 8

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from shoal._writing import own_json
 from shoal.data import exported_files
 from shoal.errors import ShoalError
 from shoal.training import RunFolder
@@ -13,7 +14,9 @@ from shoal.training import RunFolder
 def _came_with_a_model(folder: Path) -> bool:
     other = RunFolder(folder)
     is_a_run = other.config.is_file() and bool(other.saved_steps())
-    return is_a_run or (folder / "table.parquet").is_file() or bool(exported_files(folder))
+    return (
+        is_a_run or "column_keys" in own_json(folder / "model.json") or bool(exported_files(folder))
+    )
 
 
 def _objection(file: str, run: RunFolder) -> str | None:

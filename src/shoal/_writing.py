@@ -3,6 +3,7 @@
 import filecmp
 import json
 import os
+import secrets
 import shutil
 import stat
 from collections.abc import Collection, Iterable, Iterator
@@ -40,7 +41,7 @@ def flush(path: Path) -> None:
 
 
 def _partial(path: Path) -> Path:
-    return path.with_name(f".{path.name[:50]}.{os.getpid()}.partial")
+    return path.with_name(f".{path.name[:50]}.{secrets.token_hex(4)}.partial")
 
 
 def _put_in_place(whole: Path, path: Path) -> None:
@@ -56,7 +57,6 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the name in one step. A link is not followed: it may be a stranger's."""
     partial = _partial(path)
     try:
-        partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
             yield file
         _put_in_place(partial, path)
@@ -117,7 +117,6 @@ def replacing_files(folder: Path, ours: Collection[Path], last: str) -> Iterator
     """
     is_new, staging = not folder.exists(), _partial(folder / "shoal")
     try:
-        shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir(parents=True)
         yield staging
         made = {folder / p.relative_to(staging): p for p in staging.rglob("*") if p.is_file()}

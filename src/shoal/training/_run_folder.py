@@ -19,7 +19,7 @@ from shoal.training._options import read_toml
 
 _VERSION = 1
 _WRITTEN = (
-    *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json", "servers.json"),
+    *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json"),
     *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json"),
 )
 
@@ -36,6 +36,7 @@ class RunFolder:
         self.path = Path(path).expanduser()
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
+        self.namespace = self.path / ".namespace.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
@@ -143,7 +144,7 @@ class RunFolder:
             shutil.rmtree(folder)
         for folder in self.path.glob("checkpoints/.step-*.old"):
             self._delete(folder)
-        for name in _WRITTEN:
+        for name in (*_WRITTEN, self.namespace.name):
             for file in self.path.glob(f".{name}.*.partial"):
                 file.unlink(missing_ok=True)
 

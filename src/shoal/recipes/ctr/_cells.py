@@ -93,7 +93,7 @@ class Cells:
 
     def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
         text = text if spelling == "exact" else self.usual_text(text)
-        if spelling == "whole" and not self.numeric:
+        if spelling == "whole" and not pc.all(pc.ascii_is_decimal(text)).as_py():
             self._refuse_reshaped(
                 text, RESHAPED + f"|{THOUSANDS_POINTS}" * self.block.decimal_comma
             )

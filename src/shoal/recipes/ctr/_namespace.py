@@ -17,7 +17,8 @@ class Namespace:
 
     def __init__(self, folder: str) -> None:
         self.name = f"{socket.gethostname()}:{folder}"
-        self._run, self._record = RunFolder(folder), Path(folder, "servers.json")
+        self._run = RunFolder(folder)
+        self._record = self._run.namespace
 
     def earlier(self) -> str | None:
         """That of an attempt that did not free its table."""

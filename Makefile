@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-all lint bench gpu-check rehearsal
+.PHONY: demo test drills test-all lint bench gpu-check rehearsal
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -12,6 +12,9 @@ demo: .venv/.installed
 
 test: .venv/.installed-dev
 	$(PYTEST)
+
+drills: .venv/.installed-dev
+	$(PYTEST) -m drill --dist load
 
 test-all: .venv/.installed-dev
 	$(PYTEST) -m ""

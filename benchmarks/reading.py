@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to repeat; by default the built-in data")
     options = parser.parse_args()
-    print("| Input | MB | CPU seconds | MFU memory (MiB) |\n|---|---|---|---|")
+    print("| Input | MB | CPU seconds | Peak memory (MiB) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         write_clicks(folder / "some.csv", 100_000)

@@ -1,12 +1,23 @@
 """A shoal command that runs in the background, for a test to disturb."""
 
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 
 import psutil
+import pytest
 
 from tests.runs import words
+
+APART = ["unshare", "--user", "--map-root-user", "--mount"]
+
+
+def require_namespaces():
+    mounting = [*APART, "mount", "-t", "tmpfs", "none", tempfile.gettempdir()]
+    if not shutil.which(APART[0]) or subprocess.run(mounting, timeout=20).returncode:
+        pytest.skip("mount namespaces cannot be made here")
 
 
 def until(condition, seconds=120):

@@ -17,7 +17,11 @@ from tests.runs import command
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-SHORTER = {"train": "--steps 2 --val-limit 4", "generate": "--max-tokens 3", "verify": "--steps 1"}
+SHORTER = {
+    "train": "--steps 2 --batch 4 --val-limit 4",
+    "generate": "--max-tokens 3",
+    "verify": "--steps 1",
+}
 LARGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-chinese")
 
 

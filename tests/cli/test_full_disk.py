@@ -5,21 +5,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from pyarrow import parquet
 
 from shoal.cli._failures import failure_of
 from shoal.cli._main import run
+from tests.jobs import APART, require_namespaces
 from tests.runs import TINY_GPT, assert_identical, command, words
 
 ROOT = Path(__file__).parents[2]
-APART = ["unshare", "--user", "--map-root-user", "--mount"]
 
 
 def apart(function, *arguments):
     """Call a function of this file where it may mount."""
-    if sys.platform != "linux" or subprocess.run([*APART, "true"], timeout=20).returncode:
-        pytest.skip("mount namespaces cannot be made here")
+    require_namespaces()
     code = f"import sys, tests.cli.test_full_disk as t; t.{function.__name__}(*sys.argv[1:])"
     done = subprocess.run(
         [*APART, sys.executable, "-c", code, *arguments],

@@ -14,8 +14,10 @@ import pytest
 
 from shoal.cli._main import run
 from shoal.training._run_folder import RunFolder
-from tests.jobs import Job, is_alive, until
+from tests.jobs import Job, is_alive, require_namespaces, until
 from tests.runs import assert_identical, command, metrics, words
+
+pytestmark = pytest.mark.drill
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
@@ -175,9 +177,9 @@ def test_lack_of_memory_on_one_rank_is_one_line(tmp_path):
     assert "Traceback" not in job.output and "Restart" not in job.output
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_each_kind_of_fault_changes_nothing():
+    require_namespaces()
     script = [sys.executable, ROOT / "benchmarks" / "faults.py", "--recipes", "ctr-remote"]
     done = subprocess.run([*script, "--faults", "4"], capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stderr

@@ -11,6 +11,8 @@ import pytest
 from tests.jobs import Job, until
 from tests.runs import assert_same_curve, command, metrics
 
+pytestmark = pytest.mark.drill
+
 SERVER, OPTIONS = (
     3,
     "train ctr --batch 64 --steps 100000 --precision fp64 --device cpu --eval-every 0",

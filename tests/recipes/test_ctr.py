@@ -263,6 +263,7 @@ def test_bad_option(tmp_path, options, phrase):
     assert phrase in refusal("train ctr --out", tmp_path, options)
 
 
+@pytest.mark.drill
 def test_killed_server_ends_the_run_with_one_error_and_it_resumes(on, addresses, days, tmp_path):
     options = words("train ctr", SMALL, "--steps 150 --checkpoint-every 20 --data", days[0])
     arguments = words(options, "--nproc 2 --servers 2 --timeout 20 --out", tmp_path / "run")

@@ -54,7 +54,7 @@ class FlashPackedAttention(torch.autograd.Function):
         *reads, out = ctx.saved_tensors
         most_queries, most_keys, *dropout = ctx.settings
         grads = [x.new_empty(x.shape) for x in reads[3:6]]
-        reads += [grad.contiguous(), (grad.float() * out).sum(2)]
+        reads = [*reads, grad.contiguous(), (grad.float() * out).sum(2)]
         _over_tiles("attend_back_to_queries", most_queries, reads, grads[:1], *dropout)
         _over_tiles("attend_back_to_keys", most_keys, reads, grads[1:], *dropout)
         return *grads, *[None] * 6

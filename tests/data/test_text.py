@@ -126,7 +126,7 @@ def test_folder_is_read_in_name_order_without_hidden_or_other_files(tmp_path):
         ("a.jsonl", b'{"text": "a"}\n{"text": ', "line 2 is not valid JSON"),
         ("a.jsonl", b'{"body": "a"}\n', "--text-field body"),
         ("a.jsonl", b'{"text": 3}\n', "is not a string"),
-        ("a.txt.gz", gzip.compress(b"words " * 999)[:-12], "cut-off gzip"),
+        ("a.txt.gz", gzip.compress(b"words " * 999, mtime=0)[:-12], "cut-off gzip"),
         ("a.txt.zst", zstd(b"words " * 999)[:-3], "cut-off zstd"),
         ("a.parquet", b"PAR1 and nothing more", "is not sound Parquet"),
         ("a.txt", "one\n训练数据，和模型".encode("gb18030"), "line 2 .* --encoding"),

@@ -150,7 +150,9 @@ def _writing(folder: Path) -> AbstractContextManager[None]:
 
 
 def is_checkpoint_file(name: str) -> bool:
-    return name == NAME or bool(re.fullmatch(r"rank-[0-9]+[-.a-z0-9]*\.safetensors", name))
+    return name == NAME or bool(
+        re.fullmatch(r"rank-\d+(-table-\d+-\d+)?(\.\d+)?\.safetensors", name)
+    )
 
 
 def _as_json(value: Any, what: str) -> Any:

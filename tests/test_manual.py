@@ -73,7 +73,7 @@ def follow(words, on, hub):
         hub(model)
     layout = re.search(r"--layout (\S+)|--nproc (\d+)", " ".join(options))
     alone = not layout or "--dry-run" in options
-    options += SHORTER.get(name, "").split()
+    options += [] if "--dry-run" in options else SHORTER.get(name, "").split()
     on(1 if alone else layout[1] or int(layout[2]), command_in, os.getcwd(), [name, *options])
 
 
@@ -81,6 +81,7 @@ def is_large(page):
     return any(model in words for words in commands_in(page) for model in LARGE_MODELS)
 
 
+@pytest.mark.drill
 @pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
 def test_commands_run(page, files, on, hub):
     """Up to the first that starts from a large model."""

@@ -12,6 +12,8 @@ from shoal.cli._main import run
 from tests.jobs import APART, require_namespaces
 from tests.runs import TINY_GPT, assert_identical, command, words
 
+pytestmark = pytest.mark.drill
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -65,6 +65,7 @@ def printed_losses(path, *arguments):
     ("name", "layout"),
     [("moe_loop", "ep=2"), ("sparse_loop", None), ("transformers_plan", "fsdp=2,pp=2")],
 )
+@pytest.mark.drill
 def test_example_prints_what_it_printed(on, name, layout):
     losses = on(layout or 1, printed_losses, RELEASE / f"{name}.py", *[layout] * bool(layout))[0]
     assert losses == pytest.approx(RESULTS[name], abs=2e-3)

@@ -50,6 +50,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shoal import fft, optim, random, sparse
+    from shoal._distribute import distribute, parallelize
     from shoal.checkpoint import load, save
     from shoal.devices import Device
     from shoal.distributed import (
@@ -72,11 +73,9 @@ if TYPE_CHECKING:
         Stage,
         aux_loss,
         clip_grad_norm_,
-        distribute,
         forward_backward,
         full_state_dict,
         no_sync,
-        parallelize,
         whole,
     )
     from shoal.recipes.ctr import ClickPredictor
@@ -103,14 +102,14 @@ _HOMES = {
     "aux_loss": "parallel",
     "broadcast": "distributed",
     "clip_grad_norm_": "parallel",
-    "distribute": "parallel",
+    "distribute": "_distribute",
     "expert_load": "nn.moe",
     "forward_backward": "parallel",
     "full_state_dict": "parallel",
     "init": "distributed",
     "load": "checkpoint",
     "no_sync": "parallel",
-    "parallelize": "parallel",
+    "parallelize": "_distribute",
     "reduce_scatter": "distributed",
     "reshard": "distributed",
     "save": "checkpoint",

@@ -120,7 +120,8 @@ def replacing_files(folder: Path, ours: Collection[Path], last: str) -> Iterator
         staging.mkdir(parents=True)
         yield staging
         made = {folder / p.relative_to(staging): p for p in staging.rglob("*") if p.is_file()}
-        same = [p for p, new in made.items() if p.is_file() and filecmp.cmp(p, new, shallow=False)]
+        others = (path for path in made if path not in ours and path.is_file())
+        same = [path for path in others if filecmp.cmp(path, made[path], shallow=False)]
         require_ours(sorted(made), {*ours, *same})
         for new in made.values():
             flush(new)

@@ -150,7 +150,7 @@ class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's whole parameters and buffers, each read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self._reader = _Reader(folder)
+        self.folder, self._reader = folder, _Reader(folder)
         self._reader.manifest.verify(folder, Group((0,), 0))
 
     def __iter__(self) -> Iterator[str]:
@@ -163,6 +163,10 @@ class SavedWeights(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         shape = self._reader.manifest.tensors[f"model/{name}"].shape
         return self.part(name, Placement(shape).index())
+
+    def entry(self, name: str) -> tuple[torch.Size, torch.dtype]:
+        entry = self._reader.manifest.tensors[f"model/{name}"]
+        return torch.Size(entry.shape), getattr(torch, entry.dtype)
 
     def part(self, name: str, index: tuple[slice, ...]) -> Tensor:
         tensor = self._reader.read(f"model/{name}", index)

@@ -27,11 +27,15 @@ from shoal.launch import (
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
 _COMMANDS = {
-    "train": ("_train", "train RECIPE", "train or resume gpt, ernie, ctr, fno or FILE.py:CLASS"),
+    "train": (
+        "_train",
+        "train RECIPE",
+        "train or resume gpt, lm, ernie, ctr, fno or FILE.py:CLASS",
+    ),
     "verify": ("_verify", "verify RECIPE", "check that a layout trains as one process does"),
     "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),
-    "generate": ("_trained", "generate RUN", "continue a prompt, or fill in its [MASK]"),
+    "generate": ("_trained", "generate RUN", "continue or answer a prompt, or fill in its [MASK]"),
     "predict": ("_trained", "predict RUN", "score the rows of a file"),
     "export": ("_trained", "export RUN", "write the model for use elsewhere"),
     "report": ("_report", "report RUN...", "draw a run, or compare several, as HTML"),

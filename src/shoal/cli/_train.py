@@ -6,6 +6,7 @@ import math
 import os
 import time
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from shoal.training import (
     damage_in,
     describe,
     inherited_config,
+    leaves,
     read_options,
     saved_config,
     short_name,
@@ -45,6 +47,12 @@ def _peek(arguments: list[str]) -> argparse.Namespace:
     return parser.parse_known_args(arguments)[0]
 
 
+def _typed(arguments: list[str]) -> dict[str, str]:
+    """The word after each option, by the option's field."""
+    words = [part for word in arguments for part in word.split("=", word.startswith("--"))]
+    return {a[2:].replace("-", "_"): b for a, b in pairwise(words) if a.startswith("--")}
+
+
 def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     """The recipe's defaults, under a resumed or source run's, a preset's and the config file's."""
     given, config = _peek(arguments), kind.config_type()
@@ -60,8 +68,10 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
         usual = config.PRESETS.get(saved.preset or "", {})
         fresh = {name: usual.get(name, getattr(config, name)) for name in config.PER_ATTEMPT}
         config = replace(saved, **fresh)
-    elif source := given.init_from or from_file.init_from:
-        config = inherited_config(kind, source)
+    else:
+        if source := given.init_from or from_file.init_from:
+            config = inherited_config(kind, source)
+        config = config._suited_to({**dict(leaves(from_file)), **_typed(arguments)})
     if (preset := given.preset or from_file.preset) not in (None, config.preset):
         config = updated(replace(config, preset=preset), config.PRESETS[preset], Path(preset))
     config = updated(_cleared(config, table), table, Path(given.config or ""))

@@ -5,20 +5,22 @@ import logging
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import torch
 from tyro.conf import Positional, UseAppendAction
 
 from shoal._writing import writing
 from shoal.checkpoint import SavedWeights
 from shoal.cli._arguments import parse
 from shoal.cli._failures import print_result
-from shoal.devices import keep_freed_memory, share_threads
+from shoal.devices import HALVES, keep_freed_memory, share_threads
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError, _require_at_least
 from shoal.launch import Failure, launch
 from shoal.recipes import open_run, recipe_of, saved_recipe
 from shoal.training import (
+    Exporting,
     Precision,
     Recipe,
     RunFolder,
@@ -32,11 +34,13 @@ from shoal.training import (
 
 log = logging.getLogger("shoal")
 
+_DTYPES = {**HALVES, "fp32": torch.float32, "fp64": torch.float64}
+
 
 @dataclass(frozen=True)
 class _OfARun:
     run: Positional[str]
-    """The run folder."""
+    """The run folder, or one of its checkpoints' folders."""
     recipe: str | None = field(default=None, kw_only=True)
     """FILE.py:CLASS to run, for your own recipe if it has moved or lies in the run folder."""
 
@@ -89,6 +93,8 @@ class Generate(_OfARun):
 
     prompt: str = ""
     """The text to continue. By default, the start of a document."""
+    chat: bool = field(default=False, kw_only=True)
+    """Put the prompt to the model as a user's message, and print its answer."""
     max_tokens: int = 200
     """The most tokens to add. The end of a document stops it sooner."""
     temperature: float = 0.8
@@ -110,7 +116,8 @@ def generate_command(arguments: list[str]) -> None:
     share_threads(1)
     kind = options.kind("generate", *arguments)
     recipe, model, _ = open_run(options.run, options.device, kind=kind)
-    sampling = Sampling(options.max_tokens, options.temperature, options.top_k, options.seed)
+    picking = options.max_tokens, options.temperature, options.top_k, options.seed
+    sampling = Sampling(*picking, options.chat)
     print_result(recipe._generate(model, options.prompt, sampling))
 
 
@@ -152,6 +159,10 @@ class Export(_OfARun):
 
     out: str
     """The folder to write."""
+    dtype: Literal["bf16", "fp16", "fp32", "fp64"] | None = None
+    """Of a language model's weights. By default fp32 for gpt, and for lm the source's."""
+    adapter: bool = False
+    """Write only a LoRA run's adapters, for peft. By default they are merged into the model."""
 
 
 def export_command(arguments: list[str]) -> None:
@@ -160,7 +171,8 @@ def export_command(arguments: list[str]) -> None:
         raise ShoalError("--out is empty; name a folder for the model.")
     share_threads(1)
     recipe = saved_recipe(options.run, options.kind("export", *arguments))
-    weights = SavedWeights(RunFolder(options.run).latest_checkpoint())
+    weights = SavedWeights(RunFolder.named(options.run).latest_checkpoint())
     with writing(options.out, folder := Path(options.out).expanduser()):
-        advice = recipe._export(weights, folder)
+        how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter)
+        advice = recipe._export_as(weights, folder, how)
     log.info(f"Wrote {options.out}; {advice}")

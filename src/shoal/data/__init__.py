@@ -4,13 +4,22 @@ from shoal.data._cache import cached, stamps
 from shoal.data._checksum import checksum, checksum_in
 from shoal.data._decoding import read_text
 from shoal.data._files import existing_files, files_in
-from shoal.data._hub import PretrainedModel, is_hub_name
+from shoal.data._hub import PretrainedModel, import_transformers, is_hub_name
 from shoal.data._mixture import Mixture, shares_of, training_order
-from shoal.data._model_folder import exported_files, replacing_model, tokenizer_files, write_weights
+from shoal.data._model_folder import (
+    ADAPTER,
+    ADAPTER_WEIGHTS,
+    GENERATION,
+    exported_files,
+    replacing_model,
+    tokenizer_files,
+    write_weights,
+)
 from shoal.data._npz import UNREADABLE, map_member
 from shoal.data._order import Indices
 from shoal.data._outputs import output_format, packed
 from shoal.data._pairs import Pairs
 from shoal.data._samples import Samples, hold_out
+from shoal.data._stored import Index, Stored
 
 __all__: list[str] = []

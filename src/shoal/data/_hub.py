@@ -9,13 +9,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
+from shoal.data._stored import Stored, WeightFiles
 from shoal.errors import ShoalError
 
 _SIGNS = ("config.json", "tokenizer.json", "vocab.json", "vocab.txt")
-_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+WHOLE = "model.safetensors"
+_WEIGHTS = (WHOLE, "pytorch_model.bin")
+_UNREADABLE = (
+    OSError,
+    SafetensorError,
+    RuntimeError,
+    EOFError,
+    AttributeError,
+    pickle.UnpicklingError,
+)
 _unreachable: set[str] = set()
 """Models for which the hub has been tried in vain. Each further try would take as long."""
 
@@ -49,20 +59,36 @@ def hub_file(name: str, file: str, option: str) -> Path | None:
     )
 
 
-class PretrainedModel:
-    def __init__(self, source: str) -> None:
-        self.source = source
+def import_transformers(purpose: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise ShoalError(
+            f"{purpose} needs transformers; install it with pip install 'shoal[transformers]'."
+        ) from None
+    return transformers
 
-    def _file(self, name: str) -> Path | None:
+
+class PretrainedModel:
+    """`option` is the one that named it."""
+
+    def __init__(self, source: str, option: str = "--init-from") -> None:
+        self.source, self._option, self._files = source, option, WeightFiles()
+
+    def file(self, name: str) -> Path | None:
         if is_hub_name(self.source):
-            return hub_file(self.source, name, "--init-from")
+            return hub_file(self.source, name, self._option)
         return path if (path := Path(self.source, name)).is_file() else None
 
     def has_any(self, *files: str) -> bool:
-        return any(map(self._file, files))
+        return any(map(self.file, files))
 
     def refusal(self, problem: str) -> ShoalError:
-        return ShoalError(f"--init-from {self.source} {problem}")
+        return ShoalError(f"{self._option} {self.source} {problem}")
+
+    def settings_in(self, name: str) -> dict[str, Any]:
+        """Nothing, if it has no such file."""
+        return self._json(path) if (path := self.file(name)) else {}
 
     def _json(self, path: Path) -> dict[str, Any]:
         try:
@@ -72,31 +98,32 @@ class PretrainedModel:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        if (path := self._file("config.json")) is None:
+        if (alone := Path(self.source)).is_file():
+            return self._json(alone)
+        if (path := self.file("config.json")) is None:
             raise self.refusal("is neither a run folder nor a model with a config.json; check it.")
         return self._json(path)
 
     @cached_property
-    def weights(self) -> dict[str, Any]:
-        """By name, objects that read only the part that they are indexed with."""
+    def weights(self) -> dict[str, Stored]:
         for name in _WEIGHTS:
-            if whole := self._file(name):
-                return self._open(whole)
-            if index := self._file(f"{name}.index.json"):
+            if whole := self.file(name):
+                return self.open(whole)
+            if index := self.file(f"{name}.index.json"):
                 parts = sorted(set(self._json(index).get("weight_map", {}).values()))
-                paths = [self._file(part) if Path(part).name == part else None for part in parts]
+                paths = [self.file(part) if Path(part).name == part else None for part in parts]
                 if None in paths:
                     raise self.refusal(f"lacks {parts[paths.index(None)]}; copy it again.")
-                return {k: v for path in paths if path for k, v in self._open(path).items()}
+                return {k: v for path in paths if path for k, v in self.open(path).items()}
         raise self.refusal(f"has no {' or '.join(_WEIGHTS)}; give a model with weights.")
 
-    def _open(self, path: Path) -> dict[str, Any]:
+    def open(self, path: Path) -> dict[str, Stored]:
         try:
             if path.suffix == ".bin":
-                return dict(torch.load(path, "cpu", weights_only=True))
-            file = safe_open(path, "pt")
-            return {name: file.get_slice(name) for name in list(file.keys())}
-        except (OSError, SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError):
+                tensors = torch.load(path, "cpu", weights_only=True)
+                return {name: Stored.of(tensor) for name, tensor in tensors.items()}
+            return self._files.tensors(path)
+        except _UNREADABLE:
             raise self.refusal(
                 f"has a {path.name} that is damaged, or holds more than tensors; copy it again."
             ) from None
@@ -104,12 +131,11 @@ class PretrainedModel:
     def reader(self, name: str, shape: torch.Size) -> Callable[[tuple[slice, ...]], Tensor]:
         """A function from an index to that part of a weight, once it is seen to have `shape`."""
         weight = self.weights[name]
-        found = weight.shape if isinstance(weight, Tensor) else weight.get_shape()
-        if list(found) != list(shape):
+        if (found := weight.shape) != shape:
             raise self.refusal(
                 f"has {name} of shape {list(found)}, and its config.json implies {list(shape)}; "
                 "copy both from one model."
             )
-        if not weight[(slice(0, 1),) * len(found)].is_floating_point():
+        if not weight.dtype.is_floating_point:
             raise self.refusal(f"has {name} as integers; give a model that is not quantized.")
-        return weight.__getitem__
+        return weight.read

@@ -10,8 +10,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal._writing import own_json, replacing_files, usual_mode
+from shoal.data._hub import WHOLE
 
-_WHOLE, _INDEX, _SETTINGS = "model.safetensors", "model.safetensors.index.json", "config.json"
+_INDEX, _SETTINGS = f"{WHOLE}.index.json", "config.json"
+GENERATION = "generation_config.json"
+ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _METADATA = {"format": "pt"}
 _FILE_BYTES = 1 << 30
 
@@ -21,8 +24,8 @@ def _weight_files(folder: Path) -> list[Path]:
         parts = folder.glob("model-*-of-*.safetensors")
         return [folder / _INDEX, *(part for part in parts if part.name in homes.values())]
     with suppress(OSError, SafetensorError):
-        if (folder / _WHOLE).is_file() and safe_open(folder / _WHOLE, "pt").metadata() == _METADATA:
-            return [folder / _WHOLE]
+        if (folder / WHOLE).is_file() and safe_open(folder / WHOLE, "pt").metadata() == _METADATA:
+            return [folder / WHOLE]
     return []
 
 
@@ -34,19 +37,24 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 def exported_files(folder: Path) -> list[Path]:
     """Those of an earlier export. Transformers always writes a config.json, in another layout."""
-    if not (folder / _SETTINGS).exists():
+    if "peft_type" in own_json(folder / ADAPTER):
+        files = [folder / ADAPTER, folder / ADAPTER_WEIGHTS]
+    elif not (folder / _SETTINGS).exists():
         return _weight_files(folder)
-    if "model_type" not in (settings := own_json(folder / _SETTINGS)):
+    elif "model_type" in (settings := own_json(folder / _SETTINGS)):
+        files = [folder / _SETTINGS, *_weight_files(folder)]
+        if "version" in settings:  # A model that only Shoal loads.
+            files.append(folder / "LOADING.md")
+    else:
         return []
-    files = [folder / _SETTINGS, *_weight_files(folder)]
-    if "version" in settings:  # A model that only Shoal loads.
-        files.append(folder / "LOADING.md")
+    if own_json(folder / GENERATION):
+        files.append(folder / GENERATION)
     is_a_run = (folder / "config.toml").exists()
     return files if is_a_run else [*files, *tokenizer_files(folder)]
 
 
-def replacing_model(folder: Path) -> AbstractContextManager[Path]:
-    return replacing_files(folder, exported_files(folder), last=_SETTINGS)
+def replacing_model(folder: Path, adapter: bool = False) -> AbstractContextManager[Path]:
+    return replacing_files(folder, exported_files(folder), last=ADAPTER if adapter else _SETTINGS)
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
@@ -68,7 +76,7 @@ def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     flush()
     homes: dict[str, str] = {}
     for number, names in enumerate(parts):
-        file = f"model-{number + 1:05}-of-{len(parts):05}.safetensors" if parts[1:] else _WHOLE
+        file = f"model-{number + 1:05}-of-{len(parts):05}.safetensors" if parts[1:] else WHOLE
         (folder / f".part-{number}").rename(folder / file)
         homes |= dict.fromkeys(names, file)
     if len(parts) > 1:

@@ -12,6 +12,9 @@ class Linear(nn.Linear):
 
 
 class TokenHead(Linear, ScoresTargets):
+    sums = True
+    """Otherwise it gives each target's loss. It is no argument, as the split passes none on."""
+
     def forward(
         self, input: Tensor, targets: Tensor | None = None, share: ClassShare | None = None
     ) -> Tensor:
@@ -19,7 +22,9 @@ class TokenHead(Linear, ScoresTargets):
         if targets is None:
             return super().forward(input)
         rows = input.flatten(0, -2)
-        return linear_cross_entropy(rows, self.weight, targets.flatten(), self.bias, share)
+        return linear_cross_entropy(
+            rows, self.weight, targets.flatten(), self.bias, share, self.sums
+        )
 
 
 class RMSNorm(nn.RMSNorm):

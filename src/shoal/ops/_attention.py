@@ -3,6 +3,8 @@
 Queries are (batch, seq, heads, size); keys and values are (batch, past + seq, kv_heads, size).
 """
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -24,8 +26,16 @@ def plain_causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     ).transpose(1, 2)
 
 
-def causal_attention(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Attend from each query to the keys up to its own position; shaped like the queries."""
+def causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, lengths: Sequence[int] = ()
+) -> Tensor:
+    """Attend from each query to the keys up to its own position; shaped like the queries.
+
+    With `lengths`, each row holds sequences end to end, and none sees another.
+    """
+    if len(lengths) > 1:
+        parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), strict=True)
+        return torch.cat([causal_attention(*part) for part in parts], 1)
     batch, seq, heads, size = query.shape
     fits = key.shape == value.shape == (batch, seq, key.shape[2], size)
     if on_numba(query, key, value) and fits and heads % key.shape[2] == 0:

@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.devices import device_of
+from shoal.ops._frozen import is_narrow
 
 _DTYPES = {"numba": (torch.float32,), "triton": (torch.bfloat16, torch.float16)}
 # On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
@@ -25,20 +27,20 @@ def _takes(back_end: str, device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
-def on_numba(x: Tensor, *others: Tensor | None) -> bool:
-    return (
-        not torch.compiler.is_compiling()
-        and all(
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.is_cpu
-            and tensor.dtype == x.dtype
-            and tensor.numel() > 0
-            for tensor in (x, *others)
-            if tensor is not None
-        )
-        and not torch.is_autocast_enabled("cpu")
-        and _takes("numba", x.device, x.dtype)
+def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ()) -> bool:
+    """`matrices` are those of `others` that may be frozen in bfloat16."""
+    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+        return False
+    narrow = [id(matrix) for matrix in matrices if is_narrow(matrix, x.dtype)]
+    fit = all(
+        type(tensor) in (Tensor, nn.Parameter)
+        and tensor.is_cpu
+        and (tensor.dtype == x.dtype or id(tensor) in narrow)
+        and tensor.numel() > 0
+        for tensor in (x, *others)
+        if tensor is not None
     )
+    return fit and _takes("numba", x.device, x.dtype)
 
 
 def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:

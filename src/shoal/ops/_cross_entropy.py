@@ -74,17 +74,18 @@ def linear_cross_entropy(
     targets: Tensor,
     bias: Tensor | None = None,
     share: ClassShare | None = None,
+    summed: bool = True,
 ) -> Tensor:
-    """The summed loss of x (T, H) @ weight (V, H).T on targets (T,)."""
+    """The loss of x (T, H) @ weight (V, H).T on targets (T,): its sum, or each token's."""
     _require_known(targets, len(x), share.classes if share else len(weight))
     wanted = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weight, bias)
     )
-    compiled, dtype = on_numba(x, weight, bias), product_dtype(x)
-    if compiled and share is None:
+    compiled, dtype = on_numba(x, weight, bias, matrices=[weight]), product_dtype(x)
+    if compiled and share is None and summed:
         return FusedCrossEntropy.apply(x, weight, bias, targets, wanted)
     passes = NUMBA if compiled else TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
-    return ChunkedCrossEntropy.apply(x, weight, bias, targets, dtype, passes, share, wanted)
+    return ChunkedCrossEntropy.apply(x, weight, bias, targets, dtype, passes, share, wanted, summed)
 
 
 def chunks_of(x: Tensor) -> list[slice]:
@@ -105,16 +106,18 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     """Takes the gradients during the forward pass, so that no logit is computed twice.
 
     In fp16 they would underflow there, so they wait for the backward pass and its loss scale.
+    Those of losses that are not summed wait too, for the factor that each gets.
     """
 
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        dtype: torch.dtype, passes: Passes, share: ClassShare | None, wanted: bool,
+        dtype: torch.dtype, passes: Passes, share: ClassShare | None, wanted: bool, summed: bool,
     ) -> Tensor:  # fmt: skip
-        inputs = [None if t is None else t.to(dtype) for t in (x, weight, bias)]
+        matrix = weight if passes is NUMBA else weight.to(dtype)
+        inputs = [x.to(dtype), matrix, None if bias is None else bias.to(dtype)]
         inputs += [targets - (share.first if share else 0), targets != IGNORED]
-        ctx.passes, ctx.later = passes, dtype == torch.float16
+        ctx.passes, ctx.later = passes, dtype == torch.float16 or not summed
         head = _Head(passes, ctx.needs_input_grad[:3] if wanted and not ctx.later else (), *inputs)
         summaries = x.new_empty(2, len(x), dtype=head.wide)
         with without_autocast(x.device):
@@ -126,19 +129,20 @@ class ChunkedCrossEntropy(torch.autograd.Function):
                 summaries[:, rows] = summary
                 head.add_gradients(rows, logits, summary[0], 1.0)
         ctx.save_for_backward(*([summaries[0], *inputs] if ctx.later else head.grads))
-        return ((summaries[0] - summaries[1]) * head.counted).sum()
+        losses = (summaries[0] - summaries[1]) * head.counted
+        return losses.sum() if summed else losses
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if not ctx.later:
-            return *(None if t is None else t * grad for t in ctx.saved_tensors), *[None] * 5
+            return *(None if t is None else t * grad for t in ctx.saved_tensors), *[None] * 6
         totals, *inputs = ctx.saved_tensors
         head = _Head(ctx.passes, ctx.needs_input_grad[:3], *inputs)
         with without_autocast(grad.device):
             for rows, logits in head.chunks():
-                head.add_gradients(rows, logits, totals[rows], grad)
-        return *head.grads, *[None] * 5
+                head.add_gradients(rows, logits, totals[rows], grad.expand(len(totals))[rows])
+        return *head.grads, *[None] * 6
 
 
 class _Head:

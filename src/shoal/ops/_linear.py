@@ -3,7 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.devices import product_dtype
 from shoal.ops._back_ends import on_numba
+from shoal.ops._frozen import Widened, is_narrow
 from shoal.ops.numba import FusedLinear
 
 # With fewer rows than this, packing the weight costs more than the product saves.
@@ -16,10 +18,11 @@ _MIN_OUTPUTS = 8
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """(..., in) to (..., out) by a weight (out, in)."""
-    if (
-        not on_numba(x, weight, bias)
-        or x.numel() < _MIN_ROWS * x.shape[-1]
-        or len(weight) < _MIN_OUTPUTS
-    ):
-        return F.linear(x, weight, bias)
+    narrow = weight.dtype != x.dtype and is_narrow(weight, product_dtype(x))
+    is_worth_packing = x.numel() >= _MIN_ROWS * x.shape[-1] and len(weight) >= _MIN_OUTPUTS
+    if not ((narrow or is_worth_packing) and on_numba(x, weight, bias, matrices=[weight])):
+        if not narrow:
+            return F.linear(x, weight, bias)
+        out = Widened.apply(x, weight, F.linear)
+        return out if bias is None else out + bias
     return FusedLinear.apply(x.reshape(-1, x.shape[-1]), weight, bias).view(*x.shape[:-1], -1)

@@ -11,7 +11,14 @@ from shoal.parallel._batches import (
     to_device,
 )
 from shoal.parallel._clip import clip_grad_norm_
-from shoal.parallel._distribute import Options, distribute, parallelize, place, recomputed_modules
+from shoal.parallel._distribute import (
+    Init,
+    Options,
+    Recompute,
+    place,
+    recomputed_modules,
+    unsaved_outlines,
+)
 from shoal.parallel._dtensors import as_dtensor, local, local_grad, placement_of, whole
 from shoal.parallel._empty import pass_of
 from shoal.parallel._halves import HalfWeights, renew_halves
@@ -26,12 +33,28 @@ from shoal.parallel._modules import (
 )
 from shoal.parallel._passes import no_sync
 from shoal.parallel._placement import Placement, mesh_of, placements
-from shoal.parallel._plan import Columns, Rows, Schedule, Split, SplitPlan, Stage, resolve
+from shoal.parallel._plan import (
+    Columns,
+    Rows,
+    Schedule,
+    Split,
+    SplitPlan,
+    Stage,
+    feature_dims,
+    matches,
+    resolve,
+)
 from shoal.parallel._recompute import recomputed
 from shoal.parallel._state_dicts import full_state_dict
-from shoal.parallel._step import forward_backward
+from shoal.parallel._step import forward_backward, forward_only
 from shoal.parallel._tables import Page, RowParameters, TableUser, tables
 from shoal.parallel._tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
-from shoal.parallel._wrapping import counted_once, recomputing
+from shoal.parallel._wrapping import (
+    HandedOver,
+    counted_once,
+    recomputing,
+    swap_parameters,
+    wrap_forward,
+)
 
 __all__: list[str] = []

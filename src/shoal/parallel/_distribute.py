@@ -1,6 +1,5 @@
 """Puts a model on a mesh."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -54,62 +53,6 @@ class Options:
     halves: HalfWeights | None = None
 
 
-def distribute(
-    model: Model,
-    mesh: Mesh,
-    plan: SplitPlan | None = None,
-    *,
-    init: Init | None = None,
-    recompute: Recompute | None = None,
-    sharding_stage: Literal[2, 3] = 3,
-    schedule: Schedule = "1f1b",
-    gather_dtype: torch.dtype | None = None,
-    check: bool = True,
-) -> Model:
-    """Move `model` to `mesh.device`, split it over the mesh, and keep its gradients in step.
-
-    The model is changed in place, keeps its names, and starts from rank 0's values. On more than
-    one process its parameters become DTensors, so make the optimizer afterwards.
-
-    Args:
-        plan: maps patterns of module names to `Columns`, `Rows` and `Stage`, for `tp` and `pp`.
-        init: for a tensor on the meta device, which is never made whole, `init(name, shape,
-            index)` returns its part `[index]`, or a number to fill it with.
-        recompute: whose activations to drop, and compute again in backward.
-        sharding_stage: under `fsdp`, 2 keeps weights whole between forward and backward.
-        schedule: under `pp`, "1f1b", "interleaved" or "zero-bubble".
-        gather_dtype: under `fsdp` and autocast, the half precision in which to gather the weights
-            of linear layers, convolutions and experts. Their gradients are summed in fp32.
-        check: whether to look for what a split would change: ranks that run different blocks,
-            weights that forward changes, and parameters between `Columns` and `Rows`.
-    """
-    if sharding_stage not in (2, 3):
-        raise ShoalError(f"sharding_stage={sharding_stage!r} is unknown; use 2 or 3.")
-    if lost := _unsaved_outlines(model):
-        raise ShoalError(
-            f"{lost[0]} is on the meta device, and is a buffer that the model computes and no "
-            "checkpoint holds; build its module again outside the meta device, before distribute."
-        )
-    options = Options(recompute, sharding_stage, schedule, gather_dtype, check)
-    return place(model, mesh, plan, init, options)
-
-
-def parallelize(
-    model: Model,
-    mesh: Mesh,
-    plan: SplitPlan | None = None,
-    *,
-    init: Init | None = None,
-    recompute: Recompute | None = None,
-) -> Model:
-    """As `distribute`, but each parameter stays a plain tensor, which holds this rank's part."""
-    if init is not None and (lost := _unsaved_outlines(model)):
-        logging.getLogger("shoal").warning(
-            f"No checkpoint holds the buffer {lost[0]}, so init= must compute it as the model does."
-        )
-    return place(model, mesh, plan, init, Options(recompute, dtensors=False))
-
-
 def place(
     model: Model, mesh: Mesh, plan: SplitPlan | None, init: Init | None, options: Options
 ) -> Model:
@@ -157,7 +100,7 @@ def place(
     return model
 
 
-def _unsaved_outlines(model: nn.Module) -> list[str]:
+def unsaved_outlines(model: nn.Module) -> list[str]:
     outlines = [name for name, buffer in model.named_buffers() if buffer.is_meta]
     saved = model.state_dict(keep_vars=True) if outlines else {}
     return [name for name in outlines if name not in saved]

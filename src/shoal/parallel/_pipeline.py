@@ -121,7 +121,8 @@ class Pipeline:
 
         shape, dtype = x.shape, x.dtype if x.is_floating_point() or x.is_complex() else None
         if isinstance(block, nn.Embedding):
-            shape, dtype = torch.Size([*shape, block.embedding_dim]), block.weight.dtype
+            shape = torch.Size([*shape, block.embedding_dim])
+            dtype = vars(block).get("output_dtype", block.weight.dtype)
         nothing = torch.full((), torch.nan, dtype=dtype, device=x.device, requires_grad=True)
         nothing.register_hook(note)
         return nothing.expand(shape).clone()

@@ -60,12 +60,13 @@ class Split:
     halved: set[Tensor] = field(default_factory=set)
 
 
-def _matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Style]]:
+def matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Style]]:
     """In the model's order. In a pattern, * stays within one part of a name, and ** does not."""
     named, found = dict(model.named_modules()), []
     for pattern, styles in plan.items():
         regex = re.escape(pattern).replace(r"\*\*", ".+").replace(r"\*", "[^.]*")
-        names = [name for name in named if name and re.fullmatch(regex, name)]
+        known_name = [pattern] if pattern and pattern in named else None
+        names = known_name or [name for name in named if name and re.fullmatch(regex, name)]
         if not names:
             known = dict.fromkeys(re.sub(r"\b[0-9]+\b", "*", name) for name in named if name)
             cure = _suggest(pattern, list(known)[:200]) if known else "it has no submodules."
@@ -213,7 +214,7 @@ def resolve(
         raise ShoalError("a model with tables cannot be split along tp or pp; use dp or fsdp.")
     if layout.size("fsdp", "pp") > 1 and type(model).forward is nn.Module.forward:
         raise ShoalError(f"fsdp and pp need a model with a forward, unlike {type(model).__name__}.")
-    styled = _matches(model, plan or {})
+    styled = matches(model, plan or {})
     split = _tensor_splits(model, layout, styled)
     _assign_stages(model, layout, styled, split, schedule)
     if layout.fsdp > 1:

@@ -128,6 +128,23 @@ def forward_backward(
     return {**dict(zip(totals, means, strict=True)), "loss": total, "aux_loss": auxiliary}
 
 
+@torch.no_grad()
+def forward_only(
+    model: nn.Module,
+    inputs: Any,
+    micro_batch: int | None,
+    autocast: Callable[[], AbstractContextManager[Any]],
+) -> list[Any]:
+    """The outputs of a placed model for each micro-batch of `inputs`. Every rank calls it."""
+    mesh = mesh_of(model)
+    assert mesh is not None
+    most, outputs = max(gather_json(samples_in(inputs), mesh._data)), []
+    for start, stop, part in micro_batches(inputs, -(-most // (micro_batch or most or 1)) or 1):
+        with autocast(), pass_of(stop - start):
+            outputs.append(call_model(model, inputs_for(model, part, mesh.device)))
+    return outputs
+
+
 def _reseed(device: torch.device, key: int) -> None:
     # torch.manual_seed would format a stack trace for each kind of device not in use.
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(key)

@@ -69,9 +69,10 @@ def assign_units(
     for parameter, kind in kinds.items():
         module, (layer, *others) = homes[parameter], owners[parameter]
         if kind != largest[module]:
-            own = [p for p in layer.parameters() if p in kinds]
+            own = [p for p in layer.parameters(recurse=False) if p in kinds]
             is_callable = type(layer).forward is not nn.Module.forward
-            alone = not others and layer is not module and next(layer.children(), None) is None
+            is_leaf = isinstance(layer, RunsInHalf) or next(layer.children(), None) is None
+            alone = not others and layer is not module and is_leaf
             worth = kind[0] or sum(p.numel() for p in own) >= _LEAST_ELEMENTS
             if not (is_callable and alone and worth and all(kinds[p] == kind for p in own)):
                 continue

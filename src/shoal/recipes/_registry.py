@@ -34,6 +34,7 @@ log = logging.getLogger("shoal")
 
 _BUILT_IN = {
     "gpt": ("shoal.recipes.gpt._recipe", "GPTRecipe"),
+    "lm": ("shoal.recipes.lm._recipe", "LMRecipe"),
     "ernie": ("shoal.recipes.ernie._recipe", "ErnieRecipe"),
     "ctr": ("shoal.recipes.ctr._recipe", "CTRRecipe"),
     "fno": ("shoal.recipes.fno._recipe", "FNORecipe"),
@@ -84,7 +85,7 @@ def _user_module(path: Path) -> ModuleType:
 
 def recipe_of(path: str | Path, named: str | None, command: Sequence[str]) -> type[Recipe[Any]]:
     """What to open a run with: the recipe that the user has `named`, or else the run's own."""
-    run = RunFolder(path)
+    run = RunFolder.named(path)
     run.latest_checkpoint()
     if named is not None:
         return find_recipe(named)
@@ -99,7 +100,7 @@ def saved_recipe(
     path: str | Path, kind: type[Recipe[Any]] | None = None, **changes: Any
 ) -> Recipe[Any]:
     """The recipe of a run that has a checkpoint, with `changes` to its options."""
-    run, kind = RunFolder(path), kind or recipe_of(path, None, ())
+    run, kind = RunFolder.named(path), kind or recipe_of(path, None, ())
     config = replace(saved_config(kind, run), recompute=None, compile=False)
     if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
         raise ShoalError(f"{short_name(kind._name)} reads no text; leave --encoding out.")
@@ -121,5 +122,5 @@ def open_run(
     mesh = init(layout, device=device, dtensor_rules=False)
     require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
-    load(RunFolder(path).latest_checkpoint(), model=model)
+    load(RunFolder.named(path).latest_checkpoint(), model=model)
     return recipe, model.eval(), mesh

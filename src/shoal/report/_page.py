@@ -1,10 +1,12 @@
 """The report as one HTML file, with no scripts and nothing to fetch."""
 
+import math
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from html import escape
 from importlib.resources import files
 from pathlib import Path
+from statistics import median
 
 from shoal.report._charts import card, figure
 from shoal.report._run import Run
@@ -28,6 +30,9 @@ def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
 def _summary(run: Run) -> dict[str, str]:
     history, options = run.history, run.options
     seconds = history.total("step_seconds")
+    # The median, since the first step of each attempt also compiles.
+    times = [taken for _, taken in history.means("step_seconds")]
+    usual = median(times[1:] or times or [math.inf])
     latest = {"loss": history.means("loss")[-1][1]} if history.means("loss") else {}
     latest |= history.evaluations[-1] if history.evaluations else {}
     return {
@@ -37,7 +42,7 @@ def _summary(run: Run) -> dict[str, str]:
         "layout": f"{options.get('layout')}, {options.get('precision')}",
         "step": f"{history.step:,} of {int(options.get('steps', 0)):,}",
         "time": str(timedelta(seconds=round(seconds))),
-        f"{run.facts.unit}/s": figure(round(run.facts.per_step * history.step / (seconds or 1))),
+        f"{run.facts.unit}/s": figure(round(run.facts.per_step / (usual or 1))),
         **{k: figure(v) for k, v in latest.items() if k != "step" and v is not None},
     }
 

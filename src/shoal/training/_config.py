@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
@@ -148,6 +149,10 @@ class TrainConfig:
 
     def _as_source(self) -> Self:
         """These options, as the defaults of a run that starts from this one's model."""
+        return self
+
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        """These defaults, for a new run that is given these options, named like "optim.lr"."""
         return self
 
     def _fixed(self) -> set[str]:

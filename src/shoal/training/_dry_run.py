@@ -8,6 +8,7 @@ from torch import nn
 from shoal.data import Mixture
 from shoal.distributed import Layout
 from shoal.nn.moe import MoE
+from shoal.nn.transformers import idle_parameters
 from shoal.parallel import tables
 from shoal.training._model import built_model, split_of
 from shoal.training._recipe import short_name
@@ -29,7 +30,9 @@ def active_parameters(model: nn.Module) -> int:
         if isinstance(layer, MoE)
         for stack in layer.experts.parameters()
     )
-    return sum(parameter.numel() for parameter in model.parameters()) - idle
+    return (
+        sum(parameter.numel() for parameter in model.parameters()) - idle - idle_parameters(model)
+    )
 
 
 def held_bytes(spec: RunSpec, model: nn.Module) -> tuple[int, int]:
@@ -50,6 +53,7 @@ def held_bytes(spec: RunSpec, model: nn.Module) -> tuple[int, int]:
 def describe_length(spec: RunSpec) -> Iterator[str]:
     config, (unit, per_sample) = spec.config, spec.recipe._throughput()
     samples, data = spec.steps * config.batch, spec.training
+    yield from spec.recipe._describe_data()
     yield (
         f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
         f"{samples * per_sample:,} {unit}, or {samples / len(data):,.2f} epochs; "
@@ -65,7 +69,9 @@ def describe(spec: RunSpec) -> Iterator[str]:
     total = sum(parameter.numel() for parameter in model.parameters())
     weights, trained = held_bytes(spec, model)
     yield f"Dry run of {short_name(spec.recipe._name)} on {spec.layout}, in {config.precision}"
-    yield f"Parameters: {total:,} in total, {active_parameters(model):,} active"
+    learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    some = f", {learning:,} trained" if learning < total else ""
+    yield f"Parameters: {total:,} in total, {active_parameters(model):,} active{some}"
     yield from describe_length(spec)
     yield f"Memory per process, for the fullest of {spec.layout.size():,}:"
     parts = {"weights": weights, "gradients": trained, "optimizer state": 2 * trained}

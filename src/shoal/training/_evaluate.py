@@ -1,6 +1,8 @@
 """The mean loss over a whole data set, the same on any layout."""
 
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -27,21 +29,39 @@ def own_share(indices: Indices, mesh: Mesh) -> Indices:
     return np.array_split(indices, mesh.data_size)[mesh.data_rank]
 
 
-@torch.no_grad()
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its own mode again, as one that was frozen in eval mode must."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        for module, mode in modes.items():  # Parents come first, and set their children's too.
+            if module.training != mode:
+                module.train(mode)
+
+
 def evaluate(
     recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
 ) -> tuple[dict[str, Any], Tensor | None]:
     """`val_loss`, its named terms and the recipe's scores; and what all ranks observed."""
-    config, was_training = recipe.config, model.training
+    with torch.no_grad(), in_eval_mode(model):
+        return _evaluate(recipe, model, samples, mesh)
+
+
+def _evaluate(
+    recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
+) -> tuple[dict[str, Any], Tensor | None]:
+    config = recipe.config
     at_once = min(config.batch, (config.micro_batch or config.batch) * mesh.data_size)
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     observations = []
-    model.eval()
     renew_halves(model)
     for start in range(0, len(samples), at_once):
         indices = own_share(np.arange(start, min(start + at_once, len(samples))), mesh)
-        batch = samples.batch(indices)
+        batch = recipe._completed(model, samples.batch(indices))
         inputs, targets = inputs_for(model, batch[0], mesh.device), to_device(batch[1], mesh.device)
         with config.autocast(device_of(mesh.device)), pass_of(len(indices)):
             output = call_model(model, inputs)
@@ -51,7 +71,6 @@ def evaluate(
         counted = named(recipe.counts(batch[1]))
         sums.update({name: float(value) for name, value in loss_sums(losses, counted).items()})
         counts.update({name: float(count) for name, count in counted.items()})
-    model.train(was_training)
     reports = gather_json([sums, counts], mesh._data)
     means = {
         f"val_{name}": sum(s[name] for s, _ in reports) / max(1, sum(c[name] for _, c in reports))

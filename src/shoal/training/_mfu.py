@@ -54,7 +54,10 @@ class MFU:
 
         def count(module: Any, arguments: tuple[Any, ...], output: Any) -> None:
             if not recomputing() and arguments:
-                counts.append(_multiplications(module, arguments, output))
+                # Backward makes two products of each, or one if the weights are frozen.
+                own = [p.requires_grad for p in module.parameters(recurse=False)]
+                times = 3 if any(own) or not own else 2
+                counts.append(times * _multiplications(module, arguments, output))
 
         with ExitStack() as stack:
             for module in self._model.modules():
@@ -64,7 +67,7 @@ class MFU:
         done, rates = zip(
             *gather_json([sum(counts), self._rate()], self._mesh.group()), strict=True
         )
-        self.seconds = 3 * sum(done) / sum(rates)  # Backward makes two products of each.
+        self.seconds = sum(done) / sum(rates)
 
     def _rate(self) -> float:
         ours = any(isinstance(module, Linear) for module in self._model.modules())

@@ -12,6 +12,7 @@ from torch import nn
 from shoal.devices import HALVES
 from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
 from shoal.errors import ShoalError, _one_of
+from shoal.nn.transformers import adopt_experts, keep_double, pool_balance_loss, pretrained_parts
 from shoal.parallel import (
     HalfWeights,
     Options,
@@ -51,6 +52,14 @@ def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
         # `Module.to` would make complex parameters real.
         if tensor.is_floating_point() or tensor.is_complex():
             tensor.data = tensor.data.to(real.to_complex() if tensor.is_complex() else real)
+    # What from_pretrained returns is in eval mode, in which dropout would be off.
+    for part in (model, *pretrained_parts(model)):
+        if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
+            part.train()
+    adopt_experts(model)
+    for part in pretrained_parts(model) if real == torch.float64 else ():
+        keep_double(part)
+    recipe._adapt(model)
     return model
 
 
@@ -75,6 +84,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
         compile=config.compile,
         halves=None if half is None else HalfWeights(half, config.deny_ops),
     )
+    pool_balance_loss(model, mesh)
     return place(model, mesh, recipe.plan(), init, options)
 
 

@@ -12,9 +12,11 @@ from shoal.training._schedule import OptimConfig
 def build_optimizer(model: nn.Module, config: OptimConfig, device: Device) -> torch.optim.Optimizer:
     decayed: list[nn.Parameter] = []
     spared: list[nn.Parameter] = []
+    saved = model.state_dict(keep_vars=True)
+    named = {p: name for name, p in model.named_parameters() if p.requires_grad or name in saved}
     embeddings = (m.weight for m in model.modules() if isinstance(m, nn.Embedding))
-    apart = dict.fromkeys(embeddings if config.embedding_ratio != 1 else ())
-    for name, parameter in ((n, p) for n, p in model.named_parameters() if p not in apart):
+    apart = dict.fromkeys(p for p in embeddings if p in named and config.embedding_ratio != 1)
+    for name, parameter in ((n, p) for p, n in named.items() if p not in apart):
         # Stacked experts' biases have two dimensions, so the name decides too.
         (spared if parameter.dim() < 2 or name.endswith("bias") else decayed).append(parameter)
     groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]

@@ -48,7 +48,7 @@ def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str 
     spellings = {name.lower(): name for name in names}  # A file's keys arrive in lower case.
     for key, value in table.items():
         if (name := key if key in names else spellings.get(key, key)) not in names:
-            known = [prefix + key for key, _ in _leaves(config)]
+            known = [prefix + key for key, _ in leaves(config)]
             nested = [key for key in known if key.endswith(f".{name}")]
             cure = _suggest(nested[0] if nested else prefix + name, known + names * (not prefix))
             raise ShoalError(f"{source} has the unknown key {prefix}{name}; {cure}")
@@ -80,11 +80,11 @@ def _typed(value: Any, kind: Any, where: str) -> Any:
     return kind(value)
 
 
-def _leaves(config: Any) -> Iterator[tuple[str, Any]]:
+def leaves(config: Any) -> Iterator[tuple[str, Any]]:
     for field in dataclasses.fields(config):
         value = getattr(config, field.name)
         if dataclasses.is_dataclass(value):
-            yield from ((f"{field.name}.{name}", leaf) for name, leaf in _leaves(value))
+            yield from ((f"{field.name}.{name}", leaf) for name, leaf in leaves(value))
         else:
             yield field.name, value
 
@@ -93,6 +93,6 @@ def differences(old: Any, new: Any) -> dict[str, str]:
     """For each dotted field that differs, a phrase such as "--batch was 8 and is now 4"."""
     return {
         name: f"--{name.replace('_', '-')} was {'not set' if was is None else was} and is now {now}"
-        for (name, was), (_, now) in zip(_leaves(old), _leaves(new), strict=True)
+        for (name, was), (_, now) in zip(leaves(old), leaves(new), strict=True)
         if was != now
     }

@@ -1,7 +1,7 @@
 """What a recipe supplies. The trainer owns everything else."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shoal.checkpoint import SavedWeights
 from shoal.data import Samples, replacing_model, write_weights
 from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
@@ -27,6 +28,16 @@ class Sampling:
     temperature: float
     top_k: int
     seed: int
+    chat: bool = False
+    """Whether the prompt is a user's message, to be answered."""
+
+
+@dataclass(frozen=True)
+class Exporting:
+    """How `export` writes a model. By default, as its recipe does."""
+
+    dtype: torch.dtype | None = None
+    adapter: bool = False
 
 
 class Recipe(ABC, Generic[Config]):
@@ -38,6 +49,8 @@ class Recipe(ABC, Generic[Config]):
     config_type: ClassVar[type[TrainConfig]] = TrainConfig
     """A frozen dataclass whose fields become the command's options."""
     _name: ClassVar[str]
+    _source: Path | None = None
+    """For a new run, the checkpoint of the run that --init-from names."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
@@ -98,6 +111,17 @@ class Recipe(ABC, Generic[Config]):
         """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
         return False
 
+    def _adapt(self, model: nn.Module) -> None:
+        """Change the built model, now that it is in training mode and in the run's precision."""
+
+    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        """The batch, with whatever passes of the model add to it first. Every rank calls it."""
+        return batch
+
+    def _describe_data(self) -> Iterable[str]:
+        """Lines to show before training."""
+        return ()
+
     def _data_weights(self) -> Sequence[float]:
         """Each path's share of the samples, for a recipe whose batches can be joined."""
         return ()
@@ -138,6 +162,12 @@ class Recipe(ABC, Generic[Config]):
     ) -> None:
         """Write the model's output for each sample in `paths`, with the columns in `keep`."""
         raise ShoalError(f"a run of {self._name} cannot score rows; try shoal eval.")
+
+    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+        if how != Exporting():
+            option, name = "--adapter" if how.adapter else "--dtype", short_name(self._name)
+            raise ShoalError(f"{option} is for runs of gpt and lm, not of {name}; leave it out.")
+        return self._export(weights, folder)
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         """Write the model for use elsewhere, and say how to load it."""

@@ -1,6 +1,7 @@
 """The files of a run: its options, metrics and checkpoints."""
 
 import json
+import os
 import re
 import shutil
 from collections.abc import Mapping
@@ -20,7 +21,7 @@ from shoal.training._options import read_toml
 _VERSION = 1
 _WRITTEN = (
     *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json"),
-    *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json"),
+    *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json", "origin.json"),
 )
 
 
@@ -37,6 +38,17 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.namespace = self.path / ".namespace.json"
+        self._chosen: Path | None = None
+
+    @classmethod
+    def named(cls, path: str | Path) -> "RunFolder":
+        """The run that a user means by its folder, or by one of its checkpoints' folders."""
+        given = Path(os.path.abspath(Path(path).expanduser()))
+        run = cls(given.parent.parent)
+        if given.parent.name != "checkpoints" or not (given.is_dir() and run.config.is_file()):
+            return cls(path)
+        run._chosen = given
+        return run
 
     def checkpoint(self, step: int) -> Path:
         return self.path / "checkpoints" / f"step-{step:06}"
@@ -46,6 +58,9 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def latest_checkpoint(self) -> Path:
+        """Or the one that the run was named by."""
+        if self._chosen:
+            return self._chosen
         if steps := self.saved_steps():
             return self.checkpoint(steps[-1])
         if self.config.is_file():

@@ -43,7 +43,7 @@ class RunSpec:
         """Where the weights come from, unless the recipe supplies them."""
         if self.start:
             return self.run.checkpoint(self.start)
-        source = self.recipe.assets and RunFolder(self.recipe.assets).latest_checkpoint()
+        source = self.recipe._source
         return None if source is None or self.recipe._converts(source) else source
 
     @cached_property
@@ -62,9 +62,9 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
     """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
-    if not RunFolder(source).config.exists():
+    if not (run := RunFolder.named(source)).config.exists():
         return kind._pretrained_config(path_or_hub_name(source))._as_source()
-    saved, config = saved_config(kind, RunFolder(source))._as_source(), kind.config_type()
+    saved, config = saved_config(kind, run)._as_source(), kind.config_type()
     return replace(config, out=source, **{name: getattr(saved, name) for name in config.INHERITED})
 
 
@@ -81,15 +81,17 @@ def specify_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | Non
     if place is None and run.config.exists() and not config.dry_run:
         run.require_idle()
 
-    start, assets, earlier = max(run.saved_steps(), default=0), None, None
+    start, assets, earlier, first = max(run.saved_steps(), default=0), None, None, None
     if start:
         saved = saved_config(kind, run)
         _require_same_run(saved, config, run)
         assets, earlier = run.path, saved.steps
     elif config.init_from:
         _require_same_model(inherited_config(kind, config.init_from), config)
-        assets = source.path if (source := RunFolder(config.init_from)).config.exists() else None
+        if (source := RunFolder.named(config.init_from)).config.exists():
+            assets, first = source.path, source.latest_checkpoint()
     recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
+    recipe._source = first
     recipe._check(Layout())
     recipe.prepare()
     require_layout(recipe, layout)

@@ -57,6 +57,7 @@ class Trainer:
         batch = self._ahead.pop(step, None) or self._batch(step)
         renew_halves(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
+        batch = recipe._completed(self.model, batch)
         with self._mfu.counting():
             losses = forward_backward(
                 self.model,

@@ -1,6 +1,7 @@
-"""Reads records: the lines of a JSON Lines file, or the rows of a Parquet file."""
+"""Reads records: the lines of a JSON Lines file, a JSON list's objects, or the rows of a Parquet file."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from shoal.errors import ShoalError, _suggest
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _LONGEST_LINE = 1 << 28
+_BETWEEN = re.compile(r"[\s,]*")
 
 
 def has_records(path: Path) -> bool:
@@ -32,11 +34,41 @@ def records(
             for number, row in enumerate(batch.to_pylist(), done + 1):
                 yield row, f"{path}, row {number}"
         return
+    started = False
     with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            if not started and re.match(r"\s*\[\s*(\{|$)", line):
+                yield from _listed(line + file.read(_LONGEST_LINE), path, number)
+                return
             require_text(line, path, number)
+            started = started or not line.isspace()
             where = f"{path}, line {number}"
             yield {fields[0]: None} if line.isspace() else _json_record(line, where), where
+
+
+def _listed(text: str, path: Path, line: int) -> Iterator[tuple[dict[str, Any], str]]:
+    """The objects of a file that is one list, whose `text` starts on `line`."""
+    cure = "mend it, or write one object on each line."
+    if len(text) >= _LONGEST_LINE:
+        raise ShoalError(
+            f"{path} is one list of over {_LONGEST_LINE:,} characters; write one object on each line."
+        )
+    require_text(text, path, line)
+    decoder, start, end = json.JSONDecoder(strict=False), 0, text.index("[") + 1
+    while True:
+        counted, start = start, _BETWEEN.match(text, end).end()  # type: ignore[union-attr]
+        line += text.count("\n", counted, start)
+        if text.startswith("]", start) and not text[start + 1 :].strip():
+            return
+        try:
+            record, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            line += text.count("\n", start, getattr(error, "pos", start))
+            reason = getattr(error, "msg", "too large").removesuffix(" at")
+            raise ShoalError(f"{path}, line {line} is not valid JSON ({reason}); {cure}") from None
+        if not isinstance(record, dict):
+            raise ShoalError(f"{path}, line {line} is not a JSON object; {cure}")
+        yield record, f"{path}, line {line}"
 
 
 def _json_record(line: str, where: str) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers, trainers
@@ -27,7 +28,10 @@ SMALLEST_VOCABULARY = 257
 SAMPLE_CHARS = 1 << 25
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
-_KEPT = {"bos_token", "pad_token", "unk_token", "chat_template"}
+_KEPT = re.compile(
+    r"(?!add_|eos_)\w+_token|(additional|extra)_special_tokens|chat_template|response_\w+"
+    r"|model_max_length|(padding|truncation)_side|clean_up_tokenization_spaces"
+)
 _TEMPLATE = "chat_template.jinja"
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json")
@@ -43,7 +47,7 @@ class Tokenizer:
         kept: dict[str, object] | None = None,
     ) -> None:
         """`kept` are settings that only transformers reads, such as a chat template."""
-        self._kept = kept or {}
+        self.kept = {name: value for name, value in (kept or {}).items() if _KEPT.fullmatch(name)}
         # Some tokenizers are published with both set, which would cut documents short.
         backend.no_truncation()
         backend.no_padding()
@@ -84,12 +88,12 @@ class Tokenizer:
         """Equal for tokenizers that give the same tokens."""
         return hashlib.sha256(f"{self.end_token}{self.backend.to_str()}".encode()).hexdigest()
 
-    def _roles(self) -> dict[str, object]:
-        return {**self._kept, "eos_token": self.end_token}
+    def roles(self) -> dict[str, Any]:
+        return {**self.kept, "eos_token": self.end_token}
 
     def save(self, folder: Path) -> None:
         """Write the two files from which both Shoal and transformers load it."""
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self._roles()}
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", **self.roles()}
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1))
@@ -158,16 +162,24 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
         settings = json.loads(config.read_bytes()) if config.is_file() else {}
         if (template := folder / _TEMPLATE).is_file():
             settings["chat_template"] = template.read_text(encoding="utf-8")
-        given = {name: value for name, value in settings.items() if value}
-        given = {k: v.get("content", v) if isinstance(v, dict) else v for k, v in given.items()}
-        end, kept = given.get("eos_token") or given.get("sep_token"), given.keys() & _KEPT
+        if others := sorted(folder.glob("additional_chat_templates/*.jinja")):
+            named = {"default": settings.get("chat_template")}
+            settings["chat_template"] = named | {p.stem: p.read_text("utf-8") for p in others}
+        given = {name: _as_text(value) for name, value in sorted(settings.items()) if value}
         backend = _read(path, settings.get("do_lower_case", True))
-        return Tokenizer(backend, end, {name: given[name] for name in sorted(kept)})
+        return Tokenizer(backend, given.get("eos_token") or given.get("sep_token"), given)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise ShoalError(
             f"{source} is not a tokenizer ({error}); give a tokenizer.json, a vocab.json beside "
             "its merges.txt, a vocab.txt, or a folder with one of those."
         ) from None
+
+
+def _as_text(setting: Any) -> Any:
+    """A token may be given with its flags, which the tokenizer's own file has too."""
+    if isinstance(setting, list):
+        return [_as_text(each) for each in setting]
+    return setting.get("content", setting) if isinstance(setting, dict) else setting
 
 
 def _read(path: Path, lowercase: bool) -> tokenizers.Tokenizer:

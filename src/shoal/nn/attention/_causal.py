@@ -98,11 +98,20 @@ class CausalAttention(nn.Module):
             None if norm_eps is None else HeadNorm(head_size, norm_eps) for _ in range(2)
         )
 
-    def _multiplications(self, x: Tensor, *_: object) -> int:
-        return x.shape[0] * x.shape[1] ** 2 * self.query.weight.numel() // x.shape[2]
+    def _multiplications(
+        self, x: Tensor, _: object, __: object, lengths: Sequence[int] = ()
+    ) -> int:
+        pairs = sum(length**2 for length in lengths or x.shape[1:2])
+        return x.shape[0] * pairs * self.query.weight.numel() // x.shape[2]
 
-    def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
-        """(B, S, H) to the same shape."""
+    def forward(
+        self,
+        x: Tensor,
+        angles: Angles | None,
+        cache: KeyValueCache | None,
+        lengths: Sequence[int] = (),
+    ) -> Tensor:
+        """(B, S, H) to the same shape. `lengths` are those of samples that lie end to end."""
         query, key, value = (
             rows.unflatten(2, (rows.shape[2] // self.head_size, self.head_size))
             for rows in (self.query(x), self.key(x), self.value(x))
@@ -113,4 +122,4 @@ class CausalAttention(nn.Module):
             query, key = rotate(query, *angles), rotate(key, *angles)
         if cache is not None:
             key, value = cache.extend(key, value)
-        return self.out(causal_attention(query, key, value).flatten(2))
+        return self.out(causal_attention(query, key, value, lengths).flatten(2))

@@ -1,5 +1,6 @@
 """The Mixture-of-Experts layer: router, dispatch and experts."""
 
+from shoal.nn.moe._experts import Experts, RoutedExperts, Stacks, require_even_split
 from shoal.nn.moe._gates import GATES, GateName
 from shoal.nn.moe._layer import MoE
 from shoal.nn.moe._load import ExpertLoad, describe_load, expert_load

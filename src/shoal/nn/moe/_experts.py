@@ -1,5 +1,6 @@
 """Expert MLPs, stacked on dimension 0."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal
@@ -11,8 +12,9 @@ from torch import Tensor, nn
 from shoal.devices import device_of, product_dtype
 from shoal.distributed import Group, Layout, Mesh, chunk, linked
 from shoal.errors import ShoalError, _one_of
+from shoal.nn._lora import Adapter, factors_of
 from shoal.nn.moe._dispatch import dispatch_and_combine
-from shoal.ops import ExpertWeights, apply_experts, in_dtype
+from shoal.ops import ExpertWeights, Unusual, apply_experts, in_dtype
 from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
 Activation = Literal["swiglu", "gelu"]
@@ -26,12 +28,93 @@ def require_even_split(experts: int, layout: Layout) -> None:
         )
 
 
-class Experts(MeshAware, RecomputesAlone, RunsInHalf):
+class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
+    """Runs stacked MLPs, whatever their parameters are called. `peers` may hold others."""
+
+    peers = Group((0,), 0)
+    is_transposed = False
+    """Whether the matrices are stored as (experts, inputs, outputs)."""
+
+    def matrix_names(self) -> dict[str, str]:
+        """The parameters that hold up, down and any gate."""
+        return {name: name for name in ("up", "down", "gate") if getattr(self, name) is not None}
+
+    def _weights(self) -> ExpertWeights:
+        raise NotImplementedError
+
+    def _unusual(self) -> Unusual | None:
+        return None
+
+    def _stacks(self) -> ExpertWeights:
+        return self._weights()._replace(**factors_of(self))
+
+    def adapt(self, rank: int, scale: float) -> None:
+        """Give each expert an adapter. Its two widening matrices share one A, as if joined."""
+        stacks, dims = self._weights(), self._shard_dims(Layout())
+        (count, width, hidden), inner = stacks.up.shape, stacks.down.shape[2]
+        shapes = {"in_a": (rank, hidden), "up_b": (width, rank), "down_a": (rank, inner)}
+        shapes["down_b"] = hidden, rank
+        if stacks.gate is not None:
+            shapes["gate_b"] = width, rank
+        axes = {axis for each in dims.values() for axis in each}
+        along = {"up_b": 1, "gate_b": 1, "down_a": 2} if "tp" in axes else {}
+        splits = {name: {"ep": 0} if "ep" in axes else {} for name in shapes}
+        for name in along.keys() & shapes:
+            splits[name]["tp"] = along[name]
+        whole = {name: (count, *shape) for name, shape in shapes.items()}
+        self.lora = Adapter(whole, splits, scale, stacks.up)
+
+    def _multiplications(self, tokens: Tensor, choices: Tensor, *_: object) -> int:
+        stacks = (stack for stack in self.parameters(recurse=False) if stack.dim() == 3)
+        return int((choices >= 0).sum()) * sum(math.prod(stack.shape[1:]) for stack in stacks)
+
+    def _run(
+        self, stacks: ExpertWeights, tokens: Tensor, choices: Tensor, weights: Tensor,
+        routes: int | None = None,
+    ) -> Tensor:  # fmt: skip
+        inputs = routes, self._unusual(), tokens, choices, weights, *stacks
+        return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
+
+    def _for_all_peers(self, stack: Tensor) -> Tensor:
+        """An expert serves all its peers' tokens, and the loss is the mean of theirs."""
+        if self.peers.size == 1 or not stack.requires_grad:
+            return stack
+        return linked(stack, torch.detach, partial(torch.div, other=self.peers.size))
+
+    def _route(
+        self,
+        tokens: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        shared: Callable[[], Tensor] | None = None,
+    ) -> Tensor:
+        """Sum the outputs for tokens (T, hidden) of experts choices (T, K) by weights (T, K).
+
+        What `shared` gives is added. Under `tp` the result is this rank's share of the sum.
+        """
+        if self.peers.size == 1:
+            out = self._run(self._stacks(), tokens, choices, weights)
+            return out if shared is None else out + shared()
+        own: Any = [s if s is None else self._for_all_peers(s) for s in self._stacks()]
+        stacks = in_dtype(ExpertWeights(*own), product_dtype(tokens))
+        run, held = partial(self._run, stacks), len(stacks.up)
+        return dispatch_and_combine(tokens, choices, weights, held, run, self.peers, shared)
+
+
+def _apply(
+    routes: int | None, unusual: Unusual | None, tokens: Tensor, choices: Tensor, weights: Tensor,
+    *stacks: Any,
+) -> Tensor:  # fmt: skip
+    product = device_of(tokens.device).grouped_product
+    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product, routes, unusual)
+
+
+class Experts(Stacks):
     """`count` MLPs: SwiGLU without biases, or GELU with them."""
 
     def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
         super().__init__()
-        self.hidden, self._held, gated = hidden, count, activation == "swiglu"
+        self.hidden, gated = hidden, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(count, width, hidden))
         self.down = nn.Parameter(torch.empty(count, hidden, width))
         self.gate = nn.Parameter(torch.empty(count, width, hidden)) if gated else None
@@ -51,42 +134,17 @@ class Experts(MeshAware, RecomputesAlone, RunsInHalf):
     def _join(self, mesh: Mesh) -> None:
         self._outputs = chunk(self.hidden, mesh.group("tp"))
 
-    def _multiplications(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> int:
-        each = sum(stack.numel() for stack in self.parameters() if stack.dim() == 3) // self._held
-        return int((choices >= 0).sum()) * each
+    forward = Stacks._route
 
-    def forward(self, tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """Sum the outputs for tokens (T, hidden) of experts choices (T, K) by weights (T, K).
-
-        Under `tp` that is this rank's share of the sum.
-        """
-        return self._run(self._stacks(), tokens, choices, weights)
-
-    def _stacks(self) -> ExpertWeights:
+    def _weights(self) -> ExpertWeights:
         last_bias = self.down_bias
         if last_bias is not None and last_bias.shape[1] < self.hidden:
             last_bias = F.pad(last_bias, (self._outputs.start, self.hidden - self._outputs.stop))
         return ExpertWeights(self.up, self.down, self.gate, self.up_bias, last_bias)
 
-    def _run(
-        self, stacks: ExpertWeights, tokens: Tensor, choices: Tensor, weights: Tensor,
-        routes: int | None = None,
-    ) -> Tensor:  # fmt: skip
-        inputs = routes, tokens, choices, weights, *stacks
-        return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
-
-
-def _apply(
-    routes: int | None, tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any
-) -> Tensor:
-    product = device_of(tokens.device).grouped_product
-    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product, routes)
-
 
 class RoutedExperts(Experts):
     """Experts that the `ep` axis shares out."""
-
-    peers = Group((0,), 0)
 
     def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
         require_even_split(len(self.up), layout)
@@ -95,21 +153,3 @@ class RoutedExperts(Experts):
     def _join(self, mesh: Mesh) -> None:
         super()._join(mesh)
         self.peers = mesh.group("ep")
-        self._held //= self.peers.size
-
-    def forward(
-        self,
-        tokens: Tensor,
-        choices: Tensor,
-        weights: Tensor,
-        shared: Callable[[], Tensor] | None = None,
-    ) -> Tensor:
-        """With what `shared` gives added."""
-        if self.peers.size == 1:
-            out = super().forward(tokens, choices, weights)
-            return out if shared is None else out + shared()
-        # An expert serves all its peers' tokens, and the loss is the mean of theirs.
-        mean = partial(torch.div, other=self.peers.size)
-        stacks: Any = [s if s is None else linked(s, torch.detach, mean) for s in self._stacks()]
-        run = partial(self._run, in_dtype(ExpertWeights(*stacks), product_dtype(tokens)))
-        return dispatch_and_combine(tokens, choices, weights, self._held, run, self.peers, shared)

@@ -59,16 +59,22 @@ def over_capacity(choices: Tensor, experts: int, capacity: int) -> Tensor:
     return (arrival > capacity) & (choices >= 0)
 
 
-def balance_losses(shares: Tensor, choices: Tensor) -> Tensor:
+def _lengths(x: Tensor, real: Tensor | None) -> Tensor | int:
+    """Of the sequences in x (B, S, ...), whose tokens `real` (B, S) marks if some are padding."""
+    return max(1, x.shape[1]) if real is None else real.sum(1).clamp(min=1).to(x.dtype)
+
+
+def balance_losses(shares: Tensor, choices: Tensor, real: Tensor | None = None) -> Tensor:
     """(B,) values of E * sum(fraction of choices * mean share), which is 1 for even routing."""
-    (_, seq, experts), top_k = shares.shape, choices.shape[2]
+    experts, top_k, seq = shares.shape[2], choices.shape[2], _lengths(shares, real)
     agreement = (count_choices(choices, experts) * shares.sum(1)).sum(1)
-    return agreement * (experts / max(1, seq * seq * top_k))
+    return agreement * (experts / (seq * seq * top_k))
 
 
-def z_losses(logits: Tensor) -> Tensor:
+def z_losses(logits: Tensor, real: Tensor | None = None) -> Tensor:
     """(B,) means of the squared log of the softmax's denominator."""
-    return logits.logsumexp(2).square().sum(1) / max(1, logits.shape[1])
+    squares = logits.logsumexp(2).square()
+    return (squares if real is None else squares * real).sum(1) / _lengths(logits, real)
 
 
 def normalized(scores: Tensor) -> Tensor:

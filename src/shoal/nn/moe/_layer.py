@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoal.distributed import Group, Mesh
 from shoal.errors import ShoalError, _require_at_least, _suggest
+from shoal.nn._segments import Segments
 from shoal.nn.moe._experts import Activation, Experts, RoutedExperts
 from shoal.nn.moe._gates import GATES, GateName
 from shoal.nn.moe._router import Router, Routing
@@ -86,12 +87,15 @@ class MoE(MeshAware):
     def _join(self, mesh: Mesh) -> None:
         self._sharers = mesh.group("tp")
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, segments: Segments | None = None) -> Tensor:
         """A (batch, hidden) input is taken as sequences of one token."""
         hidden = self.router.weight.shape[1]
         if x.dim() not in (2, 3) or x.shape[-1] != hidden:
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")
-        choices, weights = self.router(x if x.dim() == 3 else x[:, None])
+        if segments is None:
+            choices, weights = self.router(x if x.dim() == 3 else x[:, None])
+        else:  # Balance, capacity and noise are each sample's own.
+            choices, weights = map(segments.packed, self.router(segments.padded(x), segments.real))
         tokens, weights = (copy_to_tp(t, self._sharers) for t in (x.reshape(-1, hidden), weights))
         shared = None if self.shared is None else partial(self._through_shared, tokens, weights)
         out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1), shared=shared)

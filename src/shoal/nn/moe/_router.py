@@ -73,8 +73,11 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
     def _skip_step(self) -> None:
         self._step_counts = torch.zeros_like(self._step_counts)
 
-    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights."""
+    def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights.
+
+        Where `real` (B, S) is false, x is padding.
+        """
         routing, gate, experts = self.routing, self.routing.gate, self.experts
         # Rounding in half precision would change which experts win.
         x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -92,13 +95,15 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
             weights = scores.gather(2, choices)
         if routing.normalize:
             weights = gates.normalized(weights)
+        if real is not None:
+            choices, shares = choices.where(real[..., None], -1), shares * real[..., None]
 
         losses = logits.new_zeros(len(x))
         if routing.balance_loss:
             counted = choices[..., :1] if gate.skips_at_random else choices
-            losses = losses + routing.balance_loss * gates.balance_losses(shares, counted)
+            losses = losses + routing.balance_loss * gates.balance_losses(shares, counted, real)
         if routing.z_loss:
-            losses = losses + routing.z_loss * gates.z_losses(logits)
+            losses = losses + routing.z_loss * gates.z_losses(logits, real)
         if torch.compiler.is_compiling() or not recomputing():
             self._loss = losses.sum() / max(1, len(x))
         if not self.training:

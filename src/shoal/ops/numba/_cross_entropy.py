@@ -45,7 +45,8 @@ class FusedCrossEntropy(torch.autograd.Function):
         losses = x.new_empty(len(x))
         scratch = x.new_empty(min(len(x), _ROWS_AT_ONCE), len(weight))
         if wanted:
-            grad_x, grad_weight = x.new_empty(x.shape), weight.new_empty(weight.shape)
+            grad_x = x.new_empty(x.shape)
+            grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
             grad_bias = None if bias is None else torch.zeros_like(bias)
             ctx.save_for_backward(grad_x, grad_weight, grad_bias)
         for start in range(0, len(x), _ROWS_AT_ONCE):
@@ -56,7 +57,8 @@ class FusedCrossEntropy(torch.autograd.Function):
             _score(array(logits), array(targets[rows]), array(losses[rows]))
             if wanted:
                 matmul(logits, weight, grad_x[rows])
-                matmul(logits.T, x[rows], grad_weight, add=start > 0)
+                if grad_weight is not None:
+                    matmul(logits.T, x[rows], grad_weight, add=start > 0)
                 if grad_bias is not None:
                     grad_bias += logits.sum(0)
         return losses.sum()

@@ -28,6 +28,11 @@ class Weights(NamedTuple):
     gate: Array
     up_bias: Array
     down_bias: Array
+    in_a: Array
+    up_b: Array
+    gate_b: Array
+    down_a: Array
+    down_b: Array
 
 
 class Routes(NamedTuple):
@@ -122,6 +127,13 @@ def _gelu_backward(up: Array, weight: np.float32, grad: Array, inner: Array) -> 
 
 
 @kernel
+def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Array) -> None:
+    """stack[slot] (+)= left.T @ right, unless the stack is empty, as a frozen weight's is."""
+    if stack.size:
+        multiply(left.T, right, stack[slot], add, space)
+
+
+@kernel
 def forward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, before: Array,
     out: Array, start: int, stop: int, space: Array,
@@ -130,6 +142,8 @@ def forward(
     width, hidden = experts.up.shape[1:]
     gated = len(before) == 2
     wide, narrow = np.empty((_CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    rank = experts.in_a.shape[1]
+    thin = np.empty((_CHUNK, rank), np.float32)
     while start < stop:
         expert, end = _chunk_at(routes.starts, start, stop)
         places, rows, inner = routes.places[start:end], narrow[: end - start], wide[: end - start]
@@ -138,6 +152,12 @@ def forward(
         multiply(rows, experts.up[expert].T, up, False, space)
         if gated:
             multiply(rows, experts.gate[expert].T, gate, False, space)
+        if rank:
+            low = thin[: end - start]
+            multiply(rows, experts.in_a[expert].T, low, False, space)
+            multiply(low, experts.up_b[expert].T, up, True, space)
+            if gated:
+                multiply(low, experts.gate_b[expert].T, gate, True, space)
         for row in range(len(rows)):
             if gated:
                 _swiglu(up[row], gate[row], weights[places[row]], inner[row])
@@ -145,6 +165,10 @@ def forward(
                 _add_scaled(experts.up_bias[expert], _ONE, up[row])
                 _gelu(up[row], weights[places[row]], inner[row])
         multiply(inner, experts.down[expert].T, rows, False, space)
+        if rank:
+            low = thin[: end - start]
+            multiply(inner, experts.down_a[expert].T, low, False, space)
+            multiply(low, experts.down_b[expert].T, rows, True, space)
         if not gated:
             for row in range(len(rows)):
                 _add_scaled(experts.down_bias[expert], weights[places[row]], rows[row])
@@ -162,6 +186,8 @@ def backward(
     width, hidden = experts.up.shape[1:]
     gated = len(before) == 2
     wide, narrow = np.empty((3, _CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    rank = experts.in_a.shape[1]
+    thin = np.empty((2, _CHUNK, rank), np.float32)
     first = start
     while first < stop:
         expert, end = _chunk_at(routes.starts, first, stop)
@@ -173,6 +199,10 @@ def backward(
         up, gate = before[0, first:end], before[-1, first:end]
         _gather(grad, routes.tokens[first:end], rows)
         multiply(rows, experts.down[expert], for_up, False, space)
+        low, for_low = thin[0, :count], thin[1, :count]
+        if rank:
+            multiply(rows, experts.down_b[expert], for_low, False, space)
+            multiply(for_low, experts.down_a[expert], for_up, True, space)
         if not add:
             into.up_bias[slot][:] = 0
             into.down_bias[slot][:] = 0
@@ -188,12 +218,27 @@ def backward(
                 _add_scaled(for_up[row], _ONE, into.up_bias[slot])
                 _add_scaled(rows[row], weight, into.down_bias[slot])
             grad_weights[places[row]] = total
-        multiply(rows.T, inner, into.down[slot], add, space)
-        _gather(tokens, routes.tokens[first:end], rows)
-        multiply(for_up.T, rows, into.up[slot], add, space)
+        _gradient(rows, inner, into.down, slot, add, space)
+        if rank:
+            multiply(inner, experts.down_a[expert].T, low, False, space)
+            _gradient(rows, low, into.down_b, slot, add, space)
+            _gradient(for_low, inner, into.down_a, slot, add, space)
+        if rank or into.up.size or into.gate.size:
+            _gather(tokens, routes.tokens[first:end], rows)
+        _gradient(for_up, rows, into.up, slot, add, space)
+        _gradient(for_gate, rows, into.gate, slot, add, space)
+        if rank:
+            multiply(rows, experts.in_a[expert].T, low, False, space)
+            _gradient(for_up, low, into.up_b, slot, add, space)
+            _gradient(for_gate, low, into.gate_b, slot, add, space)
+            multiply(for_up, experts.up_b[expert], for_low, False, space)
+            if gated:
+                multiply(for_gate, experts.gate_b[expert], for_low, True, space)
+            _gradient(for_low, rows, into.in_a, slot, add, space)
         if gated:
-            multiply(for_gate.T, rows, into.gate[slot], add, space)
             multiply(for_gate, experts.gate[expert], rows, False, space)
         multiply(for_up, experts.up[expert], rows, gated, space)
+        if rank:
+            multiply(for_low, experts.in_a[expert], rows, True, space)
         _scatter_add(rows, routes.targets[first:end], grad_tokens)
         first = end

@@ -1,6 +1,6 @@
 """All experts in one pass over their routes, shared out evenly among the threads.
 
-Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
+Shapes: T tokens, K choices per token, E experts, H hidden, W expert width, R an adapter's rank.
 """
 
 from typing import Any, NamedTuple
@@ -12,17 +12,28 @@ from torch.autograd.function import once_differentiable
 
 from shoal.ops.numba import _expert_loops as loops
 from shoal.ops.numba._matmul import workspace
-from shoal.ops.numba._runtime import Array, array, run_parts, split
+from shoal.ops.numba._runtime import Array, array, run_parts, split, strided_array
 
 
 class ExpertWeights(NamedTuple):
-    """SwiGLU experts have `gate` and no biases; GELU experts have both biases and no `gate`."""
+    """SwiGLU experts have `gate` and no biases; GELU experts have both biases and no `gate`.
+
+    The last five, which come together, are adapters: `up_b @ in_a` adds to `up`, and so on.
+    """
 
     up: Tensor  # (E, W, H)
     down: Tensor  # (E, H, W)
     gate: Tensor | None = None  # (E, W, H)
     up_bias: Tensor | None = None  # (E, W)
     down_bias: Tensor | None = None  # (E, H)
+    in_a: Tensor | None = None  # (E, R, H)
+    up_b: Tensor | None = None  # (E, W, R)
+    gate_b: Tensor | None = None  # (E, W, R)
+    down_a: Tensor | None = None  # (E, R, W)
+    down_b: Tensor | None = None  # (E, H, R)
+
+
+_DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -34,15 +45,18 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tenso
     return owners.long(), order, torch.searchsorted(owners, each).diff()
 
 
-def _arrays(experts: ExpertWeights) -> loops.Weights:
-    """Absent weights become empty arrays, so that one compiled loop serves both kinds."""
-    count, ranks = len(experts.up), (3, 3, 3, 2, 2)
-    return loops.Weights(
-        *(
-            np.empty((count, *[0] * (rank - 1)), np.float32) if weight is None else array(weight)
-            for weight, rank in zip(experts, ranks, strict=True)
-        )
-    )
+def _arrays(experts: ExpertWeights, count: int) -> loops.Weights:
+    """Absent weights become empty arrays, so that one compiled loop serves all kinds.
+
+    Matrices are read where they lie: two of them may be the halves of one stack.
+    """
+    arrays = []
+    for weight, dims in zip(experts, _DIMS, strict=True):
+        if weight is None:
+            arrays.append(np.empty((count, *[0] * (dims - 1)), np.float32))
+        else:
+            arrays.append(strided_array(weight) if dims == 3 else array(weight))
+    return loops.Weights(*arrays)
 
 
 def _plan(choices: Tensor, experts: ExpertWeights) -> tuple[loops.Routes, list[int], int]:
@@ -77,7 +91,8 @@ class FusedExperts(torch.autograd.Function):
         width, hidden = experts.up.shape[1:]
         before = tokens.new_empty(1 if experts.gate is None else 2, len(routes.places), width)
         sums = tokens.new_zeros(slots, *tokens.shape)
-        inputs = array(tokens), array(weights).ravel(), routes, _arrays(experts), array(before)
+        arrays = _arrays(experts, len(experts.up))
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
         out = array(sums).reshape(-1, hidden)
         run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace()))
         ctx.save_for_backward(tokens, weights, before, *stacks)
@@ -89,16 +104,19 @@ class FusedExperts(torch.autograd.Function):
         tokens, weights, before, *stacks = ctx.saved_tensors
         routes, bounds, slots = ctx.plan
         experts = ExpertWeights(*stacks)
-        grads = _empty_like(experts, len(experts.up))
+        count, parts, wanted = len(experts.up), len(bounds) - 1, ctx.needs_input_grad[3:]
+        grads = _empty_like(experts, wanted, count)
         # An expert that straddles threads is finished by each later thread in a spare.
-        spares = _empty_like(experts, len(bounds) - 1)
+        spares = _empty_like(experts, wanted, parts)
         sums, grad_weights = (
             tokens.new_zeros(slots, *tokens.shape),
             weights.new_zeros(weights.shape),
         )
-        inputs = array(tokens), array(weights).ravel(), routes, _arrays(experts), array(before)
+        arrays = _arrays(experts, count)
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
-        outputs = for_tokens, array(grad_weights).ravel(), _arrays(grads), _arrays(spares)
+        written = _arrays(grads, count), _arrays(spares, parts)
+        outputs = for_tokens, array(grad_weights).ravel(), *written
         run_parts(
             bounds,
             lambda part, a, b: loops.backward(*inputs, incoming, *outputs, part, a, b, workspace()),
@@ -107,9 +125,13 @@ class FusedExperts(torch.autograd.Function):
         return _total(sums), None, grad_weights, *grads
 
 
-def _empty_like(experts: ExpertWeights, count: int) -> ExpertWeights:
+def _empty_like(experts: ExpertWeights, wanted: tuple[bool, ...], count: int) -> ExpertWeights:
+    """The loops leave out a frozen matrix's gradient, and always sum a bias's."""
     return ExpertWeights._make(
-        None if stack is None else stack.new_empty(count, *stack.shape[1:]) for stack in experts
+        stack.new_empty(count, *stack.shape[1:])
+        if stack is not None and (needed or stack.dim() == 2)
+        else None
+        for stack, needed in zip(experts, wanted, strict=True)
     )
 
 

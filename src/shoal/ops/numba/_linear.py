@@ -12,7 +12,7 @@ from shoal.ops.numba._matmul import matmul
 class FusedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         out = matmul(x, weight.T)
         return out if bias is None else out.add_(bias)
 

@@ -2,7 +2,8 @@
 
 torch's BLAS cannot be called portably from compiled code, and on AMD processors it leaves half
 of each AVX-512 register unused. Blocks of the right operand are packed into panels that stay in
-the level-2 cache, and tiles of the left operand stream past them.
+the level-2 cache, and tiles of the left operand stream past them. The right operand may be stored
+in bfloat16, with elements of `size` 2, as packing widens it at no cost.
 """
 
 import threading
@@ -58,40 +59,41 @@ _at = kernel(_moved)
 
 
 @kernel
-def _copy(source: Matrix, out: Matrix, rows: int, columns: int) -> None:
-    runs = columns - columns % SQUARE if source[2] == out[2] == 4 else 0
+def _copy(source: Matrix, out: Matrix, rows: int, columns: int, size: int) -> None:
+    runs = columns - columns % SQUARE if source[2] == size and out[2] == 4 else 0
     for row in range(rows):
         for column in range(0, runs, SQUARE):
-            copy_run(_at(source, row, column)[0], _at(out, row, column)[0])
+            copy_run(_at(source, row, column)[0], _at(out, row, column)[0], size)
         for column in range(runs, columns):
-            copy_element(_at(source, row, column)[0], _at(out, row, column)[0])
+            copy_element(_at(source, row, column)[0], _at(out, row, column)[0], size)
 
 
 @kernel
-def _pack_right(right: Matrix, depth: int, width: int, panels: int) -> None:
+def _pack_right(right: Matrix, depth: int, width: int, panels: int, size: int) -> None:
     """Lay (depth, width) out as (depth, TILE_COLUMNS) panels, one after another.
 
     Lanes past the width keep older values, whose products are never stored.
     """
-    whole = width - width % TILE_COLUMNS if right[2] == 4 else 0
+    whole = width - width % TILE_COLUMNS if right[2] == size else 0
     for row in range(depth if whole else 0):  # In memory's order, and asking for rows ahead.
         for column in range(0, width, 16):
             prefetch(_at(right, row + 8, column)[0])
         for first in range(0, whole, TILE_COLUMNS):
-            copy_tile_row(_at(right, row, first)[0], panels + 4 * first * depth + row * _LINE)
+            line = panels + 4 * first * depth + row * _LINE
+            copy_tile_row(_at(right, row, first)[0], line, size)
     for first in range(whole, width, TILE_COLUMNS):
         columns = min(TILE_COLUMNS, width - first)
         source, panel = _at(right, 0, first), (panels + 4 * first * depth, _LINE, 4)
         done = 0
-        if source[1] == 4 and columns % SQUARE == 0:
+        if source[1] == size and columns % SQUARE == 0:
             done = depth - depth % SQUARE
             for column in range(0, columns, SQUARE):
                 for row in range(0, done, SQUARE):
                     for ahead in range(column + 16, column + 16 + SQUARE):
                         prefetch(_at(source, row, ahead)[0])
                     corner = _at(source, row, column)[0]
-                    transpose_square(corner, source[2], _at(panel, row, column)[0], _LINE)
-        _copy(_at(source, done, 0), _at(panel, done, 0), depth - done, columns)
+                    transpose_square(corner, source[2], _at(panel, row, column)[0], _LINE, size)
+        _copy(_at(source, done, 0), _at(panel, done, 0), depth - done, columns, size)
 
 
 @kernel
@@ -103,10 +105,10 @@ def _pack_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
             prefetch(_at(left, row, column + 8)[0])
         for first in range(0, whole, TILE_ROWS):
             place = tiles + 4 * first * depth + column * _COLUMN
-            copy_tile_column(_at(left, first, column)[0], place)
+            copy_tile_column(_at(left, first, column)[0], place, 4)
     for first in range(whole, rows, TILE_ROWS):
         tile = (tiles + 4 * first * depth, 4, _COLUMN)
-        _copy(_at(left, first, 0), tile, min(TILE_ROWS, rows - first), depth)
+        _copy(_at(left, first, 0), tile, min(TILE_ROWS, rows - first), depth, 4)
 
 
 @kernel
@@ -127,7 +129,7 @@ def _multiply_block(
             corner, panel = _at(out, row, column), space + 4 * column * depth
             whole = rows == TILE_ROWS and columns == TILE_COLUMNS
             if add and not whole:
-                _copy(corner, edge, rows, columns)
+                _copy(corner, edge, rows, columns, 4)
             target = corner if whole else edge
             if in_place:
                 for ahead in range(TILE_ROWS, 2 * TILE_ROWS):  # The next tile, a piece at a time.
@@ -136,13 +138,14 @@ def _multiply_block(
             else:
                 multiply_tile(packed, 4, _COLUMN, panel, depth, target[0], target[1], add)
             if not whole:
-                _copy(edge, corner, rows, columns)
+                _copy(edge, corner, rows, columns, 4)
 
 
 @kernel
 def _multiply(
-    left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, space: Any
-) -> None:
+    left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, size: Any,
+    space: Any,
+) -> None:  # fmt: skip
     height, depth, width = shape
     # Blocks are about equally deep, as a thin one costs a whole pass over `out`.
     step = SQUARE * -(-depth // (SQUARE * -(-depth // _DEPTH)))
@@ -150,7 +153,7 @@ def _multiply(
         columns = min(_WIDTH, width - column)
         for inner in range(0, depth, step):
             deep = min(step, depth - inner)
-            _pack_right(_at(right, inner, column), deep, columns, space)
+            _pack_right(_at(right, inner, column), deep, columns, space, size)
             block = _at(out, 0, column)
             adding = add or inner > 0
             _multiply_block(_at(left, 0, inner), block, height, deep, columns, adding, space)
@@ -165,12 +168,13 @@ def multiply(left: Array, right: Array, out: Array, add: bool, space: Array) -> 
         (np.intp(out.ctypes.data), out.strides[0], 4),
         (left.shape[0], left.shape[1], right.shape[1]),
         np.bool_(add),
+        np.intp(right.itemsize),
         np.intp(space.ctypes.data),
     )
 
 
 def _matrix(tensor: Tensor) -> Matrix:
-    return tensor.data_ptr(), 4 * tensor.stride(0), 4 * tensor.stride(1)
+    return tensor.data_ptr(), tensor.itemsize * tensor.stride(0), tensor.itemsize * tensor.stride(1)
 
 
 def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False) -> Tensor:
@@ -181,18 +185,21 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = F
     result = left.new_empty(height, width) if out is None else out
     first, second, target = _matrix(left), _matrix(right), _matrix(result)
 
+    def part_of(left: Matrix, other: Matrix, out: Matrix, shape: Any, add: bool) -> None:
+        _multiply(left, other, out, shape, add, right.itemsize, workspace().ctypes.data)
+
     def rows(_: int, start: int, stop: int) -> None:
         own, into = _moved(first, start, 0), _moved(target, start, 0)
-        _multiply(own, second, into, (stop - start, depth, width), add, workspace().ctypes.data)
+        part_of(own, second, into, (stop - start, depth, width), add)
 
     def columns(_: int, start: int, stop: int) -> None:
         own, into = _moved(second, 0, start), _moved(target, 0, start)
-        _multiply(first, own, into, (height, depth, stop - start), add, workspace().ctypes.data)
+        part_of(first, own, into, (height, depth, stop - start), add)
 
     def layers(part: int, start: int, stop: int) -> None:
         some, others = _moved(first, 0, start), _moved(second, start, 0)
         into, shape = _matrix(sums[part]), (height, stop - start, width)
-        _multiply(some, others, into, shape, add and not part, workspace().ctypes.data)
+        part_of(some, others, into, shape, add and not part)
 
     # Threads split the longest side, as each must read all of what the other two span.
     threads = torch.get_num_threads()

@@ -55,6 +55,12 @@ def array(tensor: Tensor) -> Array:
     return torch.from_dlpack(values).numpy()
 
 
+def strided_array(tensor: Tensor) -> Array:
+    """The tensor's memory as it lies, for `multiply`. NumPy lacks bfloat16, so that is int16."""
+    values = tensor.detach()
+    return torch.from_dlpack(values.view(torch.int16) if values.itemsize == 2 else values).numpy()
+
+
 def split(count: int, work_each: int, multiple: int = 1) -> list[int]:
     """Bounds that cut `count` items into one even run for each thread that is worth waking."""
     blocks = -(-count // multiple)

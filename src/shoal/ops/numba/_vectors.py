@@ -1,6 +1,7 @@
 """The vector instructions that Numba does not find by itself, written as portable LLVM.
 
-Addresses and strides are in bytes, and every element is a float32.
+Addresses and strides are in bytes. Every element is a float32, but a source whose `size` is 2 has
+bfloat16, which is widened as it is read.
 """
 
 import math
@@ -35,6 +36,23 @@ _VECTOR = ir.VectorType(_FLOAT, _LANES)
 
 def _load(builder: Any, kind: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=4)
+
+
+def _load_widened(builder: Any, count: int, address: Any, size: Any) -> Any:
+    """`count` elements of `size` bytes, as float32. A bfloat16 is the upper half of one."""
+    words, floats = ir.VectorType(_INT32, count), ir.VectorType(_FLOAT, count)
+    values = cgutils.alloca_once(builder, floats)
+    with builder.if_else(builder.icmp_signed("==", size, size.type(2))) as (narrow, wide):
+        with narrow:
+            halves = builder.load(
+                builder.inttoptr(address, ir.VectorType(ir.IntType(16), count).as_pointer()),
+                align=2,
+            )
+            shifted = builder.shl(builder.zext(halves, words), words([16] * count))
+            builder.store(builder.bitcast(shifted, floats), values)
+        with wide:
+            builder.store(_load(builder, floats, address), values)
+    return builder.load(values)
 
 
 def _store(builder: Any, value: Any, address: Any) -> None:
@@ -109,14 +127,16 @@ def multiply_tile(
 
 
 @intrinsic
-def transpose_square(_: Any, source: Any, source_stride: Any, out: Any, out_stride: Any) -> Any:
+def transpose_square(
+    _: Any, source: Any, source_stride: Any, out: Any, out_stride: Any, size: Any
+) -> Any:
     """Write the transpose of a (SQUARE, SQUARE) block."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        source, source_stride, out, out_stride = arguments
-        vector, half = ir.VectorType(_FLOAT, SQUARE), SQUARE // 2
+        source, source_stride, out, out_stride, size = arguments
+        half = SQUARE // 2
         rows = [
-            _load(builder, vector, _step(builder, source, source_stride, row))
+            _load_widened(builder, SQUARE, _step(builder, source, source_stride, row), size)
             for row in range(SQUARE)
         ]
         low = [lane + side for lane in range(half) for side in (0, SQUARE)]
@@ -131,17 +151,17 @@ def transpose_square(_: Any, source: Any, source_stride: Any, out: Any, out_stri
         for row, values in enumerate(rows):
             _store(builder, values, _step(builder, out, out_stride, row))
 
-    return types.void(*[types.intp] * 4), generate
+    return types.void(*[types.intp] * 5), generate
 
 
 def _copier(count: int) -> Any:
     @intrinsic
-    def copy(_: Any, source: Any, out: Any) -> Any:
+    def copy(_: Any, source: Any, out: Any, size: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-            values = _load(builder, ir.VectorType(_FLOAT, count), arguments[0])
-            _store(builder, values, arguments[1])
+            source, out, size = arguments
+            _store(builder, _load_widened(builder, count, source, size), out)
 
-        return types.void(types.intp, types.intp), generate
+        return types.void(*[types.intp] * 3), generate
 
     return copy
 

@@ -71,7 +71,7 @@ def empty_model(
 def trained_model(run: Path, config: CTRConfig, schema: Schema) -> ClickModel:
     width = row_width(config.model, config.table.dim)
     model = empty_model(config.model, schema, width, weight_dtype(config))
-    load_in(Group((0,), 0), RunFolder(run).latest_checkpoint(), model)
+    load_in(Group((0,), 0), RunFolder.named(run).latest_checkpoint(), model)
     return model
 
 

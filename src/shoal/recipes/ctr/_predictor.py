@@ -27,9 +27,9 @@ class ClickPredictor:
         if (path / SETTINGS).is_file():
             self._model, self._schema = read_export(path)
             return
-        config = saved_config(CTRRecipe, RunFolder(path))
+        config = saved_config(CTRRecipe, run := RunFolder.named(path))
         assert isinstance(config, CTRConfig)
-        self._schema = Schema.load(path)
+        self._schema = Schema.load(run.path)
         self._model = trained_model(path, config, self._schema)
 
     @property

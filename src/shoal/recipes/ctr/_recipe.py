@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.checkpoint import SavedWeights
 from shoal.data import Samples, cached, stamps
 from shoal.data.tabular import TabularFile, column_name, open_tabular, tabular_files
 from shoal.distributed import Layout, Mesh, Place, failing_together, keeping_in_touch, results_of
@@ -195,7 +196,7 @@ class CTRRecipe(Recipe[CTRConfig]):
         write_scores(model, self.schema, self._open(paths, self._wanted()[1:])[0], out, keep)
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
-        assert self.assets is not None
-        model = trained_model(self.assets, self.config, self.schema)
+        assert isinstance(weights, SavedWeights)
+        model = trained_model(weights.folder, self.config, self.schema)
         export(model, self.config.model, self.schema, folder)
         return f"load it with shoal.ClickPredictor({str(folder)!r})"

@@ -169,6 +169,8 @@ class ErnieRecipe(Recipe[ErnieConfig]):
     def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         """The prompt with its likeliest token for each [MASK], filled in from the left."""
         assert isinstance(model, Ernie)
+        if sampling.chat:
+            raise ShoalError("--chat is for runs of gpt and lm; leave it out.")
         tokenizer, (text, *rest) = self.tokenizer, prompt.split("[MASK]")
         if not rest:
             raise ShoalError(

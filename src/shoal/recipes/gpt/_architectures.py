@@ -1,5 +1,6 @@
 """To and from the config.json of the transformers architecture that computes the same thing."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -53,6 +54,7 @@ _FIELDS = {
     **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _QWEN_MOE),
     "glm4_moe": _QWEN_MOE | {"experts": "n_routed_experts"},
 }
+_SHARED_UP = r"shared_experts?\.up_proj"
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 # The types that can be read, with what transformers assumes where a config.json is silent.
@@ -69,14 +71,21 @@ _READABLE: dict[str, dict[str, Any]] = {
     "mixtral": {"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "rope_theta": 1e6},
     "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
     "qwen3_moe": {"num_key_value_heads": 4, "norm_topk_prob": False},
+    "qwen2_moe": {"num_key_value_heads": 16, "norm_topk_prob": False, "qkv_bias": True},
+    "glm4_moe": {
+        **{"num_key_value_heads": 8, "rms_norm_eps": 1e-5, "norm_topk_prob": True},
+        **{"partial_rotary_factor": 0.5, "first_k_dense_replace": 1},
+    },
 }
 _REQUIRED: dict[str, tuple[Any, ...]] = {
     "activation_function": ("gelu_new", "gelu_pytorch_tanh"),
     "hidden_act": ("silu", "swish"),
     "scale_attn_weights": (True,),
     **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), (False,)),
-    **dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window"), (False,)),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias", "use_sliding_window"), (False,)),
     **dict.fromkeys(("decoder_sparse_step", "partial_rotary_factor"), (1,)),
+    **dict.fromkeys(("routed_scaling_factor", "n_group", "topk_group"), (1,)),
+    "first_k_dense_replace": (0,),
     "mlp_only_layers": ([],),
     "rope_type": ("default", "llama3"),
     "quantization_config": (None,),
@@ -129,7 +138,10 @@ def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
     if (kind := str(given.get("model_type"))) == OWN_TYPE:
         _require_version(path, given.get("version"), _OWN_VERSION)
     elif kind not in _READABLE:
-        raise source.refusal(f"is a model of type {kind}; give one of type {_one_of(_READABLE)}.")
+        raise source.refusal(
+            f"is a model of type {kind}; train it with shoal train lm, or give one of type "
+            f"{_one_of(_READABLE)}."
+        )
     try:
         table = given["model"] if kind == OWN_TYPE else _translated(source, kind)
         return updated(ModelConfig(), table, path).settled(), int(given["vocab_size"])
@@ -137,6 +149,12 @@ def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
         raise source.refusal(
             f"has a config.json that lacks or garbles {error}; check it."
         ) from None
+
+
+def _shared_experts(source: PretrainedModel, width: int) -> int:
+    """An export of a model with none has one of zeros, since its type needs one."""
+    ups = [weight for name, weight in source.weights.items() if re.search(_SHARED_UP, name)]
+    return ups[0].shape[0] // width if ups and ups[0].whole().any() else 0
 
 
 def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
@@ -147,8 +165,8 @@ def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
     for name, allowed in _REQUIRED.items():
         if settings.get(name) not in (*allowed, None):
             raise source.refusal(
-                f"has {name} {settings[name]!r:.80}, which Shoal does not compute; give a model "
-                f"with {_one_of(map(repr, allowed))}."
+                f"has {name} {settings[name]!r:.80}, which gpt does not compute; train it with "
+                f"shoal train lm, or give a model with {_one_of(map(repr, allowed))}."
             )
     table = {ours: settings[theirs] for ours, theirs in _FIELDS[kind].items()}
     if (
@@ -156,11 +174,15 @@ def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
         and 0 < (settings.get("sliding_window") or 0) < table["positions"]
     ):
         raise source.refusal(
-            f"has sliding_window {settings['sliding_window']}, which Shoal does not compute; give "
-            "a model that attends to its whole context."
+            f"has sliding_window {settings['sliding_window']}, which gpt does not compute; train "
+            "it with shoal train lm."
         )
     usual: dict[str, Any] = {"experts": 0, "normalize": True, "qk_norm": kind.startswith("qwen3")}
     usual["style"] = "gpt2" if kind == "gpt2" else "llama"
     if settings["rope_type"] == "llama3":
         usual["rope_scaling"] = [settings[name] for name in _SCALING]
+    if kind == "glm4_moe":
+        usual |= {"gate": "sigmoid", "qk_norm": settings.get("use_qk_norm", False)}
+    if kind in ("qwen2_moe", "glm4_moe"):
+        usual["shared_experts"] = _shared_experts(source, table["expert_hidden"])
     return usual | {name: value for name, value in table.items() if value is not None}

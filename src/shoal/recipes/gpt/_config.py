@@ -6,7 +6,7 @@ from typing import ClassVar, Literal, Self
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.nn.moe import GATES, GateName
 from shoal.recipes.gpt._presets import PRESETS
-from shoal.training import DecodingConfig, path_or_hub_name
+from shoal.recipes.language import LanguageConfig
 
 
 @dataclass(frozen=True)
@@ -144,19 +144,11 @@ _OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
 
 
 @dataclass(frozen=True)
-class GPTConfig(DecodingConfig):
-    """Pretrain a GPT, by default a Mixture of Experts, on text or token stores."""
+class GPTConfig(LanguageConfig):
+    """Pretrain a GPT, by default a Mixture of Experts, on text or token stores; or tune it."""
 
-    seq_len: int = 256
-    """Tokens in a sample."""
-    tokenizer: str | None = None
-    """A hub name, file or folder. By default a token store's own, or one trained on the data."""
     vocab_size: int | None = None
     """Rows in the embedding. By default the tokenizer's size, which is 4096 if it is trained."""
-    text_field: str = "text"
-    """The field of a record that holds its text."""
-    data_weights: tuple[float, ...] = ()
-    """For each path in --data, its share of the samples. By default, its share of the tokens."""
     model: ModelConfig = field(default_factory=ModelConfig)
 
     PRESETS: ClassVar = PRESETS
@@ -168,7 +160,7 @@ class GPTConfig(DecodingConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_at_least(1, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
+        _require_at_least(1, {"--vocab-size": self.vocab_size})
 
     def _as_source(self) -> Self:
         model = self.model
@@ -183,9 +175,4 @@ class GPTConfig(DecodingConfig):
 
     def _fixed(self) -> set[str]:
         free = [f"model.{name}" for name in _OF_ROUTING if not self.model.experts]
-        # A Hugging Face model may have come without a tokenizer.
-        return set(self.FIXED) - {*free, *["tokenizer"] * (self.out is None)}
-
-    def with_full_paths(self) -> Self:
-        tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)
-        return replace(super().with_full_paths(), tokenizer=tokenizer)
+        return super()._fixed() - set(free)

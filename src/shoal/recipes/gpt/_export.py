@@ -3,17 +3,20 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from shoal.data import replacing_model, write_weights
-from shoal.data.text import Tokenizer
-from shoal.recipes.gpt._architectures import OWN_TYPE, settings_of
+from shoal.data import Stored, write_weights
+from shoal.errors import ShoalError
+from shoal.recipes.gpt._architectures import OWN_TYPE, counterpart, settings_of
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._names import GPT2_JOINED, Name
+from shoal.recipes.language import Deltas
 
 State = Mapping[str, Tensor]
 Weights = Iterator[tuple[str, Tensor]]
@@ -52,34 +55,52 @@ def _shared_weights(state: State, config: ModelConfig, layer: int, gated: bool) 
         yield f"{prefix}_gate.weight", torch.zeros(1, config.hidden)
 
 
-def _gpt2_weights(state: State, config: ModelConfig) -> Weights:
-    def for_each_head(tensor: Tensor) -> Tensor:
-        heads = tensor.unflatten(0, (-1, config.head_width))
-        return heads.repeat_interleave(config.heads // len(heads), 0).flatten(0, 1)
+def _for_each_head(tensor: Tensor, config: ModelConfig) -> Tensor:
+    heads = tensor.unflatten(0, (-1, config.head_width))
+    return heads.repeat_interleave(config.heads // len(heads), 0).flatten(0, 1)
 
+
+def _gpt2_weights(state: State, config: ModelConfig) -> Weights:
     for key in state:
         if (name := Name.parse(key)).module in GPT2_JOINED[1:]:
             continue
         tensor = state[key]
         if name.module in GPT2_JOINED:
             parts = (state[key.replace(name.module, module)] for module in GPT2_JOINED)
-            tensor = torch.cat([for_each_head(part) for part in parts])
+            tensor = torch.cat([_for_each_head(part, config) for part in parts])
         yield name.in_gpt2(), tensor.t() if name.layer else tensor
 
 
-def export(model: GPT, state: State, tokenizer: Tokenizer | None, folder: Path) -> str:
-    """Write `state`, and say how to load it.
+class _Whole(Mapping[str, Tensor]):
+    """Each weight is read when it is asked for."""
 
-    `model` gives only the shape. `state` has no tied head, which transformers ties again.
+    def __init__(self, weights: Mapping[str, Stored]) -> None:
+        self._weights = weights
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._weights[name].whole()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._weights)
+
+    def __len__(self) -> int:
+        return len(self._weights)
+
+
+def write_model(
+    model: GPT, stored: Mapping[str, Stored], token_ids: Mapping[str, Any], dtype: torch.dtype,
+    staging: Path, folder: Path,
+) -> str:  # fmt: skip
+    """Write the weights and config.json, and say how to load them once they are in `folder`.
+
+    `model` gives only the shape. `stored` has no tied head, which transformers ties again.
     """
-    config = replace(model.config, positions=model.context)
-    end = tokenizer.end_id if tokenizer else None
+    config, state = replace(model.config, positions=model.context), _Whole(stored)
     settings = {
         **settings_of(config),
         "vocab_size": model.embedding.num_embeddings,
-        "bos_token_id": tokenizer.opening[0] if tokenizer and tokenizer.opening else end,
-        "eos_token_id": end,
-        "dtype": "float32",
+        **token_ids,
+        "dtype": str(dtype).removeprefix("torch."),
     }
     if (kind := settings["model_type"]) == OWN_TYPE:
         weights = iter(state.items())
@@ -87,16 +108,42 @@ def export(model: GPT, state: State, tokenizer: Tokenizer | None, folder: Path) 
         weights = (
             _gpt2_weights(state, config) if kind == "gpt2" else _llama_weights(state, config, kind)
         )
-    with replacing_model(folder) as staging:
-        write_weights(((name, tensor.float()) for name, tensor in weights), staging)
-        (staging / "config.json").write_text(json.dumps(settings, indent=1))
-        if tokenizer is not None:
-            tokenizer.save(staging)
-        if kind == OWN_TYPE:
-            (staging / "LOADING.md").write_text(_NOTE.format(folder=folder.name), encoding="utf-8")
+
+    def cast(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+        steers = name.endswith(("correction_bias", "router.bias"))  # It moves in tiny steps.
+        return name, tensor.to(torch.promote_types(dtype, torch.float32) if steers else dtype)
+
+    write_weights(starmap(cast, weights), staging)
+    (staging / "config.json").write_text(json.dumps(settings, indent=1))
     if kind != OWN_TYPE:
         architecture = settings["architectures"][0]
         return f"load it with transformers.{architecture}.from_pretrained({str(folder)!r})"
+    (staging / "LOADING.md").write_text(_NOTE.format(folder=folder.name), encoding="utf-8")
     return (
         f"transformers has no such model, so load it with shoal.recipes.gpt.load({str(folder)!r})"
     )
+
+
+def their_deltas(deltas: Deltas, config: ModelConfig) -> Deltas:
+    """For the model as transformers holds it, which joins some weights."""
+    if (kind := counterpart(config)) == OWN_TYPE:
+        raise ShoalError("transformers has no such model for peft to adapt; leave --adapter out.")
+    theirs = {}
+    for key, delta in deltas.items():
+        name = Name.parse(key)
+        if name.module in GPT2_JOINED[1:] and kind == "gpt2":
+            continue
+        if name.module == GPT2_JOINED[0] and kind == "gpt2":
+            parts = [deltas[key.replace(name.module, module)] for module in GPT2_JOINED]
+            b = torch.block_diag(*(_for_each_head(part.b, config) for part in parts))
+            delta = replace(delta, a=torch.cat([part.a for part in parts]), b=b)
+        if kind == "gpt2":
+            theirs[name.in_gpt2()] = replace(delta, is_transposed=True)
+        elif name.module != "mlp.experts":
+            theirs[name.in_llama()] = delta
+        elif name.field == "up":
+            b = torch.cat([deltas[key.removesuffix("up") + "gate"].b, delta.b], 1)
+            theirs[name.stacked()] = replace(delta, b=b)
+        elif name.field == "down":
+            theirs[name.stacked()] = delta
+    return theirs

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shoal.nn import MLP, RMSNorm, TokenHead
+from shoal.nn import MLP, RMSNorm, Segments, TokenHead
 from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
 from shoal.nn.moe import MoE
 from shoal.recipes.gpt._config import ModelConfig
@@ -54,8 +54,18 @@ class Block(nn.Module):
         self.mlp_norm = _norm(config)
         self.mlp = _feed_forward(config, seq_len)
 
-    def forward(self, x: Tensor, angles: Angles | None, cache: KeyValueCache | None) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), angles, cache)
+    def forward(
+        self,
+        x: Tensor,
+        angles: Angles | None,
+        cache: KeyValueCache | None,
+        segments: Segments | None = None,
+    ) -> Tensor:
+        x = x + self.attention(
+            self.attention_norm(x), angles, cache, segments.sizes if segments else ()
+        )
+        if isinstance(self.mlp, MoE):
+            return x + self.mlp(self.mlp_norm(x), segments)
         return x + self.mlp(self.mlp_norm(x))
 
 
@@ -73,10 +83,16 @@ class GPT(nn.Module):
         if self.config.tie_embeddings:
             self.head.weight = self.embedding.weight
 
-    def features(self, tokens: Tensor, caches: Sequence[KeyValueCache] | None = None) -> Tensor:
-        """(B, S, H) for tokens (B, S), which follow those in `caches`."""
+    def features(
+        self,
+        tokens: Tensor,
+        caches: Sequence[KeyValueCache] | None = None,
+        segments: Segments | None = None,
+    ) -> Tensor:
+        """(B, S, H) for tokens (B, S), which follow those in `caches` or are packed samples."""
         config, past = self.config, caches[0].length if caches else 0
         positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
+        positions = segments.positions[0] if segments else positions
         x, angles = self.embedding(tokens), None
         if self.positions is None:
             angles = rotary_angles(
@@ -85,9 +101,19 @@ class GPT(nn.Module):
         else:
             x = x + self.positions(positions)
         for layer, block in enumerate(self.blocks):
-            x = block(x, angles, caches[layer] if caches else None)
+            x = block(x, angles, caches[layer] if caches else None, segments)
         return self.norm(x)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
-        """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits."""
-        return self.head(self.features(tokens), targets)
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits.
+
+        Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
+        """
+        self.head.sums = tokens.dim() == 2
+        if targets is None or lengths is None:
+            return self.head(self.features(tokens), targets)
+        # A router's noise and capacity are each sample's own, so samples share no tokens.
+        segments = Segments.of(tokens, targets, lengths, packs=True, shares=False)
+        return segments.loss(self.head, self.features(segments.tokens, None, segments))

@@ -54,6 +54,11 @@ class Name(NamedTuple):
         prefix = f"transformer.h.{self.layer}." if self.layer else ""
         return f"{prefix}{_GPT2[self.module]}.{self.field}"
 
+    def stacked(self) -> str:
+        """Of routed experts as transformers holds them, with gate and up in one stack."""
+        stack = "down_proj" if self.field == "down" else "gate_up_proj"
+        return f"model.layers.{self.layer}.mlp.experts.{stack}"
+
     def in_llama(self, mixtral: bool = False, expert: int = 0) -> str:
         """Each of the routed experts has a name of its own."""
         prefix = f"model.layers.{self.layer}." if self.layer else ""

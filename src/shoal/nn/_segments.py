@@ -1,0 +1,111 @@
+"""Where the tokens of a padded batch lie, once its samples are put end to end.
+
+Shapes: B samples, S positions, T tokens that are computed, N tokens of all samples, H hidden.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from shoal.ops import IGNORED, places_of
+
+
+class Segments(NamedTuple):
+    tokens: Tensor  # (1, T), or (B, S) if they are not packed
+    positions: Tensor
+    sizes: list[int]
+    """Of the samples. Empty if they are not packed."""
+    real: Tensor  # (B, S)
+    index: Tensor  # (B, S): which of the T tokens each is
+    sources: Tensor  # (T,): the first place of each in the flattened (B, S)
+    places: Tensor  # (N,): the places that are real
+    targets: Tensor  # (B, S)
+    scored: Tensor
+    """The places that have a target."""
+    shape: torch.Size
+    """Of the samples as they were given."""
+
+    @classmethod
+    def of(
+        cls, tokens: Tensor, targets: Tensor, lengths: Tensor | None, packs: bool, shares: bool
+    ) -> "Segments":
+        """For tokens and targets (..., S), and lengths (...). The host waits once.
+
+        With `shares`, the tokens with which a sample begins as the one before it does are computed
+        once. A batch of no samples becomes one token that counts for nothing, since a rank must
+        answer its peers' collectives.
+        """
+        shape, (tokens, targets) = tokens.shape[:-1], (x.flatten(0, -2) for x in (tokens, targets))
+        lengths = tokens.new_full(shape, tokens.shape[1]) if lengths is None else lengths
+        lengths, steps = lengths.flatten(), torch.arange(tokens.shape[1], device=tokens.device)
+        if not len(tokens):
+            tokens, targets = (
+                F.pad(tokens, (0, 0, 0, 1)),
+                F.pad(targets, (0, 0, 0, 1), value=IGNORED),
+            )
+            lengths = F.pad(lengths, (0, 1))
+        ends, starts = lengths.clamp(min=1), torch.zeros_like(lengths)
+        if packs and shares:
+            alike = (tokens[1:] == tokens[:-1]).cumprod(1).sum(1)
+            starts[1:] = torch.stack([alike, ends[:-1], ends[1:] - 1]).amin(0)
+        sizes, shared, scored = torch.stack([ends, starts, (targets != IGNORED).sum(1)]).tolist()
+        steps, tokens, targets = (x[..., : max(sizes)] for x in (steps, tokens, targets))
+        present = steps < (ends[:, None] if packs else torch.full_like(ends, len(steps))[:, None])
+        own = present & (steps >= starts[:, None])
+        count = sum(sizes) if packs else own.numel()
+        sources = places_of(own.flatten(), count - sum(shared))
+        index = torch.where(own, own.flatten().cumsum(0).view(own.shape) - 1, 0).cummax(0).values
+        rows = 1 if packs else len(tokens)
+        return cls(
+            tokens.flatten()[sources].view(rows, -1),
+            (sources % len(steps)).view(rows, -1),
+            sizes if packs else [],
+            steps < lengths[:, None],
+            index,
+            sources,
+            places_of(present.flatten(), count),
+            targets,
+            places_of(targets.flatten() != IGNORED, sum(scored)),
+            shape,
+        )
+
+    @property
+    def are_pairs(self) -> bool:
+        """Then each sample needs its own loss."""
+        return len(self.shape) == 2
+
+    def copies(self) -> Tensor:
+        """(T,) how many real tokens each stands for."""
+        zeros = torch.zeros_like(self.sources)
+        return zeros.index_add_(0, self.index.flatten(), self.real.flatten().long())
+
+    def padded(self, x: Tensor) -> Tensor:
+        """(1, T, ...) to (B, S, ...), with any values in the padding."""
+        return x[0].index_select(0, self.index.flatten()).unflatten(0, self.index.shape)
+
+    def packed(self, x: Tensor) -> Tensor:
+        """(B, S, ...) to (1, T, ...)."""
+        return x.flatten(0, 1).index_select(0, self.sources)[None]
+
+    def on_whole_samples(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Apply a function of (1, N, ...) tensors, in which nothing is shared, to (1, T, ...)."""
+        if len(self.places) == len(self.sources):
+            return function(*inputs)
+        every = self.index.flatten()[self.places]
+        out = function(*(x.index_select(1, every) for x in inputs))
+        return out.index_select(1, torch.searchsorted(self.places, self.sources))
+
+    def loss(self, head: Callable[[Tensor, Tensor], Tensor], features: Tensor) -> Tensor:
+        """What `head` makes of the rows of `features` that have targets, and those.
+
+        That is their summed loss, or else each one's, which are summed here for each sample.
+        """
+        rows = features.flatten(0, -2).index_select(0, self.index.flatten()[self.scored])
+        losses = head(rows, self.targets.flatten()[self.scored])
+        if not losses.dim():
+            return losses
+        each = losses.new_zeros(self.index.numel()).index_copy(0, self.scored, losses)
+        return each.view(self.index.shape).sum(1)[: self.shape.numel()].view(self.shape)

@@ -1,0 +1,78 @@
+"""What a run keeps of the model that it began with, in origin.json."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shoal._writing import write_text
+from shoal.checkpoint import Manifest
+from shoal.data import Stored
+from shoal.errors import ShoalError, _require_version
+
+_NAME, _VERSION = "origin.json", 1
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class Origin:
+    date: str = field(default_factory=lambda: date.today().isoformat())
+    """Some chat templates tell the date, and a run's tokens may not change overnight."""
+    samples: str = "text"
+    """What the run trains on: text, chats or pairs."""
+    base: str | None = None
+    """The model or checkpoint that gave the first weights."""
+    is_checkpoint: bool = False
+    digest: str | None = None
+    """Of those weights, which a run with adapters or preferences goes on needing."""
+    model: str | None = None
+    """The published model that the rest describe, perhaps by way of other runs."""
+    config: dict[str, Any] = field(default_factory=dict)
+    generation: dict[str, Any] = field(default_factory=dict)
+    stored: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
+    """For lm, the dtype and the shape of each key in that model's files."""
+
+    def write(self, folder: Path) -> None:
+        write_text(folder / _NAME, json.dumps({"version": _VERSION, **asdict(self)}))
+
+    @classmethod
+    def read(cls, folder: Path) -> "Origin | None":
+        """None for a run from before there were such files."""
+        if not (path := folder / _NAME).exists():
+            return None
+        try:
+            fields = json.loads(path.read_bytes())
+            _require_version(path, fields.pop("version"), _VERSION)
+            date.fromisoformat(fields["date"])
+            return cls(**fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise ShoalError(f"{path} is damaged; restore it from a copy.") from None
+
+    def token_ids(self) -> dict[str, Any]:
+        """Those that the model's config.json has."""
+        config = {**self.config.get("text_config", {}), **self.config}
+        return {name: config[name] for name in _TOKEN_IDS if config.get(name) is not None}
+
+    def stops(self) -> list[int]:
+        given = (each.get("eos_token_id") for each in (self.generation, self.token_ids()))
+        lists = (ids if isinstance(ids, list) else [ids] for ids in given if ids is not None)
+        return list(dict.fromkeys(token for ids in lists for token in ids))
+
+
+def digest_of_checkpoint(folder: Path) -> str:
+    return hashlib.sha256(json.dumps(Manifest.read(folder).files).encode()).hexdigest()
+
+
+def digest_of_weights(weights: Mapping[str, Stored]) -> str:
+    """Of each tensor's first row, since no process may read them all."""
+    digest = hashlib.sha256()
+    for name, stored in sorted(weights.items()):
+        index = tuple(slice(0, 1) for _ in stored.shape[1:])
+        row = stored.read((*index, *(slice(0, size) for size in stored.shape[-1:])))
+        digest.update(name.encode() + row.to(torch.float32).numpy().tobytes())
+    return digest.hexdigest()

@@ -1,0 +1,139 @@
+"""Where a language model's weights come from: a published model, another run, or the seed."""
+
+import math
+from abc import abstractmethod
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shoal.checkpoint import SavedWeights
+from shoal.data import Index, Stored
+from shoal.errors import ShoalError
+from shoal.nn import Adapter, keep_only_adapters
+from shoal.random import normal
+from shoal.recipes.language._adapters import attach_adapters, keep_base_narrow
+from shoal.recipes.language._config import LanguageConfig
+from shoal.recipes.language._deltas import deltas_of
+from shoal.recipes.language._origin import Origin, digest_of_checkpoint
+from shoal.recipes.language._peft import Published
+from shoal.training import Recipe, RunFolder, built_model, saved_config, weight_dtype
+
+Config = TypeVar("Config", bound=LanguageConfig)
+
+
+class StartsFromWeights(Recipe[Config]):
+    _is_reference = False
+    """Whether this builds the frozen model that preferences are measured against."""
+
+    @abstractmethod
+    def _weights_of(self, published: Published) -> dict[str, Stored]:
+        """Under the names of this recipe's model."""
+
+    @abstractmethod
+    def _fresh_value(
+        self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
+    ) -> Tensor | float:
+        """As `initial_value`, for a tensor that the run is not given."""
+
+    @property
+    def _is_new(self) -> bool:
+        return self.assets is None or self._source is not None
+
+    @cached_property
+    def _published(self) -> Published | None:
+        """For a new run that starts from a published model."""
+        source = self.config.init_from
+        return Published(source) if source and self.assets is None else None
+
+    @cached_property
+    def origin(self) -> Origin:
+        kept = (self.assets and Origin.read(self.assets)) or Origin()
+        if self._source is not None:
+            base, digest = str(self._source), digest_of_checkpoint(self._source)
+            return replace(kept, date=Origin().date, base=base, is_checkpoint=True, digest=digest)
+        if (published := self._published) is None:
+            return kept
+        return Origin(
+            base=published.named.source,
+            model=published.model.source,
+            config=published.model.settings,
+            generation=published.generation(),
+            digest=published.digest(),
+        )
+
+    @cached_property
+    def _start(self) -> dict[str, Stored]:
+        """The weights that the run began with, but for those that the seed gives."""
+        origin = self.origin
+        if self._published:
+            return self._weights_of(self._published)
+        if origin.base is None:
+            if self.config.init_from:
+                raise self._lost(self.config.init_from, "this run is too old to have noted")
+            return {}
+        if not origin.is_checkpoint:
+            published = Published(origin.base, f"{self.assets} needs its first weights, and")
+            if published.digest() != origin.digest:
+                raise self._lost(origin.base, "have changed")
+            return self._weights_of(published)
+        if not (folder := Path(origin.base)).is_dir():
+            raise self._lost(origin.base, "are gone")
+        if digest_of_checkpoint(folder) != origin.digest:
+            raise self._lost(origin.base, "have changed")
+        return self._recipe_of(folder)._trained(SavedWeights(folder))
+
+    def _lost(self, base: str, how: str) -> ShoalError:
+        return ShoalError(
+            f"{self.assets} needs the weights that it began with, in {base}, which {how}; restore "
+            f"them, or if they have moved, correct base in {Path(self.assets or '', 'origin.json')}."
+        )
+
+    def _recipe_of(self, checkpoint: Path) -> "StartsFromWeights[Config]":
+        run = RunFolder.named(checkpoint)
+        return type(self)(saved_config(type(self), run), run.path)  # type: ignore[arg-type]
+
+    def _converts(self, checkpoint: Path) -> bool:
+        return bool(self.config.lora.rank or self._recipe_of(checkpoint).config.lora.rank)
+
+    def initial_value(
+        self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
+    ) -> Tensor | float:
+        if ".lora." not in name:
+            given = self._start.get(name)
+            return given.read(index) if given else self._fresh_value(name, shape, index, dtype)
+        if name.endswith("b"):
+            return 0.0
+        std = 1 / math.sqrt(3 * shape[-1])  # That of a linear layer's usual uniform values.
+        return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
+
+    def _adapt(self, model: nn.Module) -> None:
+        if self.config.lora.rank:
+            attach_adapters(model, self.config.lora, self.plan())
+        if self.config.lora.rank or self._is_reference:
+            keep_only_adapters(model)
+            keep_base_narrow(model, self._start)
+
+    def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
+        """All the weights at a checkpoint of this run, with any adapters merged into them."""
+        if not self.config.lora.rank:
+            return {name: Stored(*saved.entry(name), partial(saved.part, name)) for name in saved}
+        model, wide = built_model(self, outline=True), weight_dtype(self.config)
+        adapters = {p for m in model.modules() if isinstance(m, Adapter) for p in m.parameters()}
+        tensors = [*model.named_parameters(), *model.named_buffers()]
+        weights = {
+            name: self._start.get(name) or Stored(x.shape, wide, partial(self._made, name, x.shape))
+            for name, x in tensors
+            if x not in adapters and x.is_meta
+        }
+        return weights | {
+            name: delta.added_to(weights[name]) for name, delta in deltas_of(model, saved).items()
+        }
+
+    def _made(self, name: str, shape: torch.Size, index: Index) -> Tensor:
+        part = torch.empty([s.stop - s.start for s in index], dtype=weight_dtype(self.config))
+        part[...] = self._fresh_value(name, shape, index, part.dtype)
+        return part

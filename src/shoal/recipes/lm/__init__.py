@@ -1,0 +1,3 @@
+"""The lm recipe."""
+
+__all__: list[str] = []

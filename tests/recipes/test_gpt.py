@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data import _model_folder
+from shoal.data import Stored, _model_folder
 from shoal.data.text import _corpus
 from shoal.recipes import gpt
 from shoal.recipes._registry import open_run
-from shoal.recipes.gpt._export import export
+from shoal.recipes.gpt._export import write_model
 from tests.closeness import assert_tensors_equal
 from tests.data.test_stores import megatron_prefix
 from tests.runs import TINY_GPT, command, metrics
@@ -43,7 +43,8 @@ def test_transformers_gives_the_same_logits_and_gradients(exported, tmp_path):
     theirs.loss.backward()
     (model(tokens, targets) / targets.numel()).backward()
     # Exported in the weights' place, our gradients arrive under transformers' names and shapes.
-    export(model, {name: p.grad for name, p in model.named_parameters()}, None, tmp_path)
+    grads = {name: Stored.of(p.grad) for name, p in model.named_parameters()}
+    write_model(model, grads, {}, torch.float32, tmp_path, tmp_path)
     ours = dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
     assert_tensors_equal(ours, {name: p.grad for name, p in reference.named_parameters()}, 1e-4)
 

@@ -99,8 +99,8 @@ def keep_only_adapters(model: nn.Module) -> None:
     model.register_state_dict_post_hook(drop_the_rest)
 
 
-def store_narrow(layers: list[Any], dtype: torch.dtype) -> None:
-    """Keep the frozen matrices of these layers in half precision. Their outputs stay as wide."""
+def store_narrow(layers: list[Any]) -> None:
+    """Keep the frozen matrices of these layers in bfloat16. Their outputs stay as wide."""
     for layer in layers:
         if isinstance(layer, nn.Embedding):
             vars(layer)["output_dtype"] = layer.weight.dtype
@@ -108,7 +108,7 @@ def store_narrow(layers: list[Any], dtype: torch.dtype) -> None:
     for layer in layers:
         for name, weight in layer.named_parameters(recurse=False):
             if not name.endswith("bias"):
-                weight.data = weight.data.to(dtype)
+                weight.data = weight.data.to(torch.bfloat16)
 
 
 def _widen(layer: Any, _: Any, rows: Tensor) -> Tensor:

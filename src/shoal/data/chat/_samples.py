@@ -39,7 +39,11 @@ def _has_target(tokens: list[int]) -> bool:
 
 
 def _write(files: ChatFiles, template: ChatTemplate, seq_len: int, folder: Path) -> None:
-    counts, total, reported = dict.fromkeys(("cut", "too_long", "silent"), 0), 0, time.monotonic()
+    counts, total, reported = (
+        dict.fromkeys(("cut", "too_long", "silent", "highest"), 0),
+        0,
+        time.monotonic(),
+    )
     with (folder / _TOKENS).open("wb") as tokens, (folder / _ENDS).open("wb") as ends:
         for chat in files:
             whole = template.sequences(chat)
@@ -50,6 +54,7 @@ def _write(files: ChatFiles, template: ChatTemplate, seq_len: int, folder: Path)
             counts["cut"] += kept != whole
             for sequence in kept:
                 total += len(sequence)
+                counts["highest"] = max(counts["highest"], max(sequence), ~min(sequence))
                 tokens.write(np.array(sequence, "<i4").tobytes())
                 ends.write(np.array(total, "<i8").tobytes())
             if time.monotonic() > reported + _REPORT_SECONDS:
@@ -69,6 +74,7 @@ class ChatSamples:
 
     def __init__(self, folder: Path, pairs: bool, seq_len: int) -> None:
         self._folder, self.pairs, self._seq_len = folder, pairs, seq_len
+        self.counts: dict[str, int] = json.loads((folder / _COUNTS).read_text())
         self._tokens = np.memmap(folder / _TOKENS, "<i4", "r")
         self._ends = np.memmap(folder / _ENDS, "<i8", "r")
 
@@ -106,10 +112,7 @@ class ChatSamples:
         return inputs, targets
 
     def describe(self, tokenizer: Tokenizer) -> Iterator[str]:
-        counts, kind = (
-            json.loads((self._folder / _COUNTS).read_text()),
-            "pair" if self.pairs else "chat",
-        )
+        counts, kind = self.counts, "pair" if self.pairs else "chat"
         limit = f"--seq-len {self._seq_len}"
         reasons = {
             "too_long": f"no answer within {limit}",
@@ -118,8 +121,8 @@ class ChatSamples:
         }
         lost = [f"{counts[name]:,} with {why}" for name, why in reasons.items() if counts[name]]
         yield (
-            f"{len(self):,} {kind}(s) of {self.tokens:,} tokens; cut {counts['cut']:,} to {limit}, and "
-            f"left out {', '.join(lost) or '0'}"
+            f"{len(self):,} {kind}(s) of {self.tokens:,} tokens; cut {counts['cut']:,} to {limit}, "
+            f"and left out {', '.join(lost) or '0'}"
         )
         yield f"The first {kind}, with its targets in «»:"
         for number in range(1 + self.pairs):

@@ -12,6 +12,7 @@ from shoal.data.text._tokenizer import (
     Tokenizer,
     load_tokenizer,
     sample,
+    tokenizer_of_transformers,
     train_tokenizer,
 )
 from shoal.data.text._windows import Windows

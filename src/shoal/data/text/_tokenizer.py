@@ -16,7 +16,7 @@ from tokenizers import decoders, models, pre_tokenizers, trainers
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from shoal._writing import write_text
-from shoal.data._hub import hub_file, is_hub_name
+from shoal.data._hub import PretrainedModel, hub_file, import_transformers, is_hub_name
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")
@@ -32,6 +32,7 @@ _KEPT = re.compile(
     r"(?!add_|eos_)\w+_token|(additional|extra)_special_tokens|chat_template|response_\w+"
     r"|model_max_length|(padding|truncation)_side|clean_up_tokenization_spaces"
 )
+_AS_ITS_FILE = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _TEMPLATE = "chat_template.jinja"
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json")
@@ -173,6 +174,26 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
             f"{source} is not a tokenizer ({error}); give a tokenizer.json, a vocab.json beside "
             "its merges.txt, a vocab.txt, or a folder with one of those."
         ) from None
+
+
+def tokenizer_of_transformers(source: PretrainedModel, stops: Sequence[int]) -> Tokenizer:
+    """A model's, as transformers sets it up: a family's class may split text unlike its file."""
+    has_file = source.has_any("tokenizer.json")
+    if has_file and source.settings_in(_FILES[-1]).get("tokenizer_class") in _AS_ITS_FILE:
+        return load_tokenizer(source.source)
+    auto = import_transformers("this model's tokenizer").AutoTokenizer
+    try:
+        theirs = auto.from_pretrained(source.source, trust_remote_code=False)
+        backend = theirs.backend_tokenizer
+    except Exception as error:  # Each family's reader has errors of its own.
+        reason = " ".join(str(error).split())
+        raise source.refusal(
+            f"has a tokenizer that does not load ({reason:.200}); check it."
+        ) from None
+    kept = load_tokenizer(source.source).kept if has_file else {}
+    kept |= {**theirs.special_tokens_map, "chat_template": theirs.chat_template}
+    end = theirs.eos_token or next(map(backend.id_to_token, stops), None)
+    return Tokenizer(backend, end, {name: value for name, value in kept.items() if value})
 
 
 def _as_text(setting: Any) -> Any:

@@ -1,7 +1,7 @@
 """Chooses the layers that get adapters, and those whose frozen weights stay in bfloat16."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 
 import torch
@@ -44,31 +44,30 @@ def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan) -> No
 
 
 @cache
-def _reads_weights(kind: type) -> bool:
-    """Whether another's code may use a layer's weight or its dtype, other than by calling it."""
+def _named_with_weights(kind: type) -> frozenset[str]:
+    """All the attributes that another's code names, in those of its methods that name a weight."""
     if not kind.__module__.startswith("transformers."):
-        return False
-    methods = (
-        inspect.unwrap(method)
-        for name, method in vars(kind).items()
-        if isinstance(method, Callable) and "init" not in name  # type: ignore[arg-type]
-    )
-    return any("weight" in getattr(getattr(m, "__code__", None), "co_names", ()) for m in methods)
+        return frozenset()
+    methods = (inspect.unwrap(m) for name, m in vars(kind).items() if "init" not in name)
+    uses = (getattr(getattr(method, "__code__", None), "co_names", ()) for method in methods)
+    return frozenset(name for names in uses if "weight" in names for name in names)
+
+
+def _may_be_narrow(model: nn.Module, path: str) -> bool:
+    """The layer must widen its weight itself, and no other may use that weight or its dtype."""
+    layer, (*homes, own) = model.get_submodule(path), path.split(".")
+    outer = (model.get_submodule(".".join(homes[:depth])) for depth in range(len(homes) + 1))
+    widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
+    return widens and not any(own in _named_with_weights(type(module)) for module in outer)
 
 
 def keep_base_narrow(model: nn.Module, start: Mapping[str, Stored]) -> None:
     """Only where the weights came in bfloat16, so it changes no result."""
-    names = {weight: name for name, weight in model.named_parameters()}
-
-    def may(layer: nn.Module, parent: nn.Module) -> bool:
-        own = [p for name, p in layer.named_parameters(recurse=False) if not name.endswith("bias")]
-        widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
-        came_narrow = all(
-            names[p] in start and start[names[p]].dtype == torch.bfloat16 for p in own
-        )
-        return widens and came_narrow and not _reads_weights(type(parent))
-
-    verdicts = {x: may(x, parent) for parent in model.modules() for x in parent.children()}
-    wide = {p for x, may in verdicts.items() if not may for p in x.parameters(recurse=False)}
-    layers = [x for x, may in verdicts.items() if may and wide.isdisjoint(x.parameters(False))]
-    store_narrow(layers, torch.bfloat16)
+    came_narrow = {name for name, stored in start.items() if stored.dtype == torch.bfloat16}
+    wide = {weight for name, weight in model.named_parameters() if name not in came_narrow}
+    layers = dict(model.named_modules())
+    for path, layer in layers.items():
+        if not (path and _may_be_narrow(model, path)):
+            wide.update(layer.parameters(recurse=False))
+    own = {layer: list(layer.parameters(recurse=False)) for layer in layers.values()}
+    store_narrow([layer for layer, its in own.items() if its and wide.isdisjoint(its)])

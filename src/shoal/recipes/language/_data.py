@@ -113,11 +113,16 @@ class Data:
             )
         tokenizer.kept["chat_template"] = template
 
-    def chats(self, paths: Sequence[str], template: ChatTemplate) -> ChatSamples:
+    def chats(self, paths: Sequence[str], template: ChatTemplate, vocab_size: int) -> ChatSamples:
         files = self.open(paths)
         assert isinstance(files, ChatFiles)
-        self._chats[tuple(paths)] = tokenized(files, template, self._config.seq_len)
-        return self._chats[tuple(paths)]
+        chats = self._chats[tuple(paths)] = tokenized(files, template, self._config.seq_len)
+        if (token := chats.counts["highest"]) >= vocab_size:
+            raise ShoalError(
+                f"{paths[0]} has the token {template.tokenizer.decode([token])!r}, number {token}, "
+                f"and the model only {vocab_size:,}; use the model's own tokenizer."
+            )
+        return chats
 
     def windows(
         self, paths: Sequence[str], tokenizer: Tokenizer | None, vocab_size: int

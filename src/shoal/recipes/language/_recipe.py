@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from shoal.checkpoint import SavedWeights
 from shoal.data import GENERATION, PretrainedModel, Stored, replacing_model
 from shoal.data.chat import ChatFiles, ChatTemplate
-from shoal.data.text import Tokenizer, load_tokenizer
+from shoal.data.text import Tokenizer, load_tokenizer, tokenizer_of_transformers
 from shoal.devices import device_of
 from shoal.distributed import Mesh, gather_json
 from shoal.errors import ShoalError
@@ -85,7 +85,10 @@ class LanguageRecipe(StartsFromWeights[Config]):
         return deltas
 
     def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
-        return load_tokenizer(source.source)
+        """Text needs no transformers, which chats do for their template anyway."""
+        if self._data.kind() == "text":
+            return load_tokenizer(source.source)
+        return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
     def _tokenizer_source(self) -> Published | None:
@@ -148,7 +151,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     def samples(self, paths: Sequence[str]) -> Any:
         if isinstance(self._data.open(paths), ChatFiles):
-            return self._data.chats(paths, self._template)
+            return self._data.chats(paths, self._template, self._vocab_size)
         return self._data.windows(paths, self.tokenizer, self._vocab_size)
 
     def _data_weights(self) -> Sequence[float]:

@@ -113,7 +113,7 @@ def obstacle_to_stages(outline: Any) -> str | None:
             raise _NoChain("its layers are not each called once, in order")
         rest = [*args[1:], *kwargs.values()]
         is_shared = any(
-            isinstance(x, Mapping | list) or hasattr(x, "__setitem__") and not isinstance(x, Tensor)
+            isinstance(x, Mapping | list) or (hasattr(x, "__setitem__") and not isinstance(x, Tensor))
             for x in rest
         )
         if is_shared or any(

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.data import Index, PretrainedModel, Stored, import_transformers
-from shoal.data.text import Tokenizer, load_tokenizer
+from shoal.data import Index, PretrainedModel, Stored
+from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.nn.transformers import (
@@ -106,20 +106,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return initial_part(self._outline, name, index, self.config.seed, dtype)
 
     def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
-        """As transformers sets it up, which a family may do otherwise than its file says."""
-        auto = import_transformers("the lm recipe").AutoTokenizer
-        try:
-            theirs = auto.from_pretrained(source.source, trust_remote_code=False)
-            backend = theirs.backend_tokenizer
-        except Exception as error:  # Each family's reader has errors of its own.
-            reason = " ".join(str(error).split())
-            raise source.refusal(
-                f"has a tokenizer that does not load ({reason:.200}); check it."
-            ) from None
-        kept = load_tokenizer(source.source).kept if source.has_any("tokenizer.json") else {}
-        kept |= {**theirs.special_tokens_map, "chat_template": theirs.chat_template}
-        ends = (backend.id_to_token(token) for token in self.origin.stops())
-        return Tokenizer(backend, theirs.eos_token or next(ends, None), kept)
+        return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
     def _vocab_size(self) -> int:
@@ -133,11 +120,6 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         super().prepare()
         self._trains = True
         tokenizer, source = self.tokenizer, self._tokenizer_source
-        if tokenizer and tokenizer.size > self._vocab_size:
-            raise self._refusal(
-                f"has {self._vocab_size:,} rows in its embedding, and the tokenizer "
-                f"{tokenizer.size:,} tokens; use the model's own tokenizer."
-            )
         is_foreign = (
             source and not self._published and not source.with_tokenizer(*self._TOKENIZER_FILES)
         )

@@ -7,20 +7,26 @@ from pathlib import Path
 
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "ctr", "time_to_loss",
-    "cluster", "splits", "fft", "reading", "faults",
+    "cluster", "splits", "fft", "reading", "faults", "tuning",
 )  # fmt: skip
-WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "splits", "fft", "faults")
+WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "splits", "fft", "faults", "tuning")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
+    parser.add_argument("--chats", help="GSM8K's training set, without which tuning is left out")
     parser.add_argument("--only", nargs="+", choices=EVERY, default=EVERY)
     chosen = parser.parse_args()
     data, failed = chosen.data, []
     for name in chosen.only:
         print(f"\n## {name}", flush=True)
         options = ["--data", data] if data and name not in WITHOUT_TEXT else []
+        if name == "tuning":
+            if not chosen.chats:
+                print("Left out, as it needs --chats.")
+                continue
+            options = ["--chats", chosen.chats]
         if subprocess.run(
             [sys.executable, Path(__file__).with_name(f"{name}.py"), *options]
         ).returncode:

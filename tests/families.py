@@ -21,8 +21,10 @@ _SMALL = {
     32: "hidden_size n_embd d_model ple_embed_dim",
     24: """intermediate_size ffn_hidden_size dense_intermediate_size first_dense_intermediate_size
         mlp_only_intermediate_size shared_intermediate_size shared_expert_intermediate_size
-        shared_experts_intermediate_size moe_shared_expert_intermediate_size intermediate_size_mlp""",
-    16: """moe_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank head_dim
+        shared_experts_intermediate_size moe_shared_expert_intermediate_size
+        intermediate_size_mlp""",
+    16: """moe_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank o_lora_rank
+        head_dim
         qk_head_dim swa_head_dim global_head_dim index_head_dim indexer_head_dim rel_extent
         hidden_size_per_layer_input router_hidden_size mamba_d_head mamba_head_dim v_head_dim
         swa_kv_lora_rank swa_q_lora_rank swa_v_head_dim kv_channels""",

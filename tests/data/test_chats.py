@@ -133,7 +133,8 @@ def test_real_chats_equal_transformers_with_a_template_that_marks_them(hub, shar
     plain = "{{'<|im_start|>' + message['role'] + '\n' + message['content'] + '<|im_end|>' + '\n'}}"
     marking = theirs.chat_template.replace(
         plain,
-        "{{'<|im_start|>' + message.role + '\n'}}{% if message.role == 'assistant' %}{% generation %}"
+        "{{'<|im_start|>' + message.role + '\n'}}"
+        "{% if message.role == 'assistant' %}{% generation %}"
         "{{message.content + '<|im_end|>'}}{% endgeneration %}{% else %}"
         "{{message.content + '<|im_end|>'}}{% endif %}{{'\n'}}",
     )

@@ -27,7 +27,7 @@ def chats(tmp_path_factory):
 
 @pytest.fixture
 def source(tmp_path):
-    return families.publish("mixtral", tmp_path / "source", num_hidden_layers=2)
+    return families.publish("mixtral", tmp_path / "source", num_hidden_layers=2, pad_token_id=0)
 
 
 def options(source, chats, how="--init-from"):
@@ -145,7 +145,7 @@ def test_a_dry_run_counts_what_is_active_and_trained_and_shows_a_chat(source, ch
         "--lora.rank 1 --lora.targets attention --layout ep=4 --dry-run",
     )
     said, total = capsys.readouterr().out, load(source).num_parameters()
-    adapters = 2 * (2 * (32 + 64) + 2 * (32 + 32))
+    adapters = 2 * (2 * (32 + 32) + 2 * (32 + 16))
     idle = 2 * 2 * 3 * 32 * 24
     assert (
         f"{total + adapters:,} in total, {total + adapters - idle:,} active, {adapters} trained"
@@ -208,12 +208,12 @@ def test_without_its_noise_a_model_trains_alike_on_any_layout(source, chats, on)
     ] == pytest.approx(expected, rel=1e-9)
 
 
-def own_loop(source, batch, layout, door="distribute"):
+def own_loop(source, batch, layout):
     mesh, model = shoal.init(layout), load(source).train()
     plan = {"model.layers.*": shoal.Stage()} if "pp" in layout else None
-    getattr(shoal, door)(model, mesh, plan)
     own = {name: x.chunk(mesh.data_size)[mesh.data_rank] for name, x in batch.items()}
     try:
+        shoal.distribute(model, mesh, plan)
         losses = shoal.forward_backward(model, (own, own["labels"]), lambda out, _: out.loss)
     except shoal.ShoalError as error:
         return str(error)

@@ -128,7 +128,7 @@ def test_a_layout_follows_one_process(root, on, recipe, data, layout, extra, tmp
     on(layout, command, options, "--layout", layout, "--out", tmp_path / "split")
     assert_same_curve(tmp_path / "split", tmp_path / "one")
     for key in ("aux_loss", "reward_margin", "step_tokens"):
-        ours, expected = (metrics(tmp_path / run)[-1].get(key) for run in ("split", "one"))
+        ours, expected = (metrics(tmp_path / run)[-1].get(key, 0) for run in ("split", "one"))
         assert ours == pytest.approx(expected, rel=1e-7)
 
 

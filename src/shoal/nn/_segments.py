@@ -19,7 +19,7 @@ class Segments(NamedTuple):
     sizes: list[int]
     """Of the samples. Empty if they are not packed."""
     real: Tensor  # (B, S)
-    index: Tensor  # (B, S): which of the T tokens each is
+    slots: Tensor  # (B, S): which of the T tokens each is
     sources: Tensor  # (T,): the first place of each in the flattened (B, S)
     places: Tensor  # (N,): the places that are real
     targets: Tensor  # (B, S)
@@ -57,14 +57,14 @@ class Segments(NamedTuple):
         own = present & (steps >= starts[:, None])
         count = sum(sizes) if packs else own.numel()
         sources = places_of(own.flatten(), count - sum(shared))
-        index = torch.where(own, own.flatten().cumsum(0).view(own.shape) - 1, 0).cummax(0).values
+        slots = torch.where(own, own.flatten().cumsum(0).view(own.shape) - 1, 0).cummax(0).values
         rows = 1 if packs else len(tokens)
         return cls(
             tokens.flatten()[sources].view(rows, -1),
             (sources % len(steps)).view(rows, -1),
             sizes if packs else [],
             steps < lengths[:, None],
-            index,
+            slots,
             sources,
             places_of(present.flatten(), count),
             targets,
@@ -80,11 +80,11 @@ class Segments(NamedTuple):
     def copies(self) -> Tensor:
         """(T,) how many real tokens each stands for."""
         zeros = torch.zeros_like(self.sources)
-        return zeros.index_add_(0, self.index.flatten(), self.real.flatten().long())
+        return zeros.index_add_(0, self.slots.flatten(), self.real.flatten().long())
 
     def padded(self, x: Tensor) -> Tensor:
         """(1, T, ...) to (B, S, ...), with any values in the padding."""
-        return x[0].index_select(0, self.index.flatten()).unflatten(0, self.index.shape)
+        return x[0].index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
 
     def packed(self, x: Tensor) -> Tensor:
         """(B, S, ...) to (1, T, ...)."""
@@ -94,7 +94,7 @@ class Segments(NamedTuple):
         """Apply a function of (1, N, ...) tensors, in which nothing is shared, to (1, T, ...)."""
         if len(self.places) == len(self.sources):
             return function(*inputs)
-        every = self.index.flatten()[self.places]
+        every = self.slots.flatten()[self.places]
         out = function(*(x.index_select(1, every) for x in inputs))
         return out.index_select(1, torch.searchsorted(self.places, self.sources))
 
@@ -103,9 +103,9 @@ class Segments(NamedTuple):
 
         That is their summed loss, or else each one's, which are summed here for each sample.
         """
-        rows = features.flatten(0, -2).index_select(0, self.index.flatten()[self.scored])
+        rows = features.flatten(0, -2).index_select(0, self.slots.flatten()[self.scored])
         losses = head(rows, self.targets.flatten()[self.scored])
         if not losses.dim():
             return losses
-        each = losses.new_zeros(self.index.numel()).index_copy(0, self.scored, losses)
-        return each.view(self.index.shape).sum(1)[: self.shape.numel()].view(self.shape)
+        each = losses.new_zeros(self.slots.numel()).index_copy(0, self.scored, losses)
+        return each.view(self.slots.shape).sum(1)[: self.shape.numel()].view(self.shape)

@@ -111,9 +111,9 @@ def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
             f"--batch {batch} leaves some of the {shares} processes of --layout {layout} "
             f"without a sample; use a batch of {shares} or more, or a smaller layout."
         )
+    recipe._check(layout)
     if layout.ep > 1 and not any(isinstance(m, RecomputesAlone) for m in model.modules()):
         raise ShoalError(f"--layout {layout} shares out experts, and this model has none.")
-    recipe._check(layout)
     recomputed_modules(model, split_of(recipe, model, layout), recipe.config.recompute)
 
 

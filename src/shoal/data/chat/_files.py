@@ -114,7 +114,8 @@ def _first_chat(file: Path, reading: Reading) -> dict[str, Any] | None:
         except ShoalError as error:
             if not is_text:
                 raise ShoalError(
-                    f"{error} For chats, name two fields with --prompt-field and --completion-field."
+                    f"{error} For chats, name two fields with --prompt-field and "
+                    "--completion-field."
                 ) from None
     return None
 
@@ -135,7 +136,8 @@ def chat_files(paths: Sequence[str], reading: Reading) -> ChatFiles | None:
     ]
     if chats and (stores or texts):
         raise ShoalError(
-            f"{chats[0]} holds chats, and {[*stores, *texts][0]} does not; train on one kind at a time."
+            f"{chats[0]} holds chats, and {[*stores, *texts][0]} does not; train on one kind "
+            "at a time."
         )
     if reading.fields and not chats:
         raise ShoalError(

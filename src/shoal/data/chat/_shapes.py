@@ -25,7 +25,7 @@ FIELDS = ("chosen", "rejected", "input", *_WHOLE, *(name for both in _TURNS for 
 
 @dataclass(frozen=True)
 class Chat:
-    """With `answers`, a pair: `messages` is the prompt, and they are the chosen and the rejected."""
+    """With `answers`, a pair: `messages` is the prompt, and they are chosen and rejected."""
 
     where: str
     messages: list[Message]

@@ -33,6 +33,11 @@ _ASKING = Chat("a question", [{"role": "user", "content": "a"}], None, {})
 _DATE = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
+def _alike(*sequences: Any) -> int:
+    """The length of what they all begin with."""
+    return len(commonprefix(sequences))  # noqa: RUF071
+
+
 class ChatTemplate:
     """`stops` are the model's stop tokens. A template that tells the date tells `today`."""
 
@@ -122,7 +127,7 @@ class ChatTemplate:
         # As in TRL, a pair is scored on all that follows its prompt.
         prompt = self.tokenizer.encode(self.render(chat, chat.messages, asks=True))
         both = [self.tokenizer.encode(self._whole(chat, chat.messages + a)) for a in chat.answers]
-        start = len(commonprefix([prompt, *both]))
+        start = _alike(prompt, *both)
         return [tokens[:start] + [~token for token in tokens[start:]] for tokens in both]
 
     def _with_targets(self, chat: Chat) -> list[int]:
@@ -139,7 +144,7 @@ class ChatTemplate:
             is_last = turn == len(messages) - 1
             own = (text if is_last else self._attempt(chat, messages[: turn + 1])).rstrip()
             is_stable = bool(own) and text.startswith(own)
-            own_end = bisect_right(ends, len(commonprefix([own, text])))
+            own_end = bisect_right(ends, _alike(own, text))
             stop = self._turn_end(tokens, first, own_end) if is_stable else None
             if stop is None and not is_last:
                 following = bisect_right(ends, self._content_start(chat, turn + 1, text))
@@ -153,13 +158,13 @@ class ChatTemplate:
     def _start(self, chat: Chat, turn: int, text: str) -> int:
         """Where the generation prompt of an assistant's turn ends in the whole chat's `text`."""
         asking = self._attempt(chat, chat.messages[:turn], asks=True)
-        alike = len(commonprefix([asking, text]))
+        alike = _alike(asking, text)
         if asking and alike == len(asking):
             return alike
         # The prompt opens something that this turn lacks, such as thinking; or the template writes
         # earlier turns differently once there are later ones.
-        before = commonprefix([asking, self._attempt(chat, chat.messages[:turn])])
-        return alike if alike > len(before) else self._content_start(chat, turn, text)
+        before = _alike(asking, self._attempt(chat, chat.messages[:turn]))
+        return alike if alike > before else self._content_start(chat, turn, text)
 
     def _content_start(self, chat: Chat, turn: int, text: str) -> int:
         messages = list(chat.messages)
@@ -170,10 +175,10 @@ class ChatTemplate:
                 f"{chat.where} has a turn of the {kept['role']} that the chat template leaves out; "
                 "remove it, or give another --chat-template."
             )
-        return len(commonprefix([other, text]))
+        return _alike(other, text)
 
     def _turn_end(self, tokens: list[int], first: int, bound: int) -> int | None:
-        """Just after the last end-of-turn token before `bound`; or the first, of several in a row."""
+        """Just after the last end-of-turn token before `bound`, or the first of a row of them."""
         found = None
         for place in reversed(range(first, bound)):
             if tokens[place] in self._ends:

@@ -1,4 +1,4 @@
-"""Reads records: the lines of a JSON Lines file, a JSON list's objects, or the rows of a Parquet file."""
+"""Reads records: the lines of JSON Lines, a JSON list's objects, or a Parquet file's rows."""
 
 import json
 import re
@@ -51,7 +51,7 @@ def _listed(text: str, path: Path, line: int) -> Iterator[tuple[dict[str, Any], 
     cure = "mend it, or write one object on each line."
     if len(text) >= _LONGEST_LINE:
         raise ShoalError(
-            f"{path} is one list of over {_LONGEST_LINE:,} characters; write one object on each line."
+            f"{path} is one list of over {_LONGEST_LINE:,} characters; write one object a line."
         )
     require_text(text, path, line)
     decoder, start, end = json.JSONDecoder(strict=False), 0, text.index("[") + 1

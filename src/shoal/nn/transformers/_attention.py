@@ -83,7 +83,7 @@ def _as_the_family_does(
     from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
     family: Any = sys.modules[type(module).forward.__module__]
-    attend = sdpa_attention_forward if has_sdpa else family.eager_attention_forward
+    attend: Any = sdpa_attention_forward if has_sdpa else family.eager_attention_forward
     results = []
     for parts in zip(*(x.split(sizes, 1) for x in inputs), strict=True):
         rows, size = parts[0].shape[:2]

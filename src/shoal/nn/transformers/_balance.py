@@ -28,7 +28,7 @@ def balance_coefficient(model: Any) -> float | None:
 
 
 def _sums(logits: Tensor, copies: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """(E,) choices and probabilities, for logits (T, E) of tokens that count `copies` (T,) times."""
+    """(E,) choices and probabilities, for logits (T, E) of tokens counted `copies` (T,) times."""
     shares = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2).softmax(1)
     chosen, copies = shares.topk(top_k).indices, copies.to(shares.device).long()
     counts = chosen.new_zeros(shares.shape[1])
@@ -125,10 +125,20 @@ def _routers(model: Any) -> list[tuple[Any, int]]:
     return found
 
 
+def _require_all_routers(mesh: Mesh) -> None:
+    if mesh._layout.pp > 1:
+        raise ShoalError(
+            "under pp the last stage has only its own routers' logits, so the model's aux_loss "
+            "would be wrong; turn output_router_logits off, or train with shoal train lm."
+        )
+
+
 def pool_balance_loss(model: nn.Module, mesh: Mesh) -> None:
     """In a user's own loop, make the `aux_loss` that a model returns add up to one process's."""
     for part in pretrained_parts(model) if mesh.data_size > 1 or mesh._layout.pp > 1 else ():
         if (coefficient := balance_coefficient(part)) is not None:
+            if part.config.get_text_config().output_router_logits:
+                _require_all_routers(mesh)
             wrap_forward(part, partial(_pooled, part, coefficient, mesh))
 
 
@@ -138,11 +148,7 @@ def _pooled(
     asked = kwargs.get("output_router_logits")
     if not (model.config.get_text_config().output_router_logits if asked is None else asked):
         return forward(*args, **kwargs)
-    if mesh._layout.pp > 1:
-        raise ShoalError(
-            "under pp the last stage has only its own routers' logits, so the model's aux_loss "
-            "would be wrong; turn output_router_logits off, or train with shoal train lm."
-        )
+    _require_all_routers(mesh)
     out = forward(*args, **kwargs)
     if not (model.training and torch.is_grad_enabled() and getattr(out, "router_logits", None)):
         return out

@@ -108,8 +108,8 @@ def adopt_experts(model: nn.Module) -> None:
         )
         for child in experts.children():
             if next(child.parameters(), None) is not None:
-                child.__class__ = _mixed(_ByExpert, type(child))
-        experts.__class__ = _mixed(Adopted, type(experts))
+                child.__class__ = _mixed(_ByExpert, child.__class__)
+        experts.__class__ = _mixed(Adopted, experts.__class__)
         experts.config = copy.deepcopy(experts.config)  # Another model may have the same one.
         experts.config._experts_implementation = NAME
 

@@ -88,7 +88,7 @@ def scale_of(logits: Pending, head: Any) -> float | None:
 
 
 def losses_through(head: Tail, tail: Tail, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
-    """The summed loss or each target's, for rows (T, hidden), holding a chunk of the logits at a time."""
+    """The summed loss or each target's, for rows (T, hidden), a chunk of logits at a time."""
 
     def losses(some: Tensor, wanted: Tensor) -> Tensor:
         logits = tail(head(some[None]))[0]

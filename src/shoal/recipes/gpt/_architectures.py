@@ -73,8 +73,11 @@ _READABLE: dict[str, dict[str, Any]] = {
     "qwen3_moe": {"num_key_value_heads": 4, "norm_topk_prob": False},
     "qwen2_moe": {"num_key_value_heads": 16, "norm_topk_prob": False, "qkv_bias": True},
     "glm4_moe": {
-        "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "norm_topk_prob": True,
-        "partial_rotary_factor": 0.5, "first_k_dense_replace": 1,
+        "num_key_value_heads": 8,
+        "rms_norm_eps": 1e-5,
+        "norm_topk_prob": True,
+        "partial_rotary_factor": 0.5,
+        "first_k_dense_replace": 1,
     },
 }
 _REQUIRED: dict[str, tuple[Any, ...]] = {

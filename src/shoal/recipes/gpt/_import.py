@@ -84,7 +84,8 @@ class _Source:
     def _shared(self, name: Name, shape: torch.Size) -> Stored:
         """They lie side by side in one MLP, which Qwen2's gate halves."""
         gated, (count, rows, columns) = self._kind == "qwen2_moe", shape
-        key = f"model.layers.{name.layer}.mlp.shared_expert{'' if gated else 's'}.{name.field}_proj.weight"
+        home = "shared_expert" if gated else "shared_experts"
+        key = f"model.layers.{name.layer}.mlp.{home}.{name.field}_proj.weight"
         is_down = name.field == "down"
         joined = self.whole(key, *((rows, count * columns) if is_down else (count * rows, columns)))
 

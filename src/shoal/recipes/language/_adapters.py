@@ -58,7 +58,7 @@ def _may_be_narrow(model: nn.Module, path: str) -> bool:
     layer, (*homes, own) = model.get_submodule(path), path.split(".")
     outer = (model.get_submodule(".".join(homes[:depth])) for depth in range(len(homes) + 1))
     widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
-    return widens and not any(own in _named_with_weights(type(module)) for module in outer)
+    return widens and not any(own in _named_with_weights(module.__class__) for module in outer)
 
 
 def keep_base_narrow(model: nn.Module, start: Mapping[str, Stored]) -> None:

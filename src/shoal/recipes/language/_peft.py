@@ -32,7 +32,7 @@ _VARIANTS = (
 
 def write_adapter(deltas: Deltas, base: str | None, dtype: torch.dtype, folder: Path) -> None:
     """`deltas` has transformers' names, and a module's stacks in the order of its parameters."""
-    tensors, ranks, modules, stacks = {}, {}, [], []
+    tensors, ranks, modules, stacks = {}, {}, [], list[str]()
     scale = next(iter(deltas.values())).scale
     for name, delta in reversed(deltas.items()):
         home, a, b = name.rpartition(".")[0], delta.a, delta.b
@@ -122,7 +122,8 @@ class Published:
             chosen = [name for name in own if any(f".{name}".endswith(f".{t}") for t in targets)]
             name = [*chosen[::-1][depth:], f"{home}.weight"][0]
             a, b = (self._factors[k].whole() for k in (key, key.replace("lora_A", "lora_B")))
-            if len(shape := shapes.get(name, ())) == 3 and not len(a) % shape[0]:
+            shape: tuple[int, ...] = shapes.get(name, ())
+            if len(shape) == 3 and not len(a) % shape[0]:
                 a, b = (
                     a.unflatten(0, (shape[0], -1)),
                     b.unflatten(1, (-1, shape[0])).permute(2, 0, 1),

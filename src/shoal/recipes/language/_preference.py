@@ -28,7 +28,7 @@ class Preference:
         return -F.logsigmoid(margins).sum()
 
     def take_metrics(self, mesh: Mesh, pairs: int, dtype: torch.dtype) -> dict[str, Any]:
-        """Over all ranks' passes since the last call. On a pipeline, only the last stage has any."""
+        """Over all ranks' passes since the last call. Under pp, only the last stage has any."""
         margins = torch.cat([torch.zeros(0, dtype=dtype, device=mesh.device), *self._seen])
         self._seen = []
         sums = torch.stack([margins.sum(), (margins > 0).sum().to(dtype)])

@@ -89,7 +89,7 @@ class StartsFromWeights(Recipe[Config]):
     def _lost(self, base: str, how: str) -> ShoalError:
         return ShoalError(
             f"{self.assets} needs the weights that it began with, in {base}, which {how}; restore "
-            f"them, or if they have moved, correct base in {Path(self.assets or '', 'origin.json')}."
+            f"them, or if they moved, correct base in {Path(self.assets or '', 'origin.json')}."
         )
 
     def _recipe_of(self, checkpoint: Path) -> "StartsFromWeights[Config]":

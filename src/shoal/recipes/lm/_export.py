@@ -24,7 +24,7 @@ def write_model(
     dtype: torch.dtype | None,
     folder: Path,
 ) -> None:
-    """`dtype` replaces the source's main one. What that kept wider, such as a router's bias, stays."""
+    """`dtype` replaces the source's main one. What was wider, like a router's bias, stays."""
     sizes = Counter[str]()
     for name, shape in origin.stored.values():
         sizes[name] += math.prod(shape)

@@ -30,7 +30,7 @@ class _LastWrite(TorchDispatchMode):
 
 @torch.no_grad()
 def _initialise(model: Any, name: str) -> None:
-    """As transformers does, from the tensor's own layer outwards, since a parent may overrule it."""
+    """As transformers does, from the tensor's own layer outwards, as a parent may overrule it."""
     path, modules = name.split(".")[:-1], [(model, model)]
     for part in path:
         module = modules[-1][0].get_submodule(part)
@@ -56,9 +56,7 @@ def whole_value(model: Any, name: str, seed: int) -> Tensor:
         finally:
             slots[slot] = outline
     if value.isnan().any():
-        raise ShoalError(
-            f"{type(model).__name__} gives {name} no initial value; start from a model with weights."
-        )
+        raise ShoalError(f"{type(model).__name__} gives {name} no initial value; use --init-from.")
     return value
 
 

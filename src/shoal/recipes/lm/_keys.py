@@ -1,4 +1,4 @@
-"""Between the keys of a model's files and the names of its weights, by transformers' conversions."""
+"""Between the keys in a model's files and its weights' names, by transformers' conversions."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -139,8 +139,8 @@ class Keys:
                 first, corner = found.setdefault(self._untied[name], stored), (slice(0, 1),)
                 if first is not stored and not first.read(corner).equal(stored.read(corner)):
                     raise self._refusal(
-                        f"ties {name} to {self._untied[name]}, but has other values for it; correct "
-                        "tie_word_embeddings in config.json."
+                        f"ties {name} to {self._untied[name]}, but has other values for it; "
+                        "correct tie_word_embeddings in config.json."
                     )
         for name in (name for name in self._untied.values() if name not in found):
             raise self._refusal(f"lacks the weight {name}; give a whole model.")

@@ -37,7 +37,7 @@ def outline_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
         raise refusal("is a model that transformers lacks; train it with shoal train gpt.")
     if kind not in transformers.CONFIG_MAPPING:
         raise refusal(
-            f"is a model of type {kind}, which transformers {transformers.__version__} does not have; "
+            f"is a model of type {kind}, which transformers {transformers.__version__} lacks; "
             "upgrade transformers. Code that comes with a model is never run."
         )
     # An implementation may be the name of code on the hub.

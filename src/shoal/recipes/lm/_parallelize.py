@@ -14,7 +14,7 @@ from shoal.errors import ShoalError, _one_of
 from shoal.nn.transformers import blocks_of
 from shoal.parallel import Columns, Rows, SplitPlan, Stage
 
-_STYLES = {
+_STYLES: dict[str, Columns | Rows] = {
     "colwise": Columns(),
     **dict.fromkeys(("colwise_gather_output", "colwise_rep"), Columns(gather=True)),
     **dict.fromkeys(("rowwise", "rowwise_split_input", "rowwise_rep"), Rows()),
@@ -87,6 +87,10 @@ class _NoChain(Exception):
     """Says what else passes between the layers."""
 
 
+def _is_container(x: object) -> bool:
+    return isinstance(x, Mapping) or (hasattr(x, "__setitem__") and not isinstance(x, Tensor))
+
+
 @torch.no_grad()
 def obstacle_to_stages(outline: Any) -> str | None:
     """Why the layers are no chain in which each takes only what the one before it gave.
@@ -112,11 +116,7 @@ def obstacle_to_stages(outline: Any) -> str | None:
         if not args or not isinstance(args[0], Tensor) or calls != list(range(number + 1)):
             raise _NoChain("its layers are not each called once, in order")
         rest = [*args[1:], *kwargs.values()]
-        is_shared = any(
-            isinstance(x, Mapping | list) or (hasattr(x, "__setitem__") and not isinstance(x, Tensor))
-            for x in rest
-        )
-        if is_shared or any(
+        if any(map(_is_container, rest)) or any(
             x.isnan().any() for x in tensors_in([rest, args[:1] * (number != source + 1)])
         ):
             raise _NoChain("its layers pass each other more than the hidden states")

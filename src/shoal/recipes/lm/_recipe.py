@@ -55,7 +55,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return LMConfig().within(Published(source).model)
 
     @cached_property
-    def _tokenizer_source(self) -> Published | None:  # type: ignore[override]
+    def _tokenizer_source(self) -> Published | None:
         named = self.config.architecture
         return Published(named, "--architecture") if named and self._is_new else self._published
 
@@ -164,8 +164,8 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             limit := length_dependent_from(model) or math.inf
         ):
             raise ShoalError(
-                f"past {limit} tokens the positions of {self._family} depend on the other chats in a "
-                f"batch; use a --seq-len of at most {limit}."
+                f"past {limit} tokens the positions of {self._family} depend on the other chats "
+                f"in a batch; use a --seq-len of at most {limit}."
             )
         require_whole_heads(model, self._plan, layout)
         if layout.ep > 1 and not foreign_experts(model):

@@ -22,7 +22,11 @@ SHORTER = {
     "generate": "--max-tokens 3",
     "verify": "--steps 1",
 }
-LARGE_MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "google-bert/bert-base-chinese")
+LARGE_MODELS = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "google-bert/bert-base-chinese",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
+)
 
 
 def commands_in(page):
@@ -37,7 +41,19 @@ def files(text, tmp_path, monkeypatch):
     sentences = text.read_text(encoding="utf-8") + "北京是中国的首都。" * 9
     rows = "label,request_id,item\n" + "".join(f"{n % 2},{n},{n % 6}\n" for n in range(3000))
     lines = 3 * (json.dumps({"text": sentences}) + "\n")
+    asked = [(f"What is {n} + {n}?", str(2 * n)) for n in range(200)]
+    shapes = {
+        "chats.jsonl": ("prompt", "completion"),
+        "pairs.jsonl": ("prompt", "chosen", "rejected"),
+        "gsm8k-train.jsonl.gz": ("question", "answer"),
+    }
     contents = {
+        "".join(
+            json.dumps(dict(zip(fields, (*both, "No."), strict=False))) + "\n" for both in asked
+        ): [name]
+        for name, fields in shapes.items()
+    }
+    contents |= {
         lines: ("corpus.jsonl.gz", "sotu.jsonl.gz", "cmrc2018.jsonl.gz"),
         sentences: ("corpus/a.txt", "my-text/a.txt"),
         rows: ("clicks.csv", "new.csv", "train.csv.gz", "test.csv.gz", "day2/a.csv"),

@@ -29,6 +29,20 @@ def test_stored_run_resumes_with_the_metrics_that_it_had(recipe, tmp_path):
         assert [line[key] for line in metrics(run, key)] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.parametrize("layout", ["dp=1", "ep=2"])
+@pytest.mark.parametrize(("recipe", "data"), [("lm", "chats"), ("gpt", "pairs")])
+def test_stored_run_with_adapters_follows_its_curve(on, recipe, data, layout, tmp_path):
+    """These ran in fp64. Their base has moved since, and is named as the manual says."""
+    stored = shutil.copytree(HERE / "version-1" / "adapters", tmp_path / "adapters")
+    run = stored / recipe
+    origin = json.loads((run / "origin.json").read_text())
+    (run / "origin.json").write_text(json.dumps(origin | {"base": str(stored / "base")}))
+    options = ["--layout", layout, "--data", HERE / "data" / f"{data}.jsonl", "--out", run]
+    on(layout, command, "train", recipe, *options)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, HERE / "version-1" / "adapters" / recipe)
+
+
 LAYOUTS = {
     "gpt": ("dp=1", "fsdp=2,ep=2", "tp=2,pp=2"),
     "ernie": ("dp=1", "dp=2,fsdp=2", "tp=2,pp=2"),

@@ -56,9 +56,11 @@ def _named_with_weights(kind: type) -> frozenset[str]:
 def _may_be_narrow(model: nn.Module, path: str) -> bool:
     """The layer must widen its weight itself, and no other may use that weight or its dtype."""
     layer, (*homes, own) = model.get_submodule(path), path.split(".")
-    outer = (model.get_submodule(".".join(homes[:depth])) for depth in range(len(homes) + 1))
+    outer: list[type] = [
+        type(model.get_submodule(".".join(homes[:depth]))) for depth in range(len(homes) + 1)
+    ]
     widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
-    return widens and not any(own in _named_with_weights(module.__class__) for module in outer)
+    return widens and not any(own in _named_with_weights(kind) for kind in outer)
 
 
 def keep_base_narrow(model: nn.Module, start: Mapping[str, Stored]) -> None:

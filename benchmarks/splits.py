@@ -51,7 +51,7 @@ def on_each_rank(axis: str, arguments: list[str], rounds: int, alone: int) -> No
     model, copy = placed_model(recipe, mesh, initialise=True), built_model(recipe)
     copy.load_state_dict(shoal.full_state_dict(model), assign=True)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
-    tokens, targets = spec.training.batch(np.arange(spec.config.batch))[0]
+    tokens, targets = spec.training.batch(np.arange(spec.config.batch))[0].values()
     mine = [each.chunk(mesh.data_size)[mesh.data_rank] for each in (tokens, targets)]
 
     def ours() -> float:

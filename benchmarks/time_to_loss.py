@@ -51,7 +51,7 @@ def transformers_run(folder: Path, trainer: Any, lr: float, seconds: float) -> t
                 done / 0.05, 0.55 + 0.45 * math.cos(math.pi * (done - 0.05) / 0.95)
             )
         optimizer.zero_grad()
-        loss_of(model, *batch).backward()
+        loss_of(model, *batch.values()).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         if (spent := spent + time.perf_counter() - began) >= seconds:
@@ -60,7 +60,7 @@ def transformers_run(folder: Path, trainer: Any, lr: float, seconds: float) -> t
     with torch.no_grad():
         for indices in np.array_split(np.arange(len(held_out)), len(held_out) // 8):
             batch, targets = held_out.batch(indices)
-            total += float(loss_of(model.eval(), *batch)) * int((targets >= 0).sum())
+            total += float(loss_of(model.eval(), *batch.values())) * int((targets >= 0).sum())
             tokens += int((targets >= 0).sum())
     return step, total / tokens
 

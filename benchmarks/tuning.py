@@ -17,7 +17,7 @@ from harness import describe_machine, speedup, take_turns
 from workloads import shoal_step
 
 from shoal.cli._train import specify_command
-from shoal.data._order import training_order
+from shoal.data import training_order
 from shoal.ops import IGNORED
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"

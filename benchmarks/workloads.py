@@ -53,7 +53,7 @@ def publish(arguments: list[str], folder: Path, steps: int) -> Any:
     spec = trainer.spec
     spec.recipe._export(dict(trainer.model.named_parameters()), folder)
     batches = [
-        (*trainer._batch(step)[0], spec.config.optim.learning_rate(step, spec.steps))
+        (*trainer._batch(step)[0].values(), spec.config.optim.learning_rate(step, spec.steps))
         for step in range(1, steps + 1)
     ]
     torch.save(batches, folder / "batches.pt")

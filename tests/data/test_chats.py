@@ -224,6 +224,11 @@ def test_each_kind_of_file_gives_the_same_chats(kind, tmp_path):
     assert found == [list(row.values()) for row in rows]
 
 
+def test_a_space_after_a_separator_is_dropped_and_indentation_kept(tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt, completion\nWhy?, Just so.\nif x:,    pass\n")
+    assert [chat.messages[1]["content"] for chat in files(path)] == ["Just so.", "    pass"]
+
+
 @pytest.mark.parametrize(
     ("record", "words"),
     [

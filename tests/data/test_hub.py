@@ -20,7 +20,7 @@ def test_sharded_model_in_the_cache_loads_with_no_network(tmp_path, offline):
     model.save_pretrained(root / "snapshots" / commit, max_shard_size="30KB")
     (root / "refs").mkdir()
     (root / "refs" / "main").write_text(commit)
-    weights = {name: part[:] for name, part in PretrainedModel("shoal/tiny").weights.items()}
+    weights = {name: part.whole() for name, part in PretrainedModel("shoal/tiny").weights.items()}
     torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
     with pytest.raises(shoal.ShoalError, match="the hub cannot be reached"):
         PretrainedModel("shoal/absent").has_any("config.json")

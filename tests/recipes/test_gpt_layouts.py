@@ -146,7 +146,7 @@ def saved_elements(*parts):
     with torch.autograd.graph.saved_tensors_hooks(
         lambda t: sizes.append(t.numel()) or t, lambda t: t
     ):
-        trainer.model(*trainer._batch(1)[0])
+        trainer.model(**trainer._batch(1)[0])
     return sum(sizes)
 
 

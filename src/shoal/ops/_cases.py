@@ -91,7 +91,9 @@ def cross_entropy(draw: Draws, classes: int = 4112) -> Case:
     targets = draw.integers(0, classes, 6)
     targets[::3] = IGNORED
     return Case(
-        lambda x, w, b: ChunkedCrossEntropy.apply(x, w, b, targets, x.dtype, TRITON, None, True),
+        lambda x, w, b: ChunkedCrossEntropy.apply(
+            x, w, b, targets, x.dtype, TRITON, None, True, True
+        ),
         lambda x, w, b: plain_linear_cross_entropy(x, w, targets, b),
         [draw.normal(6, 16), draw.normal(classes, 16) / 4, draw.normal(classes)],
     )

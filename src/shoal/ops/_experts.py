@@ -93,10 +93,11 @@ def apply_experts(
     """
     if unusual:
         return plain_experts(tokens, choices, weights, experts, product, routes, unusual)
-    # A generated token or two are quicker to multiply in place than to pack weights for.
-    is_worth_packing = choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype
     matrices = [stack for stack in experts[:3] if stack is not None]
-    if on_numba(tokens, weights, *experts, matrices=matrices) and is_worth_packing:
+    # A generated token or two are quicker to multiply in place than to pack weights for.
+    if on_numba(tokens, weights, *experts, matrices=matrices) and (
+        choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype
+    ):
         return FusedExperts.apply(tokens, choices, weights, *experts)
     dtype, gated = product_dtype(tokens), int(experts.gate is not None)
     if experts.in_a is None and on_triton("experts", tokens.device, dtype, gated):

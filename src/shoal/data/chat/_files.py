@@ -1,5 +1,6 @@
 """Tells files of chats from files of text, and reads their records."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from shoal.data.text import find_stores, has_records, record_text, records, text
 from shoal.errors import ShoalError, _suggest
 
 _TABLES = (".csv", ".tsv")
+_AFTER_SEPARATOR = re.compile(r"\A (?! )")  # More spaces are the text's own indentation.
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,10 @@ def _records(file: Path, reading: Reading) -> Iterator[tuple[dict[str, Any], str
 
     wanted = _named(reading) or (*FIELDS[::-1], field_name(reading.text_field))
     for block in open_tabular(file, "csv", wanted, encoding=reading.encoding).blocks():
-        columns = {name: cells.fill_null("").to_pylist() for name, cells in block.columns.items()}
+        columns = {
+            name: [_AFTER_SEPARATOR.sub("", cell or "") for cell in cells.to_pylist()]
+            for name, cells in block.columns.items()
+        }
         for row, cells in enumerate(zip(*columns.values(), strict=True)):
             yield dict(zip(columns, cells, strict=True)), _Place(block.where, row)  # type: ignore[misc]
 

@@ -30,7 +30,7 @@ SAMPLE_CHARS = 1 << 25
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _KEPT = re.compile(
     r"(?!add_|eos_)\w+_token|(additional|extra)_special_tokens|chat_template|response_\w+"
-    r"|model_max_length|(padding|truncation)_side|clean_up_tokenization_spaces"
+    r"|model_(max_length|input_names)|(padding|truncation)_side|clean_up_tokenization_spaces"
 )
 _AS_ITS_FILE = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 _TEMPLATE = "chat_template.jinja"

@@ -46,7 +46,7 @@ class WordPieces(Tokenizer):
     def load(cls, source: str | Path) -> "WordPieces":
         return cls(load_tokenizer(source).backend, source)
 
-    def _roles(self) -> dict[str, object]:
+    def roles(self) -> dict[str, object]:
         inputs = ["input_ids", "token_type_ids", "attention_mask"]
         return {
             **{f"{role}_token": token for role, token in _SPECIAL.items()},

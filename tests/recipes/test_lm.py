@@ -55,6 +55,7 @@ def changed(source, **changes):
         ("gemma2", {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 2.0}),
         ("granite", {"logits_scaling": 3.0, "attention_multiplier": 0.5}),
         ("gpt2", {}),
+        ("cohere", {}),  # Its norm looks like an RMSNorm, and centres the values.
         ("llama4_text", {}),
     ],
 )

@@ -106,6 +106,7 @@ def test_a_gate_treats_packed_chats_as_it_does_each_alone(root, gate, tmp_path):
     assert dropped[0] == dropped[1] != [0, 0]
 
 
+@pytest.mark.drill
 @pytest.mark.parametrize(
     ("recipe", "data", "layout", "extra"),
     [

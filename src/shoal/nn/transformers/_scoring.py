@@ -16,6 +16,7 @@ from shoal.nn.transformers._balance import Balance
 from shoal.nn.transformers._double import in_double
 from shoal.nn.transformers._experts import Adopted
 from shoal.nn.transformers._head import Pending, losses_through, scale_of, without_head
+from shoal.nn.transformers._norms import fuse_norms
 from shoal.parallel import HandedOver, mesh_of, recomputing, wrap_forward
 
 _ATTRIBUTE = "_shoal_scoring"
@@ -35,6 +36,7 @@ class Scoring:
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = TokenHead if module is head else Linear
+        fuse_norms(model)
         self._scales: list[float | None] = []
         self._own_attention = model.config._attn_implementation
         if packs:

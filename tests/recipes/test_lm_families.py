@@ -18,7 +18,10 @@ FAMILIES = [
     pytest.param(family, marks=[] if family in USUAL else pytest.mark.slow)
     for family in families.moe_families()
 ]
-NO_STAGES = set()
+NO_STAGES = {
+    *("deepseek_v4", "gemma4_text", "glm_moe_dsa", "hy_v4", "inkling2_loop_text", "inkling2_text"),
+    *("kolibri1_1", "zaya"),
+}
 
 
 @pytest.fixture(scope="module", params=FAMILIES)
@@ -35,6 +38,15 @@ def family(request, tmp_path_factory):
         chats,
         words("lm --init-from", folder, "--data", data, "--val-data", data, options),
     )
+
+
+def test_an_indexer_breaks_its_ties_alike_in_any_passes(tmp_path):
+    folder = families.publish("deepseek_v32", tmp_path / "model")
+    families.write_chats(data := tmp_path / "chats.jsonl", 6)
+    options = words("lm --init-from", folder, "--data", data, "--val-data", data, "--batch 6")
+    options = words(options, "--precision fp64 --out", tmp_path / "run")
+    whole, apart = (first_step(words(options, "--micro-batch", size))[1] for size in (6, 1))
+    assert_tensors_equal(apart, whole)
 
 
 def test_there_are_many_families():

@@ -30,13 +30,14 @@ class Segments(NamedTuple):
 
     @classmethod
     def of(
-        cls, tokens: Tensor, targets: Tensor, lengths: Tensor | None, packs: bool, shares: bool
-    ) -> "Segments":
+        cls, tokens: Tensor, targets: Tensor, lengths: Tensor | None, packs: bool, shares: bool,
+        trims: bool = True,
+    ) -> "Segments":  # fmt: skip
         """For tokens and targets (..., S), and lengths (...). The host waits once.
 
         With `shares`, the tokens with which a sample begins as the one before it does are computed
-        once. A batch of no samples becomes one token that counts for nothing, since a rank must
-        answer its peers' collectives.
+        once. With `trims`, padding past the longest sample is dropped. A batch of no samples
+        becomes one token that counts for nothing, since a rank must answer its peers' collectives.
         """
         shape, (tokens, targets) = tokens.shape[:-1], (x.flatten(0, -2) for x in (tokens, targets))
         lengths = tokens.new_full(shape, tokens.shape[1]) if lengths is None else lengths
@@ -52,7 +53,9 @@ class Segments(NamedTuple):
             alike = (tokens[1:] == tokens[:-1]).cumprod(1).sum(1)
             starts[1:] = torch.stack([alike, ends[:-1], ends[1:] - 1]).amin(0)
         sizes, shared, scored = torch.stack([ends, starts, (targets != IGNORED).sum(1)]).tolist()
-        steps, tokens, targets = (x[..., : max(sizes)] for x in (steps, tokens, targets))
+        steps, tokens, targets = (
+            x[..., : max(sizes) if trims else None] for x in (steps, tokens, targets)
+        )
         present = steps < (ends[:, None] if packs else torch.full_like(ends, len(steps))[:, None])
         own = present & (steps >= starts[:, None])
         count = sum(sizes) if packs else own.numel()

@@ -21,19 +21,23 @@ _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 _BEYOND_SDPA = ("softcap", "s_aux")
 
 
+def has_indexer(model: nn.Module) -> bool:
+    """It picks the keys with the best scores, and among equal ones by the batch's padded length."""
+    return any("Indexer" in type(module).__name__ for module in model.modules())
+
+
 def can_pack(model: Any) -> bool:
     """Whether tokens meet only in attention, which is told where the samples begin.
 
     A convolution, a recurrent state or an index of earlier keys would run on into the next sample.
     """
     config = model.config.get_text_config()
-    names = " ".join({type(module).__name__ for module in model.modules()})
     return (
         model.is_backend_compatible()
         and "position_ids" in inspect.signature(model.forward).parameters
         and set(getattr(config, "layer_types", None) or ()) <= _ATTENDING
         and not any(isinstance(module, nn.Conv1d) for module in model.modules())
-        and "Indexer" not in names
+        and not has_indexer(model)
         # These count positions from another number than 0.
         and not any(hasattr(m, "create_position_ids_from_input_ids") for m in model.modules())
     )

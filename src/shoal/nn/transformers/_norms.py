@@ -29,7 +29,7 @@ def _is_usual(norm: Any) -> bool:
     steps = torch.arange(len(norm.weight), dtype=torch.float32, device="cpu")
     x, weight = (steps.sqrt() * norm.variance_epsilon**0.5)[None, None], steps.cos()
     with swap_parameters(norm, weight=weight):
-        theirs = norm.forward(x)
+        theirs = norm.forward(x).float()
     return torch.allclose(theirs, F.rms_norm(x, weight.shape, weight, norm.variance_epsilon))
 
 

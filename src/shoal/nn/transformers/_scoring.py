@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shoal.distributed import all_reduce
 from shoal.nn._basic import Linear, TokenHead
 from shoal.nn._segments import Segments
-from shoal.nn.transformers._attention import packing_attention
+from shoal.nn.transformers._attention import has_indexer, packing_attention
 from shoal.nn.transformers._balance import Balance
 from shoal.nn.transformers._double import in_double
 from shoal.nn.transformers._experts import Adopted
@@ -31,6 +31,8 @@ class Scoring:
 
     def __init__(self, model: Any, packs: bool, shares: bool, balance: float) -> None:
         self._model, self._packs, self._shares = model, packs, shares
+        self.keeps_padding = has_indexer(model)
+        """Then all passes of a step must come padded alike."""
         head = model.get_output_embeddings()
         self._head = next(name for name, module in model.named_modules() if module is head)
         for module in model.modules():
@@ -67,7 +69,8 @@ class Scoring:
             return forward(*args, **kwargs)
         lengths = kwargs.get("lengths")
         packs = self._packs and lengths is not None
-        segments = Segments.of(kwargs["tokens"], targets, lengths, packs, self._shares)
+        trims = not self.keeps_padding
+        segments = Segments.of(kwargs["tokens"], targets, lengths, packs, self._shares, trims)
         given: dict[str, Any] = {"input_ids": segments.tokens, "use_cache": False}
         if self._packs:
             # With a mask, transformers does not search the positions for samples, and wait.

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shoal.data import Index, PretrainedModel, Stored
 from shoal.data.text import Tokenizer, tokenizer_of_transformers
-from shoal.distributed import Layout
+from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
 from shoal.nn.transformers import (
     Scoring,
@@ -208,7 +208,13 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         super()._adapt(model)
 
     def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
-        batch, config, mesh = super()._completed(model, batch), self.config, mesh_of(model)
+        config, mesh = self.config, mesh_of(model)
+        if scoring_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
+            own = max(inputs["lengths"].flatten().tolist(), default=1)
+            longest = max(gather_json(own, mesh._data))
+            cut = {name: inputs[name][..., :longest] for name in ("tokens", "targets")}
+            batch = inputs | cut, batch[1]
+        batch = super()._completed(model, batch)
         if (balance := scoring_of(model).balance) and model.training and mesh:
             most = -(-config.batch // mesh.data_size)
             several = mesh._layout.pp > 1 or most > (config.micro_batch or most)

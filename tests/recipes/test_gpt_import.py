@@ -113,9 +113,9 @@ def test_norms_on_heads_train_the_same_under_tp(on, text, tmp_path):
     ("settings", "options", "phrase"),
     [
         ({"model_type": "falcon"}, "", "of type falcon"),
-        ({"sliding_window": 8}, "", "sliding_window 8"),
         ({"hidden_act": "gelu"}, "", "hidden_act 'gelu'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "", "rope_type 'yarn'"),
+        ({"rope_scaling": {"type": "linear", "factor": 4}}, "", "rope_type 'linear'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 2}}, "", "mscale 2"),
         ({"quantization_config": {"bits": 4}}, "", "quantization_config"),
         ({"num_hidden_layers": 1}, "", "model.layers.1."),
         ({"num_hidden_layers": 3}, "", "lacks the weight model.layers.2."),

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import shoal
-from shoal.nn.transformers import scoring_of
+from shoal.nn.transformers import can_pack, scoring_of
 from shoal.recipes import open_run
 from tests import families
 from tests.closeness import assert_tensors_equal
@@ -62,12 +62,15 @@ def test_loss_and_gradients_equal_transformers(family, tmp_path):
 
 
 @pytest.mark.parametrize("tuned", ["whole", "adapters"])
-@pytest.mark.parametrize("layout", ["ep=2", "fsdp=2", "tp=2", "pp=2"])
+@pytest.mark.parametrize("layout", ["ep=2", "fsdp=2", "tp=2", "pp=2", "cp=3"])
 def test_a_layout_equals_one_process(family, layout, tuned, on, tmp_path):
     folder, _, options = family
     options = words(options, "--out", tmp_path, "--lora.rank 2" * (tuned == "adapters"))
     if layout == "pp=2" and folder.name in NO_STAGES:
         assert f"pp cannot split {folder.name}" in refusal("train", options, "--layout pp=2")
+        return
+    if layout == "cp=3" and not can_pack(load(folder)):
+        assert f"cp cannot split {folder.name}" in refusal("train", options, "--layout cp=3")
         return
     expected, wanted = first_step(options, disturbs=True)
     options = words(options, "--micro-batch 2 --recompute" * (tuned == "adapters"))

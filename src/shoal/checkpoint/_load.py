@@ -25,7 +25,7 @@ from shoal.checkpoint._state import (
 from shoal.checkpoint._tables import misfit, read_tables
 from shoal.distributed import Group, everyone, failing_together
 from shoal.errors import ShoalError
-from shoal.optim import Whole
+from shoal.optim import Offloaded, Whole
 from shoal.parallel import Placement, tables
 
 # These say how an optimizer runs on this device, and not what it computes.
@@ -199,6 +199,8 @@ def _optimizer_state_dict(
         index = (Placement(entry.shape) if at else placement).index()
         part = reader.read(key, index if home.here or not index else (slice(0, 0), *index[1:]))
         value = part if is_whole else live_value(field, part, parameters[name], placement)
+        if isinstance(optimizer, Offloaded):
+            value = optimizer.stored(value, parameters[name])
         state.setdefault(name, {})[field] = value
     settings = [
         {

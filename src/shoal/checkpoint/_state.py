@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from shoal.distributed import settled
 from shoal.errors import ShoalError
-from shoal.optim import Whole
+from shoal.optim import Offloaded, Whole
 from shoal.parallel import Placement, as_dtensor, local, placement_of, placements
 
 Placed = tuple[Tensor, Placement]
@@ -56,7 +56,7 @@ def state_placement(shape: Sequence[int], of: Sequence[int], placement: Placemen
 
 
 def kind_of(optimizer: Optimizer) -> str:
-    return type(optimizer.inner if isinstance(optimizer, Whole) else optimizer).__name__
+    return type(optimizer.inner if isinstance(optimizer, Whole | Offloaded) else optimizer).__name__
 
 
 def state_homes(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Placement]:

@@ -35,7 +35,7 @@ def verification_spec(
     config = replace(config, stop_at=config.stop_at or few)
     return specify_run(
         kind,
-        replace(config, layout=None, nproc=None, recompute=None, compile=False)
+        replace(config, layout=None, nproc=None, recompute=None, compile=False, offload=())
         if alone
         else config,
         place,
@@ -62,7 +62,8 @@ def verify_command(arguments: list[str]) -> Failure | None:
     with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
         folder, command = Path(given or scratch), ["-P", "-m", "shoal", "verify", *arguments]
         spec = verification_spec(arguments, folder, place)
-        if spec.layout.size() == 1 and not (spec.config.recompute or spec.config.compile):
+        config = spec.config
+        if spec.layout.size() == 1 and not (config.recompute or config.compile or config.offload):
             raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
         if place is None:
             log.disabled = True

@@ -12,5 +12,6 @@ from shoal.devices._precision import (
 )
 from shoal.devices._products import looped_product
 from shoal.devices._registry import all_devices, device_of, require_precision, select_device
+from shoal.devices._transfer import Transfer
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
 """The interface between Shoal and a kind of device."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -44,6 +44,22 @@ class Device:
     def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
         """A copy on the card of a tensor on the host, if possible without waiting for the card."""
         return tensor.to(card)
+
+    def on_host(self, like: Tensor) -> Tensor:
+        """Room for such a tensor in host memory, of the kind that the card copies fastest."""
+        return torch.empty_like(like, device="cpu")
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        """Copy to or from the card, after the work and the copies that it has been given so far.
+
+        Work that is given after a call of what comes back sees the copy done. Until that call, both
+        tensors must stay alive and unchanged.
+        """
+        target.copy_(source)
+        return lambda: None
+
+    def finish_copies(self) -> None:
+        """Wait until the host may read what has been copied to it."""
 
     def precisions(self) -> tuple[str, ...]:
         """Which of fp32, bf16, fp16 and fp64 it computes in."""

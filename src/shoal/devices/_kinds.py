@@ -4,7 +4,7 @@ import importlib
 import os
 import resource
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -16,7 +16,7 @@ from shoal._torch_npu import installation_problem
 from shoal.devices._device import Device
 from shoal.devices._precision import product_dtype
 
-_copying_stream = cache(torch.cuda.Stream)
+_copying_stream, _offloading_stream = cache(torch.cuda.Stream), cache(torch.cuda.Stream)
 _properties: Any = cache(torch.cuda.get_device_properties)
 
 
@@ -65,6 +65,21 @@ class CUDA(_FusedAdamW):
         work.wait_stream(copying)
         copy.record_stream(work)
         return copy
+
+    def on_host(self, like: Tensor) -> Tensor:
+        return torch.empty_like(like, device="cpu", pin_memory=True)
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        card = source.device if target.is_cpu else target.device
+        copying = _offloading_stream(card)
+        copying.wait_stream(torch.cuda.current_stream(card))
+        with torch.cuda.stream(copying):
+            target.copy_(source, non_blocking=True)
+        done = copying.record_event()
+        return lambda: torch.cuda.current_stream(card).wait_event(done)
+
+    def finish_copies(self) -> None:
+        torch.cuda.synchronize()
 
     def shared_memory(self) -> int:
         """The bytes that one program of a kernel may have."""

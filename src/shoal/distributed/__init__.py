@@ -25,7 +25,7 @@ from shoal.distributed._dtensor_rules import install_rules, settled
 from shoal.distributed._dtensors import reshard, shard
 from shoal.distributed._exchange import Exchange
 from shoal.distributed._group import Group, everyone
-from shoal.distributed._layout import AXES, DATA_AXES, Layout
+from shoal.distributed._layout import AXES, DATA_AXES, TOKEN_AXES, Layout
 from shoal.distributed._mesh import Mesh, init, subgroup
 from shoal.distributed._nested import map_tensors, tensors_in
 from shoal.distributed._regions import Region, Sharded, chunk, joined, with_item

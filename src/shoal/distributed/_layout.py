@@ -2,19 +2,30 @@
 
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from shoal.errors import ShoalError, _suggest
 
 # Outermost first: ranks that are neighbours, and so share a machine, differ along the last axes,
 # which talk the most.
-AXES = ("pp", "dp", "fsdp", "ep", "tp")
+AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")
 DATA_AXES = ("dp", "fsdp", "ep")
+# Ranks along these see different tokens, so gradients are averaged over them.
+TOKEN_AXES = (*DATA_AXES, "cp")
 
 
 def check_axis(axis: str, where: str) -> None:
     if axis not in AXES:
         raise ShoalError(f"{where} has the unknown axis {axis!r}; {_suggest(axis, AXES)}")
+
+
+def _factorings(size: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
+    if len(axes) == 1:
+        yield {axes[0]: size}
+        return
+    for part in (part for part in range(1, size + 1) if size % part == 0):
+        yield from ({**rest, axes[-1]: part} for rest in _factorings(size // part, axes[:-1]))
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,7 @@ class Layout:
     fsdp: int = 1
     ep: int = 1
     tp: int = 1
+    cp: int = 1
 
     @classmethod
     def parse(cls, text: str) -> "Layout":
@@ -42,6 +54,12 @@ class Layout:
                 raise ShoalError(f"--layout {text} names {axis} twice; give each axis once.")
             sizes[axis] = int(match[2])
         return cls(**sizes)
+
+    @classmethod
+    def every(cls, size: int) -> list["Layout"]:
+        """All layouts of `size` processes, those with the fewest axes first."""
+        found = (cls(**sizes) for sizes in _factorings(size, (*DATA_AXES, "tp", "pp", "cp")))
+        return sorted(found, key=lambda layout: str(layout).count(","))
 
     def size(self, *axes: str) -> int:
         """The number of processes along `axes`, or along all of them if none is named."""

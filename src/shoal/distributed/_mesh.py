@@ -1,4 +1,4 @@
-"""The processes of a run, arranged along five axes."""
+"""The processes of a run, arranged along six axes."""
 
 import atexit
 import threading

@@ -1,20 +1,24 @@
 """Where the tokens of a padded batch lie, once its samples are put end to end.
 
-Shapes: B samples, S positions, T tokens that are computed, N tokens of all samples, H hidden.
+Shapes: B samples, S positions, T tokens that are computed, R of those on this rank, N tokens of
+all samples, H hidden.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.distributed import Group, Mesh
+from shoal.nn._context import Context
 from shoal.ops import IGNORED, places_of
 
 
 class Segments(NamedTuple):
-    tokens: Tensor  # (1, T), or (B, S) if they are not packed
+    tokens: Tensor  # (1, R), or a run of (B, S) if they are not packed
     positions: Tensor
     sizes: list[int]
     """Of the samples. Empty if they are not packed."""
@@ -24,9 +28,10 @@ class Segments(NamedTuple):
     places: Tensor  # (N,): the places that are real
     targets: Tensor  # (B, S)
     scored: Tensor
-    """The places that have a target."""
+    """The places that have a target, and whose token is on this rank."""
     shape: torch.Size
     """Of the samples as they were given."""
+    context: Context
 
     @classmethod
     def of(
@@ -73,6 +78,20 @@ class Segments(NamedTuple):
             targets,
             places_of(targets.flatten() != IGNORED, sum(scored)),
             shape,
+            Context(Group((0,), 0), len(sources) // rows),
+        )
+
+    def over(self, mesh: Mesh | None) -> "Segments":
+        """With only this rank's tokens, if the mesh has `cp`. Then the host waits once more."""
+        if mesh is None or mesh.group("cp").size == 1:
+            return self
+        context = Context(mesh.group("cp"), self.context.length)
+        owners = self.slots.flatten()[self.scored] % context.length // context.run
+        return self._replace(
+            tokens=context.own(self.tokens),
+            positions=context.own(self.positions),
+            scored=self.scored[owners == context.group.rank],
+            context=context,
         )
 
     @property
@@ -81,20 +100,32 @@ class Segments(NamedTuple):
         return len(self.shape) == 2
 
     def copies(self) -> Tensor:
-        """(T,) how many real tokens each stands for."""
-        zeros = torch.zeros_like(self.sources)
-        return zeros.index_add_(0, self.slots.flatten(), self.real.flatten().long())
+        """(R,) how many real tokens each stands for."""
+        counts = torch.zeros_like(self.sources)
+        counts.index_add_(0, self.slots.flatten(), self.real.flatten().long())
+        return self._own(counts).flatten()
+
+    def samples(self) -> Tensor:
+        """The sample of each of `tokens`."""
+        return self._own(self.sources // self.slots.shape[1])
+
+    def _own(self, x: Tensor) -> Tensor:
+        return self.context.own(x.unflatten(0, (len(self.tokens), self.context.length)))
 
     def padded(self, x: Tensor) -> Tensor:
-        """(1, T, ...) to (B, S, ...), with any values in the padding."""
-        return x[0].index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
+        """(1, R, ...) to (B, S, ...), with any values in the padding."""
+        every = self.context.whole(x).flatten(0, 1)
+        return every.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
 
     def packed(self, x: Tensor) -> Tensor:
-        """(B, S, ...) to (1, T, ...)."""
-        return x.flatten(0, 1).index_select(0, self.sources)[None]
+        """(B, S, ...) to (1, R, ...)."""
+        return self._own(x.flatten(0, 1).index_select(0, self.sources))
 
-    def on_whole_samples(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Apply a function of (1, N, ...) tensors, in which nothing is shared, to (1, T, ...)."""
+    def attend(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Apply attention on (1, N, ...) tensors, in which nothing is shared, to (1, R, ...)."""
+        return self.context.attend(partial(self._on_whole_samples, function), *inputs)
+
+    def _on_whole_samples(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         if len(self.places) == len(self.sources):
             return function(*inputs)
         every = self.slots.flatten()[self.places]
@@ -106,9 +137,12 @@ class Segments(NamedTuple):
 
         That is their summed loss, or else each one's, which are summed here for each sample.
         """
-        rows = features.flatten(0, -2).index_select(0, self.slots.flatten()[self.scored])
+        context, slots = self.context, self.slots.flatten()[self.scored]
+        own = slots // context.length * context.run + slots % context.length - context.start
+        rows = features.flatten(0, -2).index_select(0, own)
         losses = head(rows, self.targets.flatten()[self.scored])
         if not losses.dim():
-            return losses
+            return context.summed(losses)
         each = losses.new_zeros(self.slots.numel()).index_copy(0, self.scored, losses)
-        return each.view(self.slots.shape).sum(1)[: self.shape.numel()].view(self.shape)
+        sums = context.summed(each.view(self.slots.shape).sum(1))
+        return sums[: self.shape.numel()].view(self.shape)

@@ -19,7 +19,7 @@ from shoal.parallel._distribute import (
     recomputed_modules,
     unsaved_outlines,
 )
-from shoal.parallel._dtensors import as_dtensor, local, local_grad, placement_of, whole
+from shoal.parallel._dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
 from shoal.parallel._empty import pass_of
 from shoal.parallel._halves import HalfWeights, renew_halves
 from shoal.parallel._modules import (

@@ -22,6 +22,7 @@ from shoal.parallel._between import Between
 from shoal.parallel._changes import Changes
 from shoal.parallel._halves import HalfWeights
 from shoal.parallel._modules import MeshAware, RecomputesAlone
+from shoal.parallel._offload import ActivationOffload
 from shoal.parallel._optimizers import watch_optimizers
 from shoal.parallel._passes import Passes
 from shoal.parallel._pipeline import Pipeline
@@ -51,6 +52,7 @@ class Options:
     dtensors: bool = True
     compile: bool = False
     halves: HalfWeights | None = None
+    offloads_activations: bool = False
 
 
 def place(
@@ -79,6 +81,8 @@ def place(
             module.recomputes = True
         else:
             wrap_forward(module, partial(recomputed_block, module))
+    if options.offloads_activations:
+        ActivationOffload(model, split.blocks or [model])
 
     _keep_own_parts(model, where, mesh, init)
     if options.halves:

@@ -30,7 +30,7 @@ from shoal.errors import ShoalError
 from shoal.parallel._placement import Placement
 
 # Where several axes cut one dimension, they do so in this order: FSDP2 shards what tp has left.
-_ORDER = ("pp", "dp", "tp", "fsdp", "ep")
+_ORDER = ("pp", "dp", "tp", "fsdp", "ep", "cp")
 SAVING_CURE = "use shoal.save, or call shoal.full_state_dict(model) on every rank and save that"
 _MARK = "_shoal_placement"
 _READS = {"item", "tolist", "__bool__", "__complex__", "__float__", "__format__", "__int__"}

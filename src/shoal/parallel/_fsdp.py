@@ -29,6 +29,7 @@ from shoal.distributed import (
 from shoal.parallel._changes import Changes
 from shoal.parallel._dtensors import local, set_local
 from shoal.parallel._modules import results_of_call
+from shoal.parallel._units import DENSE_AXES, EXPERT_AXES
 from shoal.parallel._weights import Weight
 from shoal.parallel._wrapping import Call
 
@@ -79,7 +80,7 @@ class Unit:
         module, self._unused, self._begin_backward = self.module, unused, begin_backward
         _undo_fully_shard(module)
         dims = self.weights[0].placement.dims if self.weights else {}
-        axes = ("fsdp", "ep") if dims.get("ep") == dims.get("fsdp") else ("fsdp",)
+        axes = DENSE_AXES if dims.get("ep") == dims.get("fsdp") else EXPERT_AXES
         outlines: dict[Tensor, Weight] = {}
         for weight in self.weights:
             shape = weight.placement.without(*axes).local_shape()

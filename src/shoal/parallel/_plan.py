@@ -214,6 +214,11 @@ def resolve(
         raise ShoalError("a model with tables cannot be split along tp or pp; use dp or fsdp.")
     if layout.size("fsdp", "pp") > 1 and type(model).forward is nn.Module.forward:
         raise ShoalError(f"fsdp and pp need a model with a forward, unlike {type(model).__name__}.")
+    if layout.cp > 1 and not any(hasattr(m, "_splits_sequences") for m in model.modules()):
+        raise ShoalError(
+            "cp splits the sequences of the recipes gpt and lm, and not of "
+            f"{type(model).__name__}; use another axis."
+        )
     styled = matches(model, plan or {})
     split = _tensor_splits(model, layout, styled)
     _assign_stages(model, layout, styled, split, schedule)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shoal.distributed import DATA_AXES, Group, Mesh, batches_by_kind, transport, waited
+from shoal.distributed import TOKEN_AXES, Group, Mesh, batches_by_kind, transport, waited
 from shoal.errors import ShoalError
 from shoal.parallel._placement import placements
 from shoal.parallel._weights import Weight, hook
@@ -97,7 +97,7 @@ class Replicas:
         self._watched, self._hooks = watched, hook(leaves, begin, self._ready)
         by_axes: dict[tuple[str, ...], list[Tensor]] = {}
         for leaf, outer in reversed(leaves.items()):
-            axes = tuple(axis for axis in where[outer].replica_axes() if axis in DATA_AXES)
+            axes = tuple(axis for axis in where[outer].replica_axes() if axis in TOKEN_AXES)
             if outer.requires_grad and self._mesh._layout.size(*axes) > 1:
                 by_axes.setdefault(axes, []).append(leaf)
         self._buckets = [

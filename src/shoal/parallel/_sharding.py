@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.distributed import (
-    DATA_AXES,
+    TOKEN_AXES,
     Mesh,
     gather_json,
     transport,
@@ -17,6 +17,7 @@ from shoal.errors import ShoalError
 from shoal.parallel._dtensors import local, set_local
 from shoal.parallel._fsdp import Unit
 from shoal.parallel._plan import Split
+from shoal.parallel._units import DENSE_AXES, EXPERT_AXES
 from shoal.parallel._weights import Weight
 
 
@@ -48,8 +49,9 @@ class Sharding:
             for unit, later in pairwise(u for u in self._units if u.module in split.blocks)
             if split.stages.get(unit.module) == split.stages.get(later.module)
         ]
-        mesh._group(("fsdp", "ep") if split.units else ())  # Starting a group takes all ranks.
-        self._peers = mesh._group(DATA_AXES if split.units and checks else (), "host")
+        for axes in (DENSE_AXES, EXPERT_AXES, TOKEN_AXES) if split.units else ():
+            mesh._group(axes)  # Starting a group takes all ranks.
+        self._peers = mesh._group(TOKEN_AXES if split.units and checks else (), "host")
         self.unused: dict[Weight, bool] = {}
         self.is_broken = self._is_held = self._is_pinned = False
 
@@ -159,7 +161,7 @@ class Sharding:
         self._units[0].module.set_requires_all_reduce(True)
         self._units[0].finish()
         flags = [self.unused.get(weight, False) for weight in self._unit_of]
-        group = self.mesh._data
+        group = self.mesh._group(TOKEN_AXES)
         self.unused.clear()
         everywhere = torch.tensor(flags, dtype=torch.int32, device=group._device)
         everywhere = transport.all_reduce(everywhere, "min", group)

@@ -86,6 +86,7 @@ def forward_backward(
         len(totals) + 1, dtype=torch.float64 if double else torch.float32, device=device
     )
     pipeline = pipeline_of(model)
+    reader = group.rank + group.size * (mesh.group("cp").rank if mesh else 0)
 
     def scope(number: int) -> AbstractContextManager[None]:
         return drawing(DrawScope(keys[0], sum(sizes[: group.rank]) + parts[number][0], sites))
@@ -99,7 +100,7 @@ def forward_backward(
                 yield
 
         if seed is not None:
-            _reseed(device, key_of(key, group.rank, number))
+            _reseed(device, key_of(key, reader, number))
         sums = dict.fromkeys(totals, shares.new_zeros(()))
         with suppress(HandedOver), replayable(setting):
             output, watch = call_model(model, inputs), Denominators()

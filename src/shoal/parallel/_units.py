@@ -14,6 +14,7 @@ from shoal.parallel._modules import RunsInHalf
 
 Dims = dict[Tensor, dict[str, int]]
 
+DENSE_AXES, EXPERT_AXES = ("fsdp", "ep", "cp"), ("fsdp", "cp")
 # A smaller layer is not worth collectives of its own.
 _LEAST_ELEMENTS = 1 << 16
 IN_HALF = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RunsInHalf
@@ -23,14 +24,14 @@ def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int |
     """FSDP2 takes uneven shards only of dimension 0, and cuts them as DTensor does on one axis."""
     if not (parameter.is_floating_point() or parameter.is_complex()) or not parameter.numel():
         return None
-    ranks = layout.fsdp if "ep" in dims else layout.size("fsdp", "ep")
+    ranks = layout.size(*(EXPERT_AXES if "ep" in dims else DENSE_AXES))
     for dim, size in enumerate(parameter.shape):
         if (
             dim != dims.get("ep")
             and size % (ranks * (layout.tp if dim == dims.get("tp") else 1)) == 0
         ):
             return dim
-    return 0 if parameter.dim() and layout.ep == 1 else None
+    return 0 if parameter.dim() and layout.size("ep", "cp") == 1 else None
 
 
 def assign_units(
@@ -78,6 +79,6 @@ def assign_units(
                 continue
             module = layer
         units.setdefault(module, []).append(parameter)
-        axes = ("fsdp",) if kind[0] or layout.ep == 1 else ("fsdp", "ep")
+        axes = (a for a in (EXPERT_AXES if kind[0] else DENSE_AXES) if layout.size(a) > 1)
         dims[parameter] |= dict.fromkeys(axes, cuts[parameter])
     return units, halved

@@ -39,9 +39,13 @@ def _words(keys: Tensor, elements: Tensor) -> Tensor:
     return words.bitwise_xor_(_top_bits(words, 64 - 31))
 
 
-def uniform(keys: Tensor, shape: Sequence[int]) -> Tensor:
-    """(len(keys), *shape) float32 draws from [0, 1), the same bits on every device."""
+def uniform(keys: Tensor, shape: Sequence[int], starts: Tensor | None = None) -> Tensor:
+    """(len(keys), *shape) float32 draws from [0, 1), the same bits on every device.
+
+    `starts` has the first element's number for each key.
+    """
     elements = torch.arange(math.prod(shape), device=keys.device)
+    elements = elements if starts is None else elements + starts[:, None]
     bits = _top_bits(random_words(keys[:, None], elements), 24)
     return bits.to(torch.float32).mul_(2.0**-24).view(len(keys), *shape)
 

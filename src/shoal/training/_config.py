@@ -36,7 +36,7 @@ class TrainConfig:
     config: str | None = None
     """A TOML file with the same fields as these options. Options win."""
     layout: str | None = None
-    """How to split the work, such as dp=2,ep=2; also fsdp, tp and pp. It sets the processes."""
+    """How to split the work, such as dp=2,ep=2; also fsdp, tp, pp and cp. It sets the processes."""
     nproc: int | None = None
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
@@ -67,6 +67,8 @@ class TrainConfig:
     """Under fsdp, 2 keeps weights whole between forward and backward. By default 3 frees them."""
     pipeline_schedule: Schedule | None = field(default=None, kw_only=True)
     """Under pp, the order of the micro-batches' passes. By default 1f1b."""
+    offload: tuple[Literal["optimizer", "activations"], ...] = field(default=(), kw_only=True)
+    """Keep either or both in host memory, to free a card's. It changes no result."""
     compile: bool = False
     """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""
     seed: int = 0
@@ -97,7 +99,7 @@ class TrainConfig:
     PER_ATTEMPT: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
         *("max_restarts", "time_limit", "dry_run", "profile", "compile"),
-        *("sharding_stage", "pipeline_schedule"),
+        *("sharding_stage", "pipeline_schedule", "offload"),
     )
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (

@@ -1,6 +1,5 @@
 """Builds a recipe's model, checks a layout against it, and puts it on the mesh."""
 
-from collections.abc import Iterator
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, islice
@@ -83,6 +82,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
         check=not _is_built_in(model),
         compile=config.compile,
         halves=None if half is None else HalfWeights(half, config.deny_ops),
+        offloads_activations="activations" in config.offload,
     )
     pool_balance_loss(model, mesh)
     return place(model, mesh, recipe.plan(), init, options)
@@ -117,14 +117,6 @@ def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
     recomputed_modules(model, split_of(recipe, model, layout), recipe.config.recompute)
 
 
-def _layouts(size: int, axes: tuple[str, ...]) -> Iterator[dict[str, int]]:
-    if len(axes) == 1:
-        yield {axes[0]: size}
-        return
-    for part in (part for part in range(1, size + 1) if size % part == 0):
-        yield from ({**rest, axes[-1]: part} for rest in _layouts(size // part, axes[:-1]))
-
-
 def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
     """Refuse a layout that the model or the batch cannot take, naming some that they can."""
     model = built_model(recipe, outline=recipe.config.dry_run)
@@ -142,9 +134,7 @@ def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
         check(layout)
     except ShoalError as error:
         for size in range(min(layout.size(), 1 << 14), 0, -1):
-            every = (Layout(**sizes) for sizes in _layouts(size, ("dp", "fsdp", "ep", "tp", "pp")))
-            simplest = sorted(every, key=lambda other: str(other).count(","))
-            if working := list(islice(filter(fits, simplest), _SUGGESTED)):
+            if working := list(islice(filter(fits, Layout.every(size)), _SUGGESTED)):
                 advice = _one_of(f"'{other}'" for other in working)
                 raise ShoalError(f"{error} On {size} process(es), {advice} would work.") from None
         raise

@@ -13,6 +13,7 @@ from shoal.checkpoint import load_in
 from shoal.data import training_order
 from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
+from shoal.optim import Offloaded
 from shoal.parallel import (
     MeshAware,
     clip_grad_norm_,
@@ -37,6 +38,8 @@ class Trainer:
         checkpoint, extra = spec.first_checkpoint(), {}
         self.model = placed_model(spec.recipe, mesh, initialise=checkpoint is None)
         self.optimizer = build_optimizer(self.model, config.optim, spec.device)
+        if "optimizer" in config.offload:
+            self.optimizer = Offloaded(self.optimizer)
         self._mfu = MFU(spec, self.model, mesh)
         self.figures: dict[str, Any] = {}
         self._ahead: dict[int, tuple[Any, Any]] = {}

@@ -1,6 +1,7 @@
 """Causal attention, and bidirectional attention over packed sequences."""
 
 from shoal.nn.attention._causal import (
+    YARN_TURNS,
     Angles,
     CausalAttention,
     KeyValueCache,

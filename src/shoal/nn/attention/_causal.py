@@ -5,6 +5,7 @@ Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -13,8 +14,11 @@ from torch import Tensor, nn
 from shoal.distributed import Group, Layout, Mesh
 from shoal.errors import ShoalError, _one_of
 from shoal.nn._basic import Linear, RMSNorm
+from shoal.nn._segments import Segments
 from shoal.ops import causal_attention, rms_norm, rotate
 from shoal.parallel import MeshAware, copy_to_tp
+
+YARN_TURNS = 32, 1
 
 
 def require_whole_heads(heads: int, layout: Layout) -> None:
@@ -36,8 +40,12 @@ def rotary_angles(
     base: float,
     dtype: torch.dtype,
     scaling: Sequence[float] = (),
+    yarn: tuple[float, int] | None = None,
 ) -> Angles:
-    """The angles for positions (S,), in fp32 or wider. `scaling` is Llama 3.1's."""
+    """The angles for positions (S,), in fp32 or wider.
+
+    `scaling` is Llama 3.1's. `yarn` is a factor, and the context that it stretches.
+    """
     dtype = torch.promote_types(dtype, torch.float32)
     exponents = torch.arange(0, head_size, 2, dtype=dtype, device=positions.device) / head_size
     rates = 1 / base**exponents
@@ -45,8 +53,20 @@ def rotary_angles(
         factor, few, many, context = scaling
         turns = rates * context / math.tau
         rates = (rates / factor).lerp(rates, ((turns - few) / (many - few)).clamp(0, 1))
+    gain = 1.0
+    if yarn:
+        gain += 0.1 * math.log(yarn[0])
+        rates = rates.lerp(rates / yarn[0], _stretched(rates, base, yarn[1]))
     angles = positions.to(dtype)[:, None] * rates
-    return Angles(angles.cos(), angles.sin())
+    return Angles(angles.cos() * gain, angles.sin() * gain)
+
+
+def _stretched(rates: Tensor, base: float, context: int) -> Tensor:
+    """From 0 for pairs that turn often within the context, to 1 for those that do not turn once."""
+    fast, slow = (len(rates) * math.log(context / (n * math.tau), base) for n in YARN_TURNS)
+    first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(rates) - 1)
+    pairs = torch.arange(len(rates), dtype=rates.dtype, device=rates.device)
+    return ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
 class KeyValueCache:
@@ -86,10 +106,11 @@ class CausalAttention(nn.Module):
         head_size: int,
         bias: bool,
         norm_eps: float | None,
+        window: int | None = None,
     ) -> None:
         """With a `norm_eps`, each head's queries and keys are normalised."""
         super().__init__()
-        self.head_size = head_size
+        self.head_size, self.window = head_size, window
         self.query = Linear(hidden, heads * head_size, bias)
         self.key = Linear(hidden, kv_heads * self.head_size, bias)
         self.value = Linear(hidden, kv_heads * self.head_size, bias)
@@ -99,9 +120,11 @@ class CausalAttention(nn.Module):
         )
 
     def _multiplications(
-        self, x: Tensor, _: object, __: object, lengths: Sequence[int] = ()
+        self, x: Tensor, _: object, __: object, segments: Segments | None = None
     ) -> int:
-        pairs = sum(length**2 for length in lengths or x.shape[1:2])
+        lengths = (segments.sizes or [segments.context.length]) if segments else x.shape[1:2]
+        pairs = sum(n**2 - max(0, n - (self.window or n)) ** 2 for n in lengths)
+        pairs //= segments.context.group.size if segments else 1
         return x.shape[0] * pairs * self.query.weight.numel() // x.shape[2]
 
     def forward(
@@ -109,9 +132,9 @@ class CausalAttention(nn.Module):
         x: Tensor,
         angles: Angles | None,
         cache: KeyValueCache | None,
-        lengths: Sequence[int] = (),
+        segments: Segments | None = None,
     ) -> Tensor:
-        """(B, S, H) to the same shape. `lengths` are those of samples that lie end to end."""
+        """(B, S, H) to the same shape."""
         query, key, value = (
             rows.unflatten(2, (rows.shape[2] // self.head_size, self.head_size))
             for rows in (self.query(x), self.key(x), self.value(x))
@@ -122,4 +145,7 @@ class CausalAttention(nn.Module):
             query, key = rotate(query, *angles), rotate(key, *angles)
         if cache is not None:
             key, value = cache.extend(key, value)
-        return self.out(causal_attention(query, key, value, lengths).flatten(2))
+        lengths = segments.sizes if segments else ()
+        attend = partial(causal_attention, lengths=lengths, window=self.window)
+        out = segments.attend(attend, query, key, value) if segments else attend(query, key, value)
+        return self.out(out.flatten(2))

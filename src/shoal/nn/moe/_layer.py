@@ -92,10 +92,7 @@ class MoE(MeshAware):
         hidden = self.router.weight.shape[1]
         if x.dim() not in (2, 3) or x.shape[-1] != hidden:
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")
-        if segments is None:
-            choices, weights = self.router(x if x.dim() == 3 else x[:, None])
-        else:  # Balance, capacity and noise are each sample's own.
-            choices, weights = map(segments.packed, self.router(segments.padded(x), segments.real))
+        choices, weights = self.router(x if x.dim() == 3 else x[:, None], segments)
         tokens, weights = (copy_to_tp(t, self._sharers) for t in (x.reshape(-1, hidden), weights))
         shared = None if self.shared is None else partial(self._through_shared, tokens, weights)
         out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1), shared=shared)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from shoal.devices import without_autocast
 from shoal.distributed import Group, Mesh, all_reduce
 from shoal.errors import ShoalError
+from shoal.nn._segments import Segments
 from shoal.nn.moe import _gates as gates
 from shoal.nn.moe._after_step import call_after_step
 from shoal.parallel import AuxiliaryLoss, MeshAware, counted_once, recomputing
@@ -73,18 +74,26 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
     def _skip_step(self) -> None:
         self._step_counts = torch.zeros_like(self._step_counts)
 
-    def forward(self, x: Tensor, real: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, segments: Segments | None = None) -> tuple[Tensor, Tensor]:
         """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights.
 
-        Where `real` (B, S) is false, x is padding.
+        With `segments`, x holds their tokens. Balance, capacity and noise are each sample's own.
         """
-        routing, gate, experts = self.routing, self.routing.gate, self.experts
+        gate = self.routing.gate
         # Rounding in half precision would change which experts win.
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.training and gate.jitter:
-            x = x * (1 + gate.jitter * (2 * self._draw(x).to(x.dtype) - 1))
+            x = x * (1 + gate.jitter * (2 * self._draw(x, segments).to(x.dtype) - 1))
         with without_autocast(x.device):
             logits = F.linear(x, self.weight.to(x.dtype))
+        if segments is None:
+            return self._choose(logits, None)
+        choices, weights = self._choose(segments.padded(logits), segments.real)
+        return segments.packed(choices), segments.packed(weights)
+
+    def _choose(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For logits (B, S, E) of whole sequences, which are padding where `real` is false."""
+        routing, gate, experts = self.routing, self.routing.gate, self.experts
         if self.bias is None:
             scores = shares = logits.softmax(2)
             weights, choices = scores.topk(routing.top_k)
@@ -98,14 +107,14 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
         if real is not None:
             choices, shares = choices.where(real[..., None], -1), shares * real[..., None]
 
-        losses = logits.new_zeros(len(x))
+        losses = logits.new_zeros(len(logits))
         if routing.balance_loss:
             counted = choices[..., :1] if gate.skips_at_random else choices
             losses = losses + routing.balance_loss * gates.balance_losses(shares, counted, real)
         if routing.z_loss:
             losses = losses + routing.z_loss * gates.z_losses(logits, real)
         if torch.compiler.is_compiling() or not recomputing():
-            self._loss = losses.sum() / max(1, len(x))
+            self._loss = losses.sum() / max(1, len(logits))
         if not self.training:
             return choices, weights
 
@@ -113,14 +122,18 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
             kept = self._draw(weights) < routing.top_k * gates.normalized(weights.detach())
             kept[..., 0] = True
             choices = torch.where(kept, choices, -1)
-        capacity = routing.capacity(x.shape[1], experts)
+        capacity = routing.capacity(logits.shape[1], experts)
         dropped = None if capacity is None else gates.over_capacity(choices, experts, capacity)
         self._count(choices, dropped)
         return (choices if dropped is None else choices.masked_fill(dropped, -1)), weights
 
-    def _draw(self, like: Tensor) -> Tensor:
-        keys = self.sample_keys(len(like), like.device, self.peers.rank * len(like))
-        return uniform(keys, like.shape[1:])
+    def _draw(self, like: Tensor, segments: Segments | None = None) -> Tensor:
+        samples, width = len(like if segments is None else segments.real), like.shape[2]
+        keys = self.sample_keys(samples, like.device, self.peers.rank * samples)
+        if segments is None:
+            return uniform(keys, like.shape[1:])
+        starts = segments.positions.flatten() * width
+        return uniform(keys[segments.samples().flatten()], [width], starts).view(like.shape)
 
     def take_tally(self) -> Tensor:
         """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""

@@ -7,12 +7,14 @@ import inspect
 import math
 import sys
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
+from shoal.nn._context import Context
 from shoal.nn._segments import Segments
 from shoal.nn.transformers._experts import NAME
 from shoal.ops import causal_attention
@@ -62,9 +64,10 @@ def _attend(
     own_mask = isinstance(attention_mask, Tensor) or options.get("position_bias") is not None
     if segments is None or own_mask:
         raise ShoalError(
-            f"{type(module).__name__} cannot keep packed samples apart; add --no-packing."
+            f"{type(module).__name__} makes its own mask, so samples can be neither packed nor "
+            "split; add --no-packing, and use a layout without cp."
         )
-    sizes = segments.sizes or [query.shape[2]]
+    sizes = segments.sizes or [segments.context.length]
     window = attention_mask if attention_mask and attention_mask.size < max(sizes) else None
     has_sdpa = has_sdpa and all(options.get(name) is None for name in _BEYOND_SDPA)
     if has_sdpa and not window and not options.get("dropout"):
@@ -72,15 +75,24 @@ def _attend(
         query = query if math.isclose(factor, 1, rel_tol=1e-15) else query * factor
         attend = partial(causal_attention, lengths=sizes)
     else:
-        attend = partial(_as_the_family_does, module, has_sdpa, window, sizes, options)
-    return segments.on_whole_samples(
-        attend, *(x.transpose(1, 2) for x in (query, key, value))
-    ), None
+        attend = partial(
+            _as_the_family_does, module, has_sdpa, window, sizes, segments.context, options
+        )
+    return segments.attend(attend, *(x.transpose(1, 2) for x in (query, key, value))), None
+
+
+def _for_own_heads(module: Any, context: Context, query: Tensor, key: Tensor) -> Any:
+    """A stand-in with what transformers' attention functions read of a layer."""
+    own = SimpleNamespace(**vars(module))
+    own.num_key_value_groups = query.shape[2] // key.shape[2]
+    if (sinks := getattr(module, "sinks", None)) is not None:
+        own.sinks = context.own_heads(sinks, query.shape[2])
+    return own
 
 
 def _as_the_family_does(
     module: nn.Module, has_sdpa: bool, window: _Window | None, sizes: list[int],
-    options: dict[str, Any], *inputs: Tensor,
+    context: Context, options: dict[str, Any], *inputs: Tensor,
 ) -> Tensor:  # fmt: skip
     """One sample at a time, for inputs (B, T, N, D)."""
     from transformers import masking_utils as masks
@@ -88,6 +100,8 @@ def _as_the_family_does(
 
     family: Any = sys.modules[type(module).forward.__module__]
     attend: Any = sdpa_attention_forward if has_sdpa else family.eager_attention_forward
+    if context.group.size > 1:
+        module = _for_own_heads(module, context, *inputs[:2])
     results = []
     for parts in zip(*(x.split(sizes, 1) for x in inputs), strict=True):
         rows, size = parts[0].shape[:2]

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from shoal.distributed import Mesh, all_reduce
 from shoal.errors import ShoalError
+from shoal.nn._context import Context
 from shoal.nn.transformers._parts import pretrained_parts
 from shoal.parallel import AuxiliaryLoss, mesh_of, recomputing, wrap_forward
 
@@ -76,13 +77,13 @@ class Balance:
         for term in self._terms:
             term.logits, term._loss = (), None
 
-    def end_pass(self, copies: Tensor, samples: int) -> None:
+    def end_pass(self, copies: Tensor, samples: int, context: Context) -> None:
         """On a pipeline, only some of the routers have run."""
         sums = [(t, *_sums(x, copies, self._top_k)) for t in self._terms for x in t.logits]
         self.begin_pass()
         if not sums or not self._model.training:
             return
-        own = torch.stack([counts for _, counts, _ in sums]).sum(0)
+        own = context.summed(torch.stack([counts for _, counts, _ in sums]).sum(0))
         own = torch.cat([own, own.new_full([1], samples)])
         if not torch.is_grad_enabled():
             self._counted.append(own)
@@ -91,7 +92,7 @@ class Balance:
         factors = self._coefficient * _factors(counts[:-1], self._top_k, sums[0][2])
         for term, _, shares in sums:
             # The step weighs it by this pass's share of the samples.
-            loss = (shares * factors).sum() * counts[-1] / max(1, samples)
+            loss = context.summed((shares * factors).sum()) * counts[-1] / max(1, samples)
             term._loss = loss if term._loss is None else term._loss + loss
 
     def begin_step(self, counting: Callable[[], object] | None, samples: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import all_reduce
+from shoal.distributed import TOKEN_AXES, all_reduce
 from shoal.nn._basic import Linear, TokenHead
 from shoal.nn._segments import Segments
 from shoal.nn.transformers._attention import has_indexer, packing_attention
@@ -43,6 +43,7 @@ class Scoring:
         self._own_attention = model.config._attn_implementation
         if packs:
             model.config._attn_implementation = packing_attention(model)
+            model._splits_sequences = True
         self.balance = Balance(model, balance) if balance else None
         self._experts = [module for module in model.modules() if isinstance(module, Adopted)]
         self._counts = [len(experts.get_parameter("down_proj")) for experts in self._experts]
@@ -71,6 +72,7 @@ class Scoring:
         packs = self._packs and lengths is not None
         trims = not self.keeps_padding
         segments = Segments.of(kwargs["tokens"], targets, lengths, packs, self._shares, trims)
+        segments = segments.over(mesh_of(self._model))
         given: dict[str, Any] = {"input_ids": segments.tokens, "use_cache": False}
         if self._packs:
             # With a mask, transformers does not search the positions for samples, and wait.
@@ -111,7 +113,7 @@ class Scoring:
     def _end_pass(self, segments: Segments) -> None:
         copies = segments.copies()
         if self.balance:
-            self.balance.end_pass(copies, segments.shape[0])
+            self.balance.end_pass(copies, segments.shape[0], segments.context)
         for number, experts in enumerate(self._experts if torch.is_grad_enabled() else ()):
             for choices in vars(experts)["choices"]:
                 tally = self._tallies.setdefault(number, copies.new_zeros(self._counts[number]))
@@ -124,7 +126,7 @@ class Scoring:
             return []
         zeros = partial(torch.zeros, dtype=torch.int64, device=mesh.device)
         total = torch.cat([tallies.get(n, zeros(count)) for n, count in enumerate(self._counts)])
-        all_reduce(total, group=mesh._contributors, check=False)
+        all_reduce(total, group=mesh.group("pp", *TOKEN_AXES), check=False)
         return [layer.tolist() for layer in total.cpu().split(self._counts)]
 
 

@@ -15,7 +15,7 @@ _BLOCK = 64
 
 
 @kernel
-def _probabilities(queries: Array, keys: Array, scratch: Array, space: Array) -> Array:
+def _probabilities(queries: Array, keys: Array, window: int, scratch: Array, space: Array) -> Array:
     """(block, keys) attention weights of queries that hold the last positions among `keys`."""
     block, seen = len(queries), len(keys)
     weights = scratch[: block * seen].reshape(block, seen)
@@ -23,15 +23,17 @@ def _probabilities(queries: Array, keys: Array, scratch: Array, space: Array) ->
     for row in range(block):
         # Masking, rather than a shorter row, keeps the loops a whole number of vectors long.
         weights[row, seen - block + row + 1 :] = -np.inf
+        weights[row, : max(0, seen - block + row + 1 - window)] = -np.inf
         softmax_row(weights[row], np.float32(queries.shape[1] ** -0.5))
     return weights
 
 
 @kernel
 def _forward(
-    query: Array, key: Array, value: Array, out: Array, start: int, stop: int, space: Array
+    inputs: tuple[Array, ...], window: int, out: Array, start: int, stop: int, space: Array
 ) -> None:
     """Attend for the (sample, key-value head) pairs numbered from `start` to `stop`."""
+    query, key, value = inputs
     seq, kv_heads = key.shape[1:3]
     group = query.shape[2] // kv_heads
     scratch = np.empty(_BLOCK * seq, np.float32)
@@ -40,9 +42,10 @@ def _forward(
         keys, values = key[sample, :, kv_head], value[sample, :, kv_head]
         for head in range(kv_head * group, (kv_head + 1) * group):
             for first in range(0, seq, _BLOCK):
-                end = min(first + _BLOCK, seq)
-                weights = _probabilities(query[sample, first:end, head], keys[:end], scratch, space)
-                multiply(weights, values[:end], out[sample, first:end, head], False, space)
+                begin, end = max(0, first + 1 - window), min(first + _BLOCK, seq)
+                queries = query[sample, first:end, head]
+                weights = _probabilities(queries, keys[begin:end], window, scratch, space)
+                multiply(weights, values[begin:end], out[sample, first:end, head], False, space)
 
 
 @kernel
@@ -58,8 +61,8 @@ def through_softmax(weights: Array, grad: Array, scale: np.float32) -> None:
 
 @kernel
 def _backward(
-    grad: Array, inputs: tuple[Array, ...], grads: tuple[Array, ...], start: int, stop: int,
-    space: Array,
+    grad: Array, inputs: tuple[Array, ...], window: int, grads: tuple[Array, ...], start: int,
+    stop: int, space: Array,
 ) -> None:  # fmt: skip
     (query, key, value), (grad_query, grad_key, grad_value) = inputs, grads
     seq, kv_heads, size = key.shape[1:]
@@ -71,15 +74,15 @@ def _backward(
         for_keys, for_values = grad_key[sample, :, kv_head], grad_value[sample, :, kv_head]
         for head in range(kv_head * group, (kv_head + 1) * group):
             for first in range(0, seq, _BLOCK):
-                end = min(first + _BLOCK, seq)
+                begin, end = max(0, first + 1 - window), min(first + _BLOCK, seq)
                 queries, incoming = query[sample, first:end, head], grad[sample, first:end, head]
-                weights = _probabilities(queries, keys[:end], scratch[0], space)
-                multiply(weights.T, incoming, for_values[:end], True, space)
+                weights = _probabilities(queries, keys[begin:end], window, scratch[0], space)
+                multiply(weights.T, incoming, for_values[begin:end], True, space)
                 scores = scratch[1, : weights.size].reshape(weights.shape)
-                multiply(incoming, values[:end].T, scores, False, space)
+                multiply(incoming, values[begin:end].T, scores, False, space)
                 through_softmax(weights, scores, np.float32(size**-0.5))
-                multiply(scores, keys[:end], grad_query[sample, first:end, head], False, space)
-                multiply(scores.T, queries, for_keys[:end], True, space)
+                multiply(scores, keys[begin:end], grad_query[sample, first:end, head], False, space)
+                multiply(scores.T, queries, for_keys[begin:end], True, space)
 
 
 def _pairs(query: Array, key: Array) -> list[int]:
@@ -89,23 +92,23 @@ def _pairs(query: Array, key: Array) -> list[int]:
 
 class FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *inputs: Tensor) -> Tensor:
-        ctx.save_for_backward(*inputs)
-        result = inputs[0].new_empty(inputs[0].shape)
-        query, key, value, out = map(array, (*inputs, result))
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
+        ctx.save_for_backward(query, key, value)
+        ctx.window, result = window, query.new_empty(query.shape)
+        inputs, out = tuple(map(array, (query, key, value))), array(result)
         run_parts(
-            _pairs(query, key), lambda _, a, b: _forward(query, key, value, out, a, b, workspace())
+            _pairs(*inputs[:2]), lambda _, a, b: _forward(inputs, window, out, a, b, workspace())
         )
         return result
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, _ = inputs = tuple(map(array, ctx.saved_tensors))
         results = grad.new_empty(query.shape), grad.new_zeros(key.shape), grad.new_zeros(key.shape)
         incoming, grads = array(grad), tuple(map(array, results))
         run_parts(
             _pairs(query, key),
-            lambda _, a, b: _backward(incoming, inputs, grads, a, b, workspace()),
+            lambda _, a, b: _backward(incoming, inputs, ctx.window, grads, a, b, workspace()),
         )
-        return results
+        return *results, None

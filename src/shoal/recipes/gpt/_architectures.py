@@ -6,6 +6,7 @@ from typing import Any
 
 from shoal.data import PretrainedModel
 from shoal.errors import _one_of, _require_version
+from shoal.nn.attention import YARN_TURNS
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.training import to_table, updated
 
@@ -14,6 +15,7 @@ OWN_TYPE, _OWN_VERSION = "shoal_gpt", 1
 _CLASSES = {
     "gpt2": "GPT2LMHeadModel",
     "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
     "qwen3": "Qwen3ForCausalLM",
     "mixtral": "MixtralForCausalLM",
     "qwen2_moe": "Qwen2MoeForCausalLM",
@@ -85,24 +87,28 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     "hidden_act": ("silu", "swish"),
     "scale_attn_weights": (True,),
     **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), (False,)),
-    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias", "use_sliding_window"), (False,)),
+    **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias"), (False,)),
     **dict.fromkeys(("decoder_sparse_step", "partial_rotary_factor"), (1,)),
     **dict.fromkeys(("routed_scaling_factor", "n_group", "topk_group"), (1,)),
     "first_k_dense_replace": (0,),
     "mlp_only_layers": ([],),
-    "rope_type": ("default", "llama3"),
+    "rope_type": ("default", "llama3", "yarn"),
+    "beta_fast": YARN_TURNS[:1],
+    "beta_slow": YARN_TURNS[1:],
+    "truncate": (True,),
+    **dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), (None,)),
     "quantization_config": (None,),
 }
 
 
 def counterpart(config: ModelConfig) -> str:
     """The model type, which is Shoal's own if transformers has none."""
-    if not config.experts:
-        return "gpt2" if config.style == "gpt2" else "qwen3" if config.qk_norm else "llama"
     if config.style == "gpt2":
-        return OWN_TYPE
+        return OWN_TYPE if config.experts or config.sliding_window else "gpt2"
+    if not config.experts:
+        return "qwen3" if config.qk_norm else "mistral" if config.sliding_window else "llama"
     if config.gate == "sigmoid":
-        return "glm4_moe" if config.experts > 1 else OWN_TYPE
+        return "glm4_moe" if config.experts > 1 and not config.sliding_window else OWN_TYPE
     if config.qk_norm:
         return OWN_TYPE if config.shared_experts else "qwen3_moe"
     return "mixtral" if config.normalize and not config.shared_experts else "qwen2_moe"
@@ -117,7 +123,15 @@ def settings_of(config: ModelConfig) -> dict[str, Any]:
     if kind == "gpt2":
         dropouts = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
         return {**settings, "activation_function": "gelu_new", **dropouts}
-    settings |= {"head_dim": config.head_width, "hidden_act": "silu", "sliding_window": None}
+    settings |= {"head_dim": config.head_width, "hidden_act": "silu"}
+    settings["sliding_window"] = config.sliding_window
+    if config.sliding_window and kind.startswith("qwen"):
+        settings["use_sliding_window"] = True
+        if kind != "qwen3_moe":
+            settings["layer_types"] = ["sliding_attention"] * config.layers
+    if config.yarn:
+        settings["rope_scaling"] = {"rope_type": "yarn", "factor": float(config.yarn)}
+        settings["rope_scaling"][_SCALING[-1]] = config.yarn_context
     if config.rope_scaling:
         *factors, context = config.rope_scaling
         scaling = dict(zip(_SCALING, [*factors, int(context)], strict=True))
@@ -160,6 +174,26 @@ def _shared_experts(source: PretrainedModel, width: int) -> int:
     return ups[0].shape[0] // width if ups and ups[0].whole().any() else 0
 
 
+def _window(source: PretrainedModel, kind: str, settings: dict[str, Any]) -> int | None:
+    if kind in ("mistral", "mixtral"):
+        return settings.get("sliding_window")
+    if not (kind.startswith("qwen") and settings.get("use_sliding_window")):
+        return None
+    layers, first = range(settings["num_hidden_layers"]), settings.get("max_window_layers", 28)
+    slides = {
+        "qwen3": [layer >= first for layer in layers],
+        "qwen2_moe": [layer < first and layer % 2 == 0 for layer in layers],
+    }.get(kind, [True])
+    if kind != "qwen3_moe" and settings.get("layer_types"):
+        slides = [each == "sliding_attention" for each in settings["layer_types"]]
+    if any(slides) and not all(slides):
+        raise source.refusal(
+            "has a sliding_window in only some layers, which gpt does not compute; train it with "
+            "shoal train lm."
+        )
+    return settings.get("sliding_window", 4096) if any(slides) else None
+
+
 def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
     given = source.settings
     rotary = given.get("rope_scaling") or given.get("rope_parameters") or {}
@@ -172,18 +206,14 @@ def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
                 f"shoal train lm, or give a model with {_one_of(map(repr, allowed))}."
             )
     table = {ours: settings[theirs] for ours, theirs in _FIELDS[kind].items()}
-    if (
-        kind in ("mistral", "mixtral")
-        and 0 < (settings.get("sliding_window") or 0) < table["positions"]
-    ):
-        raise source.refusal(
-            f"has sliding_window {settings['sliding_window']}, which gpt does not compute; train "
-            "it with shoal train lm."
-        )
+    table["sliding_window"] = _window(source, kind, settings)
     usual: dict[str, Any] = {"experts": 0, "normalize": True, "qk_norm": kind.startswith("qwen3")}
     usual["style"] = "gpt2" if kind == "gpt2" else "llama"
     if settings["rope_type"] == "llama3":
         usual["rope_scaling"] = [settings[name] for name in _SCALING]
+    if settings["rope_type"] == "yarn":
+        usual["yarn_context"] = context = settings.get(_SCALING[-1]) or table["positions"]
+        usual["yarn"] = settings.get("factor") or table["positions"] / context
     if kind == "glm4_moe":
         usual |= {"gate": "sigmoid", "qk_norm": settings.get("use_qk_norm", False)}
     if kind in ("qwen2_moe", "glm4_moe"):

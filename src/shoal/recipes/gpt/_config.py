@@ -1,7 +1,8 @@
 """The options of the gpt recipe."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.nn.moe import GATES, GateName
@@ -55,6 +56,12 @@ class ModelConfig:
     init_std: float = 0.02
     embedding_std: float | None = None
     """By default 1, which learns faster; or --model.init-std if the head is the embedding."""
+    sliding_window: int | None = None
+    """How many tokens each one attends to, itself included. By default all earlier ones."""
+    yarn: float | None = None
+    """Stretch the rotary positions by YaRN, to this multiple of --model.yarn-context."""
+    yarn_context: int | None = None
+    """The context before that. By default the one of --init-from's model."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -67,6 +74,7 @@ class ModelConfig:
             "rope_base",
             "head_size",
             "positions",
+            *("sliding_window", "yarn", "yarn_context"),
         )
         rest = ("experts", "shared_experts", "capacity_factor", "balance_loss", "z_loss")
         for minimum, names in (
@@ -82,6 +90,12 @@ class ModelConfig:
     @property
     def head_width(self) -> int:
         return self.head_size or self.hidden // self.heads
+
+    @property
+    def context(self) -> int | None:
+        """The longest sequence that the model takes, if that is given."""
+        stretched = int((self.yarn or 0) * (self.yarn_context or 0))
+        return max(self.positions or 0, stretched) or None
 
     def settled(self) -> "ModelConfig":
         """With every option filled in, and checked against the others."""
@@ -105,10 +119,20 @@ class ModelConfig:
         assert self.kv_heads and self.top_k
         # Rotary positions turn a head's elements in pairs.
         unit = 2 if self.style == "llama" else 1
-        if self.style == "gpt2" and (self.head_size or self.qk_norm or self.rope_scaling):
+        llamas = self.head_size, self.qk_norm, self.rope_scaling, self.yarn
+        if self.style == "gpt2" and any(llamas):
             raise ShoalError(
-                "--model.head-size, --model.qk-norm and --model.rope-scaling are for the llama "
-                "style; leave them out."
+                "--model.head-size, --model.qk-norm, --model.rope-scaling and --model.yarn are for "
+                "the llama style; leave them out."
+            )
+        if bool(self.yarn) != bool(self.yarn_context):
+            raise ShoalError(
+                "--model.yarn stretches the context that --model.yarn-context names; give both."
+            )
+        if self.yarn and (self.rope_scaling or self.rope_base == 1):
+            raise ShoalError(
+                "--model.yarn needs plain rotary positions; give --model.rope-scaling no numbers, "
+                "and a --model.rope-base above 1."
             )
         if self.head_size and self.head_size % unit:
             raise ShoalError(f"--model.head-size is {self.head_size}; use an even number.")
@@ -141,6 +165,8 @@ _OF_TRAINING = (
     "embedding_std",
 )
 _OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
+# What has no weights, so that a trained model may go on with a longer context.
+_OF_CONTEXT = ("sliding_window", "yarn", "yarn_context", "rope_base", "rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -166,6 +192,8 @@ class GPTConfig(LanguageConfig):
         model = self.model
         if model.style == "gpt2":
             model = replace(model, positions=model.positions or self.seq_len)
+        if not model.yarn:
+            model = replace(model, yarn_context=model.positions or self.seq_len)
         if not model.experts:
             # Copies of one MLP give its output only if their weights sum to 1.
             model = replace(
@@ -173,6 +201,13 @@ class GPTConfig(LanguageConfig):
             )
         return replace(self, model=model)
 
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        config = super()._suited_to(given)
+        if given.get("model.yarn") == "None" or not (given.get("model.yarn") or self.model.yarn):
+            return replace(config, model=replace(self.model, yarn_context=None))
+        return config
+
     def _fixed(self) -> set[str]:
-        free = [f"model.{name}" for name in _OF_ROUTING if not self.model.experts]
-        return super()._fixed() - set(free)
+        free = [*_OF_CONTEXT, *_OF_ROUTING * (not self.model.experts)]
+        free += ["positions"] * (self.model.style == "llama")
+        return super()._fixed() - {f"model.{name}" for name in free}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shoal.nn import MLP, RMSNorm, Segments, TokenHead
 from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
 from shoal.nn.moe import MoE
+from shoal.parallel import mesh_of
 from shoal.recipes.gpt._config import ModelConfig
 
 
@@ -50,6 +51,7 @@ class Block(nn.Module):
             config.head_width,
             bias=config.style == "gpt2",
             norm_eps=config.norm_eps if config.qk_norm else None,
+            window=config.sliding_window,
         )
         self.mlp_norm = _norm(config)
         self.mlp = _feed_forward(config, seq_len)
@@ -61,18 +63,18 @@ class Block(nn.Module):
         cache: KeyValueCache | None,
         segments: Segments | None = None,
     ) -> Tensor:
-        x = x + self.attention(
-            self.attention_norm(x), angles, cache, segments.sizes if segments else ()
-        )
+        x = x + self.attention(self.attention_norm(x), angles, cache, segments)
         if isinstance(self.mlp, MoE):
             return x + self.mlp(self.mlp_norm(x), segments)
         return x + self.mlp(self.mlp_norm(x))
 
 
 class GPT(nn.Module):
+    _splits_sequences = True
+
     def __init__(self, config: ModelConfig, vocab_size: int, seq_len: int) -> None:
         super().__init__()
-        self.config, self.context = config.settled(), config.positions or seq_len
+        self.config, self.context = config.settled(), config.context or seq_len
         self.embedding = nn.Embedding(vocab_size, config.hidden)
         self.positions = (
             nn.Embedding(self.context, config.hidden) if config.style == "gpt2" else None
@@ -95,8 +97,9 @@ class GPT(nn.Module):
         positions = segments.positions[0] if segments else positions
         x, angles = self.embedding(tokens), None
         if self.positions is None:
+            yarn = (config.yarn, config.yarn_context or 0) if config.yarn else None
             angles = rotary_angles(
-                positions, config.head_width, config.rope_base, x.dtype, config.rope_scaling
+                positions, config.head_width, config.rope_base, x.dtype, config.rope_scaling, yarn
             )
         else:
             x = x + self.positions(positions)
@@ -111,9 +114,9 @@ class GPT(nn.Module):
 
         Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
         """
-        self.head.sums = tokens.dim() == 2
-        if targets is None or lengths is None:
+        self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
+        if targets is None or (lengths is None and (mesh is None or mesh.group("cp").size == 1)):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
-        segments = Segments.of(tokens, targets, lengths, packs=True, shares=False)
+        segments = Segments.of(tokens, targets, lengths, lengths is not None, False).over(mesh)
         return segments.loss(self.head, self.features(segments.tokens, None, segments))

@@ -45,7 +45,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def _pretrained_config(cls, source: str) -> GPTConfig:
         (model, vocab_size), usual = read_config(Published(source).model), GPTConfig()
         optim = replace(usual.optim, lr=CONTINUING_LR)
-        seq_len = min(usual.seq_len, model.positions or usual.seq_len)
+        seq_len = min(usual.seq_len, model.context or usual.seq_len)
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
     @property
@@ -65,10 +65,11 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
 
     def _check(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
-        if self.config.seq_len > (positions := self.config.model.positions or math.inf):
+        if self.config.seq_len > (positions := self.config.model.context or math.inf):
+            style = self.config.model.style
             raise ShoalError(
                 f"--seq-len {self.config.seq_len} is more than the model's {positions} positions; "
-                "lower it."
+                f"lower it{', or stretch them with --model.yarn' * (style == 'llama')}."
             )
 
     def plan(self) -> SplitPlan:

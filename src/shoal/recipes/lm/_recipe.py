@@ -160,13 +160,19 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             raise ShoalError(
                 f"--seq-len {config.seq_len} is more than the model's {limit} positions; lower it."
             )
-        if self.origin.samples != "text" and config.seq_len > (
-            limit := length_dependent_from(model) or math.inf
-        ):
+        limit = length_dependent_from(model) or math.inf
+        if self.origin.samples != "text" and config.seq_len > limit:
             raise ShoalError(
                 f"past {limit} tokens the positions of {self._family} depend on the other chats "
                 f"in a batch; use a --seq-len of at most {limit}."
             )
+        if layout.cp > 1 and not (can_pack(model) and config.seq_len <= limit):
+            raise ShoalError(
+                f"cp cannot split {self._family}, whose tokens depend on each other outside its "
+                "attention; use --recompute or --offload activations for long samples."
+            )
+        if layout.cp > 1 and not config.packing:
+            raise ShoalError("cp needs Shoal's attention; leave --no-packing out.")
         require_whole_heads(model, self._plan, layout)
         if layout.ep > 1 and not foreign_experts(model):
             raise ShoalError(

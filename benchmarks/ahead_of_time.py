@@ -57,10 +57,10 @@ def variant_of(kernel: str, _: Any, *arguments: Any) -> Variant:
 
 
 def launched_variants() -> list[Variant]:
-    from fake_card import FakeCard
     from tracing import trace
 
     from shoal.ops._cases import error_of
+    from shoal.planning._fake_card import FakeCard
 
     found: dict[Variant, None] = {}
     note = mock.Mock(side_effect=lambda *arguments: found.setdefault(variant_of(*arguments)))

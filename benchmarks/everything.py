@@ -7,9 +7,9 @@ from pathlib import Path
 
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "ctr", "time_to_loss",
-    "cluster", "splits", "fft", "reading", "faults", "tuning",
+    "cluster", "plans", "splits", "fft", "reading", "faults", "tuning",
 )  # fmt: skip
-WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "splits", "fft", "faults", "tuning")
+WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "plans", "splits", "fft", "faults", "tuning")
 
 
 def main() -> None:

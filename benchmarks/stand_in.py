@@ -1,33 +1,13 @@
-"""CUDA's code path on the CPU, for a trace or a rehearsal."""
+"""CUDA's code path on the CPU, for a rehearsal."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
-from torch import Tensor
 
-from shoal.devices._kinds import CPU, CUDA
-from shoal.devices._registry import all_devices
-
-
-class StandIn(CUDA):
-    """Makes every choice that an H100 does, and asks nothing of a driver."""
-
-    name, backend = "cpu", "gloo"
-    why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory
-
-    def __init__(self, card: torch.device) -> None:
-        self._card = card
-
-    def bind(self, local_rank: int) -> torch.device:
-        return self._card
-
-    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
-        return tensor.to(card, non_blocking=True)
-
-    def shared_memory(self) -> int:
-        return 227 << 10
+from shoal.devices import CUDA, all_devices
+from shoal.planning._stand_ins import StandIn
 
 
 @contextmanager

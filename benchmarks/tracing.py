@@ -1,24 +1,21 @@
-"""Traces rank 0 of any layout through the real trainer, on a fake card."""
+"""Traces rank 0 with all its blocks, for the waits and the graphs that a plan does not count."""
 
-import os
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
-from fake_card import CARD, FakeCard
 from stand_in import standing_in
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import shoal
 from shoal.cli._train import parse_recipe, specify_command
 from shoal.distributed._rendezvous import Place
+from shoal.planning._fake_card import CARD, FakeCard
+from shoal.planning._trace import one_rank_of
 from shoal.training._trainer import Trainer
 
 _MOST_PASSES = 2
@@ -37,16 +34,6 @@ class Trace:
     graphs: int
     breaks: int
     """How often a compiled block's graph had to end before the block did."""
-
-
-@contextmanager
-def _one_rank_of(size: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.dict(os.environ, SHOAL_SHARED_MEMORY="0"))
-        stack.enter_context(mock.patch.object(shoal.Group, "_device", torch.device("cpu")))
-        dist.init_process_group("fake", rank=0, world_size=size, store=FakeStore())
-        stack.callback(dist.destroy_process_group)
-        yield
 
 
 def trace(arguments: list[str]) -> Trace:
@@ -69,7 +56,7 @@ def trace(arguments: list[str]) -> Trace:
         spec.recipe.initial_value = lambda *_: 0.0
         torch.compiler.reset()
         counted = mock.patch("torch.compile", partial(torch.compile, backend=counting))
-        with _one_rank_of(layout.size()), counted:
+        with one_rank_of(layout.size()), counted:
             mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
             with card.installed():
                 trainer = Trainer(spec, mesh)

@@ -34,6 +34,16 @@ def with_values(arguments: Sequence[str], meanings: Mapping[str, str]) -> list[s
     return spelled
 
 
+def taken_out(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[str], list[str]]:
+    """These options with their one value each, and the other arguments."""
+    taken, rest, awaits = list[str](), list[str](), False
+    for word in arguments:
+        is_named = word.split("=")[0].replace("_", "-") in names
+        (taken if is_named or (awaits and not word.startswith("--")) else rest).append(word)
+        awaits = is_named and "=" not in word
+    return taken, rest
+
+
 def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
     known = [*dict(_options(kind)), "--help"]
     for argument in arguments:

@@ -32,6 +32,11 @@ _COMMANDS = {
         "train RECIPE",
         "train or resume gpt, lm, ernie, ctr, fno or FILE.py:CLASS",
     ),
+    "plan": (
+        "_plan",
+        "plan RECIPE",
+        "estimate which layouts fit some cards, and how fast they are",
+    ),
     "verify": ("_verify", "verify RECIPE", "check that a layout trains as one process does"),
     "prepare": ("_prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("_trained", "eval RUN", "print a run's validation metrics as JSON"),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.cli._arguments import parse, with_values
+from shoal.cli._auto import with_chosen_layout
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
@@ -23,7 +24,6 @@ from shoal.training import (
     TrainConfig,
     conclude,
     damage_in,
-    describe,
     inherited_config,
     leaves,
     read_options,
@@ -112,10 +112,17 @@ def train_command(arguments: list[str]) -> Failure | None:
     place, log = Place.from_environment(), logging.getLogger("shoal")
     share_threads(place.local_size if place else 1)
     log.disabled = has_launcher()  # The launcher has made the same plan, and has said it all.
-    spec = specify_command(arguments, place)
+    kind, config = parse_recipe(arguments, "train")
+    if config._is_auto:
+        arguments = with_chosen_layout(arguments, config, place)
+        kind, config = parse_recipe(arguments, "train")
+    spec = specify_run(kind, config, place)
     log.disabled, config, size = False, spec.config, spec.layout.size()
     if config.dry_run:
         if place is None or place.rank == 0:
+            # Importing torch's fake tensors and groups takes time that training should not pay.
+            from shoal.planning import describe
+
             print("\n".join(describe(spec)))
         return None
     if (

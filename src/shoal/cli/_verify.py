@@ -28,6 +28,8 @@ def verification_spec(
 ) -> RunSpec:
     """In fp64 where the device allows, for a few steps, and in no folder of the user's."""
     kind, config = parse_recipe([*arguments, "--out", str(folder / "run")], "verify")
+    if config._is_auto:
+        raise ShoalError("shoal verify checks a layout that you name; take one from shoal plan.")
     chosen = any(argument.startswith("--precision") for argument in arguments)
     if not chosen and "fp64" in select_device(config.device).precisions():
         config = replace(config, precision="fp64")

@@ -2,7 +2,7 @@
 
 from shoal.devices._device import Device
 from shoal.devices._host import keep_freed_memory, share_threads, usable_cores
-from shoal.devices._kinds import CPU
+from shoal.devices._kinds import CPU, CUDA
 from shoal.devices._precision import (
     HALVES,
     check_operators,

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.devices import product_dtype
 from shoal.ops._back_ends import on_numba
 from shoal.ops.numba import FusedAttention
 
@@ -19,9 +20,9 @@ def plain_causal_attention(
     seq, past, mask = query.shape[1], key.shape[1] - query.shape[1], None
     if past or window:
         mask = query.new_ones(seq, past + seq, dtype=torch.bool).tril(past)
-    if mask is not None and window:
-        mask = mask.triu(past - window + 1)
-        # A GPU's fused kernel takes a mask or grouped queries, but not both.
+        mask = mask.triu(past - window + 1) if window else mask
+    # A GPU's fused kernels take grouped queries only in half precision, and without a mask.
+    if not query.is_cpu and (mask is not None or product_dtype(query).itemsize > 2):
         key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
     return F.scaled_dot_product_attention(
         query.transpose(1, 2),

@@ -15,6 +15,7 @@ from shoal.devices import device_of
 from shoal.ops._frozen import is_narrow
 
 _DTYPES = {"numba": (torch.float32,), "triton": (torch.bfloat16, torch.float16)}
+_PLAIN = (Tensor, nn.Parameter)
 # On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
 _DEFAULT = "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
 
@@ -33,7 +34,7 @@ def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ())
         return False
     narrow = [id(matrix) for matrix in matrices if is_narrow(matrix, x.dtype)]
     fit = all(
-        type(tensor) in (Tensor, nn.Parameter)
+        type(tensor) in _PLAIN
         and tensor.is_cpu
         and (tensor.dtype == x.dtype or id(tensor) in narrow)
         and tensor.numel() > 0

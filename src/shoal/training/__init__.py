@@ -8,12 +8,19 @@ from shoal.training._config import (
     full_path,
     path_or_hub_name,
 )
-from shoal.training._dry_run import describe
 from shoal.training._evaluate import evaluate, in_eval_mode
 from shoal.training._loop import train
-from shoal.training._model import built_model, placed_model, require_layout, weight_dtype
+from shoal.training._model import (
+    built_model,
+    constructed,
+    placed_model,
+    require_fit,
+    require_layout,
+    split_of,
+    weight_dtype,
+)
 from shoal.training._options import leaves, to_table, updated
-from shoal.training._progress import conclude
+from shoal.training._progress import conclude, describe_length
 from shoal.training._recipe import Exporting, Recipe, Sampling, short_name
 from shoal.training._run_folder import RunFolder, read_options
 from shoal.training._run_spec import (

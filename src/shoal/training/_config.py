@@ -36,7 +36,7 @@ class TrainConfig:
     config: str | None = None
     """A TOML file with the same fields as these options. Options win."""
     layout: str | None = None
-    """How to split the work, such as dp=2,ep=2; also fsdp, tp, pp and cp. It sets the processes."""
+    """How to split the work over processes: auto, or such as dp=2,ep=2; also fsdp, tp, pp, cp."""
     nproc: int | None = None
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
@@ -148,6 +148,10 @@ class TrainConfig:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    @property
+    def _is_auto(self) -> bool:
+        return (self.layout or "").strip().lower() == "auto"
 
     def _as_source(self) -> Self:
         """These options, as the defaults of a run that starts from this one's model."""

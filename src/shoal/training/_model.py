@@ -32,7 +32,7 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.precision == "fp64" else torch.float32
 
 
-def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
+def constructed(recipe: Recipe[Any], outline: bool) -> nn.Module:
     """On the meta device for an `outline`, or if the recipe gives initial values in parts."""
     in_parts = type(recipe).initial_value is not Recipe.initial_value
     try:
@@ -41,12 +41,16 @@ def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
             torch.device("meta") if in_parts or outline else nullcontext(),
         ):
             torch.manual_seed(recipe.config.seed)
-            model = recipe.build_model()
+            return recipe.build_model()
     except (RuntimeError, TypeError):
         if in_parts or not outline:
             raise
-        return built_model(recipe)  # Its constructor reads values, which meta tensors lack.
-    real = weight_dtype(recipe.config)
+        return constructed(recipe, False)  # Its constructor reads values, which meta tensors lack.
+
+
+def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
+    """As `constructed`, and made ready for the run."""
+    model, real = constructed(recipe, outline), weight_dtype(recipe.config)
     for tensor in chain(model.parameters(), model.buffers()):
         # `Module.to` would make complex parameters real.
         if tensor.is_floating_point() or tensor.is_complex():
@@ -105,7 +109,7 @@ def _gather_dtype(config: TrainConfig, model: nn.Module) -> torch.dtype | None:
     return HALVES.get(config.precision) if rounds else None
 
 
-def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
+def require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
     if (batch := recipe.config.batch) < (shares := layout.size(*DATA_AXES)):
         raise ShoalError(
             f"--batch {batch} leaves some of the {shares} processes of --layout {layout} "
@@ -120,7 +124,7 @@ def _require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
 def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
     """Refuse a layout that the model or the batch cannot take, naming some that they can."""
     model = built_model(recipe, outline=recipe.config.dry_run)
-    check = partial(_require_fit, recipe, model)
+    check = partial(require_fit, recipe, model)
     check(Layout())
 
     def fits(other: Layout) -> bool:

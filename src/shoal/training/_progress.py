@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from statistics import median
 from typing import Any, Self
@@ -15,7 +15,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from shoal.training._dry_run import describe_length
+from shoal.data import Mixture
 from shoal.training._recipe import short_name
 from shoal.training._run_spec import RunSpec
 
@@ -23,6 +23,20 @@ log = logging.getLogger("shoal")
 
 _REDRAW_SECONDS = 0.25
 _LOG_SECONDS = 10.0
+
+
+def describe_length(spec: RunSpec) -> Iterator[str]:
+    config, (unit, per_sample) = spec.config, spec.recipe._throughput()
+    samples, data = spec.steps * config.batch, spec.training
+    yield from spec.recipe._describe_data()
+    yield (
+        f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
+        f"{samples * per_sample:,} {unit}, or {samples / len(data):,.2f} epochs; "
+        f"{len(spec.validation) * per_sample:,} {unit} for validation"
+    )
+    if isinstance(data, Mixture):
+        for path, part, share in zip(config.data, data.parts, data.shares, strict=True):
+            yield f"  {share:.1%} from {path}, in {samples * share / len(part):,.2f} epochs"
 
 
 def announce(spec: RunSpec, parameters: int) -> None:

@@ -51,6 +51,8 @@ class Recipe(ABC, Generic[Config]):
     _name: ClassVar[str]
     _source: Path | None = None
     """For a new run, the checkpoint of the run that --init-from names."""
+    _is_planned = False
+    """Then the run will only be traced, and a published model's weights are not fetched."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""

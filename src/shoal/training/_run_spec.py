@@ -68,7 +68,9 @@ def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
     return replace(config, out=source, **{name: getattr(saved, name) for name in config.INHERITED})
 
 
-def specify_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | None) -> RunSpec:
+def specify_run(
+    kind: type[Recipe[Any]], config: TrainConfig, place: Place | None, planned: bool = False
+) -> RunSpec:
     """Check the options, the layout and the data, and fill the data cache. Changes no run."""
     assert config.out is not None
     run, config = RunFolder(config.out), config.with_full_paths()
@@ -91,7 +93,7 @@ def specify_run(kind: type[Recipe[Any]], config: TrainConfig, place: Place | Non
         if (source := RunFolder.named(config.init_from)).config.exists():
             assets, first = source.path, source.latest_checkpoint()
     recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
-    recipe._source = first
+    recipe._source, recipe._is_planned = first, planned
     recipe._check(Layout())
     recipe.prepare()
     require_layout(recipe, layout)

@@ -32,6 +32,8 @@ class Pending(Tensor):
 
     @classmethod
     def of(cls, empty: Tensor, tail: Tail, is_fixed: bool) -> "Pending":
+        if type(empty) not in (Tensor, cls):  # A trace's tensor can be of no other class.
+            empty = torch.empty(empty.shape, dtype=empty.dtype, device="cpu")
         pending = empty.as_subclass(cls)
         pending.tail, pending.is_fixed = tail, is_fixed
         return pending

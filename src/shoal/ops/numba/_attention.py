@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._work import count_products
 from shoal.ops.numba._matmul import multiply, workspace
 from shoal.ops.numba._runtime import Array, array, kernel, run_parts, split
 from shoal.ops.numba._softmax import softmax_row
@@ -90,12 +91,18 @@ def _pairs(query: Array, key: Array) -> list[int]:
     return split(batch * kv_heads, seq * query[0].size // kv_heads)
 
 
+def _one_product(query: Array, window: int) -> int:
+    seq = query.shape[1]
+    return query.size * (seq**2 - (seq - window) ** 2) // (2 * seq)
+
+
 class FusedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
         ctx.save_for_backward(query, key, value)
         ctx.window, result = window, query.new_empty(query.shape)
         inputs, out = tuple(map(array, (query, key, value))), array(result)
+        count_products(2 * _one_product(inputs[0], window))
         run_parts(
             _pairs(*inputs[:2]), lambda _, a, b: _forward(inputs, window, out, a, b, workspace())
         )
@@ -106,6 +113,7 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, _ = inputs = tuple(map(array, ctx.saved_tensors))
         results = grad.new_empty(query.shape), grad.new_zeros(key.shape), grad.new_zeros(key.shape)
+        count_products(5 * _one_product(query, ctx.window))
         incoming, grads = array(grad), tuple(map(array, results))
         run_parts(
             _pairs(query, key),

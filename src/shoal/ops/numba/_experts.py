@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._work import count_products
 from shoal.ops.numba import _expert_loops as loops
 from shoal.ops.numba._matmul import workspace
 from shoal.ops.numba._runtime import Array, array, run_parts, split, strided_array
@@ -76,6 +77,10 @@ def _plan(choices: Tensor, experts: ExpertWeights) -> tuple[loops.Routes, list[i
     return loops.Routes(starts, places, tokens, slots * count + tokens), bounds, min(threads, top_k)
 
 
+def _one_route(experts: ExpertWeights) -> int:
+    return sum(stack.shape[1:].numel() for stack in experts if stack is not None)
+
+
 def _total(sums: Tensor) -> Tensor:
     total = sums[0] if len(sums) == 1 else sums[0] + sums[1]
     for part in sums[2:]:
@@ -95,6 +100,7 @@ class FusedExperts(torch.autograd.Function):
         inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
         out = array(sums).reshape(-1, hidden)
         run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace()))
+        count_products(len(routes.places) * _one_route(experts))
         ctx.save_for_backward(tokens, weights, before, *stacks)
         return _total(sums).detach()
 
@@ -121,6 +127,7 @@ class FusedExperts(torch.autograd.Function):
             bounds,
             lambda part, a, b: loops.backward(*inputs, incoming, *outputs, part, a, b, workspace()),
         )
+        count_products(len(routes.places) * (_one_route(experts) + _one_route(grads)))
         _complete(grads, spares, routes.starts, bounds)
         return _total(sums), None, grad_weights, *grads
 

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.ops._work import count_products
 from shoal.ops.numba._runtime import Array, kernel, run_parts, split
 from shoal.ops.numba._vectors import (
     SQUARE,
@@ -183,6 +184,7 @@ def matmul(left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = F
     if right.shape[0] != depth:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     result = left.new_empty(height, width) if out is None else out
+    count_products(height * depth * width)
     first, second, target = _matrix(left), _matrix(right), _matrix(result)
 
     def part_of(left: Matrix, other: Matrix, out: Matrix, shape: Any, add: bool) -> None:

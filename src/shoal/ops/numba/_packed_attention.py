@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._work import count_products
 from shoal.ops.numba._attention import through_softmax
 from shoal.ops.numba._dropout import drop_row
 from shoal.ops.numba._matmul import multiply, workspace
@@ -117,7 +118,8 @@ class FusedPackedAttention(torch.autograd.Function):
         ctx.rest = *bounds, array(drop.keys), float(drop.rate), drop.first_head
         ctx.runs = _even_runs(array(queries), array(keys), query.shape[1])
         job, result = _Job._make([*map(array, inputs[:3]), *ctx.rest]), query.new_empty(query.shape)
-        out = array(result)
+        out, ctx.product = array(result), query.numel() * len(key) // len(keys)
+        count_products(2 * ctx.product)
         run_parts(ctx.runs, lambda _, a, b: _forward(job, out, a, b, workspace()))
         return result
 
@@ -126,6 +128,7 @@ class FusedPackedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job = _Job._make([*map(array, ctx.saved_tensors), *ctx.rest])
         results = grad.new_empty(grad.shape), *grad.new_zeros(2, *job.key.shape)
+        count_products(5 * ctx.product)
         incoming, grads = array(grad), tuple(map(array, results))
         run_parts(ctx.runs, lambda _, a, b: _backward(job, incoming, grads, a, b, workspace()))
         return *results, None, None, None

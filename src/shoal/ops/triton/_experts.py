@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._work import count_products
 from shoal.ops.numba import ExpertWeights
 from shoal.ops.triton._launch import launch, power_of_two, tiles
 from shoal.ops.triton._rows import Routes, sort_routes, sum_rows
@@ -76,6 +77,7 @@ class _Experts(torch.autograd.Function):
         _by_route("widen", routes, reads, [inner, before], hidden, sums=1 + gated)
         rows = x.new_empty(count, hidden)
         _by_route("narrow", routes, [inner, down, None, None], [rows], width, 1)
+        count_products((2 + gated) * count * width * hidden, x.dtype)
         ctx.save_for_backward(x, weights, before, up, down, gate, *routes)
         ctx.dtype, ctx.biased = tokens.dtype, bias is not None
         return sum_rows(rows, routes.places, tokens.dtype)
@@ -103,5 +105,6 @@ class _Experts(torch.autograd.Function):
         _by_route(
             "narrow", routes, [for_up, up, for_gate if gated else None, gate], [rows], width, 0
         )
+        count_products((2 + gated + sum(wanted[:3])) * count * width * hidden, x.dtype)
         grad_x, grad_weights = sum_rows(rows, routes.places, ctx.dtype), shares.sum(2)
         return grad_x, None, grad_weights, None, grad_up, grad_down, grad_gate, grad_bias

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._work import count_products
 from shoal.ops.triton._launch import launch, power_of_two, tiles
 
 LARGEST_HEAD = 128
@@ -44,6 +45,7 @@ class FlashPackedAttention(torch.autograd.Function):
         out = query.new_empty(query.shape)
         totals = query.new_empty(query.shape[:2], dtype=torch.float32)
         _over_tiles("attend", most_queries, reads, [out, totals], rate, first_head)
+        count_products(2 * query.numel() * most_keys, query.dtype)
         ctx.save_for_backward(*reads, totals, out)
         ctx.settings = most_queries, most_keys, rate, first_head
         return out
@@ -57,4 +59,5 @@ class FlashPackedAttention(torch.autograd.Function):
         reads = [*reads, grad.contiguous(), (grad.float() * out).sum(2)]
         _over_tiles("attend_back_to_queries", most_queries, reads, grads[:1], *dropout)
         _over_tiles("attend_back_to_keys", most_keys, reads, grads[1:], *dropout)
+        count_products(7 * out.numel() * most_keys, out.dtype)
         return *grads, *[None] * 6

@@ -106,7 +106,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
                 "outside the vocabulary; leave --vocab-size out."
             )
         self.config = replace(config, vocab_size=size)
-        if self._imports:
+        if self._imports and not self._is_planned:
             self.samples(config.data)
             known = {name.split(".")[0] for name in self._pretrained}
             unused = set() if "dialogue" in self._tasks else {"dialogue"}

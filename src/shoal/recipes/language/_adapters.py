@@ -1,13 +1,10 @@
 """Chooses the layers that get adapters, and those whose frozen weights stay in bfloat16."""
 
 import inspect
-from collections.abc import Mapping
 from functools import cache
 
-import torch
 from torch import nn
 
-from shoal.data import Stored
 from shoal.errors import ShoalError, _one_of
 from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
 from shoal.nn.moe import Experts, RoutedExperts, Stacks
@@ -63,9 +60,8 @@ def _may_be_narrow(model: nn.Module, path: str) -> bool:
     return widens and not any(own in _named_with_weights(kind) for kind in outer)
 
 
-def keep_base_narrow(model: nn.Module, start: Mapping[str, Stored]) -> None:
+def keep_base_narrow(model: nn.Module, came_narrow: set[str]) -> None:
     """Only where the weights came in bfloat16, so it changes no result."""
-    came_narrow = {name for name, stored in start.items() if stored.dtype == torch.bfloat16}
     wide = {weight for name, weight in model.named_parameters() if name not in came_narrow}
     layers = dict(model.named_modules())
     for path, layer in layers.items():

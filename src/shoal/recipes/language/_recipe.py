@@ -111,7 +111,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             return self._their_tokenizer(source)
         if config.tokenizer:
             return load_tokenizer(config.tokenizer)
-        if self._published and not self._data.has_stores():
+        if self._published and not (self._data.has_stores() or self._is_planned):
             raise self._published.named.refusal("has no tokenizer.json; name one with --tokenizer.")
         return self._data.own_tokenizer(self._vocab_size)
 

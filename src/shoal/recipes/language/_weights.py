@@ -62,7 +62,7 @@ class StartsFromWeights(Recipe[Config]):
             model=published.model.source,
             config=published.model.settings,
             generation=published.generation(),
-            digest=published.digest(),
+            digest=None if self._is_planned else published.digest(),
         )
 
     @cached_property
@@ -70,7 +70,7 @@ class StartsFromWeights(Recipe[Config]):
         """The weights that the run began with, but for those that the seed gives."""
         origin = self.origin
         if self._published:
-            return self._weights_of(self._published)
+            return {} if self._is_planned else self._weights_of(self._published)
         if origin.base is None:
             if self.config.init_from:
                 raise self._lost(self.config.init_from, "this run is too old to have noted")
@@ -115,7 +115,14 @@ class StartsFromWeights(Recipe[Config]):
             attach_adapters(model, self.config.lora, self.plan())
         if self.config.lora.rank or self._is_reference:
             keep_only_adapters(model)
-            keep_base_narrow(model, self._start)
+            keep_base_narrow(model, self._came_narrow(model))
+
+    def _came_narrow(self, model: nn.Module) -> set[str]:
+        if not (self._is_planned and self._published):
+            return {name for name, stored in self._start.items() if stored.dtype == torch.bfloat16}
+        settings = self._published.model.settings
+        is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
+        return {name for name, _ in model.named_parameters() if is_narrow and ".lora." not in name}
 
     def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
         """All the weights at a checkpoint of this run, with any adapters merged into them."""

@@ -81,7 +81,8 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             return super().origin
         outline = self._outline
         if self._published:
-            return replace(super().origin, stored=outlines_of(source.model.weights))
+            stored = {} if self._is_planned else outlines_of(source.model.weights)
+            return replace(super().origin, stored=stored)
         config = {**outline.config.to_diff_dict(), "architectures": [type(outline).__name__]}
         return Origin(config=config, generation=source.generation(), stored=usual_outlines(outline))
 
@@ -126,7 +127,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         if tokenizer and is_foreign:  # The config's numbers are those of another tokenizer.
             ids = {"bos_token_id": [*tokenizer.opening, None][0], "eos_token_id": tokenizer.end_id}
             self.origin = replace(self.origin, config=self.origin.config | ids, generation={})
-        if self._published and (others := self._keys.others):
+        if self._published and not self._is_planned and (others := self._keys.others):
             log.info(
                 f"The model has no use for {len(others):,} of the weights, such as {others[0]}"
             )

@@ -3,6 +3,7 @@
 Its tensors are fake ones on "cpu:1", since fake CUDA tensors need a driver; the host's are real.
 Floats have no values there, and read as 1. Integers keep theirs for as long as they follow from the
 host's, or from routing, which is assumed to be even. Each peer sends what this rank does.
+Torch keeps its fake tensors and groups private, and this package is their one home.
 """
 
 import math
@@ -18,19 +19,21 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.distributed._tools import fake_collectives  # noqa: F401
 from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-CARD = torch.device("cpu", 1)
+from shoal.planning._fakes import CARD, Fakes, tensors_of
 
 aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 _BLOCK = 512  # CUDA's allocator rounds up to this.
 _MOST_KNOWN = 1 << 22
 _SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
+_CHECKS = (aten.ne, aten.isnan, aten.isinf)
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
 
 
@@ -47,7 +50,8 @@ class FakeCard(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._fakes = FakeTensorMode(allow_non_fake_inputs=True)
+        self._fakes = Fakes()
+        self._is_ours = self._fakes.owns
         self._sizes: dict[int, int] = {}
         self._values: dict[int, torch.UntypedStorage] = {}
         self.held = 0
@@ -59,6 +63,12 @@ class FakeCard(TorchDispatchMode):
 
     def launched(self, *arguments: Any) -> None:
         """Is told of each of Shoal's Triton kernels."""
+
+    def ran(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        """Is told of each operator but the collectives."""
+
+    def exchanged(self, kind: str, sent: int, group: dist.ProcessGroup) -> None:
+        """Is told of each collective."""
 
     def reset(self) -> None:
         self.peak = self.held
@@ -72,8 +82,10 @@ class FakeCard(TorchDispatchMode):
         """Each router's assumed choices."""
 
     @contextmanager
-    def installed(self) -> Iterator[None]:
+    def installed(self, is_host: bool = False) -> Iterator[None]:
+        """With `is_host`, its tensors take the paths of the CPU's."""
         resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__
+        apart = None if is_host else CARD
 
         def resized(storage: torch.UntypedStorage, size: int) -> None:
             resize(storage, size)
@@ -82,9 +94,10 @@ class FakeCard(TorchDispatchMode):
 
         changes = [
             (torch.UntypedStorage, "resize_", resized),
-            (FakeTensor, "is_cpu", property(lambda t: on_host(t) and t.device != CARD)),
+            (FakeTensor, "is_cpu", property(lambda t: on_host(t) and t.device != apart)),
             (FakeTensor, "data_ptr", lambda t: id(t.untyped_storage()) + t.storage_offset()),
             (FakeTensor, "tolist", self._listed),
+            (FakeTensor, "numpy", self._as_array),
             (_fully_shard, "_get_device_from_mesh", lambda _: CARD),
         ]
         with ExitStack() as stack:
@@ -94,10 +107,12 @@ class FakeCard(TorchDispatchMode):
                 yield
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE and self._is_ours(args[0]) and not self._fakes.is_running:
+            return args[0].fake_device
         if any(issubclass(kind, DTensor) for kind in types):
             return NotImplemented
         kwargs = kwargs or {}
-        inputs = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor)]
+        inputs = tensors_of([args, kwargs])
         ours = [t for t in inputs if self._is_ours(t)]
         # DTensor works out shapes on fake tensors of its own.
         foreign = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
@@ -131,26 +146,14 @@ class FakeCard(TorchDispatchMode):
             if not (self._is_ours(source) or kwargs.get("non_blocking") or any(rest)):
                 self._wait()  # A blocking copy first lets the card finish all that it was given.
         out = self._faked(func, args, kwargs)
+        self.ran(func, args, kwargs, out)
         self._follow(func, args, kwargs, out)
         return out
 
-    def _is_ours(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._fakes
-
     def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
-        def moved(tensor: Tensor) -> Tensor:
-            if self._is_ours(tensor):
-                return tensor
-            return FakeTensor(self._fakes, torch.empty_like(tensor, device="meta"), CARD)
-
-        args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
-        with self._fakes:
-            out = func(*args, **kwargs)
-        # `swap_tensors` refuses a tensor that this refers to.
-        self._fakes.fake_tensor_converter.tensor_memo.clear()
-        for tensor in tree_leaves(out):
-            if isinstance(tensor, Tensor) and tensor.device.type == "cpu":
-                tensor.fake_device = CARD
+        out = self._fakes.run(func, args, kwargs)
+        for tensor in tensors_of(out):
+            if self._is_ours(tensor) and tensor.fake_device == CARD:  # type: ignore[attr-defined]
                 self._weigh(tensor.untyped_storage())
         return out
 
@@ -197,7 +200,15 @@ class FakeCard(TorchDispatchMode):
 
         return tolist
 
-    def _write(self, tensor: Tensor, values: Tensor | None) -> None:
+    @property
+    def _as_array(self) -> Any:
+        def numpy(tensor: Tensor) -> Any:
+            with _disable_current_modes():
+                return self._as_known(tensor).numpy()
+
+        return numpy
+
+    def write(self, tensor: Tensor, values: Tensor | None) -> None:
         if values is None:
             self._values.pop(id(tensor.untyped_storage()), None)
         else:
@@ -205,7 +216,7 @@ class FakeCard(TorchDispatchMode):
 
     def _uploaded(self, values: Tensor) -> Tensor:
         out = self._faked(aten.empty_like.default, [values], {})
-        self._write(out, values)
+        self.write(out, values)
         return out
 
     def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
@@ -222,22 +233,25 @@ class FakeCard(TorchDispatchMode):
         """Work out the values of integer results, if those of the inputs are known."""
         if func.overloadpacket is aten.topk:
             self.routed.append(func(_even_scores(args[0].shape), *args[1:], **kwargs)[1])
-            return self._write(out[1], self.routed[-1])
-        results = [t for t in tree_leaves(out) if isinstance(t, Tensor)]
+            return self.write(out[1], self.routed[-1])
+        results = tensors_of(out)
         if func.is_view or func.overloadpacket in _UNWRITTEN or func.namespace != "aten":
             return None
         if func.overloadpacket is aten.copy_:
             func, args = aten.clone.default, args[1:2]
-        inputs = [t for t in tree_leaves([args, kwargs]) if isinstance(t, Tensor)]
+        inputs = tensors_of([args, kwargs])
         small = all(t.numel() <= _MOST_KNOWN for t in results)
         whole = any(not t.is_floating_point() for t in (*inputs, *results))
         values: Any = [None] * len(results)
-        if small and whole and all(self._known(t) is not None for t in inputs):
-            args, kwargs = tree_map_only(Tensor, lambda t: self._known(t).clone(), (args, kwargs))
+        is_check = func.overloadpacket in _CHECKS and any(t.is_floating_point() for t in inputs)
+        if small and whole and (is_check or all(self._known(t) is not None for t in inputs)):
+            args, kwargs = tree_map_only(
+                Tensor, lambda t: self._as_known(t).clone(), (args, kwargs)
+            )
             kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
             values = tree_leaves(func(*args, **kwargs))
         for result, value in zip(results, values, strict=False):
-            self._write(result, value)
+            self.write(result, value)
         return None
 
     def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -246,14 +260,16 @@ class FakeCard(TorchDispatchMode):
         if (kind := next((kind for kind in kinds if kind in name), None)) is None:
             return out
         if func.namespace == "c10d":
-            ranks = dist.ProcessGroup.unbox(args[1 if kind == "allreduce" else 2]).size()
+            group = dist.ProcessGroup.unbox(args[1 if kind == "allreduce" else 2])
         else:
-            ranks = dist.distributed_c10d._resolve_process_group(args[-1]).size()
-        *outputs, mine = (t for t in tree_leaves(args) if isinstance(t, Tensor))
+            group = dist.distributed_c10d._resolve_process_group(args[-1])
+        ranks = group.size()
+        *outputs, mine = tensors_of(args)
         size = mine.nbytes * (ranks if kind == "allgather" else 1)
         self.moved[kind] += size
-        self.sent += size * (ranks - 1) // ranks * (2 if kind == "allreduce" else 1)
+        self.sent += (sent := size * (ranks - 1) // ranks * (2 if kind == "allreduce" else 1))
+        self.exchanged(kind, sent, group)
         if kind == "allgather" and (values := self._known(mine)) is not None:
             for output in outputs:
-                self._write(output, values.repeat(ranks // len(outputs)))
+                self.write(output, values.repeat(ranks // len(outputs)))
         return out

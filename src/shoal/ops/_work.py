@@ -1,0 +1,12 @@
+"""Tells a trace of the arithmetic inside kernels, which torch does not see."""
+
+from collections.abc import Callable
+
+import torch
+
+listeners: list[Callable[[int, torch.dtype], None]] = []
+
+
+def count_products(multiplications: int, dtype: torch.dtype = torch.float32) -> None:
+    for listener in listeners:
+        listener(multiplications, dtype)

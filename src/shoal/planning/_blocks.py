@@ -1,0 +1,69 @@
+"""A model's repeated blocks, of which a trace runs only a few."""
+
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from shoal.distributed import map_tensors
+from shoal.parallel import recomputing, wrap_forward
+
+
+class NoChain(Exception):
+    """A block that was left out does not just hand on a tensor of the shape that it was given."""
+
+
+def _kind_of(block: nn.Module) -> object:
+    return tuple(
+        (
+            type(module),
+            tuple(parameter.shape for parameter in module.parameters(recurse=False)),
+            str(vars(module).get("sliding_window")),
+        )
+        for module in block.modules()
+    )
+
+
+class Blocks:
+    """By name. Traces of the `few`, without and with the `more`, show what a further one adds."""
+
+    def __init__(self, model: nn.Module, blocks: Collection[nn.Module], thins: bool) -> None:
+        named = {name: module for name, module in model.named_modules() if module in blocks}
+        self.names, firsts = list(named), dict[object, str]()
+        self._twins = {
+            name: firsts.setdefault(_kind_of(block) if thins else name, name)
+            for name, block in named.items()
+        }
+        self.sizes = {name: sum(p.numel() for p in m.parameters()) for name, m in named.items()}
+        self.few = {*firsts.values(), *self.names[-1:]}
+        left_out = [name for name in self.names if name not in self.few]
+        self.more = set({self._twins[name]: name for name in left_out}.values())
+
+    def leave_out(self, model: nn.Module, kept: Collection[str]) -> None:
+        """The others lose their weights, and pass their input on as their twins do."""
+        calls: dict[str, Any] = {}
+        for name in self.names:
+            block = model.get_submodule(name)
+            if name in kept:
+                wrap_forward(block, partial(_noting, calls, name))
+                continue
+            for slots in (block._modules, block._parameters, block._buffers):
+                slots.clear()
+            block.forward = partial(_passing_on, calls, self._twins[name])
+
+
+def _noting(calls: dict[str, Any], name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    out = forward(*args, **kwargs)
+    first, *rest = out if isinstance(out, tuple) else [out]
+    if args and all(isinstance(x, Tensor) for x in (args[0], first)) and not recomputing():
+        shape = first.shape if first.shape == args[0].shape else None
+        calls[name] = shape, map_tensors(rest, Tensor.detach) if isinstance(out, tuple) else None
+    return out
+
+
+def _passing_on(calls: dict[str, Any], twin: str, /, *args: Any, **_: Any) -> Any:
+    shape, rest = calls.get(twin, (None, None))
+    if shape is None or not args or args[0].shape != shape:
+        raise NoChain
+    return args[0] if rest is None else (args[0], *rest)

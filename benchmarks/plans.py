@@ -1,6 +1,6 @@
 """What `shoal plan` estimates for 2 processes on this machine, against what they then do.
 
-The peak is that of torch's allocator in a step after the first, on the fuller process.
+The peak is that of torch's allocator over three steps, on the fuller process.
 """
 
 import argparse
@@ -23,6 +23,7 @@ from shoal.cli._train import parse_recipe, specify_command
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Layout, Place
 from shoal.launch import launch
+from shoal.parallel import local
 from shoal.planning import Estimator, Search, card_named
 from shoal.training import Trainer, specify_run
 
@@ -41,6 +42,7 @@ RUNS = {
     "ernie": "ernie",
     "fno": "fno",
 }
+LONG = "gpt --seq-len 8192 --batch 1 --device cpu --out never-written"
 
 
 def measured_peak(arguments: list[str], mesh: shoal.Mesh) -> int:
@@ -50,13 +52,29 @@ def measured_peak(arguments: list[str], mesh: shoal.Mesh) -> int:
         trainer = Trainer(spec, mesh)
         trainer.step(1)
         with torch.profiler.record_function("second"):
-            trainer.step(2)
+            for step in range(1, trainer.spec.steps + 1):
+                trainer.step(step)
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     start = next(event.start_ns() for event in events if event.name() == "second")
     changes = [event for event in events if event.name() == "[memory]"]
     held = itertools.accumulate(event.nbytes() for event in changes)
     peak = max(size for size, event in zip(held, changes, strict=True) if event.start_ns() > start)
     return int(shoal.all_reduce(torch.tensor(peak), "max")) if mesh.size > 1 else peak
+
+
+def activations(arguments: list[str], layout: str) -> int:
+    """The bytes that a forward pass saves for backward, other than the weights."""
+    spec = specify_command([*arguments, "--layout", layout], Place.from_environment())
+    trainer, sizes = Trainer(spec, shoal.init(layout, device="cpu", dtensor_rules=False)), {}
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        trainer.model(**trainer._batch(1)[0])
+    weights = {local(parameter).untyped_storage() for parameter in trainer.model.parameters()}
+    return sum(size for storage, size in sizes.items() if storage not in weights)
 
 
 def on_each_rank(path: Path, rounds: int) -> None:
@@ -104,7 +122,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--only", default="", help="the runs whose titles have this")
     parser.add_argument("--commands", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--alone", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if "RANK" in os.environ and options.alone:
+        held = activations(LONG.split(), "cp=2")
+        print(f"A rank of cp=2 saves {held / options.alone:.2f}× of {options.alone >> 20} MiB")
+        return None
     if "RANK" in os.environ:
         return on_each_rank(options.commands, options.rounds)
     print(describe_machine("torch"))
@@ -114,8 +137,10 @@ def main() -> None:
         Path(folder, "config.json").write_text(json.dumps(QWEN))
         for title, run in RUNS.items():
             if options.only in title:
-                arguments = [*run.format(folder=folder).split(), "--device", "cpu"]
+                arguments = [*run.format(folder=folder).split(), "--device", "cpu", "--steps", "3"]
                 compare(title, [*arguments, "--out", f"{folder}/run"], Path(folder), options.rounds)
+    if failure := launch([*sys.argv, "--alone", str(activations(LONG.split(), "dp=1"))], 2, {}):
+        sys.exit(failure.message)
 
 
 if __name__ == "__main__":

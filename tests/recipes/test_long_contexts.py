@@ -5,6 +5,7 @@ from functools import cache
 
 import pytest
 import torch
+from plans import activations
 from transformers import AutoModelForCausalLM
 
 import shoal
@@ -112,18 +113,6 @@ def shares(arguments, layout):
 def test_under_fsdp_weights_are_sharded_over_cp_too(on, one_process, tmp_path):
     arguments = words(one_process("sigmoid")[0][1:], "--model.gate naive --out", tmp_path)
     assert on(4, shares, arguments, "fsdp=2,cp=2")[0] == {4}
-
-
-def activations(arguments, layout):
-    trainer, sizes = trainer_of(arguments, layout), {}
-
-    def note(tensor):
-        sizes[tensor.untyped_storage()] = tensor.untyped_storage().nbytes()
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        trainer.model(**trainer._batch(1)[0])
-    return sum(sizes.values())
 
 
 def test_two_ranks_hold_little_over_half_the_activations_of_8192_tokens(on, text, tmp_path):

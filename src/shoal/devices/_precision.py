@@ -73,7 +73,11 @@ class _Lists(TorchFunctionMode):
 
 @contextmanager
 def mixed_precision(
-    device: "Device", precision: str, allowed: Collection[str] = (), denied: Collection[str] = ()
+    device: "Device",
+    precision: str,
+    allowed: Collection[str] = (),
+    denied: Collection[str] = (),
+    caches: bool = True,
 ) -> Iterator[None]:
     """`allowed` and `denied` extend the device's lists, and win over them."""
     half = HALVES.get(precision)
@@ -87,7 +91,7 @@ def mixed_precision(
         for name in names
     }
     with (
-        torch.autocast(device.name, half),
+        torch.autocast(device.name, half, cache_enabled=caches),
         _Lists(device.name, dtypes) if dtypes else nullcontext(),
     ):
         yield

@@ -1,5 +1,6 @@
 """A model's repeated blocks, of which a trace runs only a few."""
 
+from collections import Counter
 from collections.abc import Collection
 from functools import partial
 from typing import Any
@@ -38,7 +39,9 @@ class Blocks:
         self.sizes = {name: sum(p.numel() for p in m.parameters()) for name, m in named.items()}
         self.few = {*firsts.values(), *self.names[-1:]}
         left_out = [name for name in self.names if name not in self.few]
-        self.more = set({self._twins[name]: name for name in left_out}.values())
+        counts = Counter(self._twins[name] for name in left_out)
+        usual = [name for name in left_out if 2 * counts[self._twins[name]] > max(counts.values())]
+        self.more = set({self._twins[name]: name for name in usual}.values())
 
     def leave_out(self, model: nn.Module, kept: Collection[str]) -> None:
         """The others lose their weights, and pass their input on as their twins do."""

@@ -2,9 +2,8 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -59,6 +58,7 @@ class Estimator:
         self._listed = split_of(spec.recipe, self.model, Layout()).blocks
         self.blocks = Blocks(self.model, self._listed, thins=True)
         self._counts: dict[tuple[Choice, int], Counts] = {}
+        self._checking = cache(self._recipe)  # A recipe remembers what its checks have found.
         self.operators = 0
         """How many it has traced, which is what planning costs."""
 
@@ -72,7 +72,7 @@ class Estimator:
 
     def takes(self, layout: Layout, recompute: Recompute | None = None) -> bool:
         try:
-            require_fit(self._recipe(recompute=recompute), self.model, layout)
+            require_fit(self._checking(recompute=recompute), self.model, layout)
         except ShoalError:
             return False
         return True
@@ -83,11 +83,13 @@ class Estimator:
         spec = self.spec
         count = min(_SAMPLES_LOOKED_AT, spec.steps * spec.config.batch)
         indices = training_order(spec.training, 0, count, spec.config.seed)[0]
-        inputs = spec.training.batch(indices[:1], np.zeros_like(indices[:1]))[0]
-        if not (isinstance(inputs, Mapping) and "lengths" in inputs):
+
+        def lengths(some: Indices) -> Any:
+            return spec.recipe._lengths(spec.training.batch(some, np.zeros_like(some))[0])
+
+        if lengths(indices[:1]) is None:
             return indices, np.ones_like(indices)
-        lengths = spec.training.batch(indices, np.zeros_like(indices))[0]["lengths"]
-        return indices, lengths.reshape(count, -1).sum(1).numpy()
+        return indices, lengths(indices).reshape(count, -1).sum(1).numpy()
 
     def _fullest(self, count: int) -> tuple[Indices, float]:
         """The pass of `count` samples that has the most tokens, and a usual one's share."""
@@ -111,6 +113,7 @@ class Estimator:
         config = self.spec.config
         recipe = self._recipe(
             batch=passes * micro_batch * layout.size(*DATA_AXES),
+            layout=str(layout),
             micro_batch=micro_batch,
             recompute=recompute,
             compile=False,
@@ -138,6 +141,10 @@ class Estimator:
         left_out = sum(size for name, size in blocks.sizes.items() if name not in blocks.few)
         times = left_out / sum(blocks.sizes[name] for name in blocks.more)
         added = {key: max(0, count - few.get(key, 0)) for key, count in more.items()}
+        # A peak also grows by what is fetched ahead, but further blocks add only what they leave.
+        held = [added.get(("bytes", name), 0) for name in ("resident", "kept", "after")]
+        left = max(held[0] + held[1], held[2])
+        added |= {key: min(size, left) for key, size in added.items() if key[0] == "peak"}
         whole = {key: count + (times - 1) * added[key] for key, count in more.items()}
         # The traces' own figure has what is kept outside the blocks too.
         depth = times * sum(blocks.sizes.values()) / left_out

@@ -24,25 +24,18 @@ from torch.distributed._tools import fake_collectives  # noqa: F401
 from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from shoal.planning._fakes import CARD, Fakes, tensors_of
+from shoal.planning._values import Values, even_choices
 
 aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
 _BLOCK = 512  # CUDA's allocator rounds up to this.
-_MOST_KNOWN = 1 << 22
+_MOST_KNOWN = 1 << 26
 _SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
 _CHECKS = (aten.ne, aten.isnan, aten.isinf)
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
-
-
-def _even_scores(shape: torch.Size) -> Tensor:
-    """Random rows, each followed by its rotations, so that no expert is favoured."""
-    tokens, experts = shape[:-1].numel(), shape[-1]
-    drawn = torch.rand(tokens // experts + 1, experts, generator=torch.Generator().manual_seed(0))
-    turned = torch.stack([drawn.roll(turn, 1) for turn in range(experts)], 1)
-    return turned.flatten(0, 1)[:tokens].view(shape)
 
 
 class FakeCard(TorchDispatchMode):
@@ -53,7 +46,7 @@ class FakeCard(TorchDispatchMode):
         self._fakes = Fakes()
         self._is_ours = self._fakes.owns
         self._sizes: dict[int, int] = {}
-        self._values: dict[int, torch.UntypedStorage] = {}
+        self.values = Values(self._is_ours)
         self.held = 0
         self.reset()
 
@@ -84,7 +77,7 @@ class FakeCard(TorchDispatchMode):
     @contextmanager
     def installed(self, is_host: bool = False) -> Iterator[None]:
         """With `is_host`, its tensors take the paths of the CPU's."""
-        resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__
+        resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__  # type: ignore[attr-defined]
         apart = None if is_host else CARD
 
         def resized(storage: torch.UntypedStorage, size: int) -> None:
@@ -166,27 +159,14 @@ class FakeCard(TorchDispatchMode):
 
     def _free(self, key: int) -> None:
         self.held -= self._sizes.pop(key)
-        self._values.pop(key, None)
+        self.values.forget(key)
 
     def _wait(self) -> None:
         frames = [f for f in traceback.extract_stack() if "shoal" in Path(f.filename).parts[-5:]]
         self.waits[f"{Path(frames[-1].filename).name}: {frames[-1].line}" if frames else ""] += 1
 
-    def _known(self, tensor: Tensor, create: bool = False) -> Tensor | None:
-        """A real tensor with the values, which views of one storage share."""
-        if not self._is_ours(tensor):
-            return tensor
-        key, size = id(tensor.untyped_storage()), tensor.untyped_storage().nbytes()
-        if create and key not in self._values:
-            self._values[key] = torch.UntypedStorage(size).fill_(0)
-        if key not in self._values:
-            return None
-        place = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return torch.empty(0, dtype=tensor.dtype).set_(self._values[key], *place)
-
     def _as_known(self, tensor: Tensor) -> Tensor:
-        known = self._known(tensor)
-        return torch.ones(tensor.shape, dtype=tensor.dtype) if known is None else known
+        return self.values.of(tensor)()
 
     def _read(self, tensor: Tensor) -> Tensor:
         self._wait()
@@ -208,15 +188,9 @@ class FakeCard(TorchDispatchMode):
 
         return numpy
 
-    def write(self, tensor: Tensor, values: Tensor | None) -> None:
-        if values is None:
-            self._values.pop(id(tensor.untyped_storage()), None)
-        else:
-            self._known(tensor, create=True).copy_(values)
-
     def _uploaded(self, values: Tensor) -> Tensor:
         out = self._faked(aten.empty_like.default, [values], {})
-        self.write(out, values)
+        self.values.write(out, lambda: values)
         return out
 
     def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
@@ -230,28 +204,23 @@ class FakeCard(TorchDispatchMode):
         return places
 
     def _follow(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        """Work out the values of integer results, if those of the inputs are known."""
-        if func.overloadpacket is aten.topk:
-            self.routed.append(func(_even_scores(args[0].shape), *args[1:], **kwargs)[1])
-            return self.write(out[1], self.routed[-1])
-        results = tensors_of(out)
-        if func.is_view or func.overloadpacket in _UNWRITTEN or func.namespace != "aten":
+        """Integer results have values if the inputs do."""
+        if (name := func.overloadpacket) is aten.topk:
+            chosen = even_choices(args[0].shape, args[1])
+            self.routed.append(chosen)
+            return self.values.write(out[1], lambda: chosen)
+        if func.is_view or name in _UNWRITTEN or func.namespace != "aten":
             return None
-        if func.overloadpacket is aten.copy_:
+        if name is aten.copy_:
             func, args = aten.clone.default, args[1:2]
-        inputs = tensors_of([args, kwargs])
-        small = all(t.numel() <= _MOST_KNOWN for t in results)
-        whole = any(not t.is_floating_point() for t in (*inputs, *results))
-        values: Any = [None] * len(results)
-        is_check = func.overloadpacket in _CHECKS and any(t.is_floating_point() for t in inputs)
-        if small and whole and (is_check or all(self._known(t) is not None for t in inputs)):
-            args, kwargs = tree_map_only(
-                Tensor, lambda t: self._as_known(t).clone(), (args, kwargs)
-            )
-            kwargs = {**kwargs, "device": "cpu"} if "device" in kwargs else kwargs
-            values = tree_leaves(func(*args, **kwargs))
-        for result, value in zip(results, values, strict=False):
-            self.write(result, value)
+        inputs, results = tensors_of([args, kwargs]), tensors_of(out)
+        small = all(t.numel() <= _MOST_KNOWN for t in (*inputs, *results))
+        whole = any(not (t.is_floating_point() or t.is_complex()) for t in (*inputs, *results))
+        is_check = name in _CHECKS and inputs[0].is_floating_point()
+        if small and whole and (is_check or all(map(self.values.knows, inputs))):
+            return self.values.follow(func, args, kwargs, results)
+        for result in results:
+            self.values.write(result, None)
         return None
 
     def _collective(self, func: Any, args: Any, kwargs: Any) -> Any:
@@ -269,7 +238,8 @@ class FakeCard(TorchDispatchMode):
         self.moved[kind] += size
         self.sent += (sent := size * (ranks - 1) // ranks * (2 if kind == "allreduce" else 1))
         self.exchanged(kind, sent, group)
-        if kind == "allgather" and (values := self._known(mine)) is not None:
+        if kind == "allgather" and self.values.knows(mine):
+            own, copies = self.values.of(mine), ranks // len(outputs)
             for output in outputs:
-                self.write(output, values.repeat(ranks // len(outputs)))
+                self.values.write(output, lambda: own().repeat(copies))
         return out

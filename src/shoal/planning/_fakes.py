@@ -45,7 +45,7 @@ def _form(tensor: Tensor) -> _Form:
     return _Form(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     if isinstance(value, Tensor):
         return _form(value)
     if isinstance(value, list | tuple):

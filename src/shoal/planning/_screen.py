@@ -42,6 +42,12 @@ class Screen:
         part = stages_of(estimator.spec.recipe, estimator.model, Layout(**{axis: size}))[0]
         return (1 - part.weights / self._whole.weights) / (1 - 1 / size)
 
+    def unsharded(self, choice: Choice) -> float:
+        """What a guess leaves out: the weights that a layout cuts unevenly, or not at all."""
+        stages = stages_of(self._estimator.spec.recipe, self._estimator.model, choice.layout)
+        state = max(stage.weights + self._copies * stage.trained for stage in stages)
+        return max(0, state - self.guess(choice).state)
+
     def _for(self, key: tuple[str, str], samples: float, weights: float) -> float:
         """A count has a part for each sample, and one that goes with the weights."""
         each = max(0, self._three[key] - self._two[key])

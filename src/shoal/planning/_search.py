@@ -1,6 +1,8 @@
 """Finds the layouts that are worth tracing, and ranks them."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from torch import nn
@@ -12,8 +14,8 @@ from shoal.planning._screen import Screen
 SHOWN = 5
 MOST_CARDS = 4096
 # Counted in operators and not in seconds, so that every machine makes the same choice.
-_OPERATORS = 70_000
-_MOST_TRIES = 14
+_OPERATORS = 60_000
+_MOST_TRIES, _MOST_MISSES = 14, 2
 
 
 def _distance(one: Choice, other: Choice) -> float:
@@ -93,70 +95,67 @@ class Search:
             best.setdefault(each.choice.layout, each)
         return list(best.values())[:SHOWN]
 
+    @property
+    def _is_spent(self) -> bool:
+        return self.estimator.operators > _OPERATORS or len(self._traced) >= _MOST_TRIES
+
     def _next(self, choices: list[Choice], best: list[Estimate]) -> Choice | None:
         fitting = {each.choice.layout: each.step_seconds for each in best if each.fits}
-        bar = max(fitting.values()) if len(fitting) == SHOWN else float("inf")
         options = [
             (*self._expected(choice), choice)
             for choice in choices
             if choice not in self._traced and choice.layout not in self._refused
         ]
+        if not options or (fitting and self._is_spent):
+            return None
+        bar = max(fitting.values()) if len(fitting) == SHOWN else math.inf
+        # Until one is known to fit, a safe choice is worth more than a fast one.
+        room = self.estimator.card.room * (1 if fitting else 0.85 ** (1 + len(self._traced)))
         hopeful = [
             (seconds, choice)
             for peak, seconds, choice in options
-            if peak <= self.estimator.card.room and seconds < 0.98 * fitting.get(choice.layout, bar)
+            if peak <= room and seconds < 0.98 * fitting.get(choice.layout, bar)
         ]
         if hopeful:
             return min(hopeful, key=lambda pair: pair[0])[1]
-        others = [each for each in options if all(each[2][0] != e.choice.layout for e in best)]
-        if fitting or len(best) > 1 or not others:
-            return None
-        return min(others, key=lambda each: each[:2])[2]
+        peak, _, leanest = min(options, key=lambda each: each[:2])
+        may_fit = peak <= self.estimator.card.room and len(self._traced) < _MOST_TRIES
+        return leanest if not best or (may_fit and not fitting) else None
 
     def ranked(self, cards: int) -> list[Estimate]:
-        """The best few, fastest first; or if none fits, those that come closest."""
-        screen, room = self._screen, self.estimator.card.room
+        """The best few, fastest first; or if none fits, those that came closest."""
         choices = self._choices(cards)
-        near = [choice for choice in choices if screen.guess(choice).state < 1.1 * room]
-        choices = near or [choice for choice in choices if choice.micro_batch == 1] or choices
-        while choice := self._next(choices, best := self._best(cards)):
-            is_spent = self.estimator.operators > _OPERATORS or len(self._traced) >= _MOST_TRIES
-            if is_spent and best and best[0].fits:
-                break
-            if is_spent and best:  # One last try, with the least memory.
-                self._try(min(choices, key=self._expected))
-                break
+        while choice := self._next(choices, self._best(cards)):
             self._try(choice)
         return self._best(cards)
 
     def _leanest(self, cards: int) -> Choice | None:
         """The choice that takes the least memory, if that is expected to fit."""
+        screen, room = self._screen, self.estimator.card.room
+        if screen.guess(Choice(Layout(), 1, None)).state > cards * room:
+            return None
         choices = [
             Choice(layout, self._micro_batches(layout)[0], self._recomputes[-1])
             for layout in self._layouts(cards)
-            if layout not in self._refused
         ]
-        for choice in sorted(choices, key=self._expected):
-            if self._expected(choice)[0] > self.estimator.card.room:
-                break
-            if self.estimator.takes(choice.layout):
+        hopeful = (c for c in sorted(choices, key=self._expected) if self._expected(c)[0] <= room)
+        for choice in islice(hopeful, _MOST_TRIES):
+            is_new = choice not in self._traced and self.estimator.takes(choice.layout)
+            if is_new and self._expected(choice)[0] + screen.unsharded(choice) <= room:
                 return choice
         return None
 
-    def _counts(self) -> Iterator[int]:
-        """Any number within a machine, and then whole machines."""
+    def fewest_cards(self) -> Estimate | None:
+        """A choice that fits on the fewest: any number within a machine, or else whole machines."""
         each = self.estimator.card.per_machine
         doubled = [each << n for n in range(MOST_CARDS.bit_length()) if each << n <= MOST_CARDS]
-        if any(map(self._leanest, doubled)):
-            yield from (*range(1, each), *range(each, MOST_CARDS + 1, each))
-
-    def fewest_cards(self) -> Estimate | None:
-        """A choice that fits on the fewest cards. None if no number of them is enough."""
+        if not any(map(self._leanest, doubled)):
+            return None
         misses = 0
-        for cards in self._counts():
-            if (choice := self._leanest(cards)) and (found := self._try(choice)):
+        for cards in (*range(1, each), *range(each, MOST_CARDS + 1, each)):
+            is_due = misses < _MOST_MISSES or cards in doubled
+            if is_due and (choice := self._leanest(cards)) and (found := self._try(choice)):
                 if found.fits:
                     return found
-                if (misses := misses + 1) == _MOST_TRIES:
-                    break
+                misses += 1
         return None

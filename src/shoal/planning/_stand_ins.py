@@ -15,7 +15,7 @@ class StandIn(CUDA):
     """An H100's code path, on the CPU or on the fake card."""
 
     name, backend = "cpu", "gloo"
-    why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory  # type: ignore[assignment]
+    why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory
     start_copy, finish_copies = Device.start_copy, Device.finish_copies
 
     def __init__(self, card: torch.device) -> None:

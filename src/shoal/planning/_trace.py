@@ -80,6 +80,7 @@ class _Phases:
 
     def update(self) -> None:
         self._meter.period = "update"
+        self._meter.counts["bytes", "after"] = self._meter.held
         self._meter.enter("update")
 
 
@@ -129,7 +130,8 @@ def _evenly(
     if routes is not None:
         with _disable_current_modes():
             places = torch.arange(choices.numel()).view(choices.shape)
-            meter.write(choices, torch.where(places < routes, places % len(stacks.up), -1))
+            even = torch.where(places < routes, places % len(stacks.up), -1)
+            meter.values.write(choices, lambda: even)
     return run(experts, stacks, tokens, choices, weights, routes)
 
 

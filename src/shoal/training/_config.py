@@ -173,7 +173,9 @@ class TrainConfig:
         return int(min(steps for steps in (self.steps, by_epochs) if steps is not None)) or 1
 
     def autocast(self, device: Device) -> AbstractContextManager[None]:
-        return mixed_precision(device, self.precision, self.allow_ops, self.deny_ops)
+        # Torch's cache would hold every block's rounded weights to the end of the forward pass.
+        frees = self.recompute or self.offload or "fsdp" in (self.layout or "")
+        return mixed_precision(device, self.precision, self.allow_ops, self.deny_ops, not frees)
 
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""

@@ -120,6 +120,10 @@ class Recipe(ABC, Generic[Config]):
         """The batch, with whatever passes of the model add to it first. Every rank calls it."""
         return batch
 
+    def _lengths(self, inputs: Any) -> Tensor | None:
+        """The real tokens of a batch's samples, if padding costs nothing."""
+        return None
+
     def _describe_data(self) -> Iterable[str]:
         """Lines to show before training."""
         return ()

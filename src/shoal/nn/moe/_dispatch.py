@@ -57,10 +57,11 @@ class _Trip:
         self, held: int, group: Group, tokens: Tensor, choices: Tensor, weights: Tensor
     ) -> None:
         self.tokens, self.choices, self.weights, self.held = tokens, choices, weights, held
-        ranks = torch.arange(group.size, device=choices.device)
-        owned = choices.div(held, rounding_mode="floor") == ranks[:, None, None]  # (ranks, T, K)
-        self.wanted = owned.any(2)
-        self.counts = torch.stack([self.wanted.sum(1), owned.sum((1, 2))])
+        places = choices.div(held, rounding_mode="floor") + 1  # A choice of -1 goes to place 0.
+        routes = places.new_zeros(len(choices), group.size + 1)
+        routes = routes.scatter_add_(1, places, torch.ones_like(places))[:, 1:]
+        self.wanted = (routes > 0).T.contiguous()  # (ranks, T)
+        self.counts = torch.stack([self.wanted.sum(1), routes.sum(0)])
 
     def leave(self, exchange: Exchange, routes: int) -> None:
         self.exchange, self.routes, wanted = exchange, routes, self.wanted

@@ -70,10 +70,11 @@ def _attend(
     sizes = segments.sizes or [segments.context.length]
     window = attention_mask if attention_mask and attention_mask.size < max(sizes) else None
     has_sdpa = has_sdpa and all(options.get(name) is None for name in _BEYOND_SDPA)
-    if has_sdpa and not window and not options.get("dropout"):
+    slides = window is None or window.size == options.get("sliding_window")  # Else it has chunks.
+    if has_sdpa and slides and not options.get("dropout"):
         factor = (options.get("scaling") or query.shape[3] ** -0.5) * math.sqrt(query.shape[3])
         query = query if math.isclose(factor, 1, rel_tol=1e-15) else query * factor
-        attend = partial(causal_attention, lengths=sizes)
+        attend = partial(causal_attention, lengths=sizes, window=window.size if window else None)
     else:
         attend = partial(
             _as_the_family_does, module, has_sdpa, window, sizes, segments.context, options

@@ -58,6 +58,9 @@ class ErnieRecipe(Recipe[ErnieConfig]):
     def _data_weights(self) -> Sequence[float]:
         return self.config.data_weights
 
+    def _lengths(self, inputs: Any) -> Tensor:
+        return inputs[2]
+
     def _check(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.heads, layout)
         if self.config.seq_len > (positions := self.config.model.positions):

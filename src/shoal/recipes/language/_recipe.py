@@ -157,6 +157,9 @@ class LanguageRecipe(StartsFromWeights[Config]):
     def _data_weights(self) -> Sequence[float]:
         return self.config.data_weights
 
+    def _lengths(self, inputs: Any) -> Tensor | None:
+        return inputs.get("lengths")
+
     def _describe_data(self) -> Iterator[str]:
         yield from self._data.describe(self.tokenizer) if self.tokenizer else ()
 

@@ -88,7 +88,7 @@ def follow(words, on, hub):
     for model in (word for word in options if word in (*LARGE_MODELS, "openai-community/gpt2")):
         hub(model)
     layout = re.search(r"--layout (\S+)|--nproc (\d+)", " ".join(options))
-    alone = not layout or "--dry-run" in options
+    alone = not layout or "--dry-run" in options or name == "plan"
     options += [] if "--dry-run" in options else SHORTER.get(name, "").split()
     on(1 if alone else layout[1] or int(layout[2]), command_in, os.getcwd(), [name, *options])
 

@@ -11,7 +11,7 @@ from shoal._exhaustion import disk_was_full, memory_ran_out
 from shoal.errors import PeerError, ShoalError
 from shoal.launch import Failure, has_launcher
 
-_SMALLER_STEP = "lower --micro-batch, add --recompute, or shard the model with --layout fsdp=N"
+_SMALLER_STEP = "lower --micro-batch, add --recompute, or ask shoal plan what fits"
 _LESS_MEMORY = {
     "train": _SMALLER_STEP,
     "verify": _SMALLER_STEP,

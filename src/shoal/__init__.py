@@ -18,6 +18,7 @@ __all__ = [
     "MoE",
     "PeerError",
     "Recipe",
+    "Router",
     "Rows",
     "ShoalError",
     "Stage",
@@ -39,6 +40,7 @@ __all__ = [
     "optim",
     "parallelize",
     "random",
+    "recipes",
     "reduce_scatter",
     "reshard",
     "save",
@@ -49,7 +51,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from shoal import fft, optim, random, sparse
+    from shoal import fft, optim, random, recipes, sparse
     from shoal._distribute import distribute, parallelize
     from shoal.checkpoint import load, save
     from shoal.devices import Device
@@ -66,7 +68,7 @@ if TYPE_CHECKING:
         shard,
     )
     from shoal.errors import PeerError, ShoalError
-    from shoal.nn.moe import ExpertLoad, MoE, expert_load
+    from shoal.nn.moe import ExpertLoad, MoE, Router, expert_load
     from shoal.parallel import (
         Columns,
         Rows,
@@ -92,6 +94,7 @@ _HOMES = {
     "MoE": "nn.moe",
     "PeerError": "errors",
     "Recipe": "training",
+    "Router": "nn.moe",
     "Rows": "parallel",
     "ShoalError": "errors",
     "Stage": "parallel",

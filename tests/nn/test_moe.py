@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.nn.moe._router import Router
+from shoal.nn.moe._router import LayerRouter
 from tests.closeness import assert_tensors_equal
 
 EXPERTS = 5
@@ -70,7 +70,9 @@ def test_gate_matches_a_per_token_reference(gate, activation, monkeypatch):
         gate, activation=activation, shared_experts=1, balance_loss=0.3, z_loss=0.02, **limit
     )
     x, noise = torch.randn(3, 12, 6, dtype=torch.float64, requires_grad=True), torch.rand(3, 12, 6)
-    monkeypatch.setattr(Router, "_draw", lambda _, like: noise[..., : like.shape[2]])
+    monkeypatch.setattr(
+        LayerRouter, "_draw", lambda _, like, segments=None: noise[..., : like.shape[2]]
+    )
     leaves = {"x": x, **dict(layer.named_parameters())}
 
     def outcome(out, auxiliary):

@@ -1,10 +1,9 @@
 import pytest
 import torch
 
-from shoal.devices._kinds import CPU
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
-from shoal.training._optimizer import build_optimizer
+from shoal.training._optimizer import usual_optimizer
 from shoal.training._schedule import OptimConfig
 
 
@@ -26,6 +25,6 @@ def test_biases_and_norms_are_spared_from_decay():
     for parameter in model.parameters():
         parameter.data.fill_(1)
         parameter.grad = torch.zeros_like(parameter)
-    build_optimizer(model, OptimConfig(lr=1.0, weight_decay=0.5), CPU()).step()
+    usual_optimizer(model, OptimConfig(lr=1.0, weight_decay=0.5)).step()
     for name, parameter in model.named_parameters():
         assert parameter.unique().item() == (1 if "bias" in name or "norm" in name else 0.5), name

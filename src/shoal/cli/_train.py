@@ -44,6 +44,7 @@ def _peek(arguments: list[str]) -> argparse.Namespace:
     for name in ("config", "out", "init-from", "layout", "nproc", "steps", "epochs", "preset"):
         parser.add_argument(f"--{name}", nargs="?")
     parser.add_argument("--init_from", nargs="?")
+    parser.add_argument("--branch-from", "--branch_from", nargs="?")
     return parser.parse_known_args(arguments)[0]
 
 
@@ -63,8 +64,9 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
-    if RunFolder(out).saved_steps():
-        saved = saved_config(kind, RunFolder(out))
+    resumes, branch = RunFolder(out).saved_steps(), given.branch_from or from_file.branch_from
+    if resumes or branch:
+        saved = saved_config(kind, RunFolder(out) if resumes else RunFolder.named(branch or ""))
         usual = config.PRESETS.get(saved.preset or "", {})
         fresh = {name: usual.get(name, getattr(config, name)) for name in config.PER_ATTEMPT}
         config = replace(saved, **fresh)

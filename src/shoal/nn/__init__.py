@@ -1,6 +1,8 @@
 """Layers that recipes share."""
 
 from shoal.nn._basic import Linear, RMSNorm, TokenHead
+from shoal.nn._criterion import Criterion, cross_entropies, losses_through
+from shoal.nn._dropout import TokenDropout
 from shoal.nn._lora import (
     Adapter,
     adapt_linear,

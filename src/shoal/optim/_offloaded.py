@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.devices import Transfer, device_of
+from shoal.errors import ShoalError
+from shoal.optim._whole import Whole
 from shoal.parallel import local, placed_like
 
 Moves = dict[tuple[Tensor, str], Transfer]
@@ -23,6 +25,8 @@ class Offloaded(Optimizer):
     _sees_whole_tensors = True
 
     def __init__(self, inner: Optimizer) -> None:
+        if isinstance(inner, Whole):
+            raise ShoalError("--offload optimizer cannot take shoal.optim.Whole; leave it out.")
         super().__init__(inner.param_groups, inner.defaults)
         self.inner, self.state = inner, inner.state
 

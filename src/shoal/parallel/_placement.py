@@ -39,13 +39,14 @@ class Placement:
     def without(self, *axes: str) -> "Placement":
         return replace(self, dims={axis: d for axis, d in self.dims.items() if axis not in axes})
 
-    def index(self) -> tuple[slice, ...]:
-        """This process's part of the whole, if it is `here`."""
+    def index(self, rank: int | None = None) -> tuple[slice, ...]:
+        """This process's part of the whole if it is `here`, or that of another `rank`."""
         index = [slice(0, size) for size in self.shape]
         for axis, dim in self.dims.items():
             assert self.mesh is not None
             start, stop = index[dim].start, index[dim].stop
-            part = chunk(stop - start, self.mesh.group(axis))
+            place = None if rank is None else self.mesh._places(rank)[axis]
+            part = chunk(stop - start, self.mesh.group(axis), place)
             index[dim] = slice(start + part.start, start + part.stop)
         return tuple(index)
 

@@ -28,7 +28,7 @@ class Screen:
         # A batch norm may refuse a single sample.
         self._two, self._three = (estimator.counts(Choice(Layout(), n, None), 1) for n in (2, 3))
         self._whole = stages_of(estimator.spec.recipe, estimator.model, Layout())[0]
-        self._copies = 1 if "optimizer" in config.offload and not self._card.threads else 3
+        self._offloads = "optimizer" in config.offload and not self._card.threads
         self._narrow = 0.5 if config.precision in ("bf16", "fp16") else 1.0
         self.takes = cache(lambda axis, size: estimator.takes(Layout(**{axis: size})))
         self._experts, self._wide = (self._split_by(axis) for axis in ("ep", "tp"))
@@ -45,7 +45,7 @@ class Screen:
     def unsharded(self, choice: Choice) -> float:
         """What a guess leaves out: the weights that a layout cuts unevenly, or not at all."""
         stages = stages_of(self._estimator.spec.recipe, self._estimator.model, choice.layout)
-        state = max(stage.weights + self._copies * stage.trained for stage in stages)
+        state = max(sum(stage.parts(self._offloads).values()) for stage in stages)
         return max(0, state - self.guess(choice).state)
 
     def _for(self, key: tuple[str, str], samples: float, weights: float) -> float:
@@ -72,7 +72,7 @@ class Screen:
         used = held = experts + dense
         if layout.fsdp > 1:
             held = experts / layout.size("fsdp", "cp") + dense / layout.size("fsdp", "ep", "cp")
-        state = held * (whole.weights + self._copies * whole.trained)
+        state = held * sum(whole.parts(self._offloads).values())
 
         (stays, work), samples = _RECOMPUTED[recompute], micro_batch / layout.cp
         handed, depth = self._two["bytes", "handed"] * samples / 2, self._depth / layout.pp

@@ -166,7 +166,9 @@ def trace(
             if handle := mesh.group(axis)._handle:
                 meter.exposed[handle.group_name] = share
         with meter.installed(is_host=bool(card.threads)):
-            trainer = _OneStep(replace(spec, recipe=recipe, device=device, start=0), mesh)
+            trainer = _OneStep(
+                replace(spec, recipe=recipe, device=device, start=0, branch=None), mesh
+            )
             trainer.samples = samples
             trainer.make_state()
             wrap_forward(trainer.model, phases.run_model, "_call_impl")

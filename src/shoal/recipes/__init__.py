@@ -1,5 +1,15 @@
 """The built-in recipes, one folder each."""
 
+import importlib
+from types import ModuleType
+
 from shoal.recipes._registry import find_recipe, open_run, recipe_of, saved_recipe
 
 __all__: list[str] = []
+
+
+def __getattr__(name: str) -> ModuleType:
+    """So that `import shoal` is enough to subclass one, and none loads before it is used."""
+    if name not in ("gpt", "lm", "ernie", "ctr", "fno"):
+        raise AttributeError(f"module 'shoal.recipes' has no attribute {name!r}")
+    return importlib.import_module(f"shoal.recipes.{name}")

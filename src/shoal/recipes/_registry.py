@@ -105,7 +105,7 @@ def saved_recipe(
     if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
         raise ShoalError(f"{short_name(kind._name)} reads no text; leave --encoding out.")
     recipe = kind(replace(config, **changes), run.path)
-    if kind._name not in _BUILT_IN:  # The built-in ones need nothing but their assets.
+    if not kind.prepare.__module__.startswith("shoal."):  # Ours need nothing but their assets.
         recipe.prepare()
     return recipe
 

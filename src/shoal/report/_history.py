@@ -64,3 +64,9 @@ class History:
 
     def total(self, name: str) -> float:
         return sum(sums[name][0] for sums in self._spans.values() if name in sums)
+
+    def seconds_until(self, steps: list[float]) -> list[float]:
+        """What the steps up to each of these have taken."""
+        ends = [min((place + 1) * self.width, self.step) for place in self._spans]
+        taken = np.cumsum([0, *(sums["step_seconds"][0] for sums in self._spans.values())])
+        return list(np.interp(steps, [0, *ends], taken))

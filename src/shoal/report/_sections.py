@@ -53,6 +53,26 @@ def _phases(runs: Sequence[Run]) -> str:
     return "".join(bars) and "".join(bars) + key([(p, n) for n, p in enumerate(_PHASES)])
 
 
+def _against_cost(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
+    """Runs with other batches or speeds cannot be compared by their steps."""
+    is_held_out = all(len(run.history.evaluations) > 1 for run in runs)
+    name, title = ("val_loss", "Validation loss") if is_held_out else ("loss", "Loss")
+
+    def by_samples(run: Run) -> Points:
+        return [(step * run.facts.per_step, loss) for step, loss in run.history.means(name)]
+
+    def by_time(run: Run) -> Points:
+        points = run.history.means(name)
+        seconds = run.history.seconds_until([step for step, _ in points])
+        return [(taken, loss) for taken, (_, loss) in zip(seconds, points, strict=True)]
+
+    if len(units := {run.facts.unit for run in runs}) == 1:
+        lines, (unit,) = _lines(runs, by_samples, is_held_out), units
+        yield f"{title} by {unit}", line_chart(lines, unit, log=True), ""
+    lines = _lines(runs, by_time, is_held_out)
+    yield f"{title} by time", line_chart(lines, "seconds", log=True), "Of training steps alone."
+
+
 def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
     """Each one's title, picture and note. The picture is empty if the runs have no such figures."""
     width = max(run.history.width for run in runs)
@@ -61,6 +81,7 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
         held_out = _metric(runs, "val_loss")[0]._replace(label="validation", colour=1)
         losses = [losses[0]._replace(label="training"), held_out]
     yield "Loss", line_chart(losses, log=True), note
+    yield from _against_cost(runs) if runs[1:] else ()
     names = (name for run in runs for line in run.history.evaluations[-1:] for name in line)
     # One run's only evaluation is in the table above.
     drawn = runs[1:] or runs[0].history.evaluations[1:]

@@ -26,12 +26,11 @@ from shoal.training._run_folder import RunFolder, read_options
 from shoal.training._run_spec import (
     RunSpec,
     inherited_config,
-    samples_of,
     saved_config,
     specify_run,
-    split_samples,
 )
 from shoal.training._schedule import OptimConfig
+from shoal.training._splits import samples_of, split_samples
 from shoal.training._trainer import Trainer
 
 __all__: list[str] = []

@@ -15,6 +15,7 @@ from shoal._exhaustion import memory_ran_out
 from shoal.checkpoint import Damaged, Draft, Manifest
 from shoal.distributed import AXES, Group, Mesh, failing_together, gather_integers, results_of
 from shoal.errors import PeerError, ShoalError
+from shoal.training._config import TrainConfig
 from shoal.training._run_folder import RunFolder
 
 log = logging.getLogger("shoal")
@@ -57,8 +58,8 @@ def _is_finite(values: Tensor) -> bool:
 class Checkpoints:
     """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
 
-    def __init__(self, run: RunFolder, keep: int, mesh: Mesh) -> None:
-        self._run, self._keep, self._group = run, keep, mesh._group(AXES, "checkpoints")
+    def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh) -> None:
+        self._run, self._config, self._group = run, config, mesh._group(AXES, "checkpoints")
         # NCCL connects at first use, through a store that goes with a torchrun that is stopped.
         gather_integers([0], self._group)
         self._thread: threading.Thread | None = None
@@ -95,6 +96,10 @@ class Checkpoints:
                     "try a lower learning rate, in a new run or with --init-from this one."
                 )
 
+        def is_kept(other: int) -> bool:
+            every = self._config.keep_every
+            return bool(every and other % every == 0) or other in extra.get("best", [])[1:]
+
         def write() -> None:
             try:
                 with failing_together(self._group):
@@ -103,7 +108,7 @@ class Checkpoints:
                 draft.write(self._group, require_finite)
                 with failing_together(self._group):
                     if self._group.rank == 0:
-                        self._run.prune(self._keep)
+                        self._run.prune(self._config.keep_checkpoints, is_kept)
             except Exception as error:
                 self.error = error
 

@@ -27,10 +27,16 @@ class TrainConfig:
     """The share of --data to hold out, up to --val-limit samples."""
     val_limit: int = 1024
     """The most samples to hold out."""
+    test_data: tuple[str, ...] = field(default=(), kw_only=True)
+    """What to evaluate on once, after the last step."""
+    test_share: float = field(default=0.0, kw_only=True)
+    """In place of that, the share of --data to hold out for it, up to --val-limit samples."""
     out: str | None = None
     """The run folder; by default runs/RECIPE. The same command again resumes it."""
     init_from: str | None = None
     """Another run or a Hugging Face model, whose architecture and weights this one starts from."""
+    branch_from: str | None = field(default=None, kw_only=True)
+    """Another run's checkpoint to go on from, under another schedule or mixture."""
     preset: str | None = None
     """A named set of defaults, for recipes that have them."""
     config: str | None = None
@@ -77,6 +83,10 @@ class TrainConfig:
     """Steps between checkpoints; 0 for only the one at the end."""
     keep_checkpoints: int = 3
     """How many of the latest checkpoints to keep; 0 for all."""
+    keep_every: int = field(default=0, kw_only=True)
+    """Also save and keep a checkpoint at each multiple of this many steps."""
+    keep_best: bool = field(default=False, kw_only=True)
+    """Also save and keep the one with the lowest val_loss."""
     eval_every: int = 250
     """Steps between evaluations; 0 for only the one at the end."""
     timeout: float = 600.0
@@ -104,7 +114,12 @@ class TrainConfig:
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
-        *("epochs", "timeout"),
+        *("epochs", "timeout", "keep_every", "keep_best", "test_data"),
+    )
+    # And a branch these.
+    BRANCHING: ClassVar[tuple[str, ...]] = (
+        *("branch_from", "data_weights", "optim.lr", "optim.schedule", "optim.warmup"),
+        *("optim.final_ratio", "optim.decay_share", "optim.clip"),
     )
     # What --init-from takes from the other run as defaults, and what of that may not change.
     INHERITED: ClassVar[tuple[str, ...]] = ()
@@ -129,6 +144,7 @@ class TrainConfig:
             {
                 "--checkpoint-every": self.checkpoint_every,
                 "--keep-checkpoints": self.keep_checkpoints,
+                "--keep-every": self.keep_every,
                 "--eval-every": self.eval_every,
                 "--max-restarts": self.max_restarts,
                 "--time-limit": self.time_limit,
@@ -146,6 +162,8 @@ class TrainConfig:
             raise ShoalError(f"--preset {self.preset} is unknown; {cure}")
         if not 0 < self.val_share <= 0.5:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
+        if not 0 <= self.test_share <= 0.5 or (self.test_share and self.test_data):
+            raise ShoalError("--test-share takes a share up to 0.5, and no --test-data beside it.")
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
 
@@ -183,6 +201,8 @@ class TrainConfig:
             self,
             data=tuple(map(full_path, self.data)),
             val_data=tuple(map(full_path, self.val_data)),
+            test_data=tuple(map(full_path, self.test_data)),
+            branch_from=self.branch_from and full_path(self.branch_from),
             init_from=self.init_from and path_or_hub_name(self.init_from),
         )
 

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import math
+import shutil
 import signal
 import time
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from shoal.training._options import to_table
 from shoal.training._profile import Profile
 from shoal.training._progress import Progress, announce, conclude
 from shoal.training._recorder import Recorder
+from shoal.training._run_folder import RunFolder
 from shoal.training._run_spec import RunSpec
 from shoal.training._trainer import Trainer
 
@@ -36,7 +38,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             conclude(spec, spec.start, trained=False)
             return None
         stack.enter_context(spec.recipe._connect(mesh))
-        trainer = Trainer(spec, mesh, verified=spec.start > 0)
+        trainer = Trainer(spec, mesh, verified=spec.start > 0 and not spec.branch)
         parameters, recorder = _count_parameters(trainer.model), None
         with failing_together(mesh.group()):
             if mesh.rank == 0:
@@ -45,7 +47,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         announce(spec, parameters)
         progress = stack.enter_context(Progress(spec, shown=mesh.rank == 0))
         profile = stack.enter_context(Profile(spec, mesh.rank))
-        checkpoints = stack.enter_context(Checkpoints(spec.run, config.keep_checkpoints, mesh))
+        checkpoints = stack.enter_context(Checkpoints(spec.run, config, mesh))
 
         def record(line: dict[str, Any]) -> None:
             if recorder:
@@ -61,7 +63,8 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             leaving = step == last or reason is not None
-            if leaving or _due(step, config.checkpoint_every):
+            is_kept = _due(step, config.keep_every) or (trainer.best and trainer.best[1] == step)
+            if leaving or is_kept or _due(step, config.checkpoint_every):
                 if recorder:
                     recorder.flush()
                 state = trainer.state(step)
@@ -91,12 +94,12 @@ def _claim(spec: RunSpec, mesh: Mesh, stack: ExitStack) -> RunSpec:
 
     def lock() -> list[int]:
         stack.enter_context(run.lock())
-        if max(steps := run.saved_steps(), default=0) != spec.start:
+        if max(steps := run.saved_steps(), default=0) != (0 if spec.branch else spec.start):
             raise ShoalError(f"another run has just trained in {run.path}; give the command again.")
         return steps
 
     steps = results_of(lock if mesh.rank == 0 else list, group)[0]
-    start = sound_step(run, steps, group)
+    start = spec.start if spec.branch else sound_step(run, steps, group)
     # A copy would work the data's fingerprints out again.
     return spec if start == spec.start else replace(spec, start=start)
 
@@ -107,7 +110,9 @@ def _open_run(spec: RunSpec) -> None:
     with run.writing():
         run.clear_leftovers()
         run.write_config(spec.recipe._name, table)
-        if not spec.start:
+        if spec.branch:
+            shutil.copyfile(RunFolder.named(spec.branch).metrics, run.metrics)
+        if spec.branch or not spec.start:
             before = {
                 path: path.stat().st_mtime_ns for path in run.path.iterdir() if path.is_file()
             }

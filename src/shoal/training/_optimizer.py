@@ -1,31 +1,27 @@
-"""AdamW, in the flavour that suits the device."""
+"""The optimizer that the options name."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from shoal.devices import Device
+from shoal.devices import device_of
+from shoal.optim import Muon, decay_groups
+from shoal.parallel import mesh_of
 from shoal.training._schedule import OptimConfig
 
 
-def build_optimizer(model: nn.Module, config: OptimConfig, device: Device) -> torch.optim.Optimizer:
-    decayed: list[nn.Parameter] = []
-    spared: list[nn.Parameter] = []
+def usual_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:
     saved = model.state_dict(keep_vars=True)
     named = {p: name for name, p in model.named_parameters() if p.requires_grad or name in saved}
     embeddings = (m.weight for m in model.modules() if isinstance(m, nn.Embedding))
     apart = dict.fromkeys(p for p in embeddings if p in named and config.embedding_ratio != 1)
-    for name, parameter in ((n, p) for p, n in named.items() if p not in apart):
-        # Stacked experts' biases have two dimensions, so the name decides too.
-        (spared if parameter.dim() < 2 or name.endswith("bias") else decayed).append(parameter)
-    groups: list[dict[str, Any]] = [{"params": decayed}, {"params": spared, "weight_decay": 0.0}]
+    groups = decay_groups({name: p for p, name in named.items() if p not in apart})
     if apart:
         groups.append({"params": list(apart), "weight_decay": 0.0, "ratio": config.embedding_ratio})
-    return device.adamw(
-        groups,
-        lr=config.lr,
-        betas=(config.beta1, config.beta2),
-        eps=config.eps,
-        weight_decay=config.weight_decay,
-    )
+    settings: dict[str, Any] = {"lr": config.lr, "betas": (config.beta1, config.beta2)}
+    settings |= {"eps": config.eps, "weight_decay": config.weight_decay}
+    if config.name == "muon":
+        return Muon(model, momentum=config.momentum, groups=groups, **settings)
+    mesh = mesh_of(model)
+    return device_of(mesh.device if mesh else torch.device("cpu")).adamw(groups, **settings)

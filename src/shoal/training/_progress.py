@@ -46,7 +46,9 @@ def announce(spec: RunSpec, parameters: int) -> None:
         f"({spec.device.name}, {config.precision}); see {spec.run.path / 'report.html'}"
     )
     log.info("\n".join(describe_length(spec)))
-    if spec.start:
+    if spec.branch:
+        log.info(f"Branching from {spec.branch}, on a {config.optim.describe(spec.steps)}")
+    elif spec.start:
         log.info(f"Resuming after step {spec.start}")
     if spec.extends:
         log.info(f"Extending the run, on a new {config.optim.describe(spec.steps)}")

@@ -16,6 +16,7 @@ from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
 from shoal.parallel import SplitPlan, count_targets
 from shoal.training._config import TrainConfig
+from shoal.training._optimizer import usual_optimizer
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -96,6 +97,18 @@ class Recipe(ABC, Generic[Config]):
         """How many terms that mean has, or each sum. By default the class labels, or samples."""
         return count_targets(targets)
 
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """For the model as it is split. Each group's own rate is its peak in the schedule."""
+        return usual_optimizer(model, self.config.optim)
+
+    def scheduled_rate(self, step: int, steps: int) -> float:
+        """The learning rate of `step`, counted from 1, for a group that peaks at --optim.lr."""
+        return self.config.optim.learning_rate(step, steps)
+
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+        """Further entries in a step's line of metrics. Every rank calls it, after the update."""
+        return {}
+
     def observe(self, output: Any, targets: Any) -> Tensor | None:
         """Rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
         return None
@@ -147,10 +160,6 @@ class Recipe(ABC, Generic[Config]):
 
     def _disconnect(self) -> None:
         """Free what an attempt that crashed after its last checkpoint has left there."""
-
-    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
-        """The recipe's own entries in a step's line of metrics. Every rank calls it."""
-        return {}
 
     def _throughput(self) -> tuple[str, int]:
         """What speed is counted in, and how many of those make a sample."""

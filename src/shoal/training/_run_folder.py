@@ -4,9 +4,9 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
 
@@ -163,8 +163,9 @@ class RunFolder:
             for file in self.path.glob(f".{name}.*.partial"):
                 file.unlink(missing_ok=True)
 
-    def prune(self, keep: int) -> None:
-        for step in self.saved_steps()[:-keep] if keep else ():
+    def prune(self, keep: int, is_kept: Callable[[int], bool] = lambda _: False) -> None:
+        """Delete the checkpoints that are neither kept nor among the `keep` latest."""
+        for step in filterfalse(is_kept, self.saved_steps()[:-keep] if keep else ()):
             with self.writing():
                 if not (old := self.checkpoint(step)).is_symlink():
                     # Renamed first, so that half of a checkpoint is never seen under its name.

@@ -1,20 +1,21 @@
 """Everything that can be checked and prepared before a run's processes meet."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shoal.data import Mixture, Pairs, Samples, hold_out, shares_of
+from shoal.checkpoint import Manifest
+from shoal.data import Samples
 from shoal.devices import Device, require_precision, select_device
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError
 from shoal.training._config import TrainConfig, path_or_hub_name
-from shoal.training._model import require_layout, weight_dtype
+from shoal.training._model import require_layout
 from shoal.training._options import differences, updated
 from shoal.training._recipe import Recipe, short_name
 from shoal.training._run_folder import RunFolder, read_options
+from shoal.training._splits import split_samples
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,9 @@ class RunSpec:
     start: int
     """The step of the checkpoint to resume from, or 0. Its files have yet to be verified."""
     extends: bool
+    test: Samples | None = None
+    branch: Path | None = None
+    """That checkpoint, if it is another run's."""
 
     @property
     def config(self) -> TrainConfig:
@@ -42,7 +46,7 @@ class RunSpec:
     def first_checkpoint(self) -> Path | None:
         """Where the weights come from, unless the recipe supplies them."""
         if self.start:
-            return self.run.checkpoint(self.start)
+            return self.branch or self.run.checkpoint(self.start)
         source = self.recipe._source
         return None if source is None or self.recipe._converts(source) else source
 
@@ -84,10 +88,16 @@ def specify_run(
         run.require_idle()
 
     start, assets, earlier, first = max(run.saved_steps(), default=0), None, None, None
+    branch = None
     if start:
         saved = saved_config(kind, run)
         _require_same_run(saved, config, run)
         assets, earlier = run.path, saved.steps
+    elif config.branch_from:
+        source = RunFolder.named(config.branch_from)
+        _require_branch(saved_config(kind, source), config)
+        assets, branch = source.path, source.latest_checkpoint()
+        start = Manifest.read(branch).extra["step"]
     elif config.init_from:
         _require_same_model(inherited_config(kind, config.init_from), config)
         if (source := RunFolder.named(config.init_from)).config.exists():
@@ -97,12 +107,18 @@ def specify_run(
     recipe._check(Layout())
     recipe.prepare()
     require_layout(recipe, layout)
-    training, validation = split_samples(recipe)
+    training, validation, test = split_samples(recipe)
     steps = config.length(len(training))
     recipe.config = replace(recipe.config, steps=steps, optim=config.optim.settled(steps))
     extends = steps > (earlier or steps)
-    spec = RunSpec(recipe, run, layout, device, training, validation, steps, start, extends)
-    if start:
+    spec = RunSpec(
+        recipe, run, layout, device, training, validation, steps, start, extends, test, branch
+    )
+    if branch and spec.last <= start:
+        raise ShoalError(
+            f"{branch} has done {start} steps; give the branch more --steps than that."
+        )
+    if start and not branch:
         _require_same_data(spec)
     if steps < (earlier or steps):
         raise ShoalError(
@@ -119,6 +135,15 @@ def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -
         raise ShoalError(
             f"{run.path} holds a run whose {', and '.join(changes)}; go back to that to resume it, "
             "or start a new run with another --out."
+        )
+
+
+def _require_branch(saved: TrainConfig, config: TrainConfig) -> None:
+    free = (*config.PER_ATTEMPT, *config.ADJUSTABLE, *config.BRANCHING)
+    if changes := [text for name, text in differences(saved, config).items() if name not in free]:
+        raise ShoalError(
+            f"a branch changes only the schedule and the data, and {changes[0]}; leave that out, "
+            "or start from the weights alone with --init-from."
         )
 
 
@@ -139,41 +164,3 @@ def _require_same_data(spec: RunSpec) -> None:
                 f"--{name.replace('_', '-')} {paths} is not the data that {spec.run.path} was "
                 f"trained with; restore it, or start a new run with --init-from {spec.run.path}."
             )
-
-
-def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
-    samples = recipe.samples(paths)
-    if hasattr(samples, "fingerprint"):
-        return samples
-    return Pairs(samples, weight_dtype(recipe.config))
-
-
-def split_samples(recipe: Recipe[Any]) -> tuple[Samples, Samples]:
-    """The training and the validation samples."""
-    config, weights = recipe.config, recipe._data_weights()
-    if weights and len(weights) != len(config.data):
-        raise ShoalError(
-            f"--data-weights has {len(weights)} number(s) and --data {len(config.data)} path(s); "
-            "give one weight for each path, and put a corpus's files in one folder."
-        )
-    shares = shares_of(weights or [1])
-    corpora = [(path,) for path in config.data] if weights else [config.data]
-    parts = [samples_of(recipe, paths) for paths in corpora]
-    held: Sequence[Samples] = [samples_of(recipe, config.val_data)] if config.val_data else []
-    if not held:
-        halves = (_held_out(config, *each) for each in zip(parts, corpora, shares, strict=True))
-        parts, held = map(list, zip(*halves, strict=True))
-    training = Mixture(parts, shares) if weights else parts[0]
-    return training, Mixture(held, shares) if len(held) > 1 else held[0]
-
-
-def _held_out(
-    config: TrainConfig, samples: Samples, paths: Sequence[str], share: float
-) -> tuple[Samples, Samples]:
-    if len(samples) < 2:
-        raise ShoalError(
-            f"--data {' '.join(paths)} has only one sample, so none can be held out; give more "
-            "data, shorter samples, or --val-data."
-        )
-    count = min(config.val_share * len(samples), config.val_limit * share)
-    return hold_out(samples, max(1, int(count)))

@@ -9,7 +9,7 @@ from shoal.errors import ShoalError, _require_at_least
 
 @dataclass(frozen=True)
 class OptimConfig:
-    """AdamW. Biases and norm weights are spared from decay."""
+    """The optimizer. Biases and norm weights are spared from decay."""
 
     lr: float = 2e-3
     """The peak learning rate."""
@@ -29,6 +29,10 @@ class OptimConfig:
     eps: float = 1e-8
     clip: float = 1.0
     """The largest global gradient norm; 0 for no clipping."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """muon orthogonalises the matrices' updates, at AdamW's scale, and leaves the rest to AdamW."""
+    momentum: float = 0.95
+    """Muon's."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "warmup", "weight_decay", "eps", "clip", "embedding_ratio"):
@@ -36,8 +40,8 @@ class OptimConfig:
         for name, value in (("final-ratio", self.final_ratio), ("decay-share", self.decay_share)):
             if not 0 <= value <= 1:
                 raise ShoalError(f"--optim.{name} is {value}; use a share from 0 to 1.")
-        for name, value in (("beta1", self.beta1), ("beta2", self.beta2)):
-            if not 0 <= value < 1:
+        for name in ("beta1", "beta2", "momentum"):
+            if not 0 <= (value := getattr(self, name)) < 1:
                 raise ShoalError(f"--optim.{name} is {value}; use a number from 0 to below 1.")
 
     def settled(self, steps: int) -> "OptimConfig":

@@ -26,8 +26,8 @@ from shoal.training._evaluate import evaluate, own_share
 from shoal.training._loss_scale import LossScale
 from shoal.training._mfu import MFU
 from shoal.training._model import placed_model
-from shoal.training._optimizer import build_optimizer
 from shoal.training._run_spec import RunSpec
+from shoal.training._splits import corpora_in
 
 
 class Trainer:
@@ -37,7 +37,10 @@ class Trainer:
         self.spec, self.mesh, config = spec, mesh, spec.config
         checkpoint, extra = spec.first_checkpoint(), {}
         self.model = placed_model(spec.recipe, mesh, initialise=checkpoint is None)
-        self.optimizer = build_optimizer(self.model, config.optim, spec.device)
+        self.optimizer = spec.recipe.build_optimizer(self.model)
+        for group in self.optimizer.param_groups:
+            if config.optim.lr and group["lr"] != config.optim.lr:
+                group.setdefault("ratio", group["lr"] / config.optim.lr)
         if "optimizer" in config.offload:
             self.optimizer = Offloaded(self.optimizer)
         self._mfu = MFU(spec, self.model, mesh)
@@ -48,6 +51,10 @@ class Trainer:
             optimizer = self.optimizer if spec.start else None
             extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
+        self.best: list[Any] | None = None
+        """The lowest val_loss under --keep-best, and its step."""
+        if spec.start and not spec.branch and config.keep_best:
+            self.best = extra.get("best")
         self._scale = LossScale(spec.device, **scaling) if config.precision == "fp16" else None
 
     def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -56,7 +63,7 @@ class Trainer:
         `inspect` is called while the gradients are as backward left them.
         """
         spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
-        began, lr = time.perf_counter(), config.optim.learning_rate(step, spec.steps)
+        began, lr = time.perf_counter(), recipe.scheduled_rate(step, spec.steps)
         batch = self._ahead.pop(step, None) or self._batch(step)
         renew_halves(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
@@ -92,7 +99,7 @@ class Trainer:
         else:
             values = self._skip(values)
         spec.device.clear_gradients(self.optimizer)
-        own = recipe._step_metrics(self.model, step)
+        own = recipe.step_metrics(self.model, step)
         return {
             "step": step,
             **values,
@@ -137,12 +144,22 @@ class Trainer:
         scores, observations = evaluate(recipe, self.model, samples, self.mesh)
         _require_finite(scores, step)
         self.figures = recipe._figures(self.model, samples, observations)
+        for name, part in corpora_in(samples, recipe.config).items():
+            scores[f"val_loss_{name}"] = evaluate(recipe, self.model, part, self.mesh)[0][
+                "val_loss"
+            ]
+        if step == self.spec.steps and self.spec.test is not None:
+            tested = evaluate(recipe, self.model, self.spec.test, self.mesh)[0]
+            scores |= {name.replace("val_", "test_", 1): score for name, score in tested.items()}
+        if recipe.config.keep_best:
+            self.best = min(self.best or [math.inf], [scores["val_loss"], step])
         return {"step": step, **scores}
 
     def state(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds besides the model and the optimizer."""
         scale = {"loss_scale": self._scale.state()} if self._scale else {}
-        return {"step": step, "fingerprints": self.spec.fingerprints, **scale}
+        best = {"best": self.best} if self.best else {}
+        return {"step": step, "fingerprints": self.spec.fingerprints, **scale, **best}
 
 
 def _require_finite(values: dict[str, Any], step: int) -> None:

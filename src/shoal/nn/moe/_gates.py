@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from shoal.errors import ShoalError
+
 GateName = Literal["naive", "switch", "gshard", "sigmoid"]
 
 
@@ -57,6 +59,23 @@ def over_capacity(choices: Tensor, experts: int, capacity: int) -> Tensor:
     visits = torch.zeros(*choices.shape[:2], experts + 1, dtype=torch.int32, device=choices.device)
     arrival = visits.scatter_(2, places, 1).cumsum(1, dtype=torch.int32).gather(2, places)
     return (arrival > capacity) & (choices >= 0)
+
+
+def within_groups(scores: Tensor, groups: int, chosen: int, best: int) -> Tensor:
+    """Scores (B, S, E), at -inf outside the `chosen` groups whose `best` scores sum the highest."""
+    grouped = scores.unflatten(2, (groups, scores.shape[2] // groups))
+    ranking = grouped.topk(min(best, grouped.shape[3])).values.sum(3)
+    allowed = torch.zeros_like(ranking, dtype=torch.bool)
+    allowed = allowed.scatter(2, ranking.topk(chosen).indices, True)
+    return grouped.masked_fill(~allowed[..., None], -torch.inf).flatten(2)
+
+
+def require_groups(experts: int, top_k: int, groups: int, chosen: int, names: str) -> None:
+    if experts % groups or chosen > groups or chosen * (experts // groups) < top_k:
+        raise ShoalError(
+            f"{names} choose {chosen} of {groups} groups; use groups that divide the {experts} "
+            f"experts, and enough of them to hold a token's {top_k}."
+        )
 
 
 def _lengths(x: Tensor, real: Tensor | None) -> Tensor | int:

@@ -10,8 +10,9 @@ from shoal.distributed import Group, Mesh
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.nn._segments import Segments
 from shoal.nn.moe._experts import Activation, Experts, RoutedExperts
-from shoal.nn.moe._gates import GATES, GateName
-from shoal.nn.moe._router import Router, Routing
+from shoal.nn.moe._gates import GATES, GateName, require_groups
+from shoal.nn.moe._own_router import Router
+from shoal.nn.moe._router import LayerRouter, Routing
 from shoal.parallel import MeshAware, copy_to_tp, reduce_from_tp
 
 
@@ -33,6 +34,10 @@ class MoE(MeshAware):
         balance_loss: the coefficient of the balance loss.
         z_loss: the coefficient of the router z-loss.
         bias_rate: how far the sigmoid gate's bias moves at each optimizer step.
+        groups, top_groups: a token's experts come from only its `top_groups` best of `groups`
+            equal runs of them.
+        routed_scale: multiplies the routed experts' weights.
+        router: a `shoal.Router` in place of the gate, with its own weights and balance loss.
     """
 
     def __init__(
@@ -51,10 +56,16 @@ class MoE(MeshAware):
         balance_loss: float | None = None,
         z_loss: float = 0.0,
         bias_rate: float = 1e-3,
+        groups: int = 1,
+        top_groups: int = 1,
+        routed_scale: float = 1.0,
+        router: Router | None = None,
     ) -> None:
         super().__init__()
         if gate not in GATES:
             raise ShoalError(f"gate={gate!r} is unknown; {_suggest(gate, GATES)}")
+        if router is not None and (gate != "naive" or not isinstance(router, Router)):
+            raise ShoalError("router= takes an instance of a shoal.Router, and then no gate=.")
         if activation not in (known := get_args(Activation)):
             raise ShoalError(f"activation={activation!r} is unknown; {_suggest(activation, known)}")
         sizes = {"hidden": hidden, "expert_hidden": expert_hidden, "experts": experts}
@@ -67,6 +78,9 @@ class MoE(MeshAware):
         top_k = top_k or min(rules.top_k, experts)
         if top_k > experts:
             raise ShoalError(f"top_k={top_k} is more than the {experts} experts; lower it.")
+        _require_at_least(1, {"groups": groups, "top_groups": top_groups})
+        _require_at_least(0, {"routed_scale": routed_scale})
+        require_groups(experts, top_k, groups, top_groups, "groups and top_groups")
         routing = Routing(
             gate=rules,
             top_k=top_k,
@@ -76,9 +90,12 @@ class MoE(MeshAware):
             balance_loss=rules.balance_loss if balance_loss is None else balance_loss,
             z_loss=z_loss,
             bias_rate=bias_rate,
+            groups=groups,
+            top_groups=top_groups,
+            scale=routed_scale,
         )
         self._sharers = Group((0,), 0)
-        self.router = Router(hidden, experts, routing)
+        self.router = LayerRouter(hidden, experts, routing, router)
         self.experts = RoutedExperts(experts, hidden, expert_hidden, activation)
         self.shared = (
             Experts(shared_experts, hidden, expert_hidden, activation) if shared_experts else None

@@ -5,6 +5,7 @@ Shapes: B sequences, S tokens in each, H hidden, E experts, K choices per token.
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from shoal.errors import ShoalError
 from shoal.nn._segments import Segments
 from shoal.nn.moe import _gates as gates
 from shoal.nn.moe._after_step import call_after_step
+from shoal.nn.moe._own_router import Router
 from shoal.parallel import AuxiliaryLoss, MeshAware, counted_once, recomputing
 from shoal.random import DrawsByName, uniform
 
@@ -33,6 +35,9 @@ class Routing:
     balance_loss: float
     z_loss: float
     bias_rate: float
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
 
     def capacity(self, seq: int, experts: int) -> int | None:
         if not self.capacity_factor:
@@ -46,11 +51,12 @@ def _plus(counts: Tensor, earlier: Tensor) -> Tensor:
     return counts + earlier.to(counts.device)
 
 
-class Router(MeshAware, AuxiliaryLoss, DrawsByName):
+class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
     bias: Tensor | None
 
-    def __init__(self, hidden: int, experts: int, routing: Routing) -> None:
+    def __init__(self, hidden: int, experts: int, routing: Routing, own: Router | None) -> None:
         super().__init__()
+        self.own = own
         self.routing, self.experts = routing, experts
         self.weight = nn.Parameter(torch.empty(experts, hidden))
         self.register_buffer("bias", torch.empty(experts) if routing.gate.biased_sigmoid else None)
@@ -85,23 +91,26 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
         if self.training and gate.jitter:
             x = x * (1 + gate.jitter * (2 * self._draw(x, segments).to(x.dtype) - 1))
         with without_autocast(x.device):
-            logits = F.linear(x, self.weight.to(x.dtype))
+            logits = (F.linear if self.own is None else self.own.scores)(x, self.weight.to(x.dtype))
         if segments is None:
             return self._choose(logits, None)
         choices, weights = self._choose(segments.padded(logits), segments.real)
         return segments.packed(choices), segments.packed(weights)
 
-    def _choose(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For logits (B, S, E) of whole sequences, which are padding where `real` is false."""
-        routing, gate, experts = self.routing, self.routing.gate, self.experts
+    def _by_the_gate(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        routing, gate = self.routing, self.routing.gate
         if self.bias is None:
             scores = shares = logits.softmax(2)
-            weights, choices = scores.topk(routing.top_k)
+            ranking = scores.detach()
         else:
             scores = logits.sigmoid()
             shares = gates.normalized(scores)
-            choices = (scores.detach() + self.bias).topk(routing.top_k).indices
-            weights = scores.gather(2, choices)
+            ranking = scores.detach() + self.bias
+        if routing.top_groups < routing.groups:
+            best = 1 if self.bias is None else 2  # As in DeepSeek-V2 and V3.
+            ranking = gates.within_groups(ranking, routing.groups, routing.top_groups, best)
+        choices = ranking.topk(routing.top_k).indices
+        weights = scores.gather(2, choices)
         if routing.normalize:
             weights = gates.normalized(weights)
         if real is not None:
@@ -111,6 +120,27 @@ class Router(MeshAware, AuxiliaryLoss, DrawsByName):
         if routing.balance_loss:
             counted = choices[..., :1] if gate.skips_at_random else choices
             losses = losses + routing.balance_loss * gates.balance_losses(shares, counted, real)
+        return choices, weights, losses
+
+    def _by_own(self, own: Router, scores: Tensor, real: Tensor | None) -> tuple[Tensor, ...]:
+        real = torch.ones_like(scores[..., 0], dtype=torch.bool) if real is None else real
+        with without_autocast(scores.device):
+            choices, weights, losses = own.choose(scores, real)
+        shape = *real.shape, self.routing.top_k
+        if (choices.shape, weights.shape, losses.shape) != (shape, shape, shape[:1]):
+            given = ", ".join(str(tuple(x.shape)) for x in (choices, weights, losses))
+            raise ShoalError(
+                f"{type(own).__name__}.choose gave shapes {given}; give experts and weights of "
+                f"shape {shape}, where the last is top_k, and losses of shape {shape[:1]}."
+            )
+        return choices.where(real[..., None], -1), weights, losses.where(real.any(1), 0)
+
+    def _choose(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For logits (B, S, E) of whole sequences, which are padding where `real` is false."""
+        routing, gate, experts, own = self.routing, self.routing.gate, self.experts, self.own
+        choose = self._by_the_gate if own is None else partial(self._by_own, own)
+        choices, weights, losses = choose(logits, real)
+        weights = weights if routing.scale == 1 else weights * routing.scale
         if routing.z_loss:
             losses = losses + routing.z_loss * gates.z_losses(logits, real)
         if torch.compiler.is_compiling() or not recomputing():

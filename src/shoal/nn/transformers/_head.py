@@ -9,17 +9,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.distributed import map_tensors, tensors_in
 from shoal.nn._basic import TokenHead
-from shoal.parallel import recomputed
 
 Tail = Callable[[Tensor], Tensor]
-
-# Always as many, since all ranks must call the head equally often.
-_CHUNKS = 8
 
 
 class Pending(Tensor):
@@ -87,16 +82,3 @@ def scale_of(logits: Pending, head: Any) -> float | None:
     scale = float(found[-1]) / 64
     is_linear = found.shape == probe.shape and torch.allclose(found, scale * probe, rtol=1e-6)
     return scale if is_linear and (scale == 1 or head.bias is None) else None
-
-
-def losses_through(head: Tail, tail: Tail, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
-    """The summed loss or each target's, for rows (T, hidden), a chunk of logits at a time."""
-
-    def losses(some: Tensor, wanted: Tensor) -> Tensor:
-        logits = tail(head(some[None]))[0]
-        wide = logits.to(torch.promote_types(logits.dtype, torch.float32))
-        return F.cross_entropy(wide, wanted, reduction="none")
-
-    chunks = zip(rows.tensor_split(_CHUNKS), targets.tensor_split(_CHUNKS), strict=True)
-    each = torch.cat([recomputed(losses, *chunk) for chunk in chunks])
-    return each.sum() if sums else each

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from shoal.distributed import TOKEN_AXES, all_reduce
 from shoal.nn._basic import Linear, TokenHead
+from shoal.nn._criterion import Criterion, cross_entropies, losses_through
 from shoal.nn._segments import Segments
 from shoal.nn.transformers._attention import has_indexer, packing_attention
 from shoal.nn.transformers._balance import Balance
 from shoal.nn.transformers._double import in_double
 from shoal.nn.transformers._experts import Adopted
-from shoal.nn.transformers._head import Pending, losses_through, scale_of, without_head
+from shoal.nn.transformers._head import Pending, scale_of, without_head
 from shoal.nn.transformers._norms import fuse_norms
 from shoal.parallel import HandedOver, mesh_of, recomputing, wrap_forward
 
@@ -28,6 +29,8 @@ class Scoring:
     That is the sum over all targets, or for pairs over each sample's. With `packs`, samples lie
     end to end, and with `shares` their common beginnings are computed once.
     """
+
+    criterion: Criterion | None = None
 
     def __init__(self, model: Any, packs: bool, shares: bool, balance: float) -> None:
         self._model, self._packs, self._shares = model, packs, shares
@@ -84,15 +87,17 @@ class Scoring:
         if isinstance(logits, Pending):
             return segments.loss(partial(self._loss, sums, logits), seen[0])
         # The model has multiplied by the head's weight itself.
-        return segments.loss(partial(losses_through, torch.clone, torch.clone, sums), logits)
+        criterion = self.criterion or cross_entropies
+        return segments.loss(partial(losses_through, torch.clone, criterion, sums), logits)
 
     def _loss(self, sums: bool, logits: Pending, rows: Tensor, targets: Tensor) -> Tensor:
         head = self._model.get_submodule(self._head)
         if rows.dtype == torch.float64:
             logits.tail = partial(in_double, logits.tail)
         self._scales = self._scales or [scale_of(logits, head)]
-        if (scale := self._scales[0]) is None:
-            return losses_through(head, logits.tail, sums, rows, targets)
+        if (scale := self._scales[0]) is None or self.criterion:
+            criterion = self.criterion or cross_entropies
+            return losses_through(lambda x: logits.tail(head(x)), criterion, sums, rows, targets)
         head.sums = sums
         return head(rows if scale == 1 else rows * scale, targets)
 

@@ -181,7 +181,7 @@ class CTRRecipe(Recipe[CTRConfig]):
     def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
         return curves(*observations.numpy().T)
 
-    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         assert isinstance(model, ClickModel)
         size = model.ids.table._mode.size
         return {"table_rows": size.rows, "table_bytes": size.bytes}

@@ -1,3 +1,6 @@
 """ERNIE: pretraining with masked words, phrases and names, and two sentence tasks."""
 
-__all__: list[str] = []
+from shoal.recipes.ernie._config import ErnieConfig
+from shoal.recipes.ernie._recipe import ErnieRecipe
+
+__all__ = ["ErnieConfig", "ErnieRecipe"]

@@ -56,6 +56,8 @@ _FIELDS = {
     **dict.fromkeys(("qwen2_moe", "qwen3_moe"), _QWEN_MOE),
     "glm4_moe": _QWEN_MOE | {"experts": "n_routed_experts"},
 }
+_GLM_ROUTING = {"groups": "n_group", "top_groups": "topk_group"}
+_GLM_ROUTING["routed_scale"] = "routed_scaling_factor"
 _SHARED_UP = r"shared_experts?\.up_proj"
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
@@ -89,9 +91,6 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("scale_attn_by_inverse_layer_idx", "add_cross_attention"), (False,)),
     **dict.fromkeys(("attention_bias", "mlp_bias", "qkv_bias"), (False,)),
     **dict.fromkeys(("decoder_sparse_step", "partial_rotary_factor"), (1,)),
-    **dict.fromkeys(("routed_scaling_factor", "n_group", "topk_group"), (1,)),
-    "first_k_dense_replace": (0,),
-    "mlp_only_layers": ([],),
     "rope_type": ("default", "llama3", "yarn"),
     "beta_fast": YARN_TURNS[:1],
     "beta_slow": YARN_TURNS[1:],
@@ -108,10 +107,15 @@ def counterpart(config: ModelConfig) -> str:
     if not config.experts:
         return "qwen3" if config.qk_norm else "mistral" if config.sliding_window else "llama"
     if config.gate == "sigmoid":
-        return "glm4_moe" if config.experts > 1 and not config.sliding_window else OWN_TYPE
+        return (
+            "glm4_moe" if config.experts > config.groups and not config.sliding_window else OWN_TYPE
+        )
+    if config.top_groups < config.groups:
+        return OWN_TYPE
     if config.qk_norm:
         return OWN_TYPE if config.shared_experts else "qwen3_moe"
-    return "mixtral" if config.normalize and not config.shared_experts else "qwen2_moe"
+    is_plain = config.normalize and not (config.shared_experts or config.dense_layers)
+    return "mixtral" if is_plain else "qwen2_moe"
 
 
 def settings_of(config: ModelConfig) -> dict[str, Any]:
@@ -138,13 +142,18 @@ def settings_of(config: ModelConfig) -> dict[str, Any]:
         settings["rope_scaling"] = {"rope_type": "llama3", **scaling}
     if config.experts:
         settings["router_aux_loss_coef"] = config.balance_loss
+    if config.dense_layers:
+        settings["intermediate_size"] = config.dense_hidden
+        if kind != "glm4_moe":
+            settings["mlp_only_layers"] = list(range(config.dense_layers))
     shared = max(1, config.shared_experts)  # Both types need one, which may be all zeros.
     if kind == "qwen2_moe":
         width = shared * settings["moe_intermediate_size"]
         settings |= {"qkv_bias": False, "shared_expert_intermediate_size": width}
     if kind == "glm4_moe":
         settings |= {"n_shared_experts": shared, "use_qk_norm": config.qk_norm}
-        settings |= {"partial_rotary_factor": 1.0, "first_k_dense_replace": 0}
+        settings |= {"partial_rotary_factor": 1.0, "first_k_dense_replace": config.dense_layers}
+        settings |= {theirs: getattr(config, ours) for ours, theirs in _GLM_ROUTING.items()}
         settings["num_nextn_predict_layers"] = 0
     return settings
 
@@ -194,6 +203,18 @@ def _window(source: PretrainedModel, kind: str, settings: dict[str, Any]) -> int
     return settings.get("sliding_window", 4096) if any(slides) else None
 
 
+def _dense_layers(source: PretrainedModel, kind: str, settings: dict[str, Any]) -> int:
+    if kind == "glm4_moe":
+        return settings["first_k_dense_replace"]
+    listed = sorted(settings.get("mlp_only_layers") or []) if kind.endswith("_moe") else []
+    if listed != list(range(len(listed))):
+        raise source.refusal(
+            f"has mlp_only_layers {listed!r:.80}, and gpt's dense layers come first; train it with "
+            "shoal train lm."
+        )
+    return len(listed)
+
+
 def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
     given = source.settings
     rotary = given.get("rope_scaling") or given.get("rope_parameters") or {}
@@ -216,6 +237,9 @@ def _translated(source: PretrainedModel, kind: str) -> dict[str, Any]:
         usual["yarn"] = settings.get("factor") or table["positions"] / context
     if kind == "glm4_moe":
         usual |= {"gate": "sigmoid", "qk_norm": settings.get("use_qk_norm", False)}
+        usual |= {ours: settings.get(theirs) or 1 for ours, theirs in _GLM_ROUTING.items()}
+    if dense := _dense_layers(source, kind, settings):
+        usual |= {"dense_layers": dense, "dense_hidden": settings["intermediate_size"]}
     if kind in ("qwen2_moe", "glm4_moe"):
         usual["shared_experts"] = _shared_experts(source, table["expert_hidden"])
     return usual | {name: value for name, value in table.items() if value is not None}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
-from shoal.nn.moe import GATES, GateName
+from shoal.nn.moe import GATES, GateName, require_groups
 from shoal.recipes.gpt._presets import PRESETS
 from shoal.recipes.language import LanguageConfig
 
@@ -62,6 +62,17 @@ class ModelConfig:
     """Stretch the rotary positions by YaRN, to this multiple of --model.yarn-context."""
     yarn_context: int | None = None
     """The context before that. By default the one of --init-from's model."""
+    dense_layers: int = 0
+    """How many of the first layers have an MLP in place of experts."""
+    dense_hidden: int | None = None
+    """Their width. By default four times --model.hidden."""
+    groups: int = 1
+    """Equal runs of experts, of which a token may use only its best --model.top-groups."""
+    top_groups: int = 1
+    routed_scale: float = 1.0
+    """Multiplies the routed experts' weights."""
+    dropout: float = 0.0
+    """The share of attention's and the feed-forward's outputs that training drops."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -74,15 +85,24 @@ class ModelConfig:
             "rope_base",
             "head_size",
             "positions",
-            *("sliding_window", "yarn", "yarn_context"),
+            *("sliding_window", "yarn", "yarn_context", "dense_hidden", "groups", "top_groups"),
         )
-        rest = ("experts", "shared_experts", "capacity_factor", "balance_loss", "z_loss")
+        rest: tuple[str, ...] = (
+            "experts",
+            "shared_experts",
+            "capacity_factor",
+            "balance_loss",
+            "z_loss",
+        )
+        rest += ("dense_layers", "routed_scale")
         for minimum, names in (
             (1, sizes),
             (0, (*rest, "bias_rate", "norm_eps", "init_std", "embedding_std")),
         ):
             values = {f"--model.{name.replace('_', '-')}": getattr(self, name) for name in names}
             _require_at_least(minimum, values)
+        if not 0 <= self.dropout < 1:
+            raise ShoalError(f"--model.dropout is {self.dropout}; use a share from 0 to below 1.")
         scaling = self.rope_scaling
         if scaling and not (len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]):
             raise ShoalError("--model.rope-scaling takes four numbers; write it like 8 1 4 8192.")
@@ -105,6 +125,7 @@ class ModelConfig:
             "kv_heads": self.heads,
             "top_k": top_k,
             "expert_hidden": self.hidden * (2 if self.experts else 4),
+            "dense_hidden": 4 * self.hidden if self.dense_layers else None,
             "normalize": gate.normalizes(top_k),
             "capacity_factor": gate.capacity_factor,
             "balance_loss": gate.balance_loss,
@@ -153,6 +174,19 @@ class ModelConfig:
             )
         if self.shared_experts and not self.experts:
             raise ShoalError("--model.shared-experts needs routed ones too; set --model.experts.")
+        if self.dense_layers >= self.layers or (self.dense_hidden and not self.dense_layers):
+            raise ShoalError(
+                "--model.dense-layers takes fewer than --model.layers, and --model.dense-hidden is "
+                "their width; for a dense model, use --model.experts 0."
+            )
+        if self.experts:
+            names = "--model.groups and --model.top-groups"
+            require_groups(self.experts, self.top_k, self.groups, self.top_groups, names)
+        elif self.dense_layers or self.groups > 1 or self.routed_scale != 1:
+            raise ShoalError(
+                "--model.dense-layers, --model.groups and --model.routed-scale are for a model "
+                "with experts; set --model.experts."
+            )
 
 
 # What leaves a trained model's outputs as they are, and what a dense one has yet to settle.
@@ -163,8 +197,9 @@ _OF_TRAINING = (
     "bias_rate",
     "init_std",
     "embedding_std",
+    "dropout",
 )
-_OF_ROUTING = ("experts", "top_k", "shared_experts", "gate")
+_OF_ROUTING = ("experts", "top_k", "shared_experts", "gate", "groups", "top_groups")
 # What has no weights, so that a trained model may go on with a longer context.
 _OF_CONTEXT = ("sliding_window", "yarn", "yarn_context", "rope_base", "rope_scaling")
 

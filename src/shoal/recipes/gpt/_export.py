@@ -29,15 +29,22 @@ or train on from it with `shoal train gpt --init-from`. AutoTokenizer loads its 
 """
 
 
+def _folded(name: Name, config: ModelConfig) -> float:
+    """A class that has no routed scale gets it in its experts' last matrices."""
+    return config.routed_scale if name.field == "down" and counterpart(config) != "glm4_moe" else 1
+
+
 def _llama_weights(state: State, config: ModelConfig, kind: str) -> Weights:
     for key in state:
         name = Name.parse(key)
         if name.module == "mlp.experts":
-            stack = state[key]
+            stack = state[key] * _folded(name, config)
             yield from ((name.in_llama(kind == "mixtral", e), stack[e]) for e in range(len(stack)))
         elif name.module != "mlp.shared":
             yield name.in_llama(kind == "mixtral"), state[key]
-    for layer in range(config.layers) if kind in ("qwen2_moe", "glm4_moe") else ():
+    for layer in (
+        range(config.dense_layers, config.layers) if kind in ("qwen2_moe", "glm4_moe") else ()
+    ):
         yield from _shared_weights(state, config, layer, kind == "qwen2_moe")
 
 
@@ -145,5 +152,5 @@ def their_deltas(deltas: Deltas, config: ModelConfig) -> Deltas:
             b = torch.cat([deltas[key.removesuffix("up") + "gate"].b, delta.b], 1)
             theirs[name.stacked()] = replace(delta, b=b)
         elif name.field == "down":
-            theirs[name.stacked()] = delta
+            theirs[name.stacked()] = replace(delta, b=delta.b * _folded(name, config))
     return theirs

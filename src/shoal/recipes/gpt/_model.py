@@ -3,26 +3,31 @@
 Shapes: B batch, S positions, H hidden, V vocabulary.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.nn import MLP, RMSNorm, Segments, TokenHead
+from shoal.nn import MLP, Criterion, RMSNorm, Segments, TokenDropout, TokenHead, losses_through
 from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
-from shoal.nn.moe import MoE
+from shoal.nn.moe import MoE, Router
 from shoal.parallel import mesh_of
 from shoal.recipes.gpt._config import ModelConfig
+
+NewRouter = Callable[[], Router | None]
 
 
 def _norm(config: ModelConfig) -> nn.Module:
     return (RMSNorm if config.style == "llama" else nn.LayerNorm)(config.hidden, config.norm_eps)
 
 
-def _feed_forward(config: ModelConfig, seq_len: int) -> nn.Module:
+def _feed_forward(config: ModelConfig, layer: int, seq_len: int, router: NewRouter) -> nn.Module:
     assert config.expert_hidden is not None
-    if not config.experts:
-        return MLP(config.hidden, config.expert_hidden, gated=config.style == "llama")
+    if not config.experts or layer < config.dense_layers:
+        width = config.dense_hidden or config.expert_hidden
+        return MLP(config.hidden, width, gated=config.style == "llama")
     return MoE(
         config.hidden,
         config.expert_hidden,
@@ -37,11 +42,15 @@ def _feed_forward(config: ModelConfig, seq_len: int) -> nn.Module:
         balance_loss=config.balance_loss,
         z_loss=config.z_loss,
         bias_rate=config.bias_rate,
+        groups=config.groups,
+        top_groups=config.top_groups,
+        routed_scale=config.routed_scale,
+        router=router(),
     )
 
 
 class Block(nn.Module):
-    def __init__(self, config: ModelConfig, seq_len: int) -> None:
+    def __init__(self, config: ModelConfig, layer: int, seq_len: int, router: NewRouter) -> None:
         super().__init__()
         self.attention_norm = _norm(config)
         self.attention = CausalAttention(
@@ -54,7 +63,8 @@ class Block(nn.Module):
             window=config.sliding_window,
         )
         self.mlp_norm = _norm(config)
-        self.mlp = _feed_forward(config, seq_len)
+        self.mlp = _feed_forward(config, layer, seq_len, router)
+        self.attention_drop, self.mlp_drop = (TokenDropout(config.dropout) for _ in range(2))
 
     def forward(
         self,
@@ -63,23 +73,29 @@ class Block(nn.Module):
         cache: KeyValueCache | None,
         segments: Segments | None = None,
     ) -> Tensor:
-        x = x + self.attention(self.attention_norm(x), angles, cache, segments)
-        if isinstance(self.mlp, MoE):
-            return x + self.mlp(self.mlp_norm(x), segments)
-        return x + self.mlp(self.mlp_norm(x))
+        attended = self.attention(self.attention_norm(x), angles, cache, segments)
+        x = x + self.attention_drop(attended, segments)
+        normed = self.mlp_norm(x)
+        out = self.mlp(normed, segments) if isinstance(self.mlp, MoE) else self.mlp(normed)
+        return x + self.mlp_drop(out, segments)
 
 
 class GPT(nn.Module):
     _splits_sequences = True
+    criterion: Criterion | None = None
 
-    def __init__(self, config: ModelConfig, vocab_size: int, seq_len: int) -> None:
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, seq_len: int, router: NewRouter = lambda: None
+    ) -> None:
         super().__init__()
         self.config, self.context = config.settled(), config.context or seq_len
         self.embedding = nn.Embedding(vocab_size, config.hidden)
         self.positions = (
             nn.Embedding(self.context, config.hidden) if config.style == "gpt2" else None
         )
-        self.blocks = nn.ModuleList(Block(self.config, seq_len) for _ in range(config.layers))
+        self.blocks = nn.ModuleList(
+            Block(self.config, layer, seq_len, router) for layer in range(config.layers)
+        )
         self.norm = _norm(config)
         self.head = TokenHead(config.hidden, vocab_size, bias=False)
         if self.config.tie_embeddings:
@@ -115,8 +131,12 @@ class GPT(nn.Module):
         Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
         """
         self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
-        if targets is None or (lengths is None and (mesh is None or mesh.group("cp").size == 1)):
+        is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
+        if targets is None or (is_whole and not self.criterion):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
         segments = Segments.of(tokens, targets, lengths, lengths is not None, False).over(mesh)
-        return segments.loss(self.head, self.features(segments.tokens, None, segments))
+        head: Any = self.head
+        if self.criterion:
+            head = partial(losses_through, head, self.criterion, self.head.sums)
+        return segments.loss(head, self.features(segments.tokens, None, segments))

@@ -14,8 +14,9 @@ def split_plan(model: ModelConfig) -> SplitPlan:
         "blocks.*.attention.out": Rows(),
         "head": (Columns(gather=True), Stage(-1)),
     }
-    if not model.experts:  # Experts know how to split themselves.
-        widening = ("up", "gate") if model.style == "llama" else ("up",)
-        plan |= {f"blocks.*.mlp.{name}": Columns() for name in widening}
-        plan["blocks.*.mlp.down"] = Rows()
+    widening = ("up", "gate") if model.style == "llama" else ("up",)
+    # Experts know how to split themselves.
+    for layer in range(model.dense_layers if model.experts else model.layers):
+        plan |= {f"blocks.{layer}.mlp.{name}": Columns() for name in widening}
+        plan[f"blocks.{layer}.mlp.down"] = Rows()
     return plan

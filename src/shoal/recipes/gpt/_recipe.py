@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.checkpoint import Manifest
+from shoal.checkpoint import Manifest, SavedWeights
 from shoal.data import Index, Stored
 from shoal.data.text import DEFAULT_VOCABULARY
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.nn.attention import require_whole_heads
-from shoal.nn.moe import expert_load
+from shoal.nn.moe import Router, expert_load
 from shoal.parallel import SplitPlan
 from shoal.random import normal
 from shoal.recipes.gpt._architectures import read_config
@@ -27,11 +27,9 @@ from shoal.recipes.gpt._import import published_weights, upcycled
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._parallelize import split_plan
 from shoal.recipes.language import CONTINUING_LR, Deltas, LanguageRecipe, Published
-from shoal.training import Sampling
+from shoal.training import Exporting, Sampling
 
 log = logging.getLogger("shoal")
-
-_DENSE = "blocks.0.mlp.up.weight"
 
 
 class GPTRecipe(LanguageRecipe[GPTConfig]):
@@ -56,8 +54,13 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def _prefers_text(self) -> bool:
         return True
 
+    @property
+    def _last_mlp(self) -> str:
+        """Only a dense model has this weight."""
+        return f"blocks.{self.config.model.layers - 1}.mlp.up.weight"
+
     def _converts(self, checkpoint: Path) -> bool:
-        is_dense = f"model/{_DENSE}" in Manifest.read(checkpoint).tensors
+        is_dense = f"model/{self._last_mlp}" in Manifest.read(checkpoint).tensors
         return super()._converts(checkpoint) or (is_dense and self.config.model.experts > 0)
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
@@ -91,11 +94,30 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
                     f"tokens outside the vocabulary; {cure}"
                 )
         self.config = replace(config, vocab_size=size)
-        if self._published and _DENSE in self._start and (experts := config.model.experts):
+        if self._published and self._last_mlp in self._start and (experts := config.model.experts):
             log.info(f"Upcycling: each of a layer's {experts} experts starts as its dense MLP")
 
     def build_model(self) -> GPT:
-        return GPT(self.config.model, self._vocab_size, self.config.seq_len)
+        model = GPT(self.config.model, self._vocab_size, self.config.seq_len, self._real_router)
+        model.criterion = self._criterion
+        return model
+
+    def build_router(self) -> Router | None:
+        """A new one for each layer. By default none, and --model.gate routes."""
+        return None
+
+    def _real_router(self) -> Router | None:
+        with torch.device("cpu"):  # So that its parameters start as its constructor leaves them.
+            return self.build_router()
+
+    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+        """transformers would compute something else than a user's own router or layers do."""
+        homes = {type(module).__module__ for module in self._outline().modules()}
+        if all(home.startswith(("shoal.", "torch.")) for home in homes):
+            return super()._export_as(weights, folder, how)
+        if how != Exporting():
+            raise ShoalError("a model with layers of your own takes no --adapter or --dtype.")
+        return self._export(weights, folder)
 
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype

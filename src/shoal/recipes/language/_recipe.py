@@ -22,7 +22,7 @@ from shoal.data.text import Tokenizer, load_tokenizer, tokenizer_of_transformers
 from shoal.devices import device_of
 from shoal.distributed import Mesh, gather_json
 from shoal.errors import ShoalError
-from shoal.nn import without_adapters
+from shoal.nn import Criterion, cross_entropies, without_adapters
 from shoal.nn.moe import describe_load
 from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of
@@ -185,6 +185,14 @@ class LanguageRecipe(StartsFromWeights[Config]):
         with in_eval_mode(reference), without_adapters(reference):
             return inputs, torch.cat(self._passes(reference, inputs))
 
+    def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """(T,) for logits (T, vocabulary). Unless it is replaced, a fused kernel computes this."""
+        return cross_entropies(logits, targets)
+
+    @property
+    def _criterion(self) -> Criterion | None:
+        return None if type(self).token_losses is LanguageRecipe.token_losses else self.token_losses
+
     def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         are_pairs = targets.is_floating_point()
         return {"loss": self._preference.loss(output, targets) if are_pairs else output}
@@ -200,7 +208,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return scores_of(observations)
 
-    def _step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         config, kind = self.config, self.origin.samples
         if kind == "text":
             return {"tokens": step * config.batch * config.seq_len, **self._load(model)}

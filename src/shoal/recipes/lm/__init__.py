@@ -1,3 +1,6 @@
 """The lm recipe."""
 
-__all__: list[str] = []
+from shoal.recipes.lm._config import LMConfig
+from shoal.recipes.lm._recipe import LMRecipe
+
+__all__ = ["LMConfig", "LMRecipe"]

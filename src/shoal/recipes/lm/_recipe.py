@@ -212,6 +212,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
                 child.eval()
         packs = self.config.packing and can_pack(model)
         Scoring(model, packs, shares=not self._noise, balance=self._balance_coefficient())
+        scoring_of(model).criterion = self._criterion
         super()._adapt(model)
 
     def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:

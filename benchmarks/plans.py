@@ -126,7 +126,9 @@ def main() -> None:
     options = parser.parse_args()
     if "RANK" in os.environ and options.alone:
         held = activations(LONG.split(), "cp=2")
-        print(f"A rank of cp=2 saves {held / options.alone:.2f}× of {options.alone >> 20} MiB")
+        print(
+            f"Rank {os.environ['RANK']} of cp=2 saves {held / options.alone:.2f}× of {options.alone >> 20} MiB"
+        )
         return None
     if "RANK" in os.environ:
         return on_each_rank(options.commands, options.rounds)

@@ -125,10 +125,8 @@ def main() -> None:
     parser.add_argument("--alone", type=int, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if "RANK" in os.environ and options.alone:
-        held = activations(LONG.split(), "cp=2")
-        print(
-            f"Rank {os.environ['RANK']} of cp=2 saves {held / options.alone:.2f}× of {options.alone >> 20} MiB"
-        )
+        share = activations(LONG.split(), "cp=2") / options.alone
+        print(f"Rank {os.environ['RANK']} of cp=2 saves {share:.2f}× of {options.alone >> 20} MiB")
         return None
     if "RANK" in os.environ:
         return on_each_rank(options.commands, options.rounds)

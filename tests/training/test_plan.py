@@ -193,3 +193,13 @@ def test_under_fsdp_no_block_keeps_its_rounded_weights(tmp_path):
     found = estimate(arguments, "fsdp=32", 1, "blocks")
     rounded = 32 * found.memory["weights"] / 2
     assert found.memory["activations and buffers"] < 0.6 * rounded
+
+
+def test_a_dry_run_goes_on_without_a_trace(tmp_path, capsys):
+    (path := tmp_path / "mine.py").write_text(
+        SHRINKING.replace("return output.mean()", "return {0: output}[int(output.mean())]")
+    )
+    command(f"train {path}:Mine --dry-run --out", tmp_path / "run")
+    assert "optimizer state" in (printed := capsys.readouterr().out)
+    assert "Activations come on top: a step of Mine cannot be traced" in printed
+    assert "give a --layout by hand" in refusal(f"plan {path}:Mine --card h100")

@@ -64,7 +64,8 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
-    resumes, branch = RunFolder(out).saved_steps(), given.branch_from or from_file.branch_from
+    typed = replace(from_file, branch_from=given.branch_from) if given.branch_from else from_file
+    resumes, branch = RunFolder(out).saved_steps(), typed._added.branch_from
     if resumes or branch:
         saved = saved_config(kind, RunFolder(out) if resumes else RunFolder.named(branch or ""))
         usual = config.PRESETS.get(saved.preset or "", {})

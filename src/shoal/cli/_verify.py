@@ -35,9 +35,11 @@ def verification_spec(
         config = replace(config, precision="fp64")
     few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
     config = replace(config, stop_at=config.stop_at or few)
+    if alone and config._added.offload:
+        config = replace(config, offload=())
     return specify_run(
         kind,
-        replace(config, layout=None, nproc=None, recompute=None, compile=False, offload=())
+        replace(config, layout=None, nproc=None, recompute=None, compile=False)
         if alone
         else config,
         place,
@@ -65,7 +67,9 @@ def verify_command(arguments: list[str]) -> Failure | None:
         folder, command = Path(given or scratch), ["-P", "-m", "shoal", "verify", *arguments]
         spec = verification_spec(arguments, folder, place)
         config = spec.config
-        if spec.layout.size() == 1 and not (config.recompute or config.compile or config.offload):
+        if spec.layout.size() == 1 and not (
+            config.recompute or config.compile or config._added.offload
+        ):
             raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
         if place is None:
             log.disabled = True

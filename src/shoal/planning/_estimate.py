@@ -101,12 +101,22 @@ class Estimator:
         """Of a step of one or two passes through all the blocks, on a layout without `pp`."""
         if (choice, passes) not in self._counts:
             try:
-                found = self._at_full_depth(choice, passes)
-            except (NoChain, AttributeError):  # The model needs what was left out.
-                self.blocks = Blocks(self.model, self._listed, thins=False)
-                found = self._at_full_depth(choice, passes)
-            self._counts[choice, passes] = defaultdict(float, found)
+                self._counts[choice, passes] = defaultdict(float, self._traced(choice, passes))
+            except ShoalError:
+                raise
+            except Exception as error:  # A user's model may need its values in any way.
+                raise ShoalError(
+                    f"a step of {short_name(self.spec.recipe._name)} cannot be traced without its "
+                    f"values ({' '.join(repr(error).split()):.200}); give a --layout by hand."
+                ) from error
         return self._counts[choice, passes]
+
+    def _traced(self, choice: Choice, passes: int) -> Counts:
+        try:
+            return self._at_full_depth(choice, passes)
+        except (NoChain, AttributeError):  # The model needs what was left out.
+            self.blocks = Blocks(self.model, self._listed, thins=False)
+            return self._at_full_depth(choice, passes)
 
     def _at_full_depth(self, choice: Choice, passes: int) -> Counts:
         blocks, (layout, micro_batch, recompute) = self.blocks, choice
@@ -118,19 +128,13 @@ class Estimator:
             recompute=recompute,
             compile=False,
             precision="bf16" if config.precision == "fp16" else config.precision,
-            offload=() if self.card.threads else config.offload,
+            **({"offload": ()} if self.card.threads and config._added.offload else {}),
         )
         spec = replace(self.spec, recipe=recipe, layout=layout)
         samples = np.tile(self._fullest(micro_batch)[0], passes)
 
         def traced(kept: set[str]) -> Counts:
-            try:
-                counts, operators = trace(spec, self.card, blocks, kept, samples)
-            except (RuntimeError, TypeError, ValueError, IndexError) as error:
-                raise ShoalError(
-                    f"a step of {short_name(recipe._name)} cannot be traced without its values "
-                    f"({' '.join(str(error).split()):.200}); give a --layout by hand."
-                ) from error
+            counts, operators = trace(spec, self.card, blocks, kept, samples)
             self.operators += operators
             return counts
 
@@ -173,7 +177,7 @@ class Estimator:
             _peak(counts, stage, share, min(passes, flying * (layout.pp - n)), n == layout.pp - 1)
             for n, (stage, share) in enumerate(zip(stages, shares, strict=True))
         ]
-        offloads = "optimizer" in recipe.config.offload and not self.card.threads
+        offloads = "optimizer" in recipe.config._added.offload and not self.card.threads
         memory = stages[peaks.index(max(peaks))].parts(offloads)
         memory["activations and buffers"] = max(0, max(peaks) - sum(memory.values()))
 

@@ -97,7 +97,7 @@ class Checkpoints:
                 )
 
         def is_kept(other: int) -> bool:
-            every = self._config.keep_every
+            every = self._config._added.keep_every
             return bool(every and other % every == 0) or other in extra.get("best", [])[1:]
 
         def write() -> None:

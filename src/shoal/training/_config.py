@@ -1,10 +1,12 @@
 """The options that every recipe shares."""
 
+import inspect
 import math
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import is_hub_name
@@ -15,6 +17,8 @@ from shoal.parallel import Schedule
 from shoal.training._schedule import OptimConfig
 
 Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+
+_ADDED = ("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from")
 
 
 @dataclass(frozen=True)
@@ -144,7 +148,7 @@ class TrainConfig:
             {
                 "--checkpoint-every": self.checkpoint_every,
                 "--keep-checkpoints": self.keep_checkpoints,
-                "--keep-every": self.keep_every,
+                "--keep-every": self._added.keep_every,
                 "--eval-every": self.eval_every,
                 "--max-restarts": self.max_restarts,
                 "--time-limit": self.time_limit,
@@ -162,10 +166,20 @@ class TrainConfig:
             raise ShoalError(f"--preset {self.preset} is unknown; {cure}")
         if not 0 < self.val_share <= 0.5:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
-        if not 0 <= self.test_share <= 0.5 or (self.test_share and self.test_data):
+        if not 0 <= self._added.test_share <= 0.5 or (
+            self._added.test_share and self._added.test_data
+        ):
             raise ShoalError("--test-share takes a share up to 0.5, and no --test-data beside it.")
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    @property
+    def _added(self) -> Any:
+        """The options that came after users could name their own, which keep such a name."""
+        theirs = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("shoal."))
+        taken = {name for kind in theirs for name in inspect.get_annotations(kind)}
+        values = {name: getattr(TrainConfig if name in taken else self, name) for name in _ADDED}
+        return SimpleNamespace(**values)
 
     @property
     def _is_auto(self) -> bool:
@@ -192,17 +206,21 @@ class TrainConfig:
 
     def autocast(self, device: Device) -> AbstractContextManager[None]:
         # Torch's cache would hold every block's rounded weights to the end of the forward pass.
-        frees = self.recompute or self.offload or "fsdp" in (self.layout or "")
+        frees = self.recompute or self._added.offload or "fsdp" in (self.layout or "")
         return mixed_precision(device, self.precision, self.allow_ops, self.deny_ops, not frees)
 
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""
+        added, paths = self._added, dict[str, Any]()
+        if added.test_data:
+            paths["test_data"] = tuple(map(full_path, added.test_data))
+        if added.branch_from:
+            paths["branch_from"] = full_path(added.branch_from)
         return replace(
             self,
+            **paths,
             data=tuple(map(full_path, self.data)),
             val_data=tuple(map(full_path, self.val_data)),
-            test_data=tuple(map(full_path, self.test_data)),
-            branch_from=self.branch_from and full_path(self.branch_from),
             init_from=self.init_from and path_or_hub_name(self.init_from),
         )
 

@@ -63,7 +63,9 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             leaving = step == last or reason is not None
-            is_kept = _due(step, config.keep_every) or (trainer.best and trainer.best[1] == step)
+            is_kept = _due(step, config._added.keep_every) or (
+                trainer.best and trainer.best[1] == step
+            )
             if leaving or is_kept or _due(step, config.checkpoint_every):
                 if recorder:
                     recorder.flush()

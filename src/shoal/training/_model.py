@@ -86,7 +86,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
         check=not _is_built_in(model),
         compile=config.compile,
         halves=None if half is None else HalfWeights(half, config.deny_ops),
-        offloads_activations="activations" in config.offload,
+        offloads_activations="activations" in config._added.offload,
     )
     pool_balance_loss(model, mesh)
     return place(model, mesh, recipe.plan(), init, options)

@@ -93,8 +93,8 @@ def specify_run(
         saved = saved_config(kind, run)
         _require_same_run(saved, config, run)
         assets, earlier = run.path, saved.steps
-    elif config.branch_from:
-        source = RunFolder.named(config.branch_from)
+    elif config._added.branch_from:
+        source = RunFolder.named(config._added.branch_from)
         _require_branch(saved_config(kind, source), config)
         assets, branch = source.path, source.latest_checkpoint()
         start = Manifest.read(branch).extra["step"]

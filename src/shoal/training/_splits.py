@@ -51,7 +51,7 @@ def split_samples(recipe: Recipe[Any]) -> Splits:
         return Mixture(held, shares) if len(held) > 1 else held[0]
 
     validation = held_out(config.val_data, config.val_share)
-    test = held_out(config.test_data, config.test_share)
+    test = held_out(config._added.test_data, config._added.test_share)
     assert validation is not None
     return Splits(Mixture(parts, shares) if weights else parts[0], validation, test)
 

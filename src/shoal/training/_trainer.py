@@ -41,7 +41,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             if config.optim.lr and group["lr"] != config.optim.lr:
                 group.setdefault("ratio", group["lr"] / config.optim.lr)
-        if "optimizer" in config.offload:
+        if "optimizer" in config._added.offload:
             self.optimizer = Offloaded(self.optimizer)
         self._mfu = MFU(spec, self.model, mesh)
         self.figures: dict[str, Any] = {}
@@ -53,7 +53,7 @@ class Trainer:
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self.best: list[Any] | None = None
         """The lowest val_loss under --keep-best, and its step."""
-        if spec.start and not spec.branch and config.keep_best:
+        if spec.start and not spec.branch and config._added.keep_best:
             self.best = extra.get("best")
         self._scale = LossScale(spec.device, **scaling) if config.precision == "fp16" else None
 
@@ -151,7 +151,7 @@ class Trainer:
         if step == self.spec.steps and self.spec.test is not None:
             tested = evaluate(recipe, self.model, self.spec.test, self.mesh)[0]
             scores |= {name.replace("val_", "test_", 1): score for name, score in tested.items()}
-        if recipe.config.keep_best:
+        if recipe.config._added.keep_best:
             self.best = min(self.best or [math.inf], [scores["val_loss"], step])
         return {"step": step, **scores}
 

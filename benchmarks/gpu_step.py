@@ -19,7 +19,7 @@ from moe_peers import transformers_step
 from stand_in import card_or_stand_in
 from workloads import arguments_of, publish, shoal_step
 
-from shoal.training._dry_run import active_parameters
+from shoal.planning._dry_run import active_parameters
 
 WORKLOADS = {
     "cuda": "--model.hidden 1024 --model.layers 8 --model.heads 16 --model.experts 16 "

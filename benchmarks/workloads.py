@@ -49,9 +49,13 @@ def shoal_step(arguments: list[str]) -> Callable[[], object]:
 
 def publish(arguments: list[str], folder: Path, steps: int) -> Any:
     """Write the initial model, and each step's batch and learning rate. Returns the trainer."""
+    from shoal.data import Stored
+
     trainer = trainer_of(arguments)
-    spec = trainer.spec
-    spec.recipe._export(dict(trainer.model.named_parameters()), folder)
+    spec, named = trainer.spec, trainer.model.named_parameters()
+    weights = {name: Stored.of(p.detach()) for name, p in named}
+    folder.mkdir(exist_ok=True)
+    spec.recipe._write_model(weights, None, folder, folder)
     batches = [
         (*trainer._batch(step)[0].values(), spec.config.optim.learning_rate(step, spec.steps))
         for step in range(1, steps + 1)

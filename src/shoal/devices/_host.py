@@ -33,6 +33,14 @@ def _ask_for_huge_pages() -> None:
         libc.free(ctypes.c_void_p(block))
 
 
+@cache
+def has_bf16_products() -> bool:
+    """Whether the processor multiplies matrices faster in bf16 than in fp32."""
+    from llvmlite.binding import get_host_cpu_features
+
+    return bool(get_host_cpu_features().get("avx512bf16"))
+
+
 def usable_cores() -> int:
     """Within the process's affinity, and its container's quota under cgroups v1 or v2."""
     from joblib import cpu_count

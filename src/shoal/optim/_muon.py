@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
+from shoal.devices import has_bf16_products
 from shoal.errors import ShoalError
 from shoal.optim._whole_matrices import Sharing
 from shoal.parallel import (
@@ -25,6 +26,8 @@ _COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
 # The root mean square of AdamW's usual update, as Liu et al. (2025) found it.
 _ADAMW_RMS = 0.2
 _ELEMENTS_AT_ONCE = 1 << 24
+# With fewer rows, a processor gains nothing from bf16.
+_WORTH_ROUNDING = 128
 
 
 def orthogonalized(x: Tensor) -> Tensor:
@@ -33,7 +36,8 @@ def orthogonalized(x: Tensor) -> Tensor:
         return orthogonalized(x.mT).mT
     dtype, (a, b, c) = x.dtype, _COEFFICIENTS
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    x = x if x.is_cpu or dtype == torch.float64 else x.bfloat16()
+    is_faster = not x.is_cpu or (x.shape[1] >= _WORTH_ROUNDING and has_bf16_products())
+    x = x.bfloat16() if is_faster and dtype != torch.float64 else x
     for _ in range(_ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

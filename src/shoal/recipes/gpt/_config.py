@@ -73,6 +73,10 @@ class ModelConfig:
     """Multiplies the routed experts' weights."""
     dropout: float = 0.0
     """The share of attention's and the feed-forward's outputs that training drops."""
+    mtp_depth: int = 0
+    """Multi-token prediction: training adds this many blocks, each for one token further on."""
+    mtp_weight: float = 0.3
+    """The coefficient of their mean loss."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -94,7 +98,7 @@ class ModelConfig:
             "balance_loss",
             "z_loss",
         )
-        rest += ("dense_layers", "routed_scale")
+        rest += ("dense_layers", "routed_scale", "mtp_depth", "mtp_weight")
         for minimum, names in (
             (1, sizes),
             (0, (*rest, "bias_rate", "norm_eps", "init_std", "embedding_std")),
@@ -198,6 +202,8 @@ _OF_TRAINING = (
     "init_std",
     "embedding_std",
     "dropout",
+    "mtp_depth",
+    "mtp_weight",
 )
 _OF_ROUTING = ("experts", "top_k", "shared_experts", "gate", "groups", "top_groups")
 # What has no weights, so that a trained model may go on with a longer context.
@@ -224,7 +230,7 @@ class GPTConfig(LanguageConfig):
         _require_at_least(1, {"--vocab-size": self.vocab_size})
 
     def _as_source(self) -> Self:
-        model = self.model
+        model = replace(self.model, mtp_depth=0)
         if model.style == "gpt2":
             model = replace(model, positions=model.positions or self.seq_len)
         if not model.yarn:

@@ -102,7 +102,8 @@ def write_model(
 
     `model` gives only the shape. `stored` has no tied head, which transformers ties again.
     """
-    config, state = replace(model.config, positions=model.context), _Whole(stored)
+    config = replace(model.config, positions=model.context, mtp_depth=0)
+    state = _Whole({name: x for name, x in stored.items() if not name.startswith("ahead.")})
     settings = {
         **settings_of(config),
         "vocab_size": model.embedding.num_embeddings,

@@ -5,7 +5,6 @@ Shapes: B batch, S positions, H hidden, V vocabulary.
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +12,9 @@ from torch import Tensor, nn
 from shoal.nn import MLP, Criterion, RMSNorm, Segments, TokenDropout, TokenHead, losses_through
 from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
 from shoal.nn.moe import MoE, Router
+from shoal.ops import IGNORED
 from shoal.parallel import mesh_of
+from shoal.recipes.gpt._ahead import Ahead, Depth, moved_on
 from shoal.recipes.gpt._config import ModelConfig
 
 NewRouter = Callable[[], Router | None]
@@ -100,6 +101,20 @@ class GPT(nn.Module):
         self.head = TokenHead(config.hidden, vocab_size, bias=False)
         if self.config.tie_embeddings:
             self.head.weight = self.embedding.weight
+        depths = [
+            Depth(config.hidden, partial(_norm, config), Block(self.config, n, seq_len, router))
+            for n in range(config.layers, config.layers + config.mtp_depth)
+        ]
+        self.ahead = Ahead(depths, config.mtp_weight) if depths else None
+
+    def _angles(self, positions: Tensor, dtype: torch.dtype) -> Angles | None:
+        if self.positions is not None:
+            return None
+        config = self.config
+        yarn = (config.yarn, config.yarn_context or 0) if config.yarn else None
+        return rotary_angles(
+            positions, config.head_width, config.rope_base, dtype, config.rope_scaling, yarn
+        )
 
     def features(
         self,
@@ -108,16 +123,12 @@ class GPT(nn.Module):
         segments: Segments | None = None,
     ) -> Tensor:
         """(B, S, H) for tokens (B, S), which follow those in `caches` or are packed samples."""
-        config, past = self.config, caches[0].length if caches else 0
+        past = caches[0].length if caches else 0
         positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
         positions = segments.positions[0] if segments else positions
-        x, angles = self.embedding(tokens), None
-        if self.positions is None:
-            yarn = (config.yarn, config.yarn_context or 0) if config.yarn else None
-            angles = rotary_angles(
-                positions, config.head_width, config.rope_base, x.dtype, config.rope_scaling, yarn
-            )
-        else:
+        x = self.embedding(tokens)
+        angles = self._angles(positions, x.dtype)
+        if self.positions is not None:
             x = x + self.positions(positions)
         for layer, block in enumerate(self.blocks):
             x = block(x, angles, caches[layer] if caches else None, segments)
@@ -132,11 +143,24 @@ class GPT(nn.Module):
         """
         self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
         is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
-        if targets is None or (is_whole and not self.criterion):
+        looks_ahead = self.ahead is not None and self.training
+        if targets is None or (is_whole and not self.criterion and not looks_ahead):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
-        segments = Segments.of(tokens, targets, lengths, lengths is not None, False).over(mesh)
-        head: Any = self.head
+        segments_of = partial(Segments.of, lengths=lengths, packs=lengths is not None, shares=False)
+        segments = segments_of(tokens, targets).over(mesh)
+        x = self.features(segments.tokens, None, segments)
+        if self.ahead is not None and looks_ahead:
+            later = []
+            for places in range(1, self.config.mtp_depth + 1):
+                moved = segments_of(moved_on(tokens, places, 0), moved_on(targets, places, IGNORED))
+                later.append(moved._replace(real=moved_on(moved.real, places, 0)).over(mesh))
+            angles = self._angles(segments.positions[0], x.dtype)
+            x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
+        return segments.loss(partial(self._losses, tokens.dim() == 2), x)
+
+    def _losses(self, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
+        self.head.sums = sums
         if self.criterion:
-            head = partial(losses_through, head, self.criterion, self.head.sums)
-        return segments.loss(head, self.features(segments.tokens, None, segments))
+            return losses_through(self.head, self.criterion, sums, rows, targets)
+        return self.head(rows, targets)

@@ -10,13 +10,15 @@ def split_plan(model: ModelConfig) -> SplitPlan:
     plan: dict[str, Any] = {
         "embedding": (Rows(), Stage(0)),
         "blocks.*": Stage(),
-        **{f"blocks.*.attention.{name}": Columns() for name in ("query", "key", "value")},
-        "blocks.*.attention.out": Rows(),
+        **{f"**.attention.{name}": Columns() for name in ("query", "key", "value")},
+        "**.attention.out": Rows(),
         "head": (Columns(gather=True), Stage(-1)),
     }
     widening = ("up", "gate") if model.style == "llama" else ("up",)
     # Experts know how to split themselves.
-    for layer in range(model.dense_layers if model.experts else model.layers):
-        plan |= {f"blocks.{layer}.mlp.{name}": Columns() for name in widening}
-        plan[f"blocks.{layer}.mlp.down"] = Rows()
+    for block in [f"blocks.{n}" for n in range(model.dense_layers)] if model.experts else ["**"]:
+        plan |= {f"{block}.mlp.{name}": Columns() for name in widening}
+        plan[f"{block}.mlp.down"] = Rows()
+    if model.mtp_depth:
+        plan |= {"embedding": Rows(), "ahead": Stage(-1)}  # The last stage embeds tokens too.
     return plan

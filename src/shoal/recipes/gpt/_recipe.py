@@ -60,8 +60,10 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         return f"blocks.{self.config.model.layers - 1}.mlp.up.weight"
 
     def _converts(self, checkpoint: Path) -> bool:
-        is_dense = f"model/{self._last_mlp}" in Manifest.read(checkpoint).tensors
-        return super()._converts(checkpoint) or (is_dense and self.config.model.experts > 0)
+        model, saved = self.config.model, Manifest.read(checkpoint).tensors
+        upcycles = f"model/{self._last_mlp}" in saved and model.experts > 0
+        looks_ahead = model.mtp_depth > 0 or any(name.startswith("model/ahead.") for name in saved)
+        return super()._converts(checkpoint) or upcycles or looks_ahead
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         return published_weights(published)
@@ -81,6 +83,11 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def prepare(self) -> None:
         super().prepare()
         config = self.config
+        if config.model.mtp_depth and (config.lora.rank or self.origin.samples == "pairs"):
+            raise ShoalError(
+                "--model.mtp-depth trains blocks of its own on text or chats; leave it out with "
+                "--lora.rank or preferences."
+            )
         if self.tokenizer is None:
             log.info("The token store has no tokenizer beside it; to generate, give --tokenizer")
             stores = self._data.stores()

@@ -1,113 +1,116 @@
-"""How soon Shoal reaches the validation loss that transformers reaches in a given time.
+"""In how many tokens, and how soon, Shoal with Muon reaches the loss of transformers with AdamW.
 
-The model's size, the tokenizer, the split and the batches are the same. transformers starts from
-its own initial weights, with AdamW, the tuned allocator, and a cosine schedule that ends with its
-time, at each of three learning rates. Each side's time is that of its training steps.
+Both sides have the same model, first weights and batches. Both search the same settings from the
+same start, in as many trials of the same length, and choose by the validation split. Their choices
+are then run with new seeds and scored on the test split. Last, their steps are timed in turn.
 """
 
 import argparse
 import json
 import math
-import subprocess
-import sys
+import statistics
 import tempfile
-import time
-from itertools import count
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import torch
-from harness import describe_machine
-from moe_peers import loss_of
-from transformers import AutoConfig, AutoModelForCausalLM
-from workloads import WORKLOADS, arguments_of, publish
+from harness import describe_machine, speedup, take_turns
+from trials import OURS, PEER, Trial, Trials, step_of
+from workloads import COMMON, WORKLOADS
 
-from shoal.devices._host import keep_freed_memory
-
-RECIPE = (
-    "--model.init-std 0.05 --optim.lr 0.0025 --optim.beta1 0.8 --optim.beta2 0.97 "
-    "--optim.embedding-ratio 15 --optim.schedule wsd --optim.decay-share 0.6 --optim.final-ratio 0"
-)
-
-
-def transformers_run(folder: Path, trainer: Any, lr: float, seconds: float) -> tuple[int, float]:
-    """Its steps, and its validation loss after them."""
-    torch.manual_seed(0)
-    config = AutoConfig.from_pretrained(folder)
-    model = AutoModelForCausalLM.from_config(config, experts_implementation="grouped_mm").train()
-    groups = [
-        {
-            "params": [p for p in model.parameters() if (p.dim() > 1) == decayed],
-            "weight_decay": rate,
-        }
-        for decayed, rate in ((True, 0.1), (False, 0.0))
-    ]
-    optimizer, spent = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True), 0.0
-    for step in count(1):
-        batch, done, began = trainer._batch(step)[0], spent / seconds, time.perf_counter()
-        for group in optimizer.param_groups:
-            group["lr"] = lr * min(
-                done / 0.05, 0.55 + 0.45 * math.cos(math.pi * (done - 0.05) / 0.95)
-            )
-        optimizer.zero_grad()
-        loss_of(model, *batch.values()).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        if (spent := spent + time.perf_counter() - began) >= seconds:
-            break
-    held_out, total, tokens = trainer.spec.validation, 0.0, 0
-    with torch.no_grad():
-        for indices in np.array_split(np.arange(len(held_out)), len(held_out) // 8):
-            batch, targets = held_out.batch(indices)
-            total += float(loss_of(model.eval(), *batch.values())) * int((targets >= 0).sum())
-            tokens += int((targets >= 0).sum())
-    return step, total / tokens
+START = {
+    "optim.lr": 0.0025,
+    "optim.beta1": 0.8,
+    "model.init-std": 0.05,
+    "optim.embedding-ratio": 15.0,
+}
+HELD = "--optim.beta2 0.97 --optim.schedule wsd --optim.decay-share 0.6 --optim.final-ratio 0"
+SEEDS, TOKENS_IN_A_STEP = (1, 2, 3), 2048
+ALIKE = "Shoal with the peer's settings"
+Settings = dict[str, float]
 
 
-def shoal_run(arguments: list[str], folder: Path, steps: int) -> tuple[float, float]:
-    """Its seconds, and its validation loss after them."""
-    options = [*RECIPE.split(), "--steps", str(steps), "--out", str(folder)]
-    command = [sys.executable, "-m", "shoal", "train", *arguments, *options]
-    subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-    lines = list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))
-    return sum(line.get("step_seconds", 0) for line in lines), lines[-1]["val_loss"]
+def neighbours(settings: Settings, name: str) -> list[Settings]:
+    """With half and twice the value; for a momentum, half and twice its memory."""
+    value = settings[name]
+    others = (1 - (1 - value) * f if name == "optim.beta1" else value * f for f in (0.5, 2))
+    return [{**settings, name: round(other, 9)} for other in others]
+
+
+def spelled(side: str, settings: Settings) -> str:
+    muon = f"--optim.name muon --optim.momentum {settings['optim.beta1']}"
+    own = " ".join(f"--{name} {value:g}" for name, value in settings.items())
+    return f"{muon if side == OURS else '--optim.name adamw'} {own} {HELD}"
+
+
+def search(trials: Trials, trial: Callable[[Settings], Trial]) -> Settings:
+    """Each setting in turn is tried lower and higher, and the best of the three is kept."""
+    best = START
+    for name in START:
+        tried = [best, *neighbours(best, name)]
+        losses = [scores["val_loss"] for scores in trials.run([trial(each) for each in tried])]
+        best = tried[losses.index(min(losses))]
+    return best
+
+
+def crossing(losses: dict[int, float], target: float) -> float | None:
+    """The length of a run that ends at `target`, between two that were tried."""
+    for (short, high), (long, low) in pairwise(sorted(losses.items())):
+        if low <= target < high:
+            return short * math.pow(long / short, (high - target) / (high - low))
+    return None
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
-    parser.add_argument("--seconds", type=float, default=600)
-    parser.add_argument("--rates", type=float, nargs="+", default=[1e-3, 2e-3, 5e-4])
-    parser.add_argument(
-        "--shares",
-        type=float,
-        nargs="+",
-        default=[0.55, 0.68, 0.85],
-        help="lengths to try for Shoal's run, as shares of the best peer's steps",
-    )
+    parser.add_argument("--steps", type=int, default=200, help="of each run of transformers")
+    parser.add_argument("--search-steps", type=int, default=70, help="of each trial of a search")
+    parser.add_argument("--record", type=Path, help="a file of finished trials, to go on from")
+    parser.add_argument("--rounds", type=int, default=11, help="of timing; 0 for none")
     options = parser.parse_args()
-    keep_freed_memory()
-    print(describe_machine("torch", "transformers"))
-    print(f"| Trainer | Steps | Seconds | Validation loss |\n{'|---' * 4}|", flush=True)
-    with tempfile.TemporaryDirectory() as name:
-        arguments = arguments_of(WORKLOADS["A"], options.data, folder := Path(name))
-        trainer, runs = publish(arguments, folder, 0), []
-        for lr in options.rates:
-            steps, loss = transformers_run(folder, trainer, lr, options.seconds)
-            runs.append((loss, steps))
-            print(
-                f"| transformers at {lr:g} | {steps} | {options.seconds:.0f} | {loss:.3f} |",
-                flush=True,
-            )
-        target, their_steps = min(runs)
-        for steps in (round(share * their_steps) for share in options.shares):
-            seconds, ours = shoal_run(arguments, folder / f"run-{steps}", steps)
-            print(f"| Shoal | {steps} | {seconds:.0f} | {ours:.3f} |", flush=True)
-            if ours <= target:
-                print(f"Shoal gets there {options.seconds / seconds:.2f}× sooner")
-                return
-    print("Shoal falls short at all of these lengths; raise --shares")
+    print(describe_machine("torch", "transformers"), flush=True)
+    trials, workload = Trials(options.record), f"{COMMON} {WORKLOADS['A']}"
+
+    def trial(side: str, steps: int, settings: Settings, seed: int = 0) -> Trial:
+        return Trial(side, f"{workload} {spelled(side, settings)}", options.data, steps, seed)
+
+    def score(side: str, steps: int) -> float:
+        runs = trials.run([trial(side, steps, chosen[side], seed) for seed in SEEDS])
+        losses = [scores["test_loss"] for scores in runs]
+        spread = f"{statistics.mean(losses):.3f} ({min(losses):.3f} to {max(losses):.3f})"
+        print(f"| {side} | {steps} | {steps * TOKENS_IN_A_STEP:,} | {spread} |", flush=True)
+        return statistics.mean(losses)
+
+    chosen = {
+        side: search(trials, partial(trial, side, options.search_steps)) for side in (OURS, PEER)
+    }
+    print(*(f"{side}: {json.dumps(settings)}" for side, settings in chosen.items()), sep="\n")
+    print(f"| Trainer | Steps | Tokens | Test loss |\n{'|---' * 4}|", flush=True)
+    target, losses = score(PEER, options.steps), dict[int, float]()
+    steps = round(0.7 * options.steps)
+    while (needed := crossing(losses, target)) is None:
+        if steps in losses or steps > 4 * options.steps:
+            raise SystemExit("No two lengths of Shoal's run end on either side of the peer's loss.")
+        losses[steps] = score(OURS, steps)
+        steps = round(steps * (0.75 if losses[steps] <= target else 1.25))
+    gain = options.steps / needed
+    print(f"Shoal needs {needed:.0f} steps, by interpolation: {gain:.2f}× fewer tokens")
+    if options.rounds:
+        with tempfile.TemporaryDirectory() as folder:
+            steps = 2 + 3 * options.rounds
+            timed = {side: trial(side, steps, chosen[side]) for side in chosen}
+            timed[ALIKE] = timed[PEER]._replace(side=OURS)
+            setups = {
+                name: partial(step_of, each, Path(folder, name)) for name, each in timed.items()
+            }
+            seconds = take_turns(setups, options.rounds, 3, 2)
+        for side, times in seconds.items():
+            print(f"A step of {side}: {1000 * statistics.median(times):.0f} ms")
+        whole = [time / gain for time in seconds[OURS]]
+        print(f"With Muon, Shoal gets there {speedup(whole, seconds[PEER])} sooner")
+        print(f"With the peer's settings, {speedup(seconds[ALIKE], seconds[PEER])} sooner")
 
 
 if __name__ == "__main__":

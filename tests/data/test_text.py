@@ -9,9 +9,9 @@ import pytest
 from pyarrow import parquet
 
 import shoal
+from shoal.data import _records
 from shoal.data._parquet import parquet_batches
 from shoal.data.text import _documents as _text
-from shoal.data.text import _records
 from shoal.data.text._documents import TextReader
 from shoal.data.text._prepare import write_store
 from shoal.data.text._stores import find_stores

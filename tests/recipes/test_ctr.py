@@ -234,11 +234,11 @@ def test_predict_export_and_predictor_agree_in_order(three_days, days, tmp_path)
     for record in records[::2]:
         record["tags"] = record["tags"].split("|") if isinstance(record["tags"], str) else []
     for predictor in map(shoal.ClickPredictor, (run, tmp_path / "model")):
-        before = len(predictor._model.ids.table)
+        before = len(predictor._version.model.ids.table)
         for rows in (frame, frame.to_dict("list"), records):
             assert predictor.score(rows).tolist() == expected
         assert 0 < predictor.score([{"user": 2**64 - 1}])[0] < 1
-        assert len(predictor._model.ids.table) == before
+        assert len(predictor._version.model.ids.table) == before
 
 
 def test_predict_names_a_missing_column_and_leaves_no_file(three_days, tmp_path):

@@ -10,7 +10,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_curve
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from shoal.recipes.ctr._auc import curves
+from shoal.recipes.ctr._metrics import curves
 from shoal.report._charts import Line, line_chart
 from shoal.report._history import History
 from shoal.training._run_folder import RunFolder
@@ -143,11 +143,11 @@ def test_any_values_fall_inside_the_chart(values):
 
 def test_curves_match_scikit_learn():
     draws = np.random.default_rng(0)
-    logits = draws.normal(size=100)
+    logits, ones = draws.normal(size=100), np.ones(100)
     labels = (draws.logistic(size=100) < logits).astype(float)
     expected = roc_curve(labels, logits.round(1), drop_intermediate=False)[:2]
-    np.testing.assert_allclose(curves(logits.round(1), labels)["roc"], np.transpose(expected))
+    np.testing.assert_allclose(curves(logits.round(1), labels, ones)["roc"], np.transpose(expected))
     expected = calibration_curve(labels, 1 / (1 + np.exp(-logits)), n_bins=10, strategy="quantile")
     np.testing.assert_allclose(
-        curves(logits, labels)["calibration"], np.flip(np.transpose(expected))
+        curves(logits, labels, ones)["calibration"], np.flip(np.transpose(expected))
     )

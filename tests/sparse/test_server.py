@@ -213,7 +213,7 @@ def test_save_fails_and_training_goes_on_if_the_spool_cannot_be_written(tmp_path
     shard = Shard(Table(2048, init="constant(0)", optimizer=SGD(lr=1.0))._spec)
     shard.read(ids := np.arange(3000), "create")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
-    _, pages = shard.snapshot()
+    pages = shard.snapshot().pages
     shard.push(Update(ids, np.ones((3000, 2048), "f4"), np.ones(3000, "i4")), 1.0, 1)
     assert (shard.read(ids, "zeros") == -1).all()
     with pytest.raises(shoal.ShoalError, match=r"absent, or set TMPDIR"):

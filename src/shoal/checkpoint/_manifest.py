@@ -13,7 +13,7 @@ from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
 
 FORMAT = "shoal-checkpoint"
-VERSION = 2
+VERSION = 3
 NAME = "manifest.json"
 
 
@@ -73,6 +73,7 @@ class Manifest:
         body = asdict(self)
         # The oldest version that can hold it, so that earlier releases open what they can.
         version = 2 if any(map(is_of_a_region, self.tensors)) else 1
+        version = 3 if any("layers" in table for table in self.tables.values()) else version
         header = {"format": FORMAT, "version": version, "sha256": _digest(body)}
         return json.dumps({**header, **body}, indent=1)
 
@@ -151,6 +152,9 @@ def _describes_a_table(table: dict[str, Any]) -> bool:
         {"dim", "optimizer"} <= table.keys()
         and type(table["clock"]) is int
         and 0 <= table["clock"] < 2**31
+        and [file for layer in table.get("layers", [table["files"]]) for file in layer]
+        == table["files"]
+        and table.get("layers") != []
     )
 
 

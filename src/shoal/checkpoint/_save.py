@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from shoal._writing import flush, usual_mode, write_text, writing
 from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
-from shoal.checkpoint._tables import Inspection, joined_tables, snapshots_of, write_tables
+from shoal.checkpoint._tables import Base, Inspection, joined_tables, snapshots_of, write_tables
 from shoal.distributed import Group, everyone, failing_together, results_of
 from shoal.distributed.transport import dense
 from shoal.errors import PeerError, ShoalError
@@ -50,11 +50,12 @@ class Draft:
         optimizer: Optimizer | None,
         extra: Mapping[str, Any],
         copy: bool,
+        base: Base | None = None,
     ) -> None:
         self._target, group = folder.absolute(), everyone()
+        self._base = None if folder.exists() else base
         for table in tables(model).values():
             table._flush()
-        # As a barrier too: no rank takes another step until every server has begun its snapshot.
         with failing_together(group):
             tensors, settings = model_tensors(model), None
             if optimizer is not None:
@@ -63,7 +64,7 @@ class Draft:
             self._settings = _as_json(settings, "the optimizer's state")
             self._extra = _as_json(dict(extra), "extra")
             self._values, self._pieces = _own_pieces(tensors, copy)
-            self._tables = snapshots_of(tables(model), group)
+        self._tables = snapshots_of(model, group, self._base)
 
     def write(self, group: Group, inspect: Inspection = lambda key, values: None) -> None:
         """`inspect` sees all that is written, and may refuse it with a ShoalError."""
@@ -90,7 +91,13 @@ class Draft:
             with _writing(target), sealer:
                 report = self._write_files(path_of, inspect)
                 digests.update({path.name: sealer.submit(_seal, path) for path in paths[-1:]})
-                return {**report, "files": {name: each.result() for name, each in digests.items()}}
+                files = {name: each.result() for name, each in digests.items()}
+                lower = [f for table in self._tables.values() for some in table.lower for f in some]
+                for name in lower[group.rank :: group.size]:
+                    assert self._base is not None
+                    paths.append(staging / name)
+                    files[name] = self._base.link(name, staging)
+                return {**report, "files": files}
 
         try:
             reports = results_of(write_own_files, group)
@@ -136,7 +143,7 @@ class Draft:
         # Each stage knows only its own parameters' state.
         state = {name: fields for report in reports for name, fields in report["state"].items()}
         settings = self._settings and {**self._settings, "state": state}
-        rows = joined_tables([report["tables"] for report in reports])
+        rows = joined_tables([report["tables"] for report in reports], self._tables)
         return Manifest(generation, files, _entries(reports), settings, rows, self._extra)
 
 

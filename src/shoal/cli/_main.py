@@ -43,6 +43,7 @@ _COMMANDS = {
     "generate": ("_trained", "generate RUN", "continue or answer a prompt, or fill in its [MASK]"),
     "predict": ("_trained", "predict RUN", "score the rows of a file"),
     "export": ("_trained", "export RUN", "write the model for use elsewhere"),
+    "score": ("_score", "score RUN", "serve a click model or its export over HTTP"),
     "report": ("_report", "report RUN...", "draw a run, or compare several, as HTML"),
     "serve": ("_serve", "serve", "run a parameter server for embedding tables"),
     "doctor": ("_doctor", "doctor", "show which devices are usable, and check them"),
@@ -97,7 +98,7 @@ def _prepare_process(command: str, leads: bool) -> None:
     elif command != "serve" and "RANK" not in os.environ:
         interrupt_on_signals()
     # The other commands keep standard output for their result.
-    logs_to_stdout = command in ("train", "prepare", "report", "serve")
+    logs_to_stdout = command in ("train", "prepare", "report", "serve", "score")
     sys.stderr = as_log(sys.stderr)
     if logs_to_stdout:
         sys.stdout = as_log(sys.stdout)

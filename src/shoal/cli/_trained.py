@@ -79,10 +79,10 @@ def eval_command(arguments: list[str]) -> Failure | None:
         changes["encoding"] = options.encoding
     recipe, model, mesh = open_run(options.run, options.device, options.layout, kind, **changes)
     paths = options.data or recipe.config.val_data
-    scores, _ = evaluate(
-        recipe, model, samples_of(recipe, paths) if paths else split_samples(recipe)[1], mesh
-    )
+    samples = samples_of(recipe, paths) if paths else split_samples(recipe)[1]
+    scores, _ = evaluate(recipe, model, samples, mesh)
     if mesh.rank == 0:
+        recipe._review(model, samples)
         print_result(json.dumps(scores))
     return None
 
@@ -163,6 +163,8 @@ class Export(_OfARun):
     """Of a language model's weights. By default fp32 for gpt, and for lm the source's."""
     adapter: bool = False
     """Write only a LoRA run's adapters, for peft. By default they are merged into the model."""
+    since: str | None = None
+    """Write only what a click model has changed since this export, which may be a delta too."""
 
 
 def export_command(arguments: list[str]) -> None:
@@ -171,8 +173,11 @@ def export_command(arguments: list[str]) -> None:
         raise ShoalError("--out is empty; name a folder for the model.")
     share_threads(1)
     recipe = saved_recipe(options.run, options.kind("export", *arguments))
+    if options.since is not None and not recipe._has_deltas:
+        raise ShoalError("--since is for runs of ctr; leave it out.")
+    since = None if options.since is None else Path(full_path(options.since))
     weights = SavedWeights(RunFolder.named(options.run).latest_checkpoint())
     with writing(options.out, folder := Path(options.out).expanduser()):
-        how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter)
+        how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter, since)
         advice = recipe._export_as(weights, folder, how)
     log.info(f"Wrote {options.out}; {advice}")

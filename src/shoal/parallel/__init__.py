@@ -47,7 +47,7 @@ from shoal.parallel._plan import (
 from shoal.parallel._recompute import recomputed
 from shoal.parallel._state_dicts import full_state_dict
 from shoal.parallel._step import forward_backward, forward_only
-from shoal.parallel._tables import Page, RowParameters, TableUser, tables
+from shoal.parallel._tables import Contents, Page, RowParameters, TableUser, tables
 from shoal.parallel._tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
 from shoal.parallel._wrapping import (
     HandedOver,

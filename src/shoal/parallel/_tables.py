@@ -1,7 +1,7 @@
 """Parameters that are rows of a table. Clipping, the step and checkpoints know only this."""
 
 from collections.abc import Iterator
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from torch import nn
@@ -9,8 +9,17 @@ from torch import nn
 from shoal.distributed import Group
 
 # Equally long columns for some ids: "id", "last_step", and then either "count", for ids that wait
-# for admission, or "weight" with any of "state" and "frequency".
+# for admission, or "weight" with any of "state" and "frequency". Or else "id" and "removed".
 Page: TypeAlias = dict[str, np.ndarray[Any, Any]]
+
+
+class Contents(NamedTuple):
+    """Of some shards of a table, as they were at one moment."""
+
+    clock: int
+    pages: Iterator[Page]
+    rows: int | None = None
+    """How many they hold, if the pages have only what has changed since an earlier clock."""
 
 
 class RowParameters(Protocol):
@@ -32,8 +41,8 @@ class RowParameters(Protocol):
     def _description(self) -> dict[str, Any]:
         """The "dim", "dtype" and "optimizer", which decide what the pages hold."""
 
-    def _snapshot(self, group: Group) -> tuple[int, Iterator[Page]]:
-        """The clock, and the pages that this rank is to save."""
+    def _snapshot(self, group: Group, since: int | None) -> Contents:
+        """What this rank is to save; if it can, only the changes from the clock `since` on."""
 
     def _reset(self, clock: int, group: Group) -> bool:
         """Forget every row. True if ranks share the rows, so that only one restores each page."""

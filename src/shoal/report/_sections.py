@@ -101,13 +101,19 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
         yield "Dropped tokens", line_chart(_metric(runs, "dropped_tokens")), "Over all layers."
     yield "Table rows", line_chart(_metric(runs, "table_rows"), from_zero=True), ""
     yield "Table memory, MiB", line_chart(_metric(runs, "table_bytes", 2**-20), from_zero=True), ""
-    if any("roc" in run.facts.figures for run in runs):
-        curves = _lines(runs, lambda run: run.facts.figures.get("roc", []))
-        note = "The share of clicks above each threshold, on the validation rows."
-        yield "ROC curve", line_chart([_DIAGONAL, *curves], "share of other rows"), note
-        bins = _lines(runs, lambda run: run.facts.figures.get("calibration", []), dots=True)
-        note = "The real click rate, in groups of equal size. A calibrated model is on the line."
-        yield "Calibration", line_chart([_DIAGONAL, *bins], "predicted rate"), note
+    for name in dict.fromkeys(name for run in runs for name in run.facts.figures):
+        if name.partition("_")[0] == "roc":
+            yield from _label_charts(runs, name.removeprefix("roc"))
+
+
+def _label_charts(runs: Sequence[Run], suffix: str) -> Iterator[tuple[str, str, str]]:
+    label = suffix.replace("_", ": ", 1)
+    curves = _lines(runs, lambda run: run.facts.figures.get(f"roc{suffix}", []))
+    note = "The share of clicks above each threshold, on the validation rows."
+    yield f"ROC curve{label}", line_chart([_DIAGONAL, *curves], "share of other rows"), note
+    bins = _lines(runs, lambda run: run.facts.figures.get(f"calibration{suffix}", []), dots=True)
+    note = "The real click rate, in groups of equal size. A calibrated model is on the line."
+    yield f"Calibration{label}", line_chart([_DIAGONAL, *bins], "predicted rate"), note
 
 
 def _expert_load(run: Run, suffix: str) -> Iterator[str]:

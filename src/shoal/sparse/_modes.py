@@ -111,7 +111,10 @@ class Geo(Replicated):
         super().__init__(store)
         self._every = every
         # The servers decide on admission, so the copies admit nobody themselves.
-        self._copies = Shard(replace(store.spec, admission=Admission(probability=0), eviction=None))
+        nobody = Admission(probability=0)
+        self._copies = Shard(
+            replace(store.spec, admission=nobody, eviction=None, memory_bytes=None)
+        )
         self._forget()
 
     def _forget(self) -> None:
@@ -154,3 +157,34 @@ class Geo(Replicated):
             changes = summed([Update(ids, now, counts), *self._originals]).part(slice(len(ids)))
             self.size = self.store.merge(changes, len(self._occurred) * (self.peers.rank == 0))
         self._forget()
+
+
+class Patched(Replicated):
+    """For scoring: reads see new rows at once, while those are on their way into the store."""
+
+    store: Shard
+    _AT_ONCE = 1 << 12
+
+    def __init__(self, store: Shard, ids: Array, rows: Array, removed: Array) -> None:
+        super().__init__(store)
+        order = ids.argsort()
+        self._patch: tuple[Array, ...] | None = ids[order], rows[order], np.sort(removed)
+
+    def read(self, ids: Array, absent: Absent) -> Array:
+        patch, values = self._patch, self.store.read(ids, absent)
+        for known, rows in ((patch[2], None), patch[:2]) if patch else ():
+            if len(known):
+                places = known.searchsorted(ids).clip(max=len(known) - 1)
+                found = known[places] == ids
+                values[found] = 0 if rows is None else rows[places[found]]
+        return values
+
+    def flush(self) -> None:
+        """In short turns at the store's lock. Nobody may be reading the store without the patch."""
+        if self._patch is not None:
+            ids, rows, removed = self._patch
+            for start in range(0, max(len(ids), len(removed)), self._AT_ONCE):
+                some = slice(start, start + self._AT_ONCE)
+                self.store.remove(removed[some])
+                self.store.assign(ids[some], rows[some])
+        self._patch = None

@@ -12,7 +12,7 @@ from torch import Tensor
 from shoal.distributed import Group, failing_together, require_agreement, results_of
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.parallel import Contents, Page
 from shoal.sparse import _modes as modes
 from shoal.sparse.service import RemoteRows, Servers
 from shoal.sparse.table import (
@@ -55,6 +55,7 @@ class Table:
         servers: where the rows are; by default in this process.
         mode: how `shoal.sparse.step` reaches the servers: "sync", "async" or "geo".
         geo_steps: steps between exchanges in geo mode.
+        memory_mb: rows past this many MiB, over all servers, live on disk. It changes no result.
     """
 
     _gathered: list[Update]
@@ -75,7 +76,9 @@ class Table:
         servers: Servers | None = None,
         mode: Mode = "sync",
         geo_steps: int = 10,
+        memory_mb: float | None = None,
     ) -> None:
+        _require_at_least(0.001, {"memory_mb": memory_mb})
         optimizer = Adagrad(lr=0.05) if optimizer is None else optimizer
         self._spec = Spec(
             name or "table",
@@ -87,6 +90,7 @@ class Table:
             admission,
             eviction,
             operator.index(seed),
+            None if memory_mb is None else int(memory_mb * 2**20),
         )
         _require_at_least(1, {"geo_steps": geo_steps})
         if mode not in get_args(Mode):
@@ -116,7 +120,7 @@ class Table:
 
     @property
     def nbytes(self) -> int:
-        """The memory that the rows, their optimizer state and their index need, on all servers."""
+        """The size of the rows, their optimizer state and their index, on all servers."""
         return self._store.size().bytes
 
     def __len__(self) -> int:
@@ -161,7 +165,7 @@ class Table:
 
     def items(self) -> Iterator[tuple[Tensor, Tensor]]:
         """All (ids, rows) as they are now, a bounded number at a time and in no fixed order."""
-        pages = (page for page in self._store.snapshot()[1] if "weight" in page)
+        pages = (page for page in self._store.snapshot().pages if "weight" in page)
         return ((torch.from_numpy(p["id"]), torch.from_numpy(p["weight"])) for p in pages)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
@@ -172,11 +176,19 @@ class Table:
         twin._spec, twin.lr, twin._store = self._spec, self.lr, Shard(self._spec)
         twin._mode = copy.copy(self._mode)
         twin._mode.store = twin._store
-        twin._store.clock, pages = self._store.snapshot()
+        clock, pages, _ = self._store.snapshot()
+        twin._store.reset(clock)
         for page in pages:
             twin._store.restore(page)
         twin._zero_grad()
         return twin
+
+    def _patched(self, ids: Array, rows: Array, removed: Array) -> "Table":
+        """A view of a table in this process with these changes, which its `_flush` makes."""
+        assert isinstance(self._store, Shard)
+        view = object.__new__(Table)
+        vars(view).update(vars(self), _mode=modes.Patched(self._store, ids, rows, removed))
+        return view
 
     def __reduce__(self) -> NoReturn:
         raise ShoalError("a table cannot be pickled; save its model with shoal.save.")
@@ -226,10 +238,10 @@ class Table:
     def _description(self) -> dict[str, Any]:
         return {"dim": self.dim, "dtype": self._spec.dtype, "optimizer": self._spec.optimizer_name}
 
-    def _snapshot(self, group: Group) -> tuple[int, Iterator[Page]]:
+    def _snapshot(self, group: Group, since: int | None) -> Contents:
         if isinstance(self._store, RemoteRows):
-            return self._store.snapshot(self._store.shards[group.rank :: group.size])
-        return self._store.snapshot() if group.rank == 0 else (0, iter(()))
+            return self._store.snapshot(since, self._store.shards[group.rank :: group.size])
+        return self._store.snapshot(since) if group.rank == 0 else Contents(0, iter(()), 0)
 
     def _reset(self, clock: int, group: Group) -> bool:
         self._zero_grad()

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._exhaustion import memory_ran_out
-from shoal.checkpoint import Damaged, Draft, Manifest
+from shoal.checkpoint import Base, Damaged, Draft, Manifest
 from shoal.distributed import AXES, Group, Mesh, failing_together, gather_integers, results_of
 from shoal.errors import PeerError, ShoalError
+from shoal.parallel import tables
 from shoal.training._config import TrainConfig
 from shoal.training._run_folder import RunFolder
 
@@ -58,7 +60,9 @@ def _is_finite(values: Tensor) -> bool:
 class Checkpoints:
     """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
 
-    def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh) -> None:
+    def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh, first: Path | None) -> None:
+        """`first` is the checkpoint that any tables were loaded from."""
+        self._base = Base(first, Manifest.read(first)) if first else None
         self._run, self._config, self._group = run, config, mesh._group(AXES, "checkpoints")
         # NCCL connects at first use, through a store that goes with a torchrun that is stopped.
         gather_integers([0], self._group)
@@ -85,7 +89,8 @@ class Checkpoints:
     ) -> None:
         began = time.perf_counter()
         self.wait()
-        draft = Draft(self._run.checkpoint(step), model, optimizer, extra, copy=not last)
+        folder = self._run.checkpoint(step)
+        draft = Draft(folder, model, optimizer, extra, not last, self._base)
         buffers = {f"model/{name}" for name, _ in model.named_buffers(remove_duplicate=False)}
 
         def require_finite(key: str, values: Tensor) -> None:
@@ -107,6 +112,7 @@ class Checkpoints:
                         self._run.flush()
                 draft.write(self._group, require_finite)
                 with failing_together(self._group):
+                    self._base = Base(folder, Manifest.read(folder)) if tables(model) else None
                     if self._group.rank == 0:
                         self._run.prune(self._config.keep_checkpoints, is_kept)
             except Exception as error:

@@ -73,7 +73,7 @@ def _evaluate(
         counts.update({name: float(count) for name, count in counted.items()})
     reports = gather_json([sums, counts], mesh._data)
     means = {
-        f"val_{name}": sum(s[name] for s, _ in reports) / max(1, sum(c[name] for _, c in reports))
+        f"val_{name}": sum(s[name] for s, _ in reports) / (sum(c[name] for _, c in reports) or 1)
         for name in sums
     }
     rows = _from_all(torch.cat(observations), mesh._data) if observations else None

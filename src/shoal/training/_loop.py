@@ -47,7 +47,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         announce(spec, parameters)
         progress = stack.enter_context(Progress(spec, shown=mesh.rank == 0))
         profile = stack.enter_context(Profile(spec, mesh.rank))
-        checkpoints = stack.enter_context(Checkpoints(spec.run, config, mesh))
+        checkpoints = stack.enter_context(Checkpoints(spec.run, config, mesh, trainer.tables_from))
 
         def record(line: dict[str, Any]) -> None:
             if recorder:

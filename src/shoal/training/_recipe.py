@@ -39,6 +39,7 @@ class Exporting:
 
     dtype: torch.dtype | None = None
     adapter: bool = False
+    since: Path | None = None
 
 
 class Recipe(ABC, Generic[Config]):
@@ -54,6 +55,7 @@ class Recipe(ABC, Generic[Config]):
     """For a new run, the checkpoint of the run that --init-from names."""
     _is_planned = False
     """Then the run will only be traced, and a published model's weights are not fetched."""
+    _has_deltas = False
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
@@ -151,6 +153,9 @@ class Recipe(ABC, Generic[Config]):
         """What the report is to draw of an evaluation. Every rank calls it."""
         return {}
 
+    def _review(self, model: nn.Module, samples: Samples) -> None:
+        """Say what `shoal eval` should notice about its data."""
+
     def _check(self, layout: Layout) -> None:
         """Refuse options that do not go together or do not suit `layout`, before data is read."""
 
@@ -179,7 +184,7 @@ class Recipe(ABC, Generic[Config]):
         raise ShoalError(f"a run of {self._name} cannot score rows; try shoal eval.")
 
     def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
-        if how != Exporting():
+        if how.adapter or how.dtype:
             option, name = "--adapter" if how.adapter else "--dtype", short_name(self._name)
             raise ShoalError(f"{option} is for runs of gpt and lm, not of {name}; leave it out.")
         return self._export(weights, folder)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shoal.checkpoint import load_in
+from shoal.checkpoint import Manifest, load_in, read_tables
 from shoal.data import training_order
 from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
@@ -50,6 +50,10 @@ class Trainer:
         if checkpoint is not None:
             optimizer = self.optimizer if spec.start else None
             extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
+        self.tables_from = (checkpoint or spec.recipe._source) if self._tables else None
+        if self.tables_from and checkpoint is None:  # The recipe has converted the rest.
+            manifest = Manifest.read(self.tables_from)
+            read_tables(self.tables_from, manifest, tables(self.model), mesh.group())
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self.best: list[Any] | None = None
         """The lowest val_loss under --keep-best, and its step."""

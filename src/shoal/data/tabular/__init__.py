@@ -1,4 +1,4 @@
-"""Readers of CSV, Parquet and Paddle's slot files."""
+"""Readers of CSV, Parquet, JSON and Paddle's slot files."""
 
 from shoal.data.tabular._blocks import Block, column_name, column_names, count_lines, lacking
 from shoal.data.tabular._cells import (
@@ -17,9 +17,10 @@ from shoal.data.tabular._delimited import Records
 from shoal.data.tabular._formats import (
     Format,
     TabularFile,
-    arrow_block,
     open_tabular,
     tabular_files,
 )
+from shoal.data.tabular._objects import block_of
+from shoal.data.tabular._partitions import partition_keys
 
 __all__: list[str] = []

@@ -34,6 +34,8 @@ class Block:
     decimal_comma: bool = False
     passed_over: int = 0
     """Lines here that are blank, or above the header."""
+    keys: frozenset[str] = frozenset()
+    """The columns that come from the names of the file's folders."""
 
 
 def column_name(name: object) -> str:

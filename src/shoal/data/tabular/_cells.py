@@ -7,6 +7,7 @@ import numpy as np
 from shoal.ops.numba import Array, kernel, lean_kernel, lowest_bit, mix, word_at
 
 _QUOTE, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = b'"\n -.0'
+_BRACKET, _COLON, _E = b"[:e"
 _EACH_BYTE = np.uint64(0x0101010101010101)
 _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
 
@@ -130,6 +131,26 @@ def _is_iso_date(data: Array, start: int, stop: int) -> bool:
 
 
 @lean_kernel
+def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
+    """Whether it may be a list, a time, or a number with an exponent or with zeros at its end."""
+    if data[start] > _ZERO + 9:
+        return bool(data[start] == _BRACKET)
+    if stop - start >= 16 and data[start + 4] == _MINUS and data[start + 13] == _COLON:
+        return not _is_iso_date(data, start, stop) or data[start + 16] != _COLON
+    for index in range(max(start + 2, stop - 4), stop - 1):
+        if data[index] < _POINT and data[index - 1] | 0x20 == _E:
+            return True
+    if data[stop - 1] != _ZERO:
+        return False
+    points = 0
+    for index in range(start, stop):
+        if data[index] > _COLON:
+            return False
+        points += data[index] == _POINT
+    return points == 1 and not _whole_number(data, start, stop)[0]
+
+
+@lean_kernel
 def _plain_number(data: Array, start: int, stop: int) -> float:
     """A decimal of up to 15 digits, whose quotient rounds correctly; or else infinity."""
     if start == stop:
@@ -208,6 +229,10 @@ def plain_rows(
                         is_number, value = _whole_number(data, start, stop)
                         if not is_number:
                             return False
+                    elif (role == WHOLE_ID and stop - start <= 4) or _has_other_spellings(
+                        data, start, stop
+                    ):  # Perhaps a word for none.
+                        return False
                     else:
                         value = _id_of(data, start, stop)
                     ids[row, place] = value ^ keys[place]

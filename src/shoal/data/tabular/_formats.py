@@ -1,13 +1,15 @@
 """Finds the format of a tabular file, and reads it in blocks of bounded size."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Literal, TextIO
 
 import pyarrow as pa
+from pyarrow import parquet
 
 from shoal.data._decoding import open_text, require_text
 from shoal.data._files import existing_files, files_under, open_bytes
@@ -15,9 +17,11 @@ from shoal.data._parquet import parquet_batches
 from shoal.data.tabular import _delimited as delimited
 from shoal.data.tabular import _slot_lines as slot_lines
 from shoal.data.tabular._blocks import LONGEST_RECORD, Block, TextFile, column_names
+from shoal.data.tabular._objects import arrow_block, read_json
+from shoal.data.tabular._partitions import with_keys
 from shoal.errors import ShoalError
 
-Format = Literal["auto", "csv", "tsv", "parquet", "criteo", "slot", "id-slot", "multislot"]
+Format = Literal["auto", "csv", "tsv", "parquet", "json", "criteo", "slot", "id-slot", "multislot"]
 
 _OPENING_LINES = 50
 
@@ -26,14 +30,26 @@ _OPENING_LINES = 50
 class TabularFile:
     path: Path
     format: str
-    parts: Callable[[], Iterator[Block | delimited.Records]]
+    read: Callable[[], Iterator[Block | delimited.Records]]
     usual_label: str | None = None
     """Where this format keeps its label, if no column is called label."""
+    header: Callable[[], Collection[str]] = tuple
+    """Its columns, if they are known without reading its rows."""
+    keys: Mapping[str, str | None] = field(default_factory=dict)
+    """Those that its folders give it."""
+
+    def parts(self) -> Iterator[Block | delimited.Records]:
+        if not self.keys:
+            return self.read()
+        return (with_keys(_parsed(part), self.keys) for part in self.read())
 
     def blocks(self) -> Iterator[Block]:
         """Those that have rows."""
-        parsed = (part if isinstance(part, Block) else part.block() for part in self.parts())
-        return (block for block in parsed if block.rows)
+        return (block for block in map(_parsed, self.parts()) if block.rows)
+
+
+def _parsed(part: Block | delimited.Records) -> Block:
+    return part if isinstance(part, Block) else part.block()
 
 
 def tabular_files(paths: Sequence[str | Path]) -> list[Path]:
@@ -58,7 +74,8 @@ def open_tabular(
     with open_bytes(path) as stream:
         start = stream.peek(4)[:4]
     if format == "parquet" or (format == "auto" and start == b"PAR1"):
-        return TabularFile(path, "parquet", partial(read_parquet, path))
+        blocks = partial(read_parquet, path)
+        return TabularFile(path, "parquet", blocks, header=partial(_parquet_header, path))
     if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
         raise ShoalError(f"{path} is a spreadsheet or an archive; save its table as CSV.")
     with open_text(*(text := TextFile(path, encoding))) as file:
@@ -68,6 +85,8 @@ def open_tabular(
     if not filled:
         raise ShoalError(f"{path} is empty; give a file that has rows in it.")
     format = _guess(filled) if format == "auto" else format
+    if format == "json":
+        return TabularFile(path, format, partial(read_json, text))
     if format in ("slot", "id-slot"):
         read = partial(slot_lines.read_pairs, text, slot_first=format == "slot")
         return TabularFile(path, format, read, "click" if format == "slot" else "1")
@@ -81,7 +100,8 @@ def open_tabular(
         return TabularFile(path, format, partial(delimited.read_delimited, text, criteo))
     header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
     records = partial(delimited.read_delimited, text, header)
-    return TabularFile(path, "tsv" if header.delimiter == "\t" else "csv", records)
+    format = "tsv" if header.delimiter == "\t" else "csv"
+    return TabularFile(path, format, records, header=lambda: header.names)
 
 
 def _opening(file: TextIO) -> Iterator[str]:
@@ -93,6 +113,8 @@ def _opening(file: TextIO) -> Iterator[str]:
 
 
 def _guess(lines: Sequence[str]) -> Format:
+    if re.match(r'\s*(\[\s*)?\{\s*["}]', "".join(lines[:3])):
+        return "json"
     if delimited.criteo_header(lines[0]):
         return "criteo"
     if re.fullmatch(r"\s*(?:[\w.-]+:\S*\s+){2,}", lines[0] + " "):
@@ -104,12 +126,10 @@ def _guess(lines: Sequence[str]) -> Format:
     return "multislot" if slot_lines.multislot_count(lines[0]) else "csv"
 
 
-def arrow_block(
-    table: pa.Table | pa.RecordBatch, where: Callable[[int], str], source: str
-) -> Block:
-    columns = (c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in table.columns)
-    names = column_names(table.schema.names, source)
-    return Block(len(table), dict(zip(names, columns, strict=True)), where)
+def _parquet_header(path: Path) -> list[str]:
+    with suppress(pa.ArrowException, OSError, UnicodeDecodeError):  # Reading it will say why.
+        return column_names(parquet.read_schema(path).names, str(path))
+    return []
 
 
 def read_parquet(path: Path) -> Iterator[Block]:

@@ -1,11 +1,11 @@
 """Text readers, tokenizers and token stores."""
 
+from shoal.data._records import has_records, record_text, records
 from shoal.data.text._builtin import python_text
 from shoal.data.text._corpus import Corpus
 from shoal.data.text._documents import TextReader, pieces_of, text_blocks, text_files
 from shoal.data.text._megatron import store_files
 from shoal.data.text._prepare import write_store
-from shoal.data.text._records import has_records, record_text, records
 from shoal.data.text._stores import Store, find_stores, tokenizer_folder
 from shoal.data.text._tokenizer import (
     DEFAULT_VOCABULARY,

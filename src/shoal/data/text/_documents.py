@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from shoal.data._decoding import open_text, require_text
 from shoal.data._files import existing_files, files_under, plain_suffix
-from shoal.data.text._records import RECORD_SUFFIXES, has_records, record_text, records
+from shoal.data._records import RECORD_SUFFIXES, has_records, record_text, records
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")

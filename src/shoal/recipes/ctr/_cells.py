@@ -1,6 +1,8 @@
 """Reads a column of any Arrow type as ids, as numbers or as labels."""
 
+import copy
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -19,9 +21,11 @@ from shoal.recipes.ctr._spellings import (
     one_text,
     readings,
 )
+from shoal.recipes.ctr._uniform import SPAN, UNUSUAL, of_a_usual_type, unbracketed, usual_spelling
 
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_TRUTHS = {"true": "1", "false": "0"}
 _LABELS = {
     **dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0),
     **dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0),
@@ -33,16 +37,21 @@ def flags(mask: pa.Array) -> Array:
 
 
 class Cells:
-    """A column's values, one after another, and the bounds of each row's if it may have several."""
+    """A column's values, one after another, and the bounds of each row's if it may have several.
 
-    def __init__(self, block: Block, name: str) -> None:
-        self.block, self.name = block, name
+    Unless `uniform`, some types and spellings of one value differ, as they did for older models.
+    """
+
+    def __init__(self, block: Block, name: str, uniform: bool = False) -> None:
+        self.block, self.name, self._uniform = block, name, uniform
         values = block.columns.get(name, pa.nulls(block.rows))
         self.bounds: Array | None = None
-        if pa.types.is_nested(values.type) and hasattr(values.type, "value_type"):
+        is_list = pa.types.is_nested(values.type) and not pa.types.is_map(values.type)
+        if is_list and hasattr(values.type, "value_type"):
             sizes = pc.list_value_length(values).fill_null(0).to_numpy()
             self.bounds, values = np.append(0, sizes.cumsum()), values.flatten()
         self.values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        self.values = of_a_usual_type(self.values) if uniform else self.values
         kind = self.values.type
         self.numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
@@ -84,6 +93,27 @@ class Cells:
     def usual_text(self, text: pa.Array) -> pa.Array:
         return self._changed(text, pc.invert(pc.string_is_ascii(text)), one_text)
 
+    def split(self, separators: str) -> "Cells":
+        """With each text cut at any of these characters, or read as a list in brackets."""
+        if self.numeric or not separators:
+            return self
+        text, cuts = self.text(), "".join(f"\\x{ord(each):02x}" for each in separators)
+        data = bytes(text.buffers()[2] or b"")
+        if data.isascii() and not any(byte in data for byte in f"[{separators}".encode()):
+            return self
+        listed = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
+        problem = "a list that was cut short when it was printed; save all of it."
+        text = self._changed(text, listed, partial(unbracketed, separator=separators[0]), problem)
+        text = self.usual_text(text)
+        lists = pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), f"[{cuts}]")
+        ends = np.append(0, pc.list_value_length(lists).fill_null(0).to_numpy().cumsum())
+        parts = copy.copy(self)
+        parts.values, parts.bounds = (
+            lists.flatten(),
+            ends if self.bounds is None else ends[self.bounds],
+        )
+        return parts
+
     def _refuse_reshaped(self, text: pa.Array, pattern: str) -> None:
         if (odd := flags(pc.match_substring_regex(text, pattern))).any():
             problem = (
@@ -92,14 +122,22 @@ class Cells:
             raise self.refusal(int(odd.argmax()), problem)
 
     def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
+        if spelling not in DATES and pc.all(pc.ascii_is_decimal(text)).as_py():
+            return text
         text = text if spelling == "exact" else self.usual_text(text)
-        if spelling == "whole" and not pc.all(pc.ascii_is_decimal(text)).as_py():
+        text = pc.ascii_trim_whitespace(text) if self._uniform else text
+        if spelling == "whole":
             self._refuse_reshaped(
                 text, RESHAPED + f"|{THOUSANDS_POINTS}" * self.block.decimal_comma
             )
-        if spelling not in DATES:
+        text = self._dates(text, spelling) if spelling in DATES else text
+        if not self._uniform:
             return text
+        if spelling != "text":  # Among names, NA may be one.
+            text = pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING), "", text)
+        return self._changed(text, pc.match_substring_regex(text, UNUSUAL), usual_spelling)
 
+    def _dates(self, text: pa.Array, spelling: Spelling) -> pa.Array:
         def one_date(value: str) -> str | None:
             return found[0] if len(found := readings(value, spelling)) == 1 else None
 
@@ -113,6 +151,8 @@ class Cells:
 
     def ids(self, separator: str | None, spelling: Spelling = "exact") -> tuple[Array, Array]:
         """The ids, and how many each row has. A value is the same id in any type of column."""
+        if self._uniform and separator:
+            return self.split(separator).ids(None, spelling)
         if pa.types.is_integer(self.values.type) and spelling not in DATES:
             ids = self.values.drop_null().to_numpy().astype(np.int64)
             counts = flags(self.values.is_valid()).astype(np.int32)
@@ -137,6 +177,9 @@ class Cells:
 
     def numbers(self, width: int, spelling: Spelling = "exact") -> Array:
         """(rows, width) float64 values, with NaN for missing ones."""
+        return self.split("|")._numbers(width, spelling)
+
+    def _numbers(self, width: int, spelling: Spelling) -> Array:
         if spelling == "whole" and self.block.decimal_comma:
             self._refuse_reshaped(self.text(), THOUSANDS_POINTS)
         values = self._floats()
@@ -144,15 +187,16 @@ class Cells:
             raise self.refusal(int(infinite.argmax()), "not a finite number; leave the cell empty.")
         if self.bounds is None and width == 1:
             return values[:, None]
-        bounds = np.append(0, (~np.isnan(values)).cumsum()) if self.bounds is None else self.bounds
+        bounds = np.arange(len(values) + 1) if self.bounds is None else self.bounds
         sizes = np.diff(bounds)
-        if (odd := (sizes != 0) & (sizes != width)).any():
+        is_given = np.diff(np.append(0, (~np.isnan(values)).cumsum())[bounds]) > 0
+        if (odd := is_given & (sizes != width)).any():
             raise ShoalError(
                 f"{self.block.where(int(odd.argmax()))}: {self.name} has {sizes[odd.argmax()]} "
                 f"number(s); give {width} or none, or read it with --columns {self.name}=id."
             )
         out = np.full((self.block.rows, width), np.nan)
-        out[sizes != 0] = values[: bounds[-1]].reshape(-1, width)
+        out[is_given] = values[is_given.repeat(sizes)].reshape(-1, width)
         return out
 
     def _floats(self) -> Array:
@@ -162,6 +206,8 @@ class Cells:
         except pa.ArrowInvalid:
             text = pc.utf8_lower(pc.utf8_trim_whitespace(values))
             text = pc.if_else(pc.is_in(text, MISSING), None, pc.replace_substring(text, "−", "-"))
+            text = self._changed(text, pc.match_substring_regex(text, SPAN), usual_spelling)
+            text = self._changed(text, pc.is_in(text, pa.array([*_TRUTHS])), _TRUTHS.get)
             if self.block.decimal_comma:
                 text = pc.replace_substring(text, ",", ".")
             if (bad := flags(pc.invert(pc.match_substring_regex(text, _NUMBER)))).any():

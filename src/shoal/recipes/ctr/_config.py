@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
-from shoal.data.tabular import Format
+from shoal.data.tabular import Format, column_name
 from shoal.errors import ShoalError, _require_at_least
 from shoal.sparse import Mode
 from shoal.sparse.service import location
@@ -17,15 +17,25 @@ _MOST_LOCAL_SERVERS = 256
 class ModelConfig:
     """The dense part of the model."""
 
-    style: Literal["deepfm", "wide-deep", "dnn"] = "deepfm"
-    """dnn is an MLP on the pooled columns. wide-deep adds a linear term, and deepfm pairs too."""
+    style: Literal["deepfm", "wide-deep", "dnn", "dcn"] = "deepfm"
+    """dnn is an MLP. wide-deep adds a linear term, deepfm pairs too, and dcn is DCN-v2."""
     hidden: tuple[int, ...] = (128, 64)
     """The widths of the MLP's layers."""
     pooling: Literal["sum", "mean"] = "sum"
     """How the rows of a cell with several ids are joined."""
+    cross_layers: int = 2
+    """Those of dcn, which come before the MLP."""
+    experts: int = 4
+    """With several labels, the MLP is an MMoE of this many experts."""
+    history: Literal["din", "pooled"] = "din"
+    """din weighs a history's ids by attention to the candidate, and pooled weighs them alike."""
+    history_length: int = 50
+    """How many of a history's last ids count."""
 
     def __post_init__(self) -> None:
         _require_at_least(1, {"--model.hidden": min(self.hidden, default=1)})
+        names = ("cross_layers", "experts", "history_length")
+        _require_at_least(1, {f"--model.{n.replace('_', '-')}": vars(self)[n] for n in names})
 
 
 @dataclass(frozen=True)
@@ -54,10 +64,13 @@ class TableConfig:
     """Steps between the sweeps that apply those two rules."""
     max_mb: float | None = None
     """Evict the ids that are longest unseen when the table passes this many MiB."""
+    memory_mb: float | None = None
+    """Rows past this many MiB live on disk, in TMPDIR or /var/tmp. It changes no result."""
 
     def __post_init__(self) -> None:
         positive = ("dim", "admit_count", "max_age", "half_life", "evict_every")
-        for least, names in ((1, positive), (0, ("lr", "min_frequency")), (0.001, ("max_mb",))):
+        sizes = "max_mb", "memory_mb"
+        for least, names in ((1, positive), (0, ("lr", "min_frequency")), (0.001, sizes)):
             _require_at_least(
                 least, {f"--table.{n.replace('_', '-')}": vars(self)[n] for n in names}
             )
@@ -84,7 +97,7 @@ class TableConfig:
 
 @dataclass(frozen=True)
 class CTRConfig(DecodingConfig):
-    """Train a click-through model on CSV, TSV, Parquet, Criteo or slot files, by default once."""
+    """Train a click-through model on CSV, Parquet, JSON, Criteo or slot files, by default once."""
 
     val_share: float = 0.1
     """The share of --data to hold out, up to --val-limit samples."""
@@ -97,14 +110,18 @@ class CTRConfig(DecodingConfig):
     eval_every: int = 1000
     """Steps between evaluations; 0 for only the one at the end."""
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=2e-3, weight_decay=0.0))
-    label: str = "label"
-    """The column that is 1 for a click and 0 for none."""
+    label: tuple[str, ...] = ("label",)
+    """The column that is 1 for a click and 0 for none; or several, each of which may have gaps."""
+    weight: str | None = None
+    """A column with each row's weight in the loss and the metrics."""
+    group_by: str | None = None
+    """The column, such as the user, within whose groups val_gauc is measured."""
     format: Format = "auto"
     """slot is slot:value, id-slot is id:slot, and multislot a count before each slot's values."""
     slots: tuple[str, ...] = ()
     """The names of a multislot file's slots, in order. By default label, 1, 2 and so on."""
     columns: tuple[str, ...] = ()
-    """Corrections: NAME=id, ids:SEPARATOR, number, date:dmy, date:mdy or skip. NAME may have *."""
+    """Corrections: NAME=id, ids:CHARACTER, number, date:dmy, history:ITEM or skip; * matches."""
     servers: str | None = None
     """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
     mode: Mode = "sync"
@@ -116,12 +133,22 @@ class CTRConfig(DecodingConfig):
 
     USUAL_LENGTH: ClassVar = {"epochs": 1}
     PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers")
-    INHERITED: ClassVar = ("model", "table", "label", "slots", "columns")
-    FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label", "columns")
+    INHERITED: ClassVar = ("model", "table", "label", "weight", "group_by", "slots", "columns")
+    ADJUSTABLE: ClassVar = (*DecodingConfig.ADJUSTABLE, "group_by", "table.memory_mb")
+    FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(1, {"--geo-steps": self.geo_steps})
+        names = [*map(column_name, (*self.label, *filter(None, [self.weight])))]
+        if not self.label or len(set(names)) < len(names):
+            raise ShoalError(
+                "--label needs one column or more, and --weight another; name each once."
+            )
+        if self.label[1:] and not self.model.hidden:
+            raise ShoalError(
+                "several labels need experts with a layer; give --model.hidden a width."
+            )
         if self.servers is not None and not self.servers.isdecimal():
             for address in self.servers.split(","):
                 location(address.strip())

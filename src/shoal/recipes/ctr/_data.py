@@ -1,7 +1,7 @@
 """Labelled rows, parsed once into the cache and memory-mapped from there."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,12 @@ from shoal.data.tabular import TabularFile
 from shoal.ops.numba import Array
 from shoal.recipes.ctr._parsing import DTYPES, write_rows
 from shoal.recipes.ctr._schema import Rows, Schema
+from shoal.recipes.ctr._targets import shape_of_targets
+
+
+def describe_absent(absent: Mapping[str, int]) -> str:
+    counted = ", ".join(f"{name} ({count:,} rows)" for name, count in absent.items())
+    return f"some files lack columns, which count as empty there: {counted}"
 
 
 @dataclass(frozen=True)
@@ -26,7 +32,8 @@ class Clicks:
     @classmethod
     def of(cls, files: Sequence[TabularFile], schema: Schema, key: object) -> "Clicks":
         """`key` stands for the files' contents and format."""
-        reading = replace(schema, means=(), deviations=()).to_json()
+        columns = tuple(replace(column, optional=False) for column in schema.columns)
+        reading = replace(schema, columns=columns, means=(), deviations=()).to_json()
         return cls(
             schema, cached("clicks", [key, reading], lambda out: write_rows(files, schema, out))
         )
@@ -52,7 +59,7 @@ class Clicks:
 
     @cached_property
     def _labels(self) -> Array:
-        return self._mapped("labels", len(self))
+        return self._mapped("labels", len(self), *shape_of_targets(self.schema))
 
     def __len__(self) -> int:
         return self.summary["rows"]
@@ -67,12 +74,16 @@ class Clicks:
 
     def report(self) -> str:
         summary = self.summary
-        parts = [f"{len(self):,} rows, {summary['clicks'] / len(self):.1%} of them clicks"]
+        names = self.schema.labels or ["clicks"]
+        rates = (f"{rate:.1%} of them {n}" for rate, n in zip(summary["rates"], names, strict=True))
+        parts = [f"{len(self):,} rows, {', '.join(rates)}"]
         if summary["blank"]:
             parts.append(f"passed over {summary['blank']:,} with every cell empty")
         if summary["lines"]:
             parts.append(f"passed over {summary['lines']:,} line(s) that are blank or a title")
         if unknown := summary["unknown"]:
             counted = ", ".join(f"{name} ({count:,} values)" for name, count in unknown.items())
-            parts.append(f"left out columns that the model does not have: {counted}")
+            parts.append(f"left out columns that --columns has not added: {counted}")
+        if absent := summary["absent"]:
+            parts.append(describe_absent(absent))
         return "; ".join(parts)

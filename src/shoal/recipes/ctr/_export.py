@@ -1,8 +1,14 @@
-"""A trained model as plain files: its table in Parquet, and its dense part in safetensors."""
+"""A trained model as plain files: its table in Parquet, and its dense part in safetensors.
+
+The table is read and written a page at a time, and is never held whole.
+"""
 
 import json
-from dataclasses import asdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,85 +16,122 @@ import torch
 from pyarrow import parquet
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from shoal._writing import own_json, replacing_files, usual_mode
-from shoal.checkpoint import load_in
-from shoal.distributed import Group
+from shoal.checkpoint import Manifest, SavedWeights, saved_pages
 from shoal.errors import ShoalError, _require_version
+from shoal.parallel import Page
 from shoal.recipes.ctr._config import CTRConfig, ModelConfig
-from shoal.recipes.ctr._model import ClickModel, row_width
+from shoal.recipes.ctr._identity import Identity
+from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._schema import NAME as COLUMNS
 from shoal.recipes.ctr._schema import Schema
 from shoal.sparse import Table
 from shoal.sparse.service import from_batch, owned, to_batch
-from shoal.sparse.table import SGD
-from shoal.training import RunFolder, weight_dtype
+from shoal.training import RunFolder
 
-SETTINGS, _DENSE, _TABLE = "model.json", "dense.safetensors", "table.parquet"
-_FORMAT, _VERSION = "shoal-ctr", 1
+SETTINGS, DENSE, TABLE = "model.json", "dense.safetensors", "table.parquet"
+_FORMAT, _VERSION = "shoal-ctr", 2
+_BYTES_AT_ONCE = 4 << 20
 
 
-def export(model: ClickModel, config: ModelConfig, schema: Schema, folder: Path) -> None:
-    names = (
-        [SETTINGS, _DENSE, _TABLE] if own_json(folder / SETTINGS).get("format") == _FORMAT else []
-    )
+@contextmanager
+def reading(folder: Path) -> Iterator[None]:
+    mistakes = OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError
+    try:
+        yield
+    except (*mistakes, SafetensorError, pa.ArrowException) as error:
+        raise ShoalError(f"{folder} is damaged ({error!s:.200}); export it again.") from None
+
+
+@dataclass(frozen=True)
+class Trained:
+    """A model in a checkpoint or an export."""
+
+    config: ModelConfig
+    schema: Schema
+    dense: dict[str, Tensor]
+    row_width: int
+    dtype: str
+    memory_mb: float | None
+    pages: Callable[[], Iterator[Page]]
+    """Each with "id" and "weight"."""
+
+    @classmethod
+    def in_checkpoint(cls, weights: SavedWeights, config: CTRConfig, schema: Schema) -> "Trained":
+        (table,) = Manifest.read(weights.folder).tables.values()
+
+        def pages() -> Iterator[Page]:
+            every = saved_pages(weights.folder, table)
+            return ({"id": p["id"], "weight": p["weight"]} for p in every if "weight" in p)
+
+        shape = table["dim"], table["dtype"], config.table.memory_mb
+        return cls(config.model, schema, dict(weights), *shape, pages)
+
+    @classmethod
+    def in_export(cls, folder: Path) -> "Trained":
+        with reading(folder):
+            settings = json.loads((folder / SETTINGS).read_bytes())
+            _require_version(folder / SETTINGS, settings["version"], _VERSION)
+            return cls.in_files(folder, settings)
+
+    @classmethod
+    def in_files(cls, folder: Path, settings: dict[str, Any]) -> "Trained":
+        width, dtype = int(settings["row_width"]), settings["dtype"]
+
+        def pages() -> Iterator[Page]:
+            opened = {"pre_buffer": False, "buffer_size": 1 << 20}
+            with reading(folder), parquet.ParquetFile(folder / TABLE, **opened) as file:
+                at_once = 1 + _BYTES_AT_ONCE // (8 * width)
+                for batch in file.iter_batches(at_once, None, ["id", "weight"], use_threads=False):
+                    page = {name: owned(values) for name, values in from_batch(batch).items()}
+                    if (page["weight"].shape[1:], page["weight"].dtype) != ((width,), dtype):
+                        raise ValueError(f"{TABLE} has rows of another width or type")
+                    yield page
+
+        parts = ModelConfig(**settings["model"]), Schema.load(folder), load_file(folder / DENSE)
+        return cls(*parts, width, dtype, settings.get("memory_mb"), pages)
+
+    def model(self, table: Table) -> ClickModel:
+        """On the CPU."""
+        with torch.device("meta"):
+            model = ClickModel(self.config, self.schema, table)
+        model.load_state_dict(self.dense, assign=True)
+        return model.eval()
+
+    def write(self, folder: Path, pages: Iterable[Page]) -> dict[str, Any]:
+        """Write the dense part, the columns and these rows, and return their settings."""
+        vector = pa.list_(pa.from_numpy_dtype(np.dtype(self.dtype)), self.row_width)
+        columns = pa.schema([("id", pa.int64()), ("weight", vector)])
+        with parquet.ParquetWriter(folder / TABLE, columns, use_dictionary=False) as writer:
+            for page in pages:
+                writer.write_batch(to_batch(page))
+        with usual_mode(folder / DENSE) as path:
+            save_file(self.dense, path)
+        self.schema.save(folder)
+        return {
+            "model": asdict(self.config),
+            "row_width": self.row_width,
+            "dtype": self.dtype,
+            "memory_mb": self.memory_mb,
+            "column_keys": {column.name: column.key for column in self.schema.id_columns},
+        }
+
+
+def export(trained: Trained, folder: Path) -> None:
+    is_ours = own_json(folder / SETTINGS).get("format") == _FORMAT
+    names = [SETTINGS, DENSE, TABLE] if is_ours else []
     if names and not RunFolder(folder).config.exists():
         names.append(COLUMNS)
+    identity = Identity(trained.dense)
+
+    def pages() -> Iterator[Page]:
+        for page in trained.pages():
+            identity.add(page)
+            yield page
+
     with replacing_files(folder, [folder / name for name in names], last=SETTINGS) as staging:
-        _write(model, config, schema, staging)
-
-
-def _write(model: ClickModel, config: ModelConfig, schema: Schema, folder: Path) -> None:
-    table = model.ids.table
-    vector = pa.list_(pa.from_numpy_dtype(np.dtype(table._spec.dtype)), table.dim)
-    columns = pa.schema([("id", pa.int64()), ("weight", vector)])
-    with parquet.ParquetWriter(folder / _TABLE, columns, use_dictionary=False) as writer:
-        for ids, rows in table.items():
-            writer.write_batch(to_batch({"id": ids.numpy(), "weight": rows.numpy()}))
-    with usual_mode(folder / _DENSE) as path:
-        save_file({name: p.detach().cpu() for name, p in model.named_parameters()}, path)
-    schema.save(folder)
-    settings = {
-        "format": _FORMAT,
-        "version": _VERSION,
-        "model": asdict(config),
-        "row_width": table.dim,
-        "dtype": table._spec.dtype,
-        "column_keys": {column.name: column.key for column in schema.id_columns},
-    }
-    (folder / SETTINGS).write_text(json.dumps(settings, indent=1))
-
-
-def empty_model(
-    config: ModelConfig, schema: Schema, row_width: int, dtype: torch.dtype
-) -> ClickModel:
-    """A CPU model to load weights into, whose table keeps no optimizer state."""
-    with torch.device("meta"):
-        model = ClickModel(config, schema, Table(row_width, optimizer=SGD(), dtype=dtype))
-    return model.to(dtype).to_empty(device="cpu").eval()
-
-
-def trained_model(run: Path, config: CTRConfig, schema: Schema) -> ClickModel:
-    width = row_width(config.model, config.table.dim)
-    model = empty_model(config.model, schema, width, weight_dtype(config))
-    load_in(Group((0,), 0), RunFolder.named(run).latest_checkpoint(), model)
-    return model
-
-
-def read_export(folder: Path) -> tuple[ClickModel, Schema]:
-    schema = Schema.load(folder)
-    try:
-        settings = json.loads((folder / SETTINGS).read_bytes())
-        _require_version(folder / SETTINGS, settings["version"], _VERSION)
-        dtype = getattr(torch, settings["dtype"])
-        model = empty_model(ModelConfig(**settings["model"]), schema, settings["row_width"], dtype)
-        model.load_state_dict(load_file(folder / _DENSE))
-        with parquet.ParquetFile(folder / _TABLE) as file:
-            for batch in file.iter_batches(columns=["id", "weight"]):
-                page = {name: owned(values) for name, values in from_batch(batch).items()}
-                if page["weight"].shape[1:] != (settings["row_width"],):
-                    raise ValueError(f"{_TABLE} has rows of another width")
-                model.ids.table._restore({**page, "last_step": np.zeros(len(batch), np.int32)})
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, SafetensorError) as error:
-        raise ShoalError(f"{folder} is damaged ({error!s:.200}); export it again.") from None
-    return model, schema
+        shape = trained.write(staging, pages())
+        settings = {"format": _FORMAT, "version": _VERSION, "identity": str(identity), **shape}
+        (staging / SETTINGS).write_text(json.dumps(settings, indent=1))

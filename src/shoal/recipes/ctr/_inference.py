@@ -1,180 +1,153 @@
-"""Guesses how to read each column from the first rows, and says what it guessed."""
+"""Settles how each column is read, from the first rows and the user's corrections, and says so."""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
-
-import numpy as np
-import pyarrow.compute as pc
 
 from shoal.data.tabular import Block, TabularFile, column_name, lacking
 from shoal.errors import ShoalError, _suggest
-from shoal.recipes.ctr._cells import MISSING, Cells, flags
+from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._schema import Column, Schema
-from shoal.recipes.ctr._spellings import (
-    DATES,
-    ROUNDED,
-    SERIAL_DAY,
-    THOUSANDS_POINTS,
-    Spelling,
-    readings,
-)
+from shoal.recipes.ctr._spellings import DATES
+from shoal.recipes.ctr._survey import Survey
 
 _ROWS_SEEN = 30_000
-_DIGITS = r"[$€£¥]?([0-9]{1,3}([,. '][0-9]{3})+|[0-9]*)([.,][0-9]*)?(e[-+]?[0-9]+)?( ?[%$€£¥])?"
-_NUMBER_LIKE = rf"^([-+]?{_DIGITS}|\({_DIGITS}\)|[0-9.,]+-)$"
-_PRINTED = r"^(0|-?[1-9][0-9]*)(\.0+)?$"
-_OF_DAYS = re.compile(r"(.*_)?(date|day|dt)(_.*)?")
-_WHOLE = r"^[-+]?[0-9]+([.,]0*)?$"
-_MEASURE = re.compile(r"i[0-9]+|(.*_)?(dense|count|cnt|price|amount|total)[0-9]*(_.*)?")
-_DATE_CHOICES: dict[str, Spelling] = {"date": "date", "date:dmy": "dmy", "date:mdy": "mdy"}
-_INDEX = re.compile(r"unnamed:_[0-9]+|_index_level_[0-9]+_")
+_CORRECTION = re.compile(r"(.+?)=(id|number|skip|date(:dmy|:mdy)?|ids:[\x01-\x7f]|history:.+)")
 
 
-@dataclass
-class _Survey:
-    """What one column has held so far."""
+class Corrections:
+    """What --columns says. The last that matches a column counts."""
 
-    values: int = 0
-    numbers: int = 0
-    whole: int = 0
-    piped: int = 0
-    distinct: int = 0
-    rows: int = 0
-    sizes: list[int] = field(default_factory=list)
-    printed: int = 0
-    """Whole numbers as a program prints them."""
-    serial: int = 0
-    pointed: int = 0
-    rounded: int = 0
-    orders: list[Spelling] = field(default_factory=lambda: ["dmy", "mdy"])
-    """Those in which every value with a digit is a date."""
-    with_digits: int = 0
+    def __init__(self, given: Sequence[str]) -> None:
+        self._choices = []
+        for correction in given:
+            if (match := _CORRECTION.fullmatch(correction)) is None:
+                raise ShoalError(
+                    f"--columns {correction} is not understood; write NAME=id, NAME=number, "
+                    "NAME=skip, NAME=date:dmy or mdy, NAME=history:ITEM, or NAME=ids:| with the "
+                    "character between a cell's ids."
+                )
+            self._choices.append((column_name(match[1]), match[2]))
+        self.patterns = [pattern for pattern, _ in self._choices]
 
-    def add(self, cells: Cells) -> None:
-        text = pc.utf8_lower(pc.utf8_trim_whitespace(cells.usual_text(cells.text()))).drop_null()
-        found = pc.value_counts(text.filter(pc.invert(pc.is_in(text, MISSING))))
-        words, counts = found.field("values"), found.field("counts").to_numpy()
-
-        def count(pattern: str) -> int:
-            return int(counts[flags(pc.match_substring_regex(words, pattern))].sum())
-
-        self.values += int(counts.sum())
-        self.numbers += count(_NUMBER_LIKE)
-        self.whole += count(_WHOLE)
-        self.piped += count(r"\|")
-        self.with_digits += count("[0-9]")
-        self.printed += count(_PRINTED)
-        self.serial += count(SERIAL_DAY)
-        if cells.block.decimal_comma:
-            self.pointed += count(THOUSANDS_POINTS) - count(r"^[^.]*\.000$")
-        if not cells.numeric:
-            self.rounded += count(ROUNDED)
-        self.distinct += len(words)
-        if cells.bounds is not None:
-            self.sizes += [size for size in np.unique(np.diff(cells.bounds)).tolist() if size]
-        for word in words.filter(pc.match_substring_regex(words, "[0-9]")) if self.orders else ():
-            self.orders = [order for order in self.orders if readings(word.as_py(), order)]
-            if not self.orders:
-                break
-
-    def _is_dates(self, name: str) -> bool:
-        """A spreadsheet's serial numbers are dates only under a name that says so."""
-        named = not self.serial or _OF_DAYS.fullmatch(name)
-        return bool(self.with_digits >= 0.9 * self.values and self.orders and named)
-
-    def _require_unspoilt(self, name: str, path: Path) -> None:
-        fractions, problem = self.numbers - self.whole, None
-        if self.pointed == fractions > 0:
-            problem = "numbers like 1.234, whose point may mark thousands"
-        elif self.rounded == fractions > 0 and not _MEASURE.fullmatch(name):
-            problem = "numbers like 1.23457E+12, which may be ids that a spreadsheet has rounded"
-        if problem and self.numbers >= 0.9 * self.values:
-            raise ShoalError(
-                f"{path}: {name} has {problem}; save them as plain digits, or if they are meant as "
-                f"they stand, give --columns {name}=number."
-            )
-
-    def column(self, name: str, choice: str | None, path: Path) -> Column:
-        guessed = choice is None
-        if choice is None:
-            measured = self.numbers > self.whole or _MEASURE.fullmatch(name)
-            if _INDEX.fullmatch(name) or not self.values:
-                return Column(name, "skip", note="no name" if self.values else "empty")
-            self._require_unspoilt(name, path)
-            if measured and self.numbers >= 0.9 * self.values:
-                choice = "number"
-            elif self._is_dates(name):
-                choice = "date" if len(self.orders) > 1 else f"date:{self.orders[0]}"
-            else:
-                choice = "ids:|" if self.piped else "id"
-        spelling: Spelling = "whole" if guessed and self.printed == self.values else "text"
-        if choice == "number":
-            return Column(
-                name, "number", width=self.sizes[0] if self.sizes else 1, spelling=spelling
-            )
-        if choice == "skip":
-            return Column(name, "skip")
-        note = "never repeats" if self.distinct == self.values >= 1000 else ""
-        if choice in _DATE_CHOICES:
-            return Column(name, "id", note=note, spelling=_DATE_CHOICES[choice])
-        return Column(name, "id", choice[4:] or None, note=note, spelling=spelling)
+    def of(self, name: str) -> str | None:
+        return next((c for p, c in reversed(self._choices) if _matches(name, p)), None)
 
 
-def _choices(corrections: Sequence[str]) -> list[tuple[str, str]]:
-    found = []
-    for correction in corrections:
-        match = re.fullmatch(r"(.+?)=(id|number|skip|date(:dmy|:mdy)?|ids:[\x01-\x7f])", correction)
-        if match is None:
-            raise ShoalError(
-                f"--columns {correction} is not understood; write NAME=id, NAME=number, NAME=skip, "
-                "NAME=date:dmy or mdy, or NAME=ids:| with the character between a cell's ids."
-            )
-        found.append((column_name(match[1]), match[2]))
-    return found
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
 
 
-def _first_blocks(files: Sequence[TabularFile]) -> Iterator[Block]:
-    rows = 0
-    for file in files:
-        for block in file.blocks():
-            yield block
-            if (rows := rows + block.rows) >= _ROWS_SEEN:
-                return
+def _surveys(files: Sequence[TabularFile], corrections: Corrections) -> dict[str, Survey]:
+    """Of the first rows, and of the start of each later file that has a new column."""
+    surveys, rows = dict[str, Survey](), 0
 
+    def blocks() -> Iterator[Block]:
+        for file in files:
+            if rows < _ROWS_SEEN:
+                for block in file.blocks():
+                    yield block
+                    if rows >= _ROWS_SEEN:
+                        break
+            elif not surveys.keys() >= {*file.header(), *file.keys}:
+                yield from islice(file.blocks(), 1)
 
-def infer_schema(files: Sequence[TabularFile], label: str, corrections: Sequence[str]) -> Schema:
-    choices, surveys = _choices(corrections), dict[str, _Survey]()
-
-    def choice(name: str) -> str | None:
-        matching = (c for p, c in reversed(choices) if name == p or fnmatchcase(name, p))
-        return next(matching, None)
-
-    for block in _first_blocks(files):
+    for block in blocks():
+        rows += block.rows
         for name in block.columns:
-            survey = surveys.setdefault(name, _Survey())
-            if choice(name) != "skip":
-                survey.add(Cells(block, name))
-    path = files[0].path
+            survey = surveys.setdefault(name, Survey())
+            if corrections.of(name) != "skip":
+                survey.add(Cells(block, name, uniform=True))
     if not surveys:
-        raise ShoalError(f"{path} has no rows; give a file that has some.")
-    if label == "label" and label not in surveys and files[0].usual_label in surveys:
-        label = str(files[0].usual_label)
-    if label not in surveys:
-        raise lacking(str(path), label, surveys)
-    for pattern, _ in choices:
-        if not any(name == pattern or fnmatchcase(name, pattern) for name in surveys):
-            if files[0].usual_label is None or "*" in pattern:
+        raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
+    return surveys
+
+
+def require_targets(schema: Schema, lacked: Collection[str], file: TabularFile) -> None:
+    """`lacked` are the columns that no training file has."""
+    for option, name in (("--weight", schema.weight), ("--group-by", schema.group_by)):
+        if name in lacked:
+            cure = f"correct {option}, or give {option} None."
+            raise lacking(str(file.path), str(name), next(file.blocks()).columns, cure)
+
+
+def infer_schema(files: Sequence[TabularFile], goals: Schema, given: Sequence[str]) -> Schema:
+    """`goals` names the labels, and the columns of weights and groups."""
+    corrections, path = Corrections(given), files[0].path
+    surveys, usual = _surveys(files, corrections), files[0].usual_label
+    if goals.label == "label" and "label" not in surveys and usual in surveys:
+        goals = replace(goals, label=str(usual))
+    for label in goals.label_columns:
+        if label not in surveys:
+            raise lacking(str(path), label, surveys)
+    for pattern in corrections.patterns:
+        if not any(_matches(name, pattern) for name in surveys):
+            if not (usual or files[0].format == "json") or "*" in pattern:
                 raise ShoalError(f"{path} has no column {pattern}; {_suggest(pattern, surveys)}")
-            surveys[pattern] = _Survey()  # A slot that the first rows happen to lack.
-    names = sorted(surveys.keys() - {label}, key=_natural)
-    columns = tuple(surveys[name].column(name, choice(name), path) for name in names)
-    if all(column.kind == "skip" for column in columns):
-        raise ShoalError(f"{path} has no column to learn from besides {label}; check --format.")
-    return Schema(label, columns)
+            surveys[pattern] = Survey()  # A slot that the first rows happen to lack.
+    names = surveys.keys() - {*goals.label_columns, goals.weight}
+    return _with_columns(goals, {}, {name: surveys[name] for name in names}, corrections, path)
+
+
+def revised_schema(
+    files: Sequence[TabularFile], earlier: Schema, given: Sequence[str], before: Sequence[str]
+) -> Schema:
+    """With the columns that `given` adds or skips. `before` was given to the earlier run."""
+    corrections, path = Corrections(given), files[0].path
+    if not given:
+        return earlier
+    surveys, kept = _surveys(files, corrections), {c.name: c for c in earlier.columns}
+    for pattern in Corrections([each for each in given if each not in before]).patterns:
+        if not any(_matches(name, pattern) for name in (*surveys, *kept)):
+            raise ShoalError(f"{path} has no column {pattern}; {_suggest(pattern, surveys)}")
+    new = {}
+    for name in {*surveys, *kept} - {*earlier.label_columns, earlier.weight}:
+        choice, column = corrections.of(name), kept.get(name, Column(name, "skip"))
+        if choice is None or (name in kept and choice == Corrections(before).of(name)):
+            continue
+        if choice == "skip" or column.kind == "skip":
+            new[name] = surveys.get(name, Survey())
+        elif not _is_read_as(column, choice):
+            raise ShoalError(
+                f"--columns {name}={choice} changes a column that the model reads as "
+                f"{_reading(column)}; leave that out, or give the column a new name."
+            )
+    return _with_columns(earlier, kept, new, corrections, path, surveys)
+
+
+def _is_read_as(column: Column, choice: str) -> bool:
+    kind, _, detail = choice.partition(":")
+    if kind == "history" or column.shares:
+        return column.shares == column_name(detail)
+    if kind == "date":
+        return column.spelling == (detail or column.spelling) and column.spelling in DATES
+    if kind == "ids":
+        return column.kind == "id" and (column.separator or "|") == detail
+    return column.kind == kind
+
+
+def _with_columns(
+    schema: Schema, kept: dict[str, Column], new: dict[str, Survey], corrections: Corrections,
+    path: Path, others: dict[str, Survey] | None = None,
+) -> Schema:  # fmt: skip
+    choices = {name: corrections.of(name) or "" for name in new}
+    histories = {n: column_name(c[8:]) for n, c in choices.items() if c.startswith("history:")}
+    plain = sorted(new.keys() - histories.keys(), key=_natural)
+    columns = kept | {name: new[name].column(name, choices[name] or None, path) for name in plain}
+    shared = {c.name: c.shares for c in columns.values() if c.shares} | histories
+    candidates = [c.name for c in columns.values() if c.kind == "id" and c.name not in shared]
+    for name, item in shared.items():
+        if item not in candidates:
+            cure = _suggest(item, candidates) if candidates else "name one."
+            raise ShoalError(f"the history {name} needs {item} to be a column of ids; {cure}")
+    for name, item in histories.items():
+        columns[name] = (others or new).get(item, Survey()).history(name, columns[item])
+    if all(column.kind == "skip" for column in columns.values()):
+        raise ShoalError(f"{path} has no column to learn from but {schema.label}; check --format.")
+    return replace(schema, columns=tuple(columns[name] for name in sorted(columns, key=_natural)))
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
@@ -182,18 +155,22 @@ def _natural(name: str) -> list[tuple[int, str]]:
     return [(len(part) * part.isdigit(), part) for part in re.split(r"([0-9]+)", name)]
 
 
+def _reading(column: Column) -> str:
+    if column.shares:
+        return f"history of {column.shares}"
+    if column.separator:
+        return f"ids split at {column.separator!r}"
+    if column.spelling in DATES:
+        return "date" if column.spelling == "date" else f"date:{column.spelling}"
+    return f"{column.width} numbers" if column.width > 1 else column.kind
+
+
 def describe(schema: Schema) -> list[str]:
     def reading(column: Column) -> str:
-        kind: str = column.kind
-        if column.separator:
-            kind = f"ids split at {column.separator!r}"
-        elif column.spelling in DATES:
-            kind = "date" if column.spelling == "date" else f"date:{column.spelling}"
-        elif column.width > 1:
-            kind = f"{column.width} numbers"
-        return f"{kind} ({column.note})" if column.note else kind
+        return f"{_reading(column)} ({column.note})" if column.note else _reading(column)
 
-    rows = [("label", schema.label)]
+    rows = [("label", ", ".join(schema.label_columns))]
+    rows += [("weight", schema.weight)] if schema.weight else []
     for kind, columns in groupby(sorted(schema.columns, key=reading), key=reading):
         rows.append((kind, ", ".join(column.name for column in columns)))
     return [f"  {kind}: {names}" for kind, names in rows]

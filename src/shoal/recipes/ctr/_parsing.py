@@ -5,7 +5,6 @@ from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,14 +24,14 @@ from shoal.data.tabular import (
     TabularFile,
     close_gaps,
     count_lines,
-    lacking,
     plain_rows,
 )
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.recipes.ctr._cells import Cells, flags
+from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._schema import Rows, Schema
 from shoal.recipes.ctr._spellings import DATES, one_text
+from shoal.recipes.ctr._targets import labelled, shape_of_targets
 
 DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
 _MOST_THREADS = 8
@@ -45,6 +44,8 @@ class _Part(NamedTuple):
     counts: Counter[str]
     """Of what was passed over."""
     unknown: Counter[str]
+    absent: Counter[str]
+    """For each column that it lacks, its rows."""
 
 
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
@@ -56,7 +57,10 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
     roles |= {c.name: (NUMBER, place) for place, c in enumerate(schema.number_columns)}
     roles[schema.label] = LABEL, 0
     lists = any(column.separator or column.width > 1 for column in schema.columns)
-    if lists or roles.keys() != set(records.header.names) or b'"' in records.data:
+    if lists or shape_of_targets(schema) or roles.keys() != set(records.header.names):
+        return None
+    marks = [b'"', *[b"|"] * (records.header.delimiter != "|"), *[b" day"] * (b" " in records.data)]
+    if any(mark in records.data for mark in marks):
         return None
     if records.header.delimiter == ";" and b"." in records.data:  # They may mark thousands.
         return None
@@ -71,39 +75,24 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
         return None
     close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
     rows = Rows(flat[: bounds[-1]], bounds, counts, numbers)
-    return _Part(rows, labels, Counter(lines=records.title_lines), Counter())
-
-
-def _labelled(block: Block, label: str) -> tuple[Block, Array]:
-    """The block less any rows that are wholly empty, as spreadsheets leave them, and its labels."""
-    if label not in block.columns and not block.sparse:
-        raise lacking(block.where(0), label, block.columns)
-    labels = Cells(block, label).labels()
-    if not (absent := np.isnan(labels)).any():
-        return block, labels
-    filled = np.any([flags(column.is_valid()) for column in block.columns.values()], axis=0)
-    if (absent & filled).any():
-        raise ShoalError(
-            f"{block.where(int((absent & filled).argmax()))} has no {label}; fill it in, or "
-            "delete the row."
-        )
-    kept = np.flatnonzero(filled)
-    columns = {name: column.take(kept) for name, column in block.columns.items()}
-    rest = replace(block, rows=len(kept), columns=columns, where=lambda row: block.where(kept[row]))
-    return rest, labels[kept]
+    return _Part(rows, labels, Counter(lines=records.title_lines), Counter(), Counter())
 
 
 def _part(source: Block | Records, schema: Schema) -> _Part:
     if isinstance(source, Records) and (plain := _plain_part(source, schema)):
         return plain
     whole = source.block() if isinstance(source, Records) else source
-    block, labels = _labelled(whole, schema.label) if whole.rows else (whole, np.empty(0))
-    others = block.columns.keys() - {schema.label, *(column.name for column in schema.columns)}
+    block, labels = labelled(whole, schema) if whole.rows else (whole, np.empty(0))
+    targets = [*schema.label_columns, *filter(None, (schema.weight, schema.group_by))]
+    others = block.columns.keys() - {*targets, *(column.name for column in schema.columns)}
+    absent = schema.absent_from(block, allowed=True) if block.rows else []
+    absent += [name for name in targets if name not in block.columns and block.rows]
     return _Part(
         schema.raw_rows(block) if block.rows else None,
         labels,
         Counter(blank=whole.rows - block.rows, lines=whole.passed_over),
         Counter({name: len(Cells(block, name).values.drop_null()) for name in sorted(others)}),
+        Counter(dict.fromkeys(absent, block.rows)),
     )
 
 
@@ -119,18 +108,25 @@ def _parts(files: Sequence[TabularFile], schema: Schema) -> Iterator[_Part]:
 
 
 def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
-    totals = Counter(rows=0, clicks=0, blank=0, lines=0, ids=0)
-    unknown, checksums = Counter[str](), [0] * 4
+    totals = Counter(rows=0, blank=0, lines=0, ids=0)
+    unknown, absent, checksums = Counter[str](), Counter[str](), [0] * 4
+    goals = len(schema.suffixes)
+    clicks, known = np.zeros((2, goals), np.int64)
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in DTYPES}
         out["bounds"].write(bytes(8))
-        for raw, labels, counts, others in _parts(files, schema):
-            totals.update(counts, rows=len(labels), clicks=int(labels.sum()))
+        for raw, labels, counts, others, lacked in _parts(files, schema):
+            totals.update(counts, rows=len(labels))
             unknown.update(others)
+            absent.update(lacked)
             if raw is None:
                 continue
+            targets = labels.reshape(len(labels), -1)
+            clicks += (targets[:, :goals] == 1).sum(0)
+            known += (targets[:, :goals] >= 0).sum(0)
+            learned = np.ascontiguousarray(targets[:, : goals + bool(schema.weight)])
             # Before the logarithm, whose last bits differ between machines.
-            for place, values in enumerate((raw.ids, raw.counts, raw.numbers, labels)):
+            for place, values in enumerate((raw.ids, raw.counts, raw.numbers, learned)):
                 checksums[place] = checksum([values], checksums[place])
             rows = raw.compressed()
             parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
@@ -139,5 +135,11 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
             totals["ids"] += len(rows.ids)
     if not totals["rows"]:
         raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
-    summary = {**totals, "unknown": unknown, "checksum": "".join(f"{c:08x}" for c in checksums)}
+    summary: dict[str, object] = {
+        **totals,
+        "clicks": int(clicks[0]),
+        "rates": (clicks / known.clip(1)).tolist(),
+    }
+    summary |= {"unknown": unknown, "absent": absent}
+    summary["checksum"] = "".join(f"{each:08x}" for each in checksums)
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -1,89 +1,137 @@
 """Scores rows inside another program."""
 
 import os
-from collections.abc import Mapping, Sequence
+import threading
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 
-from shoal.data.tabular import Block, arrow_block, column_names
+from shoal.checkpoint import SavedWeights
+from shoal.data.tabular import block_of
 from shoal.errors import ShoalError
 from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._export import SETTINGS, read_export, trained_model
+from shoal.recipes.ctr._deltas import DELTA, Delta
+from shoal.recipes.ctr._export import SETTINGS, Trained, reading
+from shoal.recipes.ctr._identity import Identity
+from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._recipe import CTRRecipe
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import score_block
+from shoal.recipes.ctr._spellings import DATES
+from shoal.sparse import SGD, Table
 from shoal.training import RunFolder, saved_config
 
 
-class ClickPredictor:
-    """A trained ctr model, from a run folder or an export. It is safe across threads."""
+@dataclass
+class _Version:
+    model: ClickModel
+    schema: Schema
+    identity: str
+    requests: int = 0
+    """Those that are being scored by it."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        path = Path(folder).expanduser()
-        if (path / SETTINGS).is_file():
-            self._model, self._schema = read_export(path)
-            return
-        config = saved_config(CTRRecipe, run := RunFolder.named(path))
-        assert isinstance(config, CTRConfig)
-        self._schema = Schema.load(run.path)
-        self._model = trained_model(path, config, self._schema)
+
+def _trained_in(path: Path) -> Trained:
+    if (path / SETTINGS).is_file():
+        return Trained.in_export(path)
+    if (path / DELTA).is_file():
+        raise ShoalError(f"{path} is a delta; load the export that it follows, and apply it.")
+    config = saved_config(CTRRecipe, run := RunFolder.named(path))
+    assert isinstance(config, CTRConfig)
+    weights = SavedWeights(run.latest_checkpoint())
+    return Trained.in_checkpoint(weights, config, Schema.load(run.path))
+
+
+class ClickPredictor:
+    """A trained ctr model, from a run folder or an export. It is safe across threads.
+
+    Rows past `memory_mb` live on disk. By default that is the run's --table.memory-mb.
+    """
+
+    def __init__(self, folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> None:
+        trained = _trained_in(path := Path(folder).expanduser())
+        with reading(path):
+            memory_mb = trained.memory_mb if memory_mb is None else memory_mb
+            dtype, identity = getattr(torch, trained.dtype), Identity(trained.dense)
+            table = Table(trained.row_width, optimizer=SGD(), dtype=dtype, memory_mb=memory_mb)
+            for page in trained.pages():
+                identity.add(page)
+                table._restore({**page, "last_step": np.zeros(len(page["id"]), np.int32)})
+            self._version = _Version(trained.model(table), trained.schema, str(identity))
+        self._turns, self._applying = threading.Condition(), threading.Lock()
 
     @property
     def columns(self) -> list[str]:
         """The columns that the model reads."""
-        return [column.name for column in self._schema.columns if column.kind != "skip"]
+        return [column.name for column in self._version.schema.features]
+
+    @property
+    def labels(self) -> list[str]:
+        """What it predicts, in the order of the scores."""
+        return [*self._version.schema.labels] or [self._version.schema.label]
+
+    @property
+    def identity(self) -> str:
+        """A digest of the weights, by which a delta knows its base."""
+        return self._version.identity
 
     def score(self, rows: Any) -> NDArray[np.float64]:
-        """Each row's probability of a click.
+        """Each row's probability of a click; with several labels, (rows, labels).
 
         `rows` is a list of dicts, a dict of columns, a pandas DataFrame or an Arrow table. None
-        and NaN are missing values, and a list is several ids. A dict may leave a column out.
+        and NaN are missing values, and a list is several ids. A row's dict may leave a column out.
         """
-        block = _as_block(rows, self.columns)
-        return score_block(self._model, self._schema, block) if block.rows else np.empty(0)
+        with self._turns:
+            version = self._version
+            version.requests += 1
+        try:
+            schema = version.schema
+            block = block_of(rows, [column.name for column in schema.features])
+            if not block.rows:
+                return np.empty((0, len(schema.labels)) if schema.labels else 0)
+            schema.absent_from(block, allowed=False)
+            return score_block(version.model, schema, block)
+        finally:
+            with self._turns:
+                version.requests -= 1
+                self._turns.notify_all()
 
+    def _warm_up(self) -> None:
+        """Compile now what the first requests would."""
+        schema = self._version.schema
+        row: dict[str, Any] = {
+            c.name: "2000-01-01" if c.spelling in DATES else "1" for c in schema.id_columns
+        }
+        for count in (1, 300):
+            self.score([row | {c.name: [0.5] * c.width for c in schema.number_columns}] * count)
 
-def _where(row: int) -> str:
-    return f"row {row}"
+    def apply(self, delta: str | os.PathLike[str]) -> None:
+        """Take up what `shoal export --since` wrote. Scoring goes on, by the old or the new model.
 
-
-def _as_block(rows: Any, wanted: Sequence[str]) -> Block:
-    if isinstance(rows, pa.Table | pa.RecordBatch):
-        return arrow_block(rows, _where, "the table")
-    if hasattr(rows, "items"):
-        named = dict(zip(column_names(rows, "the rows"), (v for _, v in rows.items()), strict=True))
-        lengths = {-1 if isinstance(v, str) or np.isscalar(v) else len(v) for v in named.values()}
-        if len(lengths) != 1 or -1 in lengths:
-            raise ShoalError("the columns are not equally long lists; put a single row in a list.")
-        return Block(lengths.pop(), {n: _column(named[n]) for n in wanted if n in named}, _where)
-    if not isinstance(rows, Sequence) or not all(isinstance(row, Mapping) for row in rows):
-        raise ShoalError("the rows are not dicts; give a list of dicts, or a dict of columns.")
-    records = [dict(zip(column_names(row, "a row"), row.values(), strict=True)) for row in rows]
-    for number, record in enumerate(records):
-        if record and record.keys().isdisjoint(wanted):
-            raise ShoalError(f"row {number} has none of the model's columns; see its `columns`.")
-    return Block(len(records), {n: _column([r.get(n) for r in records]) for n in wanted}, _where)
-
-
-def _column(values: Any) -> pa.Array:
-    if getattr(values, "dtype", object) != np.dtype(object):
-        column = pa.array(values, from_pandas=True)
-        return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
-    # As text, values of mixed types and integers of any size mean what they would in a file.
-    cells = [list(v) if isinstance(v, list | tuple | set | np.ndarray) else v for v in values]
-    if not any(isinstance(cell, list) for cell in cells):
-        return pa.array(map(_text, cells), pa.string())
-    lists = (
-        cell if isinstance(cell, list) else [cell] * (_text(cell) is not None) for cell in cells
-    )
-    return pa.array(([*map(_text, cell)] for cell in lists), pa.list_(pa.string()))
-
-
-def _text(value: Any) -> str | None:
-    if isinstance(value, str | bytes):
-        return value if isinstance(value, str) else value.decode(errors="replace")
-    return None if (text := str(value)) in ("None", "nan", "<NA>", "NaT") else text
+        A delta that is damaged, or is for another model, is refused and changes nothing.
+        """
+        changes = Delta.read(Path(delta).expanduser())
+        with self._applying:
+            old, table = self._version, self._version.model.ids.table
+            if changes.base != old.identity:
+                problem = "has been applied" if changes.identity == old.identity else "is not next"
+                raise ShoalError(
+                    f"the delta {changes.folder} {problem}: its base is the model {changes.base}, "
+                    f"and this is {old.identity}; apply each delta once and in order, or load a "
+                    "full export."
+                )
+            table._flush()  # In case the disk was full for the last one.
+            trained = changes.trained
+            none = {"id": np.empty(0, np.int64), "weight": np.empty((0, table.dim), trained.dtype)}
+            with reading(changes.folder):
+                pages = [none, *trained.pages()]
+                ids, rows = (np.concatenate([page[name] for page in pages]) for name in none)
+                model = trained.model(patched := table._patched(ids, rows, changes.removed()))
+            with self._turns:
+                self._version = _Version(model, trained.schema, changes.identity)
+                self._turns.wait_for(lambda: not old.requests)
+            patched._flush()

@@ -3,143 +3,122 @@
 import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
 from shoal.data import Samples, cached, stamps
-from shoal.data.tabular import TabularFile, column_name, open_tabular, tabular_files
-from shoal.distributed import Layout, Mesh, Place, failing_together, keeping_in_touch, results_of
-from shoal.errors import PeerError, ShoalError
+from shoal.data.tabular import TabularFile, column_name, open_tabular, partition_keys, tabular_files
+from shoal.ops.numba import Array
 from shoal.random import normal
-from shoal.recipes.ctr._auc import area_under_curve, curves
 from shoal.recipes.ctr._builtin import generated_clicks
 from shoal.recipes.ctr._config import CTRConfig
+from shoal.recipes.ctr._connecting import UsesServers
 from shoal.recipes.ctr._data import Clicks
-from shoal.recipes.ctr._export import export, trained_model
-from shoal.recipes.ctr._inference import describe, infer_schema
+from shoal.recipes.ctr._deltas import export_delta
+from shoal.recipes.ctr._export import Trained, export
+from shoal.recipes.ctr._inference import describe, infer_schema, require_targets, revised_schema
+from shoal.recipes.ctr._metrics import area_under_curve, curves, measures
 from shoal.recipes.ctr._model import ClickModel, row_width
-from shoal.recipes.ctr._namespace import Namespace
+from shoal.recipes.ctr._retraining import carried_over, with_earlier_scales
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import write_scores
+from shoal.recipes.ctr._targets import Targets
+from shoal.recipes.ctr._unseen import Unseen
+from shoal.report import Facts
 from shoal.sparse import Table
-from shoal.sparse.service import Servers
 from shoal.sparse.table import SGD, compile_kernels
-from shoal.training import Recipe, full_path, weight_dtype
+from shoal.training import Exporting, RunFolder, full_path, saved_config, weight_dtype
 
 log = logging.getLogger("shoal")
 
-# A trainer must give up on a server before its peers give up on the trainer.
-_SERVER_TIMEOUT_SHARE = 0.8
+_ROWS_FOR_UNSEEN = 10_000
 
 
-class CTRRecipe(Recipe[CTRConfig]):
+class CTRRecipe(UsesServers):
     _name = "ctr"
     config_type = CTRConfig
-
-    _servers: Servers | None = None
-    _trains = False
-
-    def _check(self, layout: Layout) -> None:
-        place = Place.from_environment()
-        if place and place.local_size < place.size and self.config.local_servers():
-            raise ShoalError(
-                "servers that Shoal starts listen on loopback, and this run spans machines; start "
-                "them with shoal serve, and give --servers HOST:PORT,..."
-            )
+    _has_deltas = True
 
     def _open(
         self, paths: Sequence[str], wanted: Sequence[str]
     ) -> tuple[list[TabularFile], object]:
         """The files, and what stands for them in the cache."""
         config, files = self.config, tabular_files(paths or [generated_clicks()])
+        named = {Path(full_path(path)) for path in paths}
+        keys = [partition_keys(file, named) if paths else {} for file in files]
         opened = [
-            open_tabular(f, config.format, wanted, config.slots, config.encoding) for f in files
+            replace(open_tabular(f, config.format, wanted, config.slots, config.encoding), keys=k)
+            for f, k in zip(files, keys, strict=True)
         ]
-        return opened, [stamps(files), config.format, config.slots, config.encoding]
+        return opened, [stamps(files), keys, config.format, config.slots, config.encoding]
+
+    @cached_property
+    def _earlier(self) -> Schema:
+        """That of the run which this one resumes or starts from; or else only the labels."""
+        config, labels = self.config, self.config.label
+        goals = Schema(column_name(labels[0]), (), labels=labels if labels[1:] else ())
+        weight, group_by = (name and column_name(name) for name in (config.weight, config.group_by))
+        schema = goals if self.assets is None else Schema.load(self.assets)
+        return replace(schema, weight=weight or None, group_by=group_by or None)
 
     @cached_property
     def schema(self) -> Schema:
-        if self.assets is not None:
-            return Schema.load(self.assets)
-        config, label = self.config, column_name(self.config.label)
-        files, key = self._open(config.data, [label])
+        config, earlier = self.config, self._earlier
+        if self.assets is not None and self._source is None:
+            return earlier
+        before = getattr(
+            self.assets and saved_config(type(self), RunFolder(self.assets)), "columns", ()
+        )
+        files, key = self._open(config.data, _names_in(earlier))
 
         def infer(folder: Path) -> None:
-            guessed = infer_schema(files, label, config.columns)
-            (folder / "guess.json").write_text(json.dumps(guessed.to_json()))
+            if self.assets is None:
+                found = infer_schema(files, earlier, config.columns)
+            else:
+                found = revised_schema(files, earlier, config.columns, before)
+            (folder / "guess.json").write_text(json.dumps(found.to_json()))
 
-        guess = cached("columns", [key, label, config.columns], infer) / "guess.json"
-        schema = Schema.from_json(json.loads(guess.read_text()))
-        return schema.scaled_to(Clicks.of(files, schema, key).rows)
+        guess = cached("columns", [key, earlier.to_json(), config.columns, before], infer)
+        schema = Schema.from_json(json.loads((guess / "guess.json").read_text()))
+        clicks = Clicks.of(files, schema, key)
+        schema = with_earlier_scales(schema.scaled_to(clicks.rows), earlier)
+        optional = {*clicks.summary["absent"], *(name for file in files for name in file.keys)}
+        columns = (replace(c, optional=c.optional or c.name in optional) for c in schema.columns)
+        return replace(schema, columns=tuple(columns))
 
     def prepare(self) -> None:
-        if not self.config.data:
+        config = self.config
+        if not config.data:
             log.info("The built-in data is a generated click log, and not a record of real clicks")
         advice = "as in the earlier run" if self.assets else "correct any with --columns NAME=KIND"
+        advice = "with --columns" if self._source and self._converts(self._source) else advice
         log.info("\n".join([f"Columns ({advice}):", *describe(self.schema)]))
         # Servers find them compiled, and so meet their first deadline.
-        compile_kernels(str(weight_dtype(self.config)).removeprefix("torch."))
+        dtype = str(weight_dtype(config)).removeprefix("torch.")
+        compile_kernels(dtype, spills=config.table.memory_mb is not None)
 
     def save_assets(self, folder: Path) -> None:
         self.schema.save(folder)
 
-    def _wanted(self) -> list[str]:
-        return [self.schema.label, *(column.name for column in self.schema.columns)]
-
     def samples(self, paths: Sequence[str]) -> Clicks:
-        files, key = self._open(paths, self._wanted())
+        files, key = self._open(paths, _names_in(self.schema))
         clicks = Clicks.of(files, self.schema, key)
+        if tuple(paths) == self.config.data:
+            lacked = {
+                name for name, rows in clicks.summary["absent"].items() if rows == len(clicks)
+            }
+            require_targets(self.schema, lacked, files[0])
         others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         log.info(f"{files[0].path.name}{others} ({files[0].format}): {clicks.report()}")
         return clicks
-
-    @contextmanager
-    def _connect(self, mesh: Mesh) -> Iterator[None]:
-        count, self._trains = self.config.local_servers(), True
-        namespace = Namespace(full_path(self.config.out or ""))
-        with ExitStack() as stack:
-
-            def arrange() -> Any:
-                with keeping_in_touch(mesh.group()):
-                    return start() if mesh.rank == 0 else None
-
-            def start() -> Any:
-                if not count:
-                    namespace.claim(self._reach(self.config.servers))
-                    return self.config.servers, None, namespace.name
-                local = stack.enter_context(Servers.local(count))
-                log.info(f"Started {count} server(s): {', '.join(local.addresses)}")
-                return local.addresses, local.token, namespace.name
-
-            if count != 0:
-                self._servers = self._reach(*results_of(arrange, mesh.group())[0])
-            try:
-                yield
-            except ShoalError as error:
-                # After a lost peer the run is expected back, and the servers may be out of reach.
-                if mesh.rank == 0 and not isinstance(error, PeerError):
-                    with suppress(ShoalError):
-                        self._disconnect()
-                raise
-            with failing_together(mesh.group()):
-                if mesh.rank == 0:
-                    self._disconnect()
-
-    def _reach(self, addresses: Any, token: str | None = None, namespace: str = "") -> Servers:
-        timeout = _SERVER_TIMEOUT_SHARE * self.config.timeout
-        return Servers(addresses, token=token, timeout=timeout, namespace=namespace)
-
-    def _disconnect(self) -> None:
-        namespace = Namespace(full_path(self.config.out or ""))
-        if self.config.local_servers() is None and namespace.earlier():
-            namespace.free(self._reach(self.config.servers))
 
     def build_model(self) -> ClickModel:
         config = self.config
@@ -152,34 +131,95 @@ class CTRRecipe(Recipe[CTRConfig]):
             servers=self._servers,
             mode=config.mode if self._servers else "sync",
             geo_steps=config.geo_steps,
+            memory_mb=config.table.memory_mb,
             # A model that only scores leaves the optimizer's state on disk.
             **(config.table.rules() if self._trains else {"optimizer": SGD()}),
         )
         return ClickModel(config.model, self.schema, table)
 
+    def _converts(self, checkpoint: Path) -> bool:
+        old, new = ([c.name for c in each.features] for each in (self._earlier, self.schema))
+        return old != new
+
+    @cached_property
+    def _start(self) -> Mapping[str, Tensor]:
+        return SavedWeights(self._source) if self._source and self._converts(self._source) else {}
+
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
     ) -> Tensor | float:
+        if name in list(self._start):
+            return carried_over(name, self._start[name], self.config, self._earlier, self.schema)[
+                index
+            ]
         if len(shape) < 2:
             return 0.0
         std = 0.01 if name == "number_vectors" else shape[1] ** -0.5
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
     def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        labels = targets.to(output.dtype)
-        return {"loss": F.binary_cross_entropy_with_logits(output, labels, reduction="sum")}
+        if targets.dim() == 1:
+            labels = targets.to(output.dtype)
+            return {"loss": F.binary_cross_entropy_with_logits(output, labels, reduction="sum")}
+        labels, weights, _ = Targets.of(targets.to(output.dtype))
+        logits = output.view_as(labels)
+        each = F.binary_cross_entropy_with_logits(logits, labels, weights, reduction="none")
+        return dict(zip(self._terms, each.sum(0), strict=True))
 
     def counts(self, targets: Tensor) -> dict[str, float]:
-        return {"loss": len(targets)}
+        if targets.dim() == 1:
+            return {"loss": len(targets)}
+        sums = Targets.of(targets.cpu().double()).weights.sum(0)
+        return dict(zip(self._terms, sums.tolist(), strict=True))
+
+    @property
+    def _terms(self) -> list[str]:
+        return [f"loss{suffix}" for suffix in self.schema.suffixes]
 
     def observe(self, output: Tensor, targets: Tensor) -> Tensor:
-        return torch.stack([output, targets.to(output.dtype)], dim=1)
+        return torch.column_stack([output, targets.to(output.dtype)])
+
+    def _by_label(self, observations: Tensor) -> Iterator[tuple[str, Array, Array, Array, Array]]:
+        """The suffix, and the logits, labels, weights and groups of the rows that count."""
+        suffixes, logits = self.schema.suffixes, observations.numpy()
+        labels, weights, groups = (x.numpy() for x in Targets.of(observations[:, len(suffixes) :]))
+        for place, suffix in enumerate(suffixes):
+            kept = weights[:, place] > 0
+            yield (
+                suffix,
+                logits[kept, place],
+                labels[kept, place],
+                weights[kept, place],
+                groups[kept],
+            )
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
-        return {"auc": area_under_curve(*observations.numpy().T)}
+        scores: dict[str, float | None] = {}
+        for suffix, logits, labels, weights, groups in self._by_label(observations):
+            found = measures(logits, labels, weights)
+            if self.schema.group_by:
+                kept = ~np.isnan(groups[:, 0])
+                numbers = np.unique(groups[kept], axis=0, return_inverse=True)[1].ravel()
+                found["gauc"] = area_under_curve(logits[kept], labels[kept], weights[kept], numbers)
+            scores |= {name + suffix: value for name, value in found.items()}
+        return scores
 
     def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
-        return curves(*observations.numpy().T)
+        unseen = self._unseen(model).add_samples(samples, _ROWS_FOR_UNSEEN)
+        figures: dict[str, Any] = {"unseen": unseen.shares()}
+        for suffix, logits, labels, weights, _ in self._by_label(observations):
+            figures |= {name + suffix: c for name, c in curves(logits, labels, weights).items()}
+        return figures
+
+    def _unseen(self, model: nn.Module) -> Unseen:
+        assert isinstance(model, ClickModel)
+        return Unseen(self.schema, model.ids.table)
+
+    def _report(self, unseen: Unseen) -> None:
+        unseen.report(Facts.read(self.assets).figures.get("unseen", {}) if self.assets else {})
+
+    def _review(self, model: nn.Module, samples: Samples) -> None:
+        self._report(self._unseen(model).add_samples(samples))
 
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         assert isinstance(model, ClickModel)
@@ -193,10 +233,22 @@ class CTRRecipe(Recipe[CTRConfig]):
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         assert isinstance(model, ClickModel)
-        write_scores(model, self.schema, self._open(paths, self._wanted()[1:])[0], out, keep)
+        files = self._open(paths, [column.name for column in self.schema.columns])[0]
+        unseen = self._unseen(model)
+        write_scores(model, self.schema, files, out, keep, unseen, {*map(Path, paths)})
+        self._report(unseen)
+
+    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+        if how.since is None or how != Exporting(since=how.since):
+            return super()._export_as(weights, folder, how)
+        export_delta(Trained.in_checkpoint(weights, self.config, self.schema), how.since, folder)
+        return f"take it up with ClickPredictor.apply({str(folder)!r}), or shoal score --deltas"
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         assert isinstance(weights, SavedWeights)
-        model = trained_model(weights.folder, self.config, self.schema)
-        export(model, self.config.model, self.schema, folder)
+        export(Trained.in_checkpoint(weights, self.config, self.schema), folder)
         return f"load it with shoal.ClickPredictor({str(folder)!r})"
+
+
+def _names_in(schema: Schema) -> list[str]:
+    return [*schema.label_columns, *(column.name for column in schema.columns)]

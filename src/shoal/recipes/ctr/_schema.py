@@ -1,4 +1,4 @@
-"""How each column is read. It is settled when a run starts, and never changes after that."""
+"""How each column is read. It is settled when a run starts."""
 
 import json
 from dataclasses import asdict, dataclass, replace
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from shoal._writing import write_text
-from shoal.data.tabular import Block, deal, lacking
+from shoal.data.tabular import Block, column_name, deal, lacking
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array
 from shoal.random import key_of
@@ -20,7 +20,7 @@ from shoal.recipes.ctr._click_rows import batch_of, signed_logarithms
 from shoal.recipes.ctr._spellings import Spelling
 
 NAME = "columns.json"
-_VERSION = 2
+_VERSION = 3
 _MOST_IDS = 2**16 - 1
 _FURTHEST = 8.0
 
@@ -30,18 +30,31 @@ class Column:
     name: str
     kind: Literal["id", "number", "skip"]
     separator: str | None = None
-    """What is between the ids of one cell."""
+    """The characters between the ids of one cell. A uniform column has | unless this is empty."""
     width: int = 1
     """The numbers in one cell."""
     note: str = ""
     """What the first rows showed."""
     spelling: Spelling = "exact"
     """Which texts are one value, and which a spreadsheet has spoilt."""
+    uniform: bool = False
+    """Whether a value is the same in any type. Columns from before version 3 are not."""
+    shares: str | None = None
+    """For a history, the column whose ids it lists."""
+    optional: bool = False
+    """Whether some training file did not have it."""
+
+    def ids(self, block: Block) -> tuple[Array, Array]:
+        separator = "|" if self.uniform and self.separator is None else self.separator
+        return Cells(block, self.name, self.uniform).ids(separator, self.spelling)
+
+    def numbers(self, block: Block) -> Array:
+        return Cells(block, self.name, self.uniform).numbers(self.width, self.spelling)
 
     @property
     def key(self) -> int:
         """A table's id is a value XOR its column's key, so that columns share no rows."""
-        return key_of("column", self.name)
+        return key_of("column", self.shares or self.name)
 
 
 class Rows(NamedTuple):
@@ -63,6 +76,23 @@ class Schema:
     columns: tuple[Column, ...]
     means: tuple[float, ...] = ()
     deviations: tuple[float, ...] = ()
+    labels: tuple[str, ...] = ()
+    """If there are several, all of them as the user wrote them."""
+    weight: str | None = None
+    group_by: str | None = None
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [*map(column_name, self.labels)] or [self.label]
+
+    @property
+    def suffixes(self) -> list[str]:
+        """What sets each label's metrics and scores apart."""
+        return [f"_{label}" for label in self.labels] or [""]
+
+    @cached_property
+    def features(self) -> list[Column]:
+        return [column for column in self.columns if column.kind != "skip"]
 
     @cached_property
     def id_columns(self) -> list[Column]:
@@ -76,11 +106,16 @@ class Schema:
     def numbers(self) -> int:
         return sum(column.width for column in self.number_columns)
 
-    def raw_rows(self, block: Block) -> Rows:
-        for column in () if block.sparse else (*self.id_columns, *self.number_columns):
-            if column.name not in block.columns:
+    def absent_from(self, block: Block, allowed: bool) -> list[str]:
+        """The columns that the block lacks. Unless that is `allowed`, only optional ones may be."""
+        absent = [] if block.sparse else [c for c in self.features if c.name not in block.columns]
+        for column in absent:
+            if len(absent) == len(self.features) or not (allowed or column.optional):
                 raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
-        found = [Cells(block, c.name).ids(c.separator, c.spelling) for c in self.id_columns]
+        return [column.name for column in absent]
+
+    def raw_rows(self, block: Block) -> Rows:
+        found = [column.ids(block) for column in self.id_columns]
         counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
         if counts.max(initial=0) > _MOST_IDS:
             place, row = np.unravel_index(counts.argmax(), counts.shape)
@@ -92,7 +127,7 @@ class Schema:
         ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
         for column, (values, sizes) in zip(self.id_columns, found, strict=True):
             deal(values, sizes, column.key, cursors, ids)
-        parts = [Cells(block, c.name).numbers(c.width, c.spelling).T for c in self.number_columns]
+        parts = [column.numbers(block).T for column in self.number_columns]
         numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
         return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers)
 
@@ -120,7 +155,10 @@ class Schema:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
         columns = tuple(Column(**column) for column in fields["columns"])
-        return cls(fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]))
+        return cls(
+            fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]),
+            tuple(fields.get("labels", ())), fields.get("weight"), fields.get("group_by"),
+        )  # fmt: skip
 
     def save(self, folder: Path) -> None:
         write_text(folder / NAME, json.dumps(self.to_json(), indent=1))

@@ -16,7 +16,7 @@ import numpy as np
 from shoal.distributed import count_waiting
 from shoal.errors import ShoalError, _require_at_least
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.parallel import Contents, Page
 from shoal.sparse.service._connection import Connection
 from shoal.sparse.service._local import local_servers
 from shoal.sparse.service._wire import TOKEN_VARIABLE, checked_token, owned
@@ -191,9 +191,13 @@ class RemoteRows:
             self._servers._at_once(lambda shard: self._call(shard, "size")[0]["size"], self.shards)
         )
 
-    def snapshot(self, shards: range | None = None) -> tuple[int, Iterator[Page]]:
+    def snapshot(self, since: int | None = None, shards: range | None = None) -> Contents:
         shards = self.shards if shards is None else shards
-        started = self._servers._at_once(lambda shard: self._call(shard, "snapshot")[0], shards)
+        header: dict[str, Any] = {} if since is None else {"since": since}
+        started = self._servers._at_once(lambda n: self._call(n, "snapshot", **header)[0], shards)
+        counts = [reply.get("rows") for reply in started]
+        if since is not None and None in counts:  # The others' pages would not be whole.
+            return self.snapshot(None, shards)
 
         def pages() -> Iterator[Page]:
             for shard, reply in zip(shards, started, strict=True):
@@ -203,7 +207,8 @@ class RemoteRows:
                         break
                     yield {name: owned(values) for name, values in page.items()}
 
-        return max((reply["clock"] for reply in started), default=0), pages()
+        clock = max((reply["clock"] for reply in started), default=0)
+        return Contents(clock, pages(), None if since is None else sum(filter(None, counts)))
 
 
 def _rows(values: Array, run: Array | slice) -> Array:

@@ -61,7 +61,7 @@ class _Traffic:
         return report
 
 
-def _require_loopback(host: str) -> None:
+def require_loopback(host: str) -> None:
     try:
         addresses = {entry[4][0] for entry in socket.getaddrinfo(host, None)}
     except (OSError, UnicodeError):
@@ -69,7 +69,7 @@ def _require_loopback(host: str) -> None:
     if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
         raise ShoalError(
             f"--host {host} can be reached from other machines, so it needs a token; set "
-            f"{TOKEN_VARIABLE} or give --token-file, here and on the trainers."
+            f"{TOKEN_VARIABLE} or give --token-file, here and to its clients."
         )
 
 
@@ -80,7 +80,7 @@ class Server(flight.FlightServerBase):
         self, host: str, port: int, token: str | None, tls: tuple[Path, Path] | None, max_bytes: int
     ) -> None:
         if not token:
-            _require_loopback(host)
+            require_loopback(host)
         self._service, self._traffic = Service(max_bytes), _Traffic()
         self._host, self._tls = f"[{host}]" if ":" in host else host, tls is not None
         try:

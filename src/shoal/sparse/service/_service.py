@@ -125,7 +125,7 @@ class Service:
         if held is None or "clock" in header:
             new = _Held(spec, place, namespace)
             if "clock" in header:
-                new.shard.clock = _whole_number(header, "clock", _LAST_CLOCK)
+                new.shard.reset(_whole_number(header, "clock", _LAST_CLOCK))
             if held is not None:
                 del self._by_handle[held.handle]
             held = self._tables[namespace, spec.name] = self._by_handle[new.handle] = new
@@ -136,7 +136,7 @@ class Service:
                 "each once."
             )
         for field, theirs in spec.to_json().items():
-            if (ours := held.shard.spec.to_json()[field]) != theirs:
+            if (ours := held.shard.spec.to_json().get(field)) != theirs:
                 raise ShoalError(
                     f"its table {spec.name} has {field} {ours}, not {theirs}; use the same, or "
                     "another name."
@@ -195,10 +195,11 @@ class Service:
 
     def _snapshot(self, held: _Held, header: Header, columns: Page) -> Reply:
         def start() -> dict[str, Any]:
+            since = _whole_number(header, "since", _LAST_CLOCK) if "since" in header else None
             with held.shard.lock:
-                clock, name = held.shard.start_snapshot()
+                clock, name, rows = held.shard.start_snapshot(since)
                 held.last_page = (name, -1), None
-            return {"clock": clock, "snapshot": name}
+            return {"clock": clock, "snapshot": name, "rows": rows}
 
         return self._once(header, start), {}
 

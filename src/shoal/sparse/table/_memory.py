@@ -2,6 +2,7 @@
 
 import mmap
 import secrets
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -99,15 +100,12 @@ class Index:
             yield part[part["row"] != 0]
 
 
-class Records:
-    """Numbered records of `width` numbers, in chunks that never move."""
+class Numbers(ABC):
+    """Hands out the numbers of records that are `width` wide."""
 
     def __init__(self, width: int, dtype: np.dtype) -> None:
-        self.dtype, self.stride = dtype, width * dtype.itemsize
-        self._shift = (_CHUNK_BYTES // self.stride).bit_length() - 1
-        self._chunks: list[Array] = []
+        self.width, self.dtype, self.stride = width, dtype, width * dtype.itemsize
         self._free, self._end = np.empty(0, np.int32), 1
-        self._reserve(self._end)
 
     @property
     def count(self) -> int:
@@ -117,12 +115,9 @@ class Records:
     def nbytes(self) -> int:
         return self.count * self.stride
 
+    @abstractmethod
     def _reserve(self, end: int) -> None:
-        while len(self._chunks) << self._shift < end:
-            pages = _zero_pages(self.stride << self._shift, huge=bool(self._chunks))
-            self._chunks.append(np.frombuffer(pages, np.uint8))
-            addresses = np.array([chunk.ctypes.data for chunk in self._chunks], np.intp)
-            self._places = _records.Chunks(addresses, self._shift, self.stride)
+        """Make room for the records below `end`."""
 
     def take(self, count: int) -> Array:
         """The numbers of `count` unused records, which may still hold old values."""
@@ -139,27 +134,48 @@ class Records:
     def release(self, rows: Array) -> None:
         self._free = np.concatenate([self._free, rows])
 
+
+class Records(Numbers):
+    """Numbered records, in chunks that never move."""
+
+    def __init__(self, width: int, dtype: np.dtype) -> None:
+        super().__init__(width, dtype)
+        self._shift = (_CHUNK_BYTES // self.stride).bit_length() - 1
+        self._chunks: list[Array] = []
+        self._reserve(self._end)
+
+    def _reserve(self, end: int) -> None:
+        while len(self._chunks) << self._shift < end:
+            pages = _zero_pages(self.stride << self._shift, huge=bool(self._chunks))
+            self._chunks.append(np.frombuffer(pages, np.uint8))
+            addresses = np.array([chunk.ctypes.data for chunk in self._chunks], np.intp)
+            self.places = _records.Chunks(addresses, self._shift, self.stride)
+
     def read(self, rows: Array, first: int, columns: int) -> Array:
         out = np.empty((len(rows), columns), self.dtype)
         run_parts(
             split(len(rows), MISS_WORK),
-            lambda _, a, b: _records.read(self._places, rows[a:b], first, out[a:b]),
+            lambda _, a, b: _records.read(self.places, rows[a:b], first, out[a:b]),
         )
         return out
 
+    def scan(self, rows: Array) -> Array:
+        """Whole records, which are not about to be used again."""
+        return self.read(rows, 0, self.width)
+
     def write(self, rows: Array, first: int, values: Array) -> None:
-        _records.write(self._places, rows, first, np.ascontiguousarray(values, self.dtype))
+        _records.write(self.places, rows, first, np.ascontiguousarray(values, self.dtype))
 
     def start(self, rows: Array, weights: Array, rest: Array) -> None:
         """Write whole records, which differ in their weights alone."""
         run_parts(
             split(len(rows), 8 * MISS_WORK),  # Their pages are mostly new.
-            lambda _, a, b: _records.start(self._places, rows[a:b], weights[a:b], rest[None]),
+            lambda _, a, b: _records.start(self.places, rows[a:b], weights[a:b], rest[None]),
         )
 
     def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
         numbers, grads = np.array(settings, self.dtype), np.ascontiguousarray(grads)
         run_parts(
             split(len(rows), MISS_WORK),
-            lambda _, a, b: _records.update(self._places, rows[a:b], grads[a:b], rule, numbers),
+            lambda _, a, b: _records.update(self.places, rows[a:b], grads[a:b], rule, numbers),
         )

@@ -5,20 +5,20 @@ id that waits for admission. A stamp is twice the clock at the id's last step.
 """
 
 import threading
-from collections.abc import Iterator
 
 import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array, uniforms
-from shoal.parallel import Page
+from shoal.parallel import Contents, Page
 from shoal.random import key_of
 from shoal.sparse.table._bags import distinct
 from shoal.sparse.table._initializers import parse_initializer
 from shoal.sparse.table._memory import SLOT_BYTES, Index, Records
 from shoal.sparse.table._optimizers import SGD
-from shoal.sparse.table._snapshot import Snapshot
+from shoal.sparse.table._snapshot import Removals, Snapshot
 from shoal.sparse.table._spec import Spec
+from shoal.sparse.table._spill import SpillingRecords
 from shoal.sparse.table._store import Absent, Size, Update, summed
 
 _MADE_AT_ONCE = 1 << 17
@@ -35,10 +35,14 @@ class Shard:
         spec = self.spec
         with self.lock:
             self.clock, self._index = clock, Index()
-            self._records = Records(
-                spec.trained_width + spec.counts_frequency, np.dtype(spec.dtype)
+            shape = spec.trained_width + spec.counts_frequency, np.dtype(spec.dtype)
+            self._records: Records | SpillingRecords = (
+                SpillingRecords(*shape, spec.memory_bytes // self._shards)
+                if spec.memory_bytes
+                else Records(*shape)
             )
             self._snapshot: Snapshot | None = None
+            self._removals = Removals(clock)
 
     def size(self) -> Size:
         with self.lock:
@@ -166,10 +170,24 @@ class Shard:
 
     def _evict(self, parts: list[Array]) -> None:
         if len(ids := np.concatenate(parts)):
+            self.remove(ids)
+
+    def remove(self, ids: Array) -> None:
+        """Forget these distinct ids."""
+        with self.lock:
             self._preserve(ids)
             rows, _ = self._index.find(ids)
-            self._index.remove(ids)
+            self._index.remove(ids[rows != 0])
             self._records.release(rows[rows > 0])
+            self._removals.note(ids, self.clock, self._index.count)
+
+    def assign(self, ids: Array, weights: Array) -> None:
+        """Set the weights of these distinct ids, which need have no rows yet."""
+        with self.lock:
+            self._preserve(ids)
+            rows, _ = self._index.find(ids, restamp=2 * self.clock)
+            self._complete(ids, rows)
+            self._records.write(rows, 0, weights)
 
     def _preserve(self, ids: Array) -> None:
         if self._snapshot is not None and self._snapshot.abandoned:
@@ -180,16 +198,22 @@ class Shard:
     def _pages_of(self, ids: Array, rows: Array, stamps: Array) -> list[Page]:
         spec, steps, made = self.spec, (stamps >> 1).astype(np.int32), rows > 0
         trained = {"id": ids[made], "last_step": steps[made]}
+        records = self._records.scan(rows[made])
         for name, (first, columns) in spec.columns().items():
-            trained[name] = self._records.read(rows[made], first, columns)
+            trained[name] = np.ascontiguousarray(records[:, first : first + columns])
         waiting = {"id": ids[~made], "last_step": steps[~made], "count": -rows[~made]}
         return [page for page in (trained, waiting) if len(page["id"])]
 
-    def start_snapshot(self) -> tuple[int, str]:
-        """The clock, and a name for `next_page`. An unfinished snapshot is given up."""
+    def start_snapshot(self, since: int | None) -> tuple[int, str, int | None]:
+        """As `Contents`, with a name for `next_page`. An unfinished snapshot is given up."""
         with self.lock:
-            self._snapshot = Snapshot(self._index, self._records.stride, self._pages_of)
-            return self.clock, self._snapshot.name
+            removed = None if since is None or since > self.clock else self._removals.since(since)
+            if removed is None:
+                since, removed = None, np.empty(0, np.int64)
+            removed = removed[self._index.find(removed)[0] == 0]
+            stride, rows = self._records.stride, None if since is None else self._records.count
+            self._snapshot = Snapshot(self._index, stride, self._pages_of, since or 0, removed)
+            return self.clock, self._snapshot.name, rows
 
     def next_page(self, name: str) -> Page | None:
         with self.lock:
@@ -202,9 +226,9 @@ class Shard:
                 self._snapshot = None
             return page
 
-    def snapshot(self) -> tuple[int, Iterator[Page]]:
-        clock, name = self.start_snapshot()
-        return clock, iter(lambda: self.next_page(name), None)
+    def snapshot(self, since: int | None = None) -> Contents:
+        clock, name, rows = self.start_snapshot(since)
+        return Contents(clock, iter(lambda: self.next_page(name), None), rows)
 
     def restore(self, page: Page) -> None:
         ids, stamps = page["id"], 2 * page["last_step"].astype(np.uint32)
@@ -216,14 +240,16 @@ class Shard:
             rows = self._records.take(len(ids))
             # A table that did not count frequencies knows only that an id occurred once.
             page = {"frequency": np.ones((len(ids), 1)), **page}
-            for name, (first, _) in self.spec.columns().items():
-                self._records.write(rows, first, page[name])
+            parts = [page[name] for name in self.spec.columns()]
+            self._records.write(rows, 0, np.concatenate(parts, 1, dtype=self.spec.dtype))
             self._index.put(ids, rows, stamps)
 
 
-def compile_kernels(dtype: str = "float32") -> None:
+def compile_kernels(dtype: str = "float32", spills: bool = False) -> None:
     """Compile now what a first request would, which has a deadline to keep."""
     init = "normal(0, 1)"
-    shard = Shard(Spec("", 2, dtype, parse_initializer(init), init, SGD(), None, None, 0))
+    shard = Shard(Spec("", 2, dtype, parse_initializer(init), init, SGD(), None, None, 0, spills))
     ids = np.arange(1000)
     shard.push(summed([Update(ids, shard.read(ids, "create"), np.ones(1000, np.int32))]), 0.0, 1)
+    list(shard.snapshot().pages)
+    shard.remove(ids)

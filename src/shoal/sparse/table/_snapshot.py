@@ -1,13 +1,14 @@
 """Reads a table as it was at one moment, while pushes go on.
 
-Every id starts out owed to the snapshot, by the low bit of its stamp. A scan pays them off a page
-at a time. An id that is about to change is paid early, to a spool that overflows to disk.
+Each of its ids starts out owed to the snapshot, by the low bit of its stamp. A scan pays them off a
+page at a time. An id that is about to change is paid early, to a spool that overflows to disk.
 """
 
 import os
 import secrets
 import tempfile
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -21,24 +22,55 @@ from shoal.ops.numba import Array
 from shoal.parallel import Page
 from shoal.sparse.table._memory import Index
 
-_PAGE_BYTES = 16 << 20
+_PAGE_BYTES = 4 << 20
 _ABANDONED_SECONDS = 3600
+
+
+class Removals:
+    """The ids that have gone, as far back as that is cheaper than to save the whole table."""
+
+    def __init__(self, clock: int) -> None:
+        self._first, self._count, self._noted = clock, 0, deque[tuple[int, Array]]()
+
+    def note(self, ids: Array, clock: int, most: int) -> None:
+        self._noted.append((clock, ids))
+        self._count += len(ids)
+        while self._count > most:
+            self._forget_oldest()
+
+    def _forget_oldest(self) -> None:
+        clock, ids = self._noted.popleft()
+        self._first, self._count = clock + 1, self._count - len(ids)
+
+    def since(self, clock: int) -> Array | None:
+        """None if that is too long ago. Earlier ones are forgotten."""
+        while self._noted and self._noted[0][0] < clock:
+            self._forget_oldest()
+        parts = [np.empty(0, np.int64), *(ids for _, ids in self._noted)]
+        return None if clock < self._first else np.unique(np.concatenate(parts))
 
 
 class Snapshot:
     def __init__(
-        self, index: Index, record_bytes: int, pages_of: Callable[[Array, Array, Array], list[Page]]
-    ) -> None:
+        self, index: Index, record_bytes: int,
+        pages_of: Callable[[Array, Array, Array], list[Page]], since: int, removed: Array,
+    ) -> None:  # fmt: skip
+        """Of the ids that occurred at the clock `since` or later, and those `removed`."""
         self.name = secrets.token_hex(8)
         self._index, self._pages_of = index, pages_of
         self._at_once = max(1, _PAGE_BYTES // (record_bytes + 16))
         self._spool = tempfile.SpooledTemporaryFile(_PAGE_BYTES)  # noqa: SIM115
         self._spooled: list[int] = []
-        self._ready: list[Page] = []
+        parts = (removed[at : at + self._at_once] for at in range(0, len(removed), self._at_once))
+        self._ready: list[Page] = [{"id": p, "removed": np.ones(len(p), np.int8)} for p in parts]
         self._cursor, self._rearrangements = 0, index.rearrangements
-        self._read_at, self._unread = time.monotonic(), index.count
+        self._read_at, self._unread = time.monotonic(), len(removed)
         self._failure: ShoalError | None = None
-        index.slots["stamp"] |= 1
+        for start in range(0, len(index.slots), self._at_once):
+            slots = index.slots[start : start + self._at_once]
+            owed = (slots["stamp"] >= 2 * since) & (slots["row"] != 0)
+            slots["stamp"] = slots["stamp"] >> 1 << 1 | owed
+            self._unread += int(np.count_nonzero(owed))
 
     @property
     def abandoned(self) -> bool:

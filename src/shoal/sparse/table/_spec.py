@@ -27,6 +27,8 @@ class Spec:
     admission: Admission | None
     eviction: Eviction | None
     seed: int
+    memory_bytes: int | None = None
+    """For the records of all shards together. The rest are on disk."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.dim, int) or not 1 <= self.dim <= _WIDEST:
@@ -86,6 +88,7 @@ class Spec:
             "admission": self.admission and asdict(self.admission),
             "eviction": self.eviction and asdict(self.eviction),
             "seed": self.seed,
+            **({"memory_bytes": self.memory_bytes} if self.memory_bytes else {}),
         }
 
     @classmethod
@@ -101,4 +104,5 @@ class Spec:
             fields["admission"] and Admission(**fields["admission"]),
             fields["eviction"] and Eviction(**fields["eviction"]),
             int(fields["seed"]),
+            int(fields.get("memory_bytes", 0)) or None,
         )

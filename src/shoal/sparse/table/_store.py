@@ -1,12 +1,12 @@
 """What a table asks of the place where its rows are, in this process or on servers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.parallel import Contents, Page
 from shoal.sparse.table._bags import distinct, sum_by_place
 
 # What a lookup gives for an id that has no row: a new row, the value that one would start with,
@@ -52,8 +52,8 @@ class Store(Protocol):
 
     def size(self) -> Size: ...
 
-    def snapshot(self) -> tuple[int, Iterator[Page]]:
-        """The clock and the contents as they are now, whatever is pushed while they are read."""
+    def snapshot(self, since: int | None = None) -> Contents:
+        """As they are now, whatever is pushed while they are read."""
 
     def reset(self, clock: int) -> None:
         """Forget every id."""

@@ -1,0 +1,59 @@
+"""Each column's share of ids that have no row, which is how a broken feed shows."""
+
+import logging
+from collections.abc import Mapping
+
+import numpy as np
+from torch import Tensor
+
+from shoal.data import Samples
+from shoal.recipes.ctr._click_rows import unpadded
+from shoal.recipes.ctr._schema import Schema
+from shoal.recipes.ctr._spellings import DATES
+from shoal.recipes.ctr._survey import OF_DAYS
+from shoal.sparse import Table
+
+log = logging.getLogger("shoal")
+
+_ROWS_AT_ONCE = 4096
+_FEWEST_IDS, _LEAST_RISE = 10, 0.1
+
+
+class Unseen:
+    def __init__(self, schema: Schema, table: Table) -> None:
+        self._columns, self._table = schema.id_columns, table
+        self._ids, self._unseen = np.zeros((2, len(self._columns)))
+
+    def add(self, ids: Tensor, counts: Tensor) -> None:
+        """For padded ids (B, L) and their counts (B, F). Only an id without a row is all zeros."""
+        is_new = ~self._table.pull(unpadded(ids, counts.sum(1)), read_only=True).numpy().any(1)
+        places = np.tile(np.arange(len(self._columns)), len(counts)).repeat(counts.numpy().ravel())
+        self._ids += counts.numpy().sum(0)
+        self._unseen += np.bincount(places[is_new], minlength=len(self._columns))
+
+    def add_samples(self, samples: Samples, most: int | None = None) -> "Unseen":
+        every = np.arange(0, len(samples), 1 + len(samples) // most if most else 1)
+        for start in range(0, len(every), _ROWS_AT_ONCE):
+            self.add(*samples.batch(every[start : start + _ROWS_AT_ONCE])[0][:2])
+        return self
+
+    def shares(self) -> dict[str, float]:
+        counts = zip(self._columns, self._unseen, self._ids, strict=True)
+        return {column.name: float(unseen / ids) for column, unseen, ids in counts if ids}
+
+    def report(self, usual: Mapping[str, float]) -> None:
+        """`usual` has the shares among training's held-out rows."""
+        if shares := self.shares():
+            log.info(f"Unseen ids: {', '.join(f'{n} {share:.1%}' for n, share in shares.items())}")
+        for column, ids in zip(self._columns, self._ids, strict=True):
+            name = column.name
+            # Each day is new, and that is no fault.
+            if name not in usual or column.spelling in DATES or OF_DAYS.fullmatch(name):
+                continue
+            if ids < _FEWEST_IDS or (share := shares[name]) < usual[name] + _LEAST_RISE:
+                continue
+            if share > 2 * usual[name] or 1 - share < (1 - usual[name]) / 2:
+                log.warning(
+                    f"Warning: {share:.1%} of the ids in {name} are unseen, against "
+                    f"{usual[name]:.1%} in training; check its feed for a change of format"
+                )

@@ -265,8 +265,10 @@ def test_bad_option(tmp_path, options, phrase):
 
 @pytest.mark.drill
 def test_killed_server_ends_the_run_with_one_error_and_it_resumes(on, addresses, days, tmp_path):
+    """Most of its rows are on disk, and none of the unbroken run's."""
     options = words("train ctr", SMALL, "--steps 150 --checkpoint-every 20 --data", days[0])
     arguments = words(options, "--nproc 2 --servers 2 --timeout 20 --out", tmp_path / "run")
+    arguments += ["--table.memory-mb", "0.005"]
     with subprocess.Popen(
         [sys.executable, "-m", "shoal", *arguments],
         stdout=subprocess.PIPE,
@@ -289,3 +291,4 @@ def test_killed_server_ends_the_run_with_one_error_and_it_resumes(on, addresses,
     for out in ("run", "unbroken"):
         attempt(on, addresses, 2, 2, options, "--out", tmp_path / out)
     assert_same_curve(tmp_path / "run", tmp_path / "unbroken", 1e-5)
+    assert saved_table(tmp_path / "run") == saved_table(tmp_path / "unbroken")

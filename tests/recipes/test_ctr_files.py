@@ -123,6 +123,20 @@ def test_one_pass_reader_gives_the_general_readers_rows(rows):
             assert ours.tobytes() == theirs.tobytes()
 
 
+@pytest.mark.parametrize("spelling", ["text", "whole", "date"])
+def test_one_pass_reader_leaves_other_spellings_to_the_general_one(spelling):
+    schema = Schema("label", (Column("a", "id", spelling=spelling, uniform=True),))
+    cells = ["7", "7.0", "2.5", "2.50", "1e-07", "NA", "0.10000000149011612", "-123456.703125"]
+    cells += ["[7]", "2024-01-31", "2024-01-31T09:30:00", "2024-01-31 09:30:00", "09:30:00.50"]
+    taken = 0
+    for cell in cells:
+        records = Records(Path(), Header(["label", "a"], ",", 1), 2, f"1,{cell}\n".encode())
+        if plain := _parsing._plain_part(records, schema):
+            general, taken = _parsing._part(records.block(), schema), taken + 1
+            assert plain.rows.ids.tolist() == general.rows.ids.tolist(), cell
+    assert taken >= 2
+
+
 def test_what_is_passed_over_is_counted(tmp_path):
     (path := tmp_path / "a.csv").write_text('Clicks\n\nlabel,a\n1,"x\n\ny"\n\n0,z\n,\n')
     report = read(path)[1].report()

@@ -64,10 +64,13 @@ def _word(data: Array, start: int, stop: int) -> Any:
     return word
 
 
+_LETTERS = 0x4040404040404040  # Every letter has that bit.
+
+
 @lean_kernel
 def _id_of(data: Array, start: Any, stop: Any) -> int:
     word = _word(data, start, stop)
-    if not word & 0x4040404040404040:  # Every letter has that bit.
+    if not word & _LETTERS:
         is_number, value = _whole_number(data, start, stop)
         if is_number:
             return value
@@ -132,7 +135,7 @@ def _is_iso_date(data: Array, start: int, stop: int) -> bool:
 
 @lean_kernel
 def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
-    """Whether it may be a list, a time, or a number with an exponent or with zeros at its end."""
+    """Whether it may be a list, a time, or a fraction that is long, padded or has an exponent."""
     if data[start] > _ZERO + 9:
         return bool(data[start] == _BRACKET)
     if stop - start >= 16 and data[start + 4] == _MINUS and data[start + 13] == _COLON:
@@ -140,7 +143,7 @@ def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
     for index in range(max(start + 2, stop - 4), stop - 1):
         if data[index] < _POINT and data[index - 1] | 0x20 == _E:
             return True
-    if data[stop - 1] != _ZERO:
+    if _word(data, start, stop) & _LETTERS or (data[stop - 1] != _ZERO and stop - start < 7):
         return False
     points = 0
     for index in range(start, stop):

@@ -7,13 +7,15 @@ import warnings
 from contextlib import suppress
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shoal.recipes.ctr._spellings import MIDNIGHT, readings
 
 _MOMENT = r"[0-9]{4}-..-..([T ]..:..|T..:.*| ..:..:...+| ..:..[^:].*| 00:00:00)"
-_FRACTION = r"-?(0|[1-9][0-9]*)\.[0-9]*[1-9]0+|-?[0-9](\.[0-9]+)?[eE][-+][0-9]{1,3}"
+_LONG = r"(0|[1-9][0-9]*)\.[0-9]{4,}[1-9]|[1-9][0-9]{3,}\.[0-9]+[1-9]"
+_FRACTION = rf"-?({_LONG}|(0|[1-9][0-9]*)\.[0-9]*[1-9]0+|[0-9](\.[0-9]+)?[eE][-+][0-9]{{1,3}})"
 _CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]*0"
 _SPAN = r"(-?[0-9]{1,9}) days?(?:,? \+?([0-9]{1,2}):([0-9]{2}):([0-9]{2}(?:\.[0-9]{1,9})?))?"
 UNUSUAL = f"^({_MOMENT}|{_FRACTION}|{_CLOCK}|{_SPAN})$"
@@ -38,6 +40,9 @@ def of_a_usual_type(values: pa.Array) -> pa.Array:
 def usual_spelling(text: str) -> str:
     """For a text that matches UNUSUAL. A time without a zone is taken for UTC."""
     if re.fullmatch(_FRACTION, text):
+        # A float32 that has passed through a Python float is printed with more digits.
+        if 0 < (number := abs(float(text))) < 2**23 and number == float(np.float32(number)):
+            text = str(np.float32(text))
         return f"{Decimal(text).normalize():f}"
     if re.fullmatch(_CLOCK, text):
         return text.rstrip("0").rstrip(".")

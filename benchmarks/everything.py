@@ -1,4 +1,4 @@
-"""Runs every benchmark of docs/benchmarks.md in turn, which takes about two hours on 2 cores."""
+"""Runs every benchmark of docs/benchmarks.md in turn, which takes about four hours on 2 cores."""
 
 import argparse
 import subprocess
@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 EVERY = (
-    "moe_step", "growth", "ernie_step", "traced", "table", "ctr", "time_to_loss",
-    "cluster", "plans", "splits", "fft", "reading", "faults", "tuning",
+    "moe_step", "growth", "ernie_step", "traced", "table", "spilling", "ctr", "serving",
+    "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "faults", "tuning",
 )  # fmt: skip
-WITHOUT_TEXT = ("traced", "table", "ctr", "cluster", "plans", "splits", "fft", "faults", "tuning")
+WITH_TEXT = ("moe_step", "growth", "ernie_step", "time_to_loss", "reading")
 
 
 def main() -> None:
@@ -21,7 +21,7 @@ def main() -> None:
     data, failed = chosen.data, []
     for name in chosen.only:
         print(f"\n## {name}", flush=True)
-        options = ["--data", data] if data and name not in WITHOUT_TEXT else []
+        options = ["--data", data] if data and name in WITH_TEXT else []
         if name == "tuning":
             if not chosen.chats:
                 print("Left out, as it needs --chats.")

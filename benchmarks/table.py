@@ -26,10 +26,10 @@ SHAPE, DIM, BATCHES = (4096, 26), 16, 40
 RUNNING = ExitStack()
 
 
-def row_numbers(rows: int) -> list[torch.Tensor]:
+def row_numbers(rows: int, batches: int = BATCHES) -> list[torch.Tensor]:
     shares = np.cumsum(np.arange(1, rows + 1) ** -1.05)
     draws = np.random.default_rng(0)
-    ranks = np.searchsorted(shares, draws.random((BATCHES, *SHAPE)) * shares[-1])
+    ranks = np.searchsorted(shares, draws.random((batches, *SHAPE)) * shares[-1])
     return list(torch.from_numpy(draws.permutation(rows)[ranks]))
 
 
@@ -41,9 +41,11 @@ def all_ids(rows: int) -> Iterator[torch.Tensor]:
     return (scattered(torch.arange(at, min(at + 100_000, rows))) for at in range(0, rows, 100_000))
 
 
-def filled_table(rows: int, servers: int) -> sparse.Table:
+def filled_table(rows: int, servers: int, memory_mb: float | None = None) -> sparse.Table:
     where = RUNNING.enter_context(sparse.Servers.local(servers)) if servers else None
-    table = sparse.Table(DIM, optimizer=sparse.Adagrad(lr=0.05), name="bench", servers=where)
+    table = sparse.Table(
+        DIM, optimizer=sparse.Adagrad(lr=0.05), name="bench", servers=where, memory_mb=memory_mb
+    )
     for ids in all_ids(rows):
         table.pull(ids)
     return table

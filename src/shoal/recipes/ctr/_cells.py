@@ -33,7 +33,7 @@ _LABELS = {
 
 
 def flags(mask: pa.Array) -> Array:
-    return mask.fill_null(False).to_numpy(zero_copy_only=False)
+    return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
 
 
 class Cells:
@@ -122,7 +122,8 @@ class Cells:
             raise self.refusal(int(odd.argmax()), problem)
 
     def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
-        if spelling not in DATES and pc.all(pc.ascii_is_decimal(text)).as_py():
+        data = bytes(text.buffers()[2] or b"")  # Each pattern below takes long to compile.
+        if spelling not in DATES and (data.isalnum() if spelling == "text" else data.isdigit()):
             return text
         text = text if spelling == "exact" else self.usual_text(text)
         text = pc.ascii_trim_whitespace(text) if self._uniform else text
@@ -158,7 +159,7 @@ class Cells:
             counts = flags(self.values.is_valid()).astype(np.int32)
         else:
             text = self._float_text() if pa.types.is_floating(self.values.type) else self.text()
-            text = self._respelled(text.fill_null(""), spelling)
+            text = self._respelled(text.fill_null("") if text.null_count else text, spelling)
             offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
             data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
             offsets.flags.writeable = data.flags.writeable = False

@@ -151,6 +151,10 @@ class Records(Numbers):
             addresses = np.array([chunk.ctypes.data for chunk in self._chunks], np.intp)
             self.places = _records.Chunks(addresses, self._shift, self.stride)
 
+    def addresses(self, rows: Array) -> Array:
+        chunks, within = np.divmod(rows, 1 << self._shift)
+        return self.places.addresses[chunks] + within * self.stride
+
     def read(self, rows: Array, first: int, columns: int) -> Array:
         out = np.empty((len(rows), columns), self.dtype)
         run_parts(

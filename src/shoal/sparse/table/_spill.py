@@ -1,100 +1,48 @@
-"""Records of which only the most recently used are in memory, and the rest in a scratch file.
+"""Records of which the most used are in memory, in slots, and the rest in a scratch file."""
 
-A record moves with one call to the system. That takes a half to a quarter of the time of a mapped
-file whose pages are given back, and less still of SQLite's.
-"""
-
-import os
-import tempfile
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from numba import types
 
-from shoal.errors import ShoalError
 from shoal.ops.numba import AHEAD, Array, lean_kernel, prefetch
 from shoal.sparse.table._memory import Numbers, Records
+from shoal.sparse.table._scratch import ScratchFile
 
-_CALL = types.intp(types.intc, types.intp, types.intp, types.int64)
-_pread, _pwrite = (types.ExternalFunction(name, _CALL) for name in ("pread", "pwrite"))
-# In place of a record's slot.
-_ON_DISK, _UNWRITTEN = 0, -1
-_USED, _CHANGED, _PINNED = 1, 2, 4
-_FEWEST_SLOTS = 16
-
-
-class _Cache(NamedTuple):
-    file: int
-    addresses: Array  # Of the slots' chunks, as in `Chunks`.
-    shift: int
-    stride: int
-    slots: Array  # For each record.
-    owners: Array  # For each slot, its record or 0.
-    marks: Array
-    hand: Array
+# A slot's marks. Each read adds to its uses, and each pass of the hand takes one away.
+_USES, _CHANGED, _PINNED = 3, 4, 8
+_FEWEST_SLOTS, _BYTES_FOR_A_SLOT = 16, 9
 
 
 @lean_kernel
-def _vacate(cache: _Cache) -> int:
-    """The next slot that has not been used since the hand last passed it, or 0 on a failure."""
-    slot = cache.hand[0]
-    while True:
-        slot = slot + 1 if slot + 1 < len(cache.owners) else 1
-        if not cache.marks[slot] & (_USED | _PINNED):
-            break
-        cache.marks[slot] &= 0xFF ^ _USED
-    cache.hand[0], owner = slot, np.int64(cache.owners[slot])
-    if cache.marks[slot] & _CHANGED:
-        at = owner * cache.stride
-        if _pwrite(cache.file, _address(cache, slot), cache.stride, at) != cache.stride:
-            return 0
-    cache.slots[owner], cache.owners[slot], cache.marks[slot] = _ON_DISK, 0, 0
-    return slot
-
-
-@lean_kernel
-def _address(cache: _Cache, slot: int) -> int:
-    return cache.addresses[slot >> cache.shift] + (slot & (1 << cache.shift) - 1) * cache.stride
-
-
-@lean_kernel
-def _bring(cache: _Cache, rows: Array, mark: int, found: Array) -> bool:
-    """Fill in the slots of records, fewer than there are slots, and fetch those on disk."""
+def _look_up(whereabouts: Array, marks: Array, rows: Array, changes: bool, slots: Array) -> None:
+    """Fill in the records' slots, or -1 for those that have none, and mark them."""
     for index in range(len(rows)):
-        prefetch(np.intp(cache.slots.ctypes.data) + 4 * rows[min(index + AHEAD, len(rows) - 1)])
-        found[index] = max(0, cache.slots[max(0, rows[index])])
-        cache.marks[found[index]] |= _USED | _PINNED
-    is_sound = True
-    for index in range(len(rows)):
-        row = np.int64(rows[index])
-        if row > 0 and not found[index]:
-            slot = cache.slots[row]
-            if slot <= 0:
-                is_stored, slot = slot == _ON_DISK, _vacate(cache)
-                is_sound = slot > 0
-                if is_sound and is_stored:
-                    address, at = _address(cache, slot), row * cache.stride
-                    is_sound = _pread(cache.file, address, cache.stride, at) == cache.stride
-                if not is_sound:
-                    break
-                cache.slots[row], cache.owners[slot] = slot, row
-                cache.marks[slot] = _PINNED | _CHANGED * (not is_stored)
-            found[index] = slot
-    for slot in found:
-        cache.marks[slot] = cache.marks[slot] & (0xFF ^ _PINNED) | mark
-    return is_sound
+        prefetch(np.intp(whereabouts.ctypes.data) + 4 * rows[min(index + AHEAD, len(rows) - 1)])
+        slot = whereabouts[max(0, rows[index])]
+        slots[index] = slot if slot > 0 else -(rows[index] > 0)
+    for slot in slots:
+        mark = marks[max(0, slot)]
+        marks[max(0, slot)] = mark | _CHANGED if changes else mark + (mark & _USES < _USES)
 
 
 @lean_kernel
-def _fetch(file: int, rows: Array, is_stored: Array, out: Array) -> bool:
-    for index in range(len(rows)):
-        if is_stored[index]:
-            size = out.strides[0]
-            address = np.intp(out.ctypes.data) + index * size
-            if _pread(file, address, size, np.int64(rows[index]) * size) != size:
-                return False
-    return True
+def _choose(marks: Array, hand: int, kept: Array, chosen: Array) -> int:
+    """Fill in the next slots without uses, other than those `kept`, and return the last."""
+    for slot in kept:
+        marks[max(0, slot)] |= _PINNED
+    for index in range(len(chosen)):
+        while True:
+            hand = hand + 1 if hand + 1 < len(marks) else 1
+            if not marks[hand] & (_USES | _PINNED):
+                break
+            marks[hand] -= marks[hand] & _USES > 0
+        chosen[index] = hand
+        marks[hand] |= _PINNED
+    for slot in kept:
+        marks[max(0, slot)] &= 0xFF ^ _PINNED
+    for slot in chosen:
+        marks[slot] &= 0xFF ^ _PINNED
+    return hand
 
 
 class SpillingRecords(Numbers):
@@ -102,60 +50,66 @@ class SpillingRecords(Numbers):
 
     def __init__(self, width: int, dtype: np.dtype, memory: int) -> None:
         super().__init__(width, dtype)
-        self._held = Records(width, dtype)
-        self._held.take(size := max(_FEWEST_SLOTS, min(memory // (self.stride + 5), 2**31 - 2)))
-        # /tmp is often in memory itself.
-        self._folder = os.environ.get("TMPDIR") or "/var/tmp"
-        try:
-            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
-        except OSError:
-            raise self._failure() from None
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-        per_slot = np.zeros(size + 1, np.int32), np.zeros(size + 1, np.uint8)
-        self._cache = _Cache(
-            self._file.fileno(), *self._held.places, np.zeros(1, np.int32), *per_slot,
-            np.zeros(1, np.int64),
-        )  # fmt: skip
-
-    def _failure(self) -> ShoalError:
-        return ShoalError(
-            f"a table cannot keep its cold rows in {self._folder}, which is full or not writable; "
-            "make room there, or set TMPDIR to a folder on another disk."
-        )
+        size = max(_FEWEST_SLOTS, min(memory // (self.stride + _BYTES_FOR_A_SLOT), 2**31 - 2))
+        self._held, self._file = Records(width, dtype), ScratchFile(self.stride)
+        self._held.take(size)
+        self._whereabouts = np.zeros(1, np.int32)
+        """For each record its slot, or minus its place in the file, or 0 before it is written."""
+        # For each slot, its record and the place that this came from, or 0.
+        self._owners, self._homes = np.zeros((2, size + 1), np.int32)
+        self._marks, self._hand = np.zeros(size + 1, np.uint8), 0
 
     def _reserve(self, end: int) -> None:
-        if end > len(slots := self._cache.slots):
-            more = np.full(max(end - len(slots), len(slots) // 4), _UNWRITTEN, np.int32)
-            self._cache = self._cache._replace(slots=np.concatenate([slots, more]))
+        if end > (size := len(self._whereabouts)):
+            self._whereabouts = np.pad(self._whereabouts, (0, max(end - size, size // 4)))
 
-    def _in_memory(self, rows: Array, mark: int, work: Callable[[Array, slice], object]) -> None:
-        at_once = len(self._cache.owners) // 2
-        for start in range(0, len(rows), at_once):
-            some = np.ascontiguousarray(rows[start : start + at_once], np.int32)
-            if not _bring(self._cache, some, mark, slots := np.empty_like(some)):
-                raise self._failure()
-            work(slots, slice(start, start + at_once))
+    def _vacate(self, slots: Array) -> None:
+        changed = slots[self._marks[slots] & _CHANGED > 0]
+        places, stale = self._file.store(self._held.scan(changed)), self._homes[changed]
+        self._file.free(stale[stale > 0])
+        self._homes[changed] = places
+        self._whereabouts[self._owners[slots]] = -self._homes[slots]
+        self._owners[slots] = self._homes[slots] = self._marks[slots] = 0
+
+    def _slots_of(self, rows: Array, changes: bool) -> Array:
+        """Brings them into memory. They are fewer than the slots."""
+        _look_up(self._whereabouts, self._marks, rows, changes, slots := np.empty_like(rows))
+        if len(missing := np.flatnonzero(slots < 0)):
+            new, repeats = np.unique(rows[missing], return_inverse=True)
+            self._hand = _choose(self._marks, self._hand, slots, free := np.empty_like(new))
+            self._vacate(free)
+            stored = (places := -self._whereabouts[new]) > 0
+            self._file.load(places[stored], self._held.addresses(free[stored]))
+            self._whereabouts[new], self._owners[free], self._homes[free] = free, new, places
+            self._marks[free] = _CHANGED * (changes | ~stored)
+            slots[missing] = free[repeats]
+        return slots
+
+    def _in_memory(self, rows: Array, changes: bool, work: Callable[[Array, slice], None]) -> None:
+        at_once = len(self._owners) // 2
+        for some in (slice(start, start + at_once) for start in range(0, len(rows), at_once)):
+            work(self._slots_of(np.ascontiguousarray(rows[some], np.int32), changes), some)
 
     def read(self, rows: Array, first: int, columns: int) -> Array:
         parts = [np.empty((0, columns), self.dtype)]
-        self._in_memory(rows, 0, lambda at, _: parts.append(self._held.read(at, first, columns)))
+        self._in_memory(
+            rows, False, lambda at, _: parts.append(self._held.read(at, first, columns))
+        )
         return parts[-1] if len(parts) == 2 else np.concatenate(parts)
 
     def scan(self, rows: Array) -> Array:
-        slots = self._cache.slots[rows.clip(0)]
-        whole, is_stored = self._held.scan(slots), (slots == _ON_DISK) & (rows > 0)
-        if not _fetch(self._cache.file, rows.astype(np.int32), is_stored, whole):
-            raise self._failure()
+        whole = self._held.scan(found := self._whereabouts[rows.clip(0)])
+        stored = np.flatnonzero(found < 0)
+        self._file.load(-found[stored], whole.ctypes.data + self.stride * stored)
         return whole
 
     def write(self, rows: Array, first: int, values: Array) -> None:
-        self._in_memory(rows, _CHANGED, lambda at, some: self._held.write(at, first, values[some]))
+        self._in_memory(rows, True, lambda at, some: self._held.write(at, first, values[some]))
 
     def start(self, rows: Array, weights: Array, rest: Array) -> None:
-        self._in_memory(rows, _CHANGED, lambda at, some: self._held.start(at, weights[some], rest))
+        self._in_memory(rows, True, lambda at, some: self._held.start(at, weights[some], rest))
 
     def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
         self._in_memory(
-            rows, _CHANGED, lambda at, some: self._held.update(at, grads[some], rule, settings)
+            rows, True, lambda at, some: self._held.update(at, grads[some], rule, settings)
         )

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -61,11 +62,25 @@ def test_run_stored_from_a_split_layout_follows_its_curve_on_any(on, recipe, lay
     assert_same_curve(run, stored)
 
 
-@pytest.mark.parametrize("version", ["version-1", "version-2"])
+@pytest.mark.parametrize("version", ["version-1", "version-2", "version-3"])
 def test_stored_click_export_scores_as_it_did(version):
     rows, scores = json.loads((HERE / version / "ctr-export" / "expected.json").read_text())
     predictor = shoal.ClickPredictor(HERE / version / "ctr-export")
-    assert predictor.score(rows).tolist() == pytest.approx(scores, rel=1e-5)
+    np.testing.assert_allclose(predictor.score(rows), scores, rtol=1e-5)
+
+
+def test_stored_delta_brings_its_export_up_to_date():
+    rows, scores = json.loads((HERE / "version-3" / "ctr-delta" / "expected.json").read_text())
+    predictor = shoal.ClickPredictor(HERE / "version-3" / "ctr-export")
+    predictor.apply(HERE / "version-3" / "ctr-delta")
+    np.testing.assert_allclose(predictor.score(rows), scores, rtol=1e-6)
+
+
+def test_stored_run_with_a_table_in_layers_follows_its_curve(tmp_path):
+    run = shutil.copytree(stored := HERE / "version-3" / "ctr", tmp_path / "run")
+    command("train ctr --data", HERE / "data" / "goals.csv", "--out", run)
+    assert (run / "checkpoints" / "step-000024").is_dir()
+    assert_same_curve(run, stored, 1e-6)
 
 
 def test_stored_namespace_is_read():

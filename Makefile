@@ -34,10 +34,11 @@ rehearsal: .venv/.installed-dev
 	$(PYTEST) -m slow -k "preset_fits or triton_kernels"
 	$(BIN)/python benchmarks/gpu_check.py --rehearse
 
-# The peers get an environment of their own. docs/benchmarks.md explains DATA, CHATS and ONLY.
+# The peers get an environment of their own. docs/benchmarks.md explains the variables.
 bench: .venv/bench/.installed
 	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py \
-	$(if $(DATA),--data $(DATA)) $(if $(CHATS),--chats $(CHATS)) $(if $(ONLY),--only $(ONLY))
+	$(if $(DATA),--data $(DATA)) $(if $(CHATS),--chats $(CHATS)) \
+	$(if $(PHRASES),--phrases $(PHRASES)) $(if $(ONLY),--only $(ONLY))
 
 .venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/bench

@@ -2,8 +2,8 @@
 
 from shoal.data._cache import cached, stamps
 from shoal.data._checksum import checksum, checksum_in
-from shoal.data._decoding import read_text
-from shoal.data._files import existing_files, files_in
+from shoal.data._decoding import open_text, read_text, require_text
+from shoal.data._files import existing_files, files_in, plain_suffix
 from shoal.data._hub import PretrainedModel, import_transformers, is_hub_name
 from shoal.data._mixture import Mixture, shares_of, training_order
 from shoal.data._model_folder import (

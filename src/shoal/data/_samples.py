@@ -41,6 +41,8 @@ def hold_out(samples: Samples, count: int) -> tuple[Samples, Samples]:
 
     The end of a corpus is often unlike the rest of it, so the tail would be a poor measure.
     """
+    if hasattr(samples, "_held_out"):  # Some of its samples belong together.
+        return samples._held_out(count)
     stride = len(samples) // count
     return (
         Subset(samples, len(samples) - count, lambda i: i + (i // (stride - 1)).clip(max=count)),

@@ -4,7 +4,7 @@ import base64
 import math
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -119,3 +119,11 @@ def heat_map(label: str, values: NDArray[Any], square: bool = False) -> str:
     source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
     image = f'<img{" class=square" * square} alt="{escape(label)}" src="{source}">'
     return f"<figure>{image}<figcaption>{escape(label)}</figcaption></figure>"
+
+
+def table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    def row(cells: Iterable[str], tag: str) -> str:
+        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+    body = "".join(row(cells, "td") for cells in rows)
+    return f'<div class="scroll"><table>{row(header, "th")}{body}</table></div>'

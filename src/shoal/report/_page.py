@@ -1,14 +1,14 @@
 """The report as one HTML file, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from html import escape
 from importlib.resources import files
 from pathlib import Path
 from statistics import median
 
-from shoal.report._charts import card, figure
+from shoal.report._charts import card, figure, table
 from shoal.report._run import Run
 from shoal.report._sections import sections
 
@@ -17,14 +17,6 @@ _OPENING = (
     '<!doctype html><html lang="en"><meta charset="utf-8">'
     f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
 )
-
-
-def _table(header: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    def row(cells: Iterable[str], tag: str) -> str:
-        return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-    body = "".join(row(cells, "td") for cells in rows)
-    return f'<div class="scroll"><table>{row(header, "th")}{body}</table></div>'
 
 
 def _summary(run: Run) -> dict[str, str]:
@@ -51,16 +43,16 @@ def _options(runs: Sequence[Run]) -> str:
     names = dict.fromkeys(name for run in runs for name in run.options if name != "format-version")
     rows = [[name, *(run.options.get(name, "") for run in runs)] for name in names]
     if not runs[1:]:
-        return f"<details><summary>Options</summary>{_table(['option', 'value'], rows)}</details>"
+        return f"<details><summary>Options</summary>{table(['option', 'value'], rows)}</details>"
     differing = (row for row in rows if len(set(row[1:])) > 1)
-    return card("Options that differ", _table(["option", *(r.name for r in runs)], differing))
+    return card("Options that differ", table(["option", *(r.name for r in runs)], differing))
 
 
 def page(runs: Sequence[Run], refresh: int | None = None) -> str:
     """With `refresh`, a browser loads it again after that many seconds."""
     title, summaries = escape(" · ".join(run.name for run in runs)), list(map(_summary, runs))
     columns = dict.fromkeys(name for summary in summaries for name in summary)
-    overview = _table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
+    overview = table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return (
         f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">'

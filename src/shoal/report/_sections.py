@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shoal.report._charts import Line, card, figure, heat_map, key, line_chart, shares_bar
+from shoal.report._charts import Line, card, figure, heat_map, key, line_chart, shares_bar, table
 from shoal.report._history import Points
 from shoal.report._run import Run
 
@@ -145,8 +145,20 @@ def _fields(run: Run, suffix: str) -> Iterator[str]:
         yield card(title, f'<div class="trio">{maps}</div>', note)
 
 
+def _errors(run: Run, suffix: str) -> Iterator[str]:
+    if (confusions := run.facts.figures.get("confusions")) and (labels := confusions["labels"]):
+        counts = zip(labels, confusions["counts"], strict=True)
+        rows = ([label, *(f"{count:,}" for count in row)] for label, row in counts)
+        note = "A row for each true label, and a column for each that the model gave."
+        yield card(f"Confusions{suffix}", table(["", *labels], rows), note)
+    if mistakes := run.facts.figures.get("mistakes"):
+        listed = f'<div class="prose">{table(["text", "truth", "the model"], mistakes)}</div>'
+        note = "The validation examples that it was most surely wrong about."
+        yield card(f"Worst mistakes{suffix}", listed, note, True)
+
+
 def sections(runs: Sequence[Run]) -> Iterator[str]:
     yield from (card(*chart) for chart in _charts(runs) if chart[1])
-    for draw in (_fields, _expert_load):
+    for draw in (_fields, _expert_load, _errors):
         for run in runs:
             yield from draw(run, f": {run.name}" if runs[1:] else "")

@@ -22,6 +22,7 @@ _VERSION = 1
 _WRITTEN = (
     *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json"),
     *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json", "origin.json"),
+    "task-labels.json",
 )
 
 

@@ -1,12 +1,18 @@
 """The options of the ernie recipe."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
 from shoal.training import DecodingConfig, OptimConfig, TrainConfig, full_path, path_or_hub_name
 
 Activation = Literal["relu", "gelu", "gelu_new"]
+
+# A trained model forgets what it knows at the rate that suits a fresh one.
+CONTINUING_LR = 5e-5
+_BATCHES = {"classify": 32, "tag": 16}
+_LABELLED_TOKENS, _LABELLING_EPOCHS, _LABELLING_STEPS = 256, 3, 600
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ class MaskConfig:
 
 @dataclass(frozen=True)
 class ErnieConfig(DecodingConfig):
-    """Pretrain ERNIE on Chinese and English text. The presets are tiny, small (as is) and base."""
+    """Pretrain ERNIE, or fine-tune it for a --task. The presets are tiny, small (as is), base."""
 
     optim: OptimConfig = field(
         default_factory=lambda: OptimConfig(
@@ -91,6 +97,12 @@ class ErnieConfig(DecodingConfig):
     """Rows in the embedding. By default the tokenizer's size, at most 8000 if it is trained."""
     text_field: str = "text"
     """The field of a record that holds its text."""
+    task: Literal["classify", "tag"] | None = field(default=None, kw_only=True)
+    """Learn a label for each text, or the entities in it. By default, pretrain."""
+    pair_field: str | None = field(default=None, kw_only=True)
+    """The field with the second text of a pair to classify."""
+    label: str = field(default="label", kw_only=True)
+    """The field with a text's label, or with its entities."""
     data_weights: tuple[float, ...] = ()
     """For each path in --data, its share of the samples. By default, as large as it is."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -113,7 +125,10 @@ class ErnieConfig(DecodingConfig):
         },
     }
     ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "mask.lexicon")
-    INHERITED: ClassVar = ("model", "mask", "seq_len", "tokenizer", "vocab_size", "text_field")
+    INHERITED: ClassVar = (
+        *("model", "mask", "seq_len", "tokenizer", "vocab_size", "text_field"),
+        *("task", "pair_field", "label"),
+    )
     FIXED: ClassVar = (
         *("tokenizer", "vocab_size"),
         *(f"model.{name}" for name in vars(ModelConfig()) if name not in ("dropout", "init_std")),
@@ -122,6 +137,23 @@ class ErnieConfig(DecodingConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(8, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
+
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        task = given["task"] or self.task
+        config = self if task == self.task else replace(self, pair_field=None, label="label")
+        if task not in _BATCHES:
+            return config
+        optim = replace(config.optim, beta2=0.999, eps=1e-8)
+        if given["init_from"]:  # A narrower model bears a higher rate.
+            optim = replace(optim, lr=min(CONTINUING_LR * 768 / config.model.hidden, 1e-3))
+        if given["init_from"] and config.out is None:  # It is a published model.
+            config = replace(config, seq_len=min(_LABELLED_TOKENS, config.model.positions))
+        return replace(config, optim=optim, batch=_BATCHES[task], val_share=0.1)
+
+    def length(self, samples: int) -> int:
+        if self.task and self.steps is self.epochs is None:
+            return replace(self, epochs=_LABELLING_EPOCHS, steps=_LABELLING_STEPS).length(samples)
+        return super().length(samples)
 
     def with_full_paths(self) -> Self:
         tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)

@@ -54,7 +54,7 @@ class Block(nn.Module):
         return self.mlp_norm(x + self.mlp_dropout(self.down(self.activation(self.up(x))), kept))
 
 
-class Ernie(nn.Module):
+class Encoder(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
         self.config, hidden = config.settled(), config.hidden
@@ -65,6 +65,49 @@ class Ernie(nn.Module):
         self.embedding_norm = nn.LayerNorm(hidden, config.norm_eps)
         self.dropout = Dropout(config.dropout)
         self.blocks = nn.ModuleList(Block(self.config) for _ in range(config.layers))
+
+    def encode(
+        self, tokens: Tensor, types: Tensor, lengths: Tensor, read: Tensor
+    ) -> tuple[Tensor, Packing]:
+        """The rows of each first token and of those to `read`. The last block does no more."""
+        places = torch.arange(tokens.shape[1], device=tokens.device)
+        read = read | (places == 0)
+        packing, kept = Packing.of(places < lengths[:, None], read)
+        x = (
+            self.embedding(packing.take(tokens))
+            + self.types(packing.take(types))
+            + self.positions(packing.positions)
+        )
+        if self.tasks is not None:
+            x = x + self.tasks(tokens.new_zeros(1))
+        x = self.dropout(self.embedding_norm(x), packing)
+        for block in self.blocks[:-1]:
+            x = block(x, packing, None, packing)
+        only = places_of(packing.take(read), len(kept.samples))
+        return self.blocks[-1](x, packing, only, kept), kept
+
+
+class Labeller(Encoder):
+    """Logits for each sample if it `pools`, and otherwise for each token that is to be read."""
+
+    def __init__(self, config: ModelConfig, vocab_size: int, labels: int, pools: bool) -> None:
+        super().__init__(config, vocab_size)
+        self.pooler = nn.Linear(config.hidden, config.hidden) if pools else None
+        self.classifier_dropout = Dropout(config.dropout)
+        self.classifier = nn.Linear(config.hidden, labels)
+
+    def forward(self, tokens: Tensor, types: Tensor, lengths: Tensor, read: Tensor) -> Tensor:
+        x, kept = self.encode(tokens, types, lengths, read)
+        if self.pooler is not None:
+            return self.classifier(self.classifier_dropout(self.pooler(x).tanh(), kept))
+        rest = places_of(kept.positions != 0, len(kept.samples) - len(tokens))
+        return self.classifier(self.classifier_dropout(x, kept).index_select(0, rest))
+
+
+class Ernie(Encoder):
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__(config, vocab_size)
+        hidden = config.hidden
         self.transform = Linear(hidden, hidden)
         self.transform_norm = nn.LayerNorm(hidden, config.norm_eps)
         self.head = TokenHead(hidden, vocab_size)
@@ -84,24 +127,7 @@ class Ernie(nn.Module):
 
         Guesses are made `among` those ids, by default all.
         """
-        places = torch.arange(tokens.shape[1], device=tokens.device)
-        real = places < lengths[:, None]
-        # The heads read only the first token and the masked ones, so the last block does no more.
-        read = (labels != IGNORED) | (places == 0)
-        packing, kept = Packing.of(real, read)
-        x = (
-            self.embedding(packing.take(tokens))
-            + self.types(packing.take(types))
-            + self.positions(packing.positions)
-        )
-        if self.tasks is not None:
-            x = x + self.tasks(tokens.new_zeros(1))
-        x = self.dropout(self.embedding_norm(x), packing)
-
-        for block in self.blocks[:-1]:
-            x = block(x, packing, None, packing)
-        x = self.blocks[-1](x, packing, places_of(packing.take(read), len(kept.samples)), kept)
-
+        x, kept = self.encode(tokens, types, lengths, labels != IGNORED)
         first = places_of(kept.positions == 0, len(tokens))
         masked = places_of(kept.positions != 0, len(kept.samples) - len(tokens))
         pooled = self.pooler(x.index_select(0, first)).tanh()

@@ -4,10 +4,10 @@ from shoal.parallel import Columns, Rows, SplitPlan, Stage
 
 _WIDENING = ("attention.query", "attention.key", "attention.value", "up")
 
-PLAN: SplitPlan = {
+ENCODER: SplitPlan = {
     "embedding": Rows(),
     "blocks.*": Stage(),
     **{f"blocks.*.{name}": Columns() for name in _WIDENING},
     **{f"blocks.*.{name}": Rows() for name in ("attention.out", "down")},
-    "head": Columns(gather=True),
 }
+PRETRAINING: SplitPlan = {**ENCODER, "head": Columns(gather=True)}

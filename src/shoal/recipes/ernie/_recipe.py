@@ -1,37 +1,38 @@
-"""Masked tokens, sentence order and the dialogue task, on Chinese and English text."""
+"""The encoder, its tokenizer and its first weights, for whichever task the options name."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.data import PretrainedModel, cached, stamps
-from shoal.data.text import find_stores, python_text
+from shoal.checkpoint import SavedWeights
+from shoal.data import PretrainedModel, Samples, cached, stamps
+from shoal.data.tabular import tabular_files
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.nn.attention import require_whole_heads
-from shoal.ops import IGNORED
 from shoal.parallel import SplitPlan
 from shoal.random import normal
 from shoal.recipes.ernie import _transformers as transformers
-from shoal.recipes.ernie._config import ErnieConfig
-from shoal.recipes.ernie._data import MaskedSamples
-from shoal.recipes.ernie._documents import Documents
-from shoal.recipes.ernie._model import Ernie, Output
-from shoal.recipes.ernie._parallelize import PLAN
+from shoal.recipes.ernie._classifying import Classifying
+from shoal.recipes.ernie._config import CONTINUING_LR, ErnieConfig
+from shoal.recipes.ernie._examples import examples_in
+from shoal.recipes.ernie._labelling import Labelling, saved_labels
+from shoal.recipes.ernie._parallelize import ENCODER, PRETRAINING
+from shoal.recipes.ernie._pretraining import Pretraining, documents_in
+from shoal.recipes.ernie._tagging import Tagging
+from shoal.recipes.ernie._task import Task
 from shoal.recipes.ernie._wordpiece import DEFAULT_VOCABULARY, WordPieces, train_wordpieces
-from shoal.training import Recipe, Sampling
+from shoal.training import Recipe, RunFolder, Sampling, read_options
 
 log = logging.getLogger("shoal")
 
-# A trained model forgets what it knows at the rate that suits a fresh one.
-_CONTINUING_LR = 5e-5
+Readers = dict[str, Callable[[tuple[slice, ...]], Tensor]]
 
 
 class ErnieRecipe(Recipe[ErnieConfig]):
@@ -41,18 +42,14 @@ class ErnieRecipe(Recipe[ErnieConfig]):
     def __init__(self, config: ErnieConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
         self._imports = config.init_from if assets is None else None
-        self._tasks = ["masked", "order"]
 
     @classmethod
     def _pretrained_config(cls, source: str) -> ErnieConfig:
-        (model, vocab_size), usual = (
-            transformers.read_config(PretrainedModel(source)),
+        usual, (model, vocab_size) = (
             ErnieConfig(),
+            transformers.read_config(PretrainedModel(source)),
         )
-        optim, seq_len = (
-            replace(usual.optim, lr=_CONTINUING_LR),
-            min(usual.seq_len, model.positions),
-        )
+        optim, seq_len = replace(usual.optim, lr=CONTINUING_LR), min(usual.seq_len, model.positions)
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
     def _data_weights(self) -> Sequence[float]:
@@ -62,46 +59,83 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         return inputs[2]
 
     def _check(self, layout: Layout) -> None:
-        require_whole_heads(self.config.model.heads, layout)
-        if self.config.seq_len > (positions := self.config.model.positions):
+        config = self.config
+        require_whole_heads(config.model.heads, layout)
+        if config.seq_len > (positions := config.model.positions):
             raise ShoalError(
-                f"--seq-len {self.config.seq_len} is more than the model's {positions} positions; "
+                f"--seq-len {config.seq_len} is more than the model's {positions} positions; "
                 "lower it."
             )
+        if config.task and not config.data:
+            raise ShoalError(f"--task {config.task} has no built-in data; give --data some.")
+        if config.task and config.data_weights:
+            raise ShoalError("--data-weights is for pretraining; leave it out.")
+        if config.pair_field and config.task != "classify":
+            raise ShoalError("--pair-field is for --task classify; give that, or leave it out.")
+        if config.label != "label" and not config.task:
+            raise ShoalError("--label is for --task classify or tag; give one, or leave it out.")
 
     def plan(self) -> SplitPlan:
-        return PLAN
-
-    def _documents(self, paths: Sequence[str]) -> Documents:
-        for path in paths:
-            if find_stores(Path(path)):
-                raise ShoalError(f"{path} is a token store, with no words marked; give its text.")
-        return Documents(paths or [python_text()], self.config.text_field, self.config.encoding)
+        return ENCODER if self.config.task else PRETRAINING
 
     @cached_property
     def tokenizer(self) -> WordPieces:
         config = self.config
         if source := self.assets or self._imports or config.tokenizer:
             return WordPieces.load(source)
-        documents, size = self._documents(config.data), config.vocab_size or DEFAULT_VOCABULARY
+        size, fields = config.vocab_size or DEFAULT_VOCABULARY, [config.text_field]
+        if config.task:
+            files, fields = tabular_files(config.data), [*fields, config.pair_field or config.task]
+            texts = (text for example in examples_in(files, config) for text in example.texts)
+        else:
+            documents = documents_in(config.data, config)
+            files, texts = documents.files, (passage.text for passage in documents)
 
         def train(folder: Path) -> None:
-            train_wordpieces((passage.text for passage in documents), size).save(folder)
+            train_wordpieces(texts, size).save(folder)
 
-        key = [stamps(documents.files), documents.field, documents.encoding, size]
+        key = [stamps(files), *fields, config.encoding, size]
         return WordPieces.load(cached("wordpiece", key, train))
 
     @cached_property
-    def _pretrained(self) -> dict[str, Callable[[tuple[slice, ...]], Tensor]]:
-        if not self._imports:
-            return {}
+    def _earlier(self) -> tuple[str | None, list[str]]:
+        """The task and the labels of the run that this one resumes or starts from."""
+        if self.assets is None:
+            return None, []
+        task = read_options(RunFolder(self.assets).config)[1].get("task")
+        return task, saved_labels(self.assets) if task else []
+
+    @cached_property
+    def _task(self) -> Task:
+        config, (task, labels) = self.config, self._earlier
+        if config.task is None:
+            return Pretraining(config, self.tokenizer)
+        is_new = self.assets is None or self._source is not None
+        kind = Classifying if config.task == "classify" else Tagging
+        return kind(config, self.tokenizer, labels if task == config.task else [], is_new)
+
+    def _converts(self, checkpoint: Path) -> bool:
+        labels = self._task.labels if isinstance(self._task, Labelling) else []
+        return self._earlier != (self.config.task, labels)
+
+    def _outline(self) -> nn.Module:
         with torch.device("meta"):
-            model = self.build_model()
-        return transformers.weight_readers(PretrainedModel(self._imports), model)
+            return self.build_model()
+
+    @cached_property
+    def _pretrained(self) -> Readers:
+        if self._imports:
+            return transformers.weight_readers(PretrainedModel(self._imports), self._outline())
+        if self._source is None or not self._converts(self._source):
+            return {}
+        weights = SavedWeights(self._source)
+        kept = (name for name in weights if not name.startswith("classifier"))
+        return {name: partial(lambda name, index: weights[name][index], name) for name in kept}
 
     def prepare(self) -> None:
-        config = self.config
-        self._documents(config.val_data or config.data)  # A wrong path is found before any work.
+        config, paths = self.config, self.config.val_data or self.config.data
+        # A wrong path is found before any work.
+        tabular_files(paths) if config.task else documents_in(paths, config)
         size = config.vocab_size or self.tokenizer.size
         if size < self.tokenizer.size:
             raise ShoalError(
@@ -109,26 +143,24 @@ class ErnieRecipe(Recipe[ErnieConfig]):
                 "outside the vocabulary; leave --vocab-size out."
             )
         self.config = replace(config, vocab_size=size)
-        if self._imports and not self._is_planned:
+        if config.task:
             self.samples(config.data)
-            known = {name.split(".")[0] for name in self._pretrained}
-            unused = set() if "dialogue" in self._tasks else {"dialogue"}
-            fresh = (v for k, v in transformers.HEADS.items() if k not in known | unused)
-            for head in dict.fromkeys(fresh):
-                log.info(f"{self._imports} has no {head}, so that starts afresh")
+        if (self._imports or self._source) and not self._is_planned:
+            settled = self._task.unused() | {name.split(".")[0] for name in self._pretrained}
+            fresh = {name for name, _ in self._outline().named_children()} - settled
+            heads = (head for name, head in transformers.HEADS.items() if name in fresh)
+            for head in dict.fromkeys(heads if self._pretrained else ()):
+                log.info(f"{config.init_from} has no {head}, so that starts afresh")
 
     def save_assets(self, folder: Path) -> None:
-        self.tokenizer.save(folder)
+        self._task.save_assets(folder)
 
-    def samples(self, paths: Sequence[str]) -> MaskedSamples:
-        samples = MaskedSamples(self._documents(paths), self.tokenizer, self.config)
-        if len(samples.store.turns):
-            self._tasks = ["masked", "order", "dialogue"]
-        return samples
+    def samples(self, paths: Sequence[str]) -> Samples:
+        return self._task.samples(paths)
 
-    def build_model(self) -> Ernie:
+    def build_model(self) -> nn.Module:
         assert self.config.vocab_size is not None
-        return Ernie(self.config.model, self.config.vocab_size)
+        return self._task.build_model(self.config.vocab_size)
 
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
@@ -141,66 +173,37 @@ class ErnieRecipe(Recipe[ErnieConfig]):
             self.config.seed, name, shape, index, std=self.config.model.init_std, dtype=dtype
         )
 
-    def loss(self, output: Output, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        sums = {"masked": output.masked}
-        for task in self._tasks[1:]:
-            logits = getattr(output, task).to(output.masked.dtype)
-            sums[task] = F.cross_entropy(logits, targets[task], reduction="sum")
-        return sums
+    def loss(self, output: Any, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return self._task.loss(output, targets)
 
     def counts(self, targets: Mapping[str, Tensor]) -> dict[str, float]:
-        return {task: int((targets[task] != IGNORED).sum()) for task in self._tasks}
+        return self._task.counts(targets)
 
-    def observe(self, output: Output, targets: Mapping[str, Tensor]) -> Tensor:
-        """One row, of each task's right answers and questions."""
-        assert output.guesses is not None
-        order, dialogue = output.order.argmax(1), output.dialogue.argmax(1)
-        guesses = {"order": order, "dialogue": dialogue, "masked": output.guesses}
-        truths = {**targets, "masked": targets["masked"][targets["masked"] != IGNORED]}
-        right = [int((guesses[task] == truths[task]).sum()) for task in self._tasks]
-        return torch.tensor([[*right, *self.counts(targets).values()]])
+    def observe(self, output: Any, targets: Mapping[str, Tensor]) -> Tensor:
+        return self._task.observe(output, targets)
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
-        right, asked = observations.sum(0).view(2, -1).tolist()
-        named = zip(self._tasks, right, asked, strict=True)
-        return {f"{task}_accuracy": hits / count if count else None for task, hits, count in named}
+        return self._task.scores(observations)
+
+    def _describe_data(self) -> Iterable[str]:
+        return self._task.describe_data()
+
+    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+        return self._task.figures(samples, observations)
 
     def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
-        return ["  ".join(f"{t} {metrics[t]:.4f}" for t in self._tasks if metrics[t] is not None)]
+        return self._task.summary(metrics)
 
-    @torch.no_grad()
     def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
-        """The prompt with its likeliest token for each [MASK], filled in from the left."""
-        assert isinstance(model, Ernie)
-        if sampling.chat:
-            raise ShoalError("--chat is for runs of gpt and lm; leave it out.")
-        tokenizer, (text, *rest) = self.tokenizer, prompt.split("[MASK]")
-        if not rest:
-            raise ShoalError(
-                "--prompt has no [MASK] for ernie to fill in; write one for each token."
-            )
-        ids, holes = [tokenizer.start_id, *tokenizer.encode(text)], []
-        for part in rest:
-            holes.append(len(ids))
-            ids += [tokenizer.mask_id, *tokenizer.encode(part)]
-        if len(ids) >= model.config.positions:
-            raise ShoalError(
-                f"--prompt is over the model's {model.config.positions} tokens; cut it."
-            )
-        tokens = torch.tensor([[*ids, tokenizer.end_id]], device=model.embedding.weight.device)
-        for hole, part in zip(holes, rest, strict=True):
-            labels = torch.full_like(tokens, IGNORED)
-            labels[0, hole] = 0
-            inputs = tokens, torch.zeros_like(tokens), tokens.new_tensor([len(ids) + 1]), labels
-            best = int(model(*inputs, among=tokens.new_tensor(tokenizer.ordinary)).guesses)
-            tokens[0, hole], piece = best, tokenizer.backend.id_to_token(best)
-            text = (
-                text.rstrip(" ") + piece[2:] + part
-                if piece.startswith("##")
-                else text + piece + part
-            )
-        return text
+        return self._task.generate(model, prompt, sampling)
+
+    def _predict(
+        self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
+    ) -> None:
+        self._task.predict(model, paths, out, keep)
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
-        transformers.export(self.config, weights, self.tokenizer, folder)
-        return f"load it with transformers.ErnieForPreTraining.from_pretrained({str(folder)!r})"
+        transformers.export(self.config, self._task, weights, folder)
+        return (
+            f"load it with transformers.{self._task.architecture}.from_pretrained({str(folder)!r})"
+        )

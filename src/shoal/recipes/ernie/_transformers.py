@@ -6,13 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, get_args
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.data import PretrainedModel, replacing_model, write_weights
 from shoal.errors import ShoalError
 from shoal.recipes.ernie._config import Activation, ErnieConfig, ModelConfig
-from shoal.recipes.ernie._model import Ernie
-from shoal.recipes.ernie._wordpiece import WordPieces
+from shoal.recipes.ernie._task import Task
 
 _MODULES = {
     "embedding": "embeddings.word_embeddings",
@@ -33,6 +32,7 @@ _MODULES = {
     "transform_norm": "cls.predictions.transform.LayerNorm",
     "head": "cls.predictions",
     "order": "cls.seq_relationship",
+    "classifier": "classifier",
 }
 _SETTINGS = {
     "hidden": "hidden_size",
@@ -61,17 +61,20 @@ HEADS = {
     "pooler": "pooler",
     "order": "sentence-order head",
     "dialogue": "dialogue head",
+    "classifier": "head for these labels",
 }
 
 
 def their_name(name: str) -> str | None:
-    """A parameter's name in ErnieForPreTraining, which has no dialogue head."""
+    """A parameter's name in transformers' ERNIE, which has no dialogue head."""
     match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)", name)
     assert match is not None
     if (module := _MODULES.get(match[2])) is None:
         return None
     layer = f"encoder.layer.{match[1]}." if match[1] else ""
-    return f"{'' if module.startswith('cls.') else 'ernie.'}{layer}{module}.{match[3]}"
+    return (
+        f"{'' if module.startswith(('cls.', 'classifier')) else 'ernie.'}{layer}{module}.{match[3]}"
+    )
 
 
 def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
@@ -95,7 +98,7 @@ def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
 
 
 def weight_readers(
-    source: PretrainedModel, model: Ernie
+    source: PretrainedModel, model: nn.Module
 ) -> dict[str, Callable[[tuple[slice, ...]], Tensor]]:
     """For each parameter that the source has. Only heads may be missing."""
 
@@ -103,7 +106,7 @@ def weight_readers(
         name = re.sub(r"^(bert\.|ernie\.|(?=embeddings|encoder|pooler))", "ernie.", name)
         return re.sub(r"\.beta$", ".bias", re.sub(r"\.gamma$", ".weight", name))
 
-    stored = {modern(name): name for name in source.weights}
+    stored = {modern(name): name for name in source.weights if not name.startswith("classifier")}
     if decoder_bias := stored.get("cls.predictions.decoder.bias"):
         stored.setdefault("cls.predictions.bias", decoder_bias)
     readers = {}
@@ -115,12 +118,10 @@ def weight_readers(
     return readers
 
 
-def export(
-    options: ErnieConfig, weights: Mapping[str, Tensor], tokenizer: WordPieces, folder: Path
-) -> None:
-    config = options.model
+def export(options: ErnieConfig, task: Task, weights: Mapping[str, Tensor], folder: Path) -> None:
+    config, tokenizer = options.model, task.tokenizer
     settings = {
-        "architectures": ["ErnieForPreTraining"],
+        "architectures": [task.architecture],
         "model_type": "ernie",
         **{theirs: getattr(config, ours) for ours, theirs in _SETTINGS.items()},
         "attention_probs_dropout_prob": config.dropout,
@@ -130,6 +131,10 @@ def export(
         "pad_token_id": tokenizer.pad_id,
         "dtype": "float32",
     }
+    if task.names:
+        settings["id2label"] = dict(enumerate(task.names))
+        settings["label2id"] = {name: number for number, name in enumerate(task.names)}
+        tokenizer.kept["model_max_length"] = options.seq_len
     named = ((their_name(name), tensor) for name, tensor in weights.items())
     with replacing_model(folder) as staging:
         write_weights(((name, tensor.float()) for name, tensor in named if name), staging)

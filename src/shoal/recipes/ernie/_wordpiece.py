@@ -49,6 +49,7 @@ class WordPieces(Tokenizer):
     def roles(self) -> dict[str, object]:
         inputs = ["input_ids", "token_type_ids", "attention_mask"]
         return {
+            **self.kept,
             **{f"{role}_token": token for role, token in _SPECIAL.items()},
             "model_input_names": inputs,
         }

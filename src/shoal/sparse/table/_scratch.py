@@ -87,7 +87,8 @@ class ScratchFile:
     def _fill(self, gaps: Array, items: Array) -> None:
         span, start = items, int(gaps[0]) * self._stride
         if (length := gaps[-1] + 1 - gaps[0]) > len(gaps):
-            os.preadv(self._file.fileno(), [span := np.empty(length, items.dtype)], start)
+            span = np.empty(length, items.dtype)
+            os.preadv(self._file.fileno(), [span.data], start)
             span[gaps - gaps[0]] = items
         if os.pwrite(self._file.fileno(), span.data, start) != span.nbytes:
             raise OSError

@@ -1,0 +1,31 @@
+"""The gpt recipe's default settings against the textbook's, at two sizes, on any corpora."""
+
+import argparse
+from itertools import product
+from pathlib import Path
+
+from trials import OURS, Trial, Trials
+
+TEXTBOOK = (
+    "--model.init-std 0.02 --optim.beta1 0.9 --optim.beta2 0.95 --optim.embedding-ratio 1 "
+    "--optim.schedule cosine --optim.final-ratio 0.1"
+)
+SIZES = {"--preset tiny": 600, "--preset small --batch 8": 150}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", nargs="+", default=[None], help="by default the built-in data")
+    parser.add_argument("--record", type=Path, help="a file of finished trials, to go on from")
+    options = parser.parse_args()
+    trials = Trials(options.record)
+    print(f"| Corpus | Size | Steps | Textbook | Defaults |\n{'|---' * 5}|", flush=True)
+    for (size, steps), data in product(SIZES.items(), options.data):
+        sides = (f"gpt --device cpu {size} {settings}" for settings in (TEXTBOOK, ""))
+        runs = trials.run([Trial(OURS, side, data, steps, 1) for side in sides])
+        losses = " | ".join(f"{scores['test_loss']:.3f}" for scores in runs)
+        print(f"| {Path(data or 'built-in').name} | `{size}` | {steps} | {losses} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

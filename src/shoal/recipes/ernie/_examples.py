@@ -1,0 +1,150 @@
+"""Reads texts with their labels or their entities."""
+
+import ast
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shoal.data import plain_suffix
+from shoal.data.tabular import Row, column_name, lacking, rows_in
+from shoal.errors import ShoalError
+from shoal.recipes.ernie import _conll as conll
+from shoal.recipes.ernie._config import ErnieConfig
+from shoal.recipes.ernie._conll import Span
+
+_FIELDS_OF_SPANS = ("spans", "entities", "labels", "tags", "ner_tags")
+_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "entity_group"))
+_EXAMPLE = 'write them like [{"start": 0, "end": 5, "label": "PER"}] or [[0, 5, "PER"]].'
+
+
+class Example(NamedTuple):
+    row: Row
+    texts: tuple[str, ...]
+    answers: Callable[[], list[Span]]
+    """Its entities; or its class, as one empty span. It raises an error if it has no sound ones."""
+    words: list[tuple[int, int]] | None = None
+    """Their places, if the text came as words."""
+    is_labelled: bool = True
+
+
+def examples_in(
+    files: Sequence[Path], config: ErnieConfig, labelled: bool = True
+) -> Iterator[Example]:
+    """Unless they must be `labelled`, empty rows count, and a .txt file has a text on each line."""
+    field, encoding = column_name(config.text_field), config.encoding
+    wanted = [column_name(n) for n in (config.text_field, config.pair_field, config.label) if n]
+    for path in files:
+        is_plain = plain_suffix(path) == ".txt" and not _has_header(path, field, encoding)
+        if config.task == "tag" and ((is_plain and labelled) or conll.is_conll(path, encoding)):
+            yield from (_of_sentence(path, each) for each in conll.sentences(path, encoding))
+            continue
+        rows = rows_in(path, wanted, encoding)
+        if is_plain and not labelled and not config.pair_field:
+            lines = conll.numbered_lines(path, encoding)
+            rows = (Row({field: line}, partial(_line, path, number)) for number, line in lines)
+        for row in rows:
+            if not (labelled and all(map(_is_empty, row.cells.values()))):
+                yield _of_row(row, config)
+
+
+def _has_header(path: Path, field: str, encoding: str | None) -> bool:
+    first = next(conll.numbered_lines(path, encoding), (1, ""))[1].split("\t")
+    return field in map(column_name, first) and not conll.is_conll(path, encoding)
+
+
+def _line(path: Path, number: int) -> str:
+    return f"{path}, line {number}"
+
+
+def _is_empty(value: Any) -> bool:
+    return value is None or value != value or (isinstance(value, str) and not value.strip())
+
+
+def _of_sentence(path: Path, sentence: conll.Sentence) -> Example:
+    text, places = conll.joined(sentence.words)
+    wheres = [partial(_line, path, number) for number in sentence.lines]
+    answers = partial(conll.spans_of, sentence.tags, places, wheres)
+    return Example(Row({}, wheres[0]), (text,), answers, places, any(sentence.tags))
+
+
+def cell(row: Row, name: str, option: str) -> Any:
+    if column_name(name) not in row.cells:
+        raise lacking(row.where(), name, row.cells, f"name one of those with {option}.")
+    return row.cells[column_name(name)]
+
+
+def _text(value: Any, name: str, row: Row) -> str:
+    if isinstance(value, list | dict | bytes):
+        raise ShoalError(f"{row.where()}: {name} is {value!a:.50}; give text there.")
+    text = value if isinstance(value, str) else "" if _is_empty(value) else str(value)
+    if not text.isascii() and re.search("[\ud800-\udfff]", text):
+        raise ShoalError(f"{row.where()} has half of a surrogate pair; mend its \\u escape.")
+    return text
+
+
+def _of_row(row: Row, config: ErnieConfig) -> Example:
+    field, label, words = config.text_field, column_name(config.label), None
+    value = cell(row, field, "--text-field")
+    if config.task == "tag" and isinstance(value, list):
+        value, words = conll.joined([_text(word, field, row) for word in value])
+    texts = [_text(value, field, row)]
+    if config.pair_field:
+        texts.append(_text(cell(row, config.pair_field, "--pair-field"), config.pair_field, row))
+    if config.task == "tag" and label == "label":
+        label = next((name for name in (label, *_FIELDS_OF_SPANS) if name in row.cells), label)
+
+    def answers() -> list[Span]:
+        given = cell(row, label, "--label")
+        if config.task == "classify":
+            return [Span(0, 0, _name(given, row), row.where)]
+        if words is None:
+            return _spans(given, texts[0], row)
+        if not isinstance(given, list) or len(given) != len(words):
+            raise ShoalError(f"{row.where()} has {len(words)} words; give {label} a tag for each.")
+        return conll.spans_of(given, words, [row.where] * len(words))
+
+    return Example(row, tuple(texts), answers, words, not _is_empty(row.cells.get(label)))
+
+
+def _name(value: Any, row: Row) -> str:
+    """A whole number has one name, whatever its type."""
+    if _is_empty(value):
+        raise ShoalError(f"{row.where()} has no label; fill it in, or delete the row.")
+    name = str(value).lower() if isinstance(value, bool) else _text(value, "its label", row).strip()
+    return match[1] if (match := re.fullmatch(r"(-?[0-9]+)[.,]0+", name)) else name
+
+
+def _spans(given: Any, text: str, row: Row) -> list[Span]:
+    try:
+        given = ast.literal_eval(given.strip() or "[]") if isinstance(given, str) else given
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ShoalError(f"{row.where()} has the spans {given!r:.50}; {_EXAMPLE}") from None
+    if not isinstance(given, list | tuple | None):
+        raise ShoalError(f"{row.where()} has the spans {given!r:.50}; {_EXAMPLE}")
+    spans = sorted((_span(each, text, row) for each in given or ()), key=lambda span: span[:2])
+    for first, second in pairwise(spans):
+        if second.start < first.end:
+            raise ShoalError(f"{row.where()}: {first[:3]} overlaps {second[:3]}; keep one of them.")
+    return spans
+
+
+def _span(given: Any, text: str, row: Row) -> Span:
+    parts, quoted = given, None
+    if isinstance(given, Mapping):
+        parts = [next((given[key] for key in keys if key in given), None) for keys in _KEYS]
+        quoted = given.get("text")
+    match parts:
+        case [int(start), int(end), label] if not _is_empty(label):
+            inside = text[start:end]
+        case _:
+            raise ShoalError(f"{row.where()} has the span {given!r:.80}; {_EXAMPLE}")
+    if not 0 <= start < end <= len(text) or not inside.strip() or quoted not in (None, inside):
+        raise ShoalError(
+            f"{row.where()}: the span {given!r:.80} covers {inside!r:.50} of {len(text)} "
+            "characters; count characters from 0, and end one past the last."
+        )
+    start, end = end - len(inside.lstrip()), start + len(inside.rstrip())
+    return Span(start, end, _name(label, row), row.where)

@@ -1,5 +1,7 @@
 from dataclasses import dataclass
 
+import pytest
+
 from shoal.cli._train import parse_recipe
 from shoal.distributed import install_rules
 from shoal.training._options import read_toml, updated
@@ -40,3 +42,28 @@ def test_resumed_preset_still_fits_and_keeps_its_own_precision(text, tmp_path):
     command("train", options, "--precision fp32 --micro-batch 2 --stop-at 1")
     config = parse_recipe(options, "train")[1]
     assert (config.precision, config.micro_batch) == ("fp32", 32)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ("", (0.05, 15, "wsd", 0)),
+        ("--preset tiny --optim.embedding-ratio 2", (0.05, 2, "wsd", 0)),
+        ("--optim.schedule cosine", (0.05, 15, "cosine", 0.1)),
+        ("--preset base", (0.02, 1, "cosine", 0.1)),
+        ("--model.hidden=1024", (0.02, 1, "cosine", 0.1)),
+        ("--model.style gpt2", (0.02, 1, "cosine", 0.1)),
+        ("--config tied.toml", (0.02, 1, "cosine", 0.1)),
+    ],
+)
+def test_quick_settings_are_for_small_new_models(options, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tied.toml").write_text("[model]\ntie-embeddings = true")
+    config = parse_recipe(["gpt", *options.split()], "train")[1]
+    optim = config.optim
+    assert (
+        config.model.init_std,
+        optim.embedding_ratio,
+        optim.schedule,
+        optim.final_ratio,
+    ) == expected

@@ -25,7 +25,6 @@ from shoal.training import (
     conclude,
     damage_in,
     inherited_config,
-    leaves,
     read_options,
     saved_config,
     short_name,
@@ -54,6 +53,11 @@ def _typed(arguments: list[str]) -> dict[str, str]:
     return {a[2:].replace("-", "_"): b for a, b in pairwise(words) if a.startswith("--")}
 
 
+def _dotted(table: dict[str, Any]) -> dict[str, Any]:
+    groups = ((name, _dotted(value)) for name, value in table.items() if isinstance(value, dict))
+    return table | {f"{name}.{key}": each for name, some in groups for key, each in some.items()}
+
+
 def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     """The recipe's defaults, under a resumed or source run's, a preset's and the config file's."""
     given, config = _peek(arguments), kind.config_type()
@@ -74,7 +78,7 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     else:
         if source := given.init_from or from_file.init_from:
             config = inherited_config(kind, source)
-        config = config._suited_to({**dict(leaves(from_file)), **_typed(arguments)})
+        config = config._suited_to(_dotted(table) | _typed(arguments))
     if (preset := given.preset or from_file.preset) not in (None, config.preset):
         config = updated(replace(config, preset=preset), config.PRESETS[preset], Path(preset))
     config = updated(_cleared(config, table), table, Path(given.config or ""))

@@ -19,7 +19,7 @@ from shoal.training._model import (
     split_of,
     weight_dtype,
 )
-from shoal.training._options import leaves, to_table, updated
+from shoal.training._options import to_table, updated
 from shoal.training._progress import conclude, describe_length
 from shoal.training._recipe import Exporting, Recipe, Sampling, short_name
 from shoal.training._run_folder import RunFolder, read_options

@@ -139,14 +139,14 @@ class ErnieConfig(DecodingConfig):
         _require_at_least(8, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
-        task = given["task"] or self.task
+        task = given.get("task", self.task)
         config = self if task == self.task else replace(self, pair_field=None, label="label")
         if task not in _BATCHES:
             return config
         optim = replace(config.optim, beta2=0.999, eps=1e-8)
-        if given["init_from"]:  # A narrower model bears a higher rate.
+        if "init_from" in given:  # A narrower model bears a higher rate.
             optim = replace(optim, lr=min(CONTINUING_LR * 768 / config.model.hidden, 1e-3))
-        if given["init_from"] and config.out is None:  # It is a published model.
+        if "init_from" in given and config.out is None:  # It is a published model.
             config = replace(config, seq_len=min(_LABELLED_TOKENS, config.model.positions))
         return replace(config, optim=optim, batch=_BATCHES[task], val_share=0.1)
 

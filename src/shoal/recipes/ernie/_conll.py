@@ -22,6 +22,8 @@ class Span(NamedTuple):
     end: int
     label: str
     where: Callable[[], str]
+    is_headless: bool = False
+    """Whether it opens a sentence with an I, as when a corpus was cut inside an entity."""
 
 
 class Sentence(NamedTuple):
@@ -94,12 +96,17 @@ def spans_of(
             problem = "no tag" if tag == "" else f"the tag {tag!r:.50}"
             raise ShoalError(f"{where()} has {problem}; write O, B-TYPE or I-TYPE after each word.")
         letter, label = tag[0].upper(), match[2]
-        if letter in "BSU":
-            spans.append(Span(start, end, label, where))
+        if letter in "BSU" or (letter != "O" and not number):
+            spans.append(Span(start, end, label, where, letter not in "BSU"))
         elif letter != "O":
             if label.casefold() != unfinished:
-                before = f"follows {tags[number - 1]}" if number else "opens a sentence"
-                raise ShoalError(f"{where()}: {tag} {before}; begin each entity with B-{label}.")
+                cure = f"begin each entity with B-{label}."
+                raise ShoalError(f"{where()}: {tag} follows {tags[number - 1]}; {cure}")
             spans[-1] = spans[-1]._replace(end=end)
         unfinished = label.casefold() if letter in "BIM" else None
     return spans
+
+
+def about_headless(where: str, count: int) -> str:
+    others = f", and so do {count - 1:,} more" if count > 1 else ""
+    return f"{where} opens a sentence with an I- tag{others}; that is read as B-"

@@ -15,6 +15,7 @@ from shoal.data import Indices, checksum_in
 from shoal.errors import ShoalError
 from shoal.ops import IGNORED
 from shoal.ops.numba import Array
+from shoal.recipes.ernie._conll import about_headless
 from shoal.recipes.ernie._examples import Example
 from shoal.recipes.ernie._store import mapped
 from shoal.recipes.ernie._windows import START, TARGET, Answer, Window, padded, tokenized
@@ -36,7 +37,7 @@ Cutter = Callable[[Example, list[Any], list[Answer]], list[Window]]
 def write_store(examples: Iterable[Example], tokenizer: WordPieces, cut: Cutter, to: Path) -> None:
     """Labels are numbered as they come, and the summary names each with its first place."""
     numbers, labels, flaws = dict[str, int](), list[tuple[str, str]](), 0
-    counts = dict.fromkeys(_FILES, 0)
+    counts, headless = dict.fromkeys(_FILES, 0), ("", 0)
     with ExitStack() as stack:
         files = {name: stack.enter_context((to / name).open("wb")) for name in _FILES}
 
@@ -48,7 +49,9 @@ def write_store(examples: Iterable[Example], tokenizer: WordPieces, cut: Cutter,
         write("ends", [0])
         for example, pieces in (each for some in tokenized(examples, tokenizer) for each in some):
             answers = []
-            for start, end, label, where in example.answers():
+            for start, end, label, where, is_headless in example.answers():
+                if is_headless:
+                    headless = (headless[0] or where(), headless[1] + 1)
                 if label.casefold() not in numbers:
                     numbers[label.casefold()] = len(labels)
                     labels.append((label, where()))
@@ -62,7 +65,9 @@ def write_store(examples: Iterable[Example], tokenizer: WordPieces, cut: Cutter,
                 flaws += window.flaws
             write("texts", np.frombuffer(" ‖ ".join(example.texts).encode(), np.uint8))
             write("ends", [counts["texts"]])
-    (to / "summary.json").write_text(json.dumps({"labels": labels, "flaws": flaws}))
+    warning = headless[0] and about_headless(*headless)
+    summary = {"labels": labels, "flaws": flaws, "warning": warning}
+    (to / "summary.json").write_text(json.dumps(summary))
 
 
 class Store:
@@ -71,6 +76,7 @@ class Store:
         self.labels: dict[str, str] = dict(summary["labels"])
         """Where each first occurs."""
         self.flaws: int = summary["flaws"]
+        self.warning: str = summary["warning"]
         self.rows, self.entities, self.windows, self._texts, self._ends = (
             mapped(folder / name, dtype).reshape(-1, width)
             for name, (dtype, width) in _FILES.items()

@@ -24,6 +24,7 @@ from shoal.ops import IGNORED, places_of
 from shoal.ops.numba import Array
 from shoal.parallel import inputs_for
 from shoal.recipes.ernie._config import ErnieConfig
+from shoal.recipes.ernie._conll import about_headless
 from shoal.recipes.ernie._examples import Example, cell, examples_in
 from shoal.recipes.ernie._labelled import LabelledSamples, Store, write_store
 from shoal.recipes.ernie._model import Labeller
@@ -66,6 +67,7 @@ class Labelling(Task):
         """The `earlier` labels stay, unless they `may_differ` and the data has others."""
         super().__init__(config, tokenizer)
         self._earlier, self._may_differ = earlier, may_differ
+        self._stores: dict[tuple[str, ...], Store] = {}
 
     @abstractmethod
     def cut(self, example: Example, pieces: list[Any], answers: list[Answer]) -> list[Window]: ...
@@ -83,13 +85,17 @@ class Labelling(Task):
         """Their values, from the probabilities of the tokens that were read."""
 
     def _store(self, paths: Sequence[str]) -> Store:
+        if tuple(paths) in self._stores:
+            return self._stores[tuple(paths)]
         config, files = self.config, tabular_files(paths)
         options = [config.task, config.text_field, config.pair_field, config.label, config.seq_len]
         key = [stamps(files), options, config.encoding, self.tokenizer.digest]
         write = partial(write_store, examples_in(files, config), self.tokenizer, self.cut)
         if len((store := Store(cached("labelled", key, write))).windows) < 2:
             raise ShoalError(f"{files[0]} has no examples; give a file that has some.")
-        return store
+        if store.warning:
+            log.warning(f"Warning: {store.warning}")
+        return self._stores.setdefault(tuple(paths), store)
 
     @cached_property
     def labels(self) -> list[str]:
@@ -161,6 +167,8 @@ class Labelling(Task):
                 for span in example.answers() if example.is_labelled else ():
                     if span.label.casefold() not in self._numbers:
                         self._number(span.label, span.where())
+                    if span.is_headless:
+                        raise ShoalError(about_headless(span.where(), 1))
             except ShoalError as error:
                 log.warning(f"Warning: {error}")
                 yield from examples

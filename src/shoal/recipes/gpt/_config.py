@@ -6,7 +6,13 @@ from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _one_of, _require_at_least
 from shoal.nn.moe import GATES, GateName, require_groups
-from shoal.recipes.gpt._presets import PRESETS
+from shoal.recipes.gpt._presets import (
+    PRESETS,
+    QUICK_INIT_STD,
+    QUICK_OPTIM,
+    QUICK_SCHEDULE,
+    suits_quick_settings,
+)
 from shoal.recipes.language import LanguageConfig
 
 
@@ -244,8 +250,12 @@ class GPTConfig(LanguageConfig):
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         config = super()._suited_to(given)
+        if suits_quick_settings(given):
+            model = replace(config.model, init_std=QUICK_INIT_STD)
+            optim = QUICK_OPTIM | ({} if "optim.schedule" in given else QUICK_SCHEDULE)
+            config = replace(config, model=model, optim=replace(config.optim, **optim))
         if given.get("model.yarn") == "None" or not (given.get("model.yarn") or self.model.yarn):
-            return replace(config, model=replace(self.model, yarn_context=None))
+            return replace(config, model=replace(config.model, yarn_context=None))
         return config
 
     def _fixed(self) -> set[str]:

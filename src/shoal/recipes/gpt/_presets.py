@@ -1,5 +1,6 @@
 """Sizes from a laptop's to Mixtral 8x7B's. `--dry-run` says what each needs."""
 
+from collections.abc import Mapping
 from typing import Any
 
 # A micro-batch of each fits an 80 GB card, on the layout that the manual names.
@@ -55,3 +56,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         **_ON_GPUS,
     },
 }
+
+# What benchmarks/defaults.py finds to learn faster than the options' own defaults.
+QUICK_INIT_STD = 0.05
+QUICK_OPTIM: dict[str, Any] = {"beta1": 0.8, "beta2": 0.97, "embedding_ratio": 15.0}
+QUICK_SCHEDULE: dict[str, Any] = {"schedule": "wsd", "decay_share": 0.6, "final_ratio": 0.0}
+_WIDEST_QUICK = 512
+
+
+def suits_quick_settings(given: Mapping[str, Any]) -> bool:
+    """Whether a new run with these options is like those on which they were measured."""
+    hidden = str(given.get("model.hidden", 0))
+    is_small = given.get("preset") in (None, "tiny", "small") and hidden.isdecimal()
+    is_tied = given.get("model.style") == "gpt2" or str(given.get("model.tie_embeddings")) == "True"
+    is_fresh = given.keys().isdisjoint(["init_from", "model.embedding_std"])
+    return is_small and is_fresh and not is_tied and float(hidden) <= _WIDEST_QUICK

@@ -287,6 +287,18 @@ def test_every_form_of_entities_gives_the_same_run(tmp_path):
         assert_identical(short_run("tag", file, tmp_path / file.stem), reference)
 
 
+def test_sentence_that_opens_inside_an_entity_is_named_and_read_as_seqeval_does(
+    runs, tmp_path, caplog, capsys
+):
+    (data := tmp_path / "a.txt").write_text("the O\n\nAnn I-PER\nmet O\n\nAnn I-PER\n")
+    command("eval", runs / "tag", "--data", data)
+    assert "line 3 opens a sentence with an I- tag, and so do 1 more" in caplog.text
+    guesses = [row["tags"] for row in predicted(runs / "tag", data, tmp_path / "a.jsonl")]
+    expected = seqeval.f1_score([["O"], ["I-PER", "O"], ["I-PER"]], guesses)
+    assert json.loads(capsys.readouterr().out)["val_f1"] == pytest.approx(expected)
+    assert expected
+
+
 def test_whole_texts_are_held_out(tmp_path):
     data = conll(sentences(10, longest=60), tmp_path / "a.txt")
     recipe = open_run(short_run("tag", data, tmp_path / "run", "--val-share 0.3"), "cpu")[0]
@@ -307,14 +319,13 @@ def test_whole_texts_are_held_out(tmp_path):
         ("tag", "a.txt", "a O\n\nb O\nc B-ORG\n", "line 4 has the label 'ORG', which training"),
         ("tag", "a.txt", "a O\nb I-PER\n", "line 2: I-PER follows O; begin each entity with B-PER"),
         ("tag", "a.txt", "a B-LOC\nb I-PER\n", "line 2: I-PER follows B-LOC"),
-        ("tag", "a.txt", "a B-PER\n\nb I-PER\n", "line 3: I-PER opens a sentence"),
         ("tag", "a.txt", "a O\nb O\nc PER\n", "line 3 has the tag 'PER'"),
         ("tag", "a.txt", "a O\nb O\nc\n", "line 3 has no tag"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[1, 9, "PER"]]}', "covers 'bc' of 3"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[0, 2, "PER"], [1, 3, "PER"]]}', "overlaps"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[0, 2]]}', "line 1 has the span [0, 2]"),
     ],
-    ids=range(14),
+    ids=range(13),
 )  # fmt: skip
 def test_bad_example_is_named_with_its_line(runs, tmp_path, caplog, task, name, content, phrase):
     (data := tmp_path / name).write_text(content)

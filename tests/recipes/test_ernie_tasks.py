@@ -273,7 +273,8 @@ def test_every_form_of_entities_gives_the_same_run(tmp_path):
     (tmp_path / "b.tsv").write_text(f"-DOCSTART- O\n\n\n# id = 1\n{bioes}\n\n")
     rows = pandas.DataFrame([*spans.items()] * 8, columns=["text", "label"])
     rows.to_json(tmp_path / "c.jsonl", orient="records", lines=True)
-    rows.to_csv(tmp_path / "d.csv", index=False)
+    loose = [[(float(a), str(b), kind) for a, b, kind in each] for each in rows.label]
+    rows.assign(label=loose).to_csv(tmp_path / "d.csv", index=False)
     named = [
         [dict(zip(("start", "end", "label"), s, strict=True)) for s in r[::-1]] for r in rows.label
     ]
@@ -320,12 +321,13 @@ def test_whole_texts_are_held_out(tmp_path):
         ("tag", "a.txt", "a O\nb I-PER\n", "line 2: I-PER follows O; begin each entity with B-PER"),
         ("tag", "a.txt", "a B-LOC\nb I-PER\n", "line 2: I-PER follows B-LOC"),
         ("tag", "a.txt", "a O\nb O\nc PER\n", "line 3 has the tag 'PER'"),
+        ("classify", "a.jsonl", '// notes\n{"text": "a"}', "line 1 is not valid JSON"),
         ("tag", "a.txt", "a O\nb O\nc\n", "line 3 has no tag"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[1, 9, "PER"]]}', "covers 'bc' of 3"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[0, 2, "PER"], [1, 3, "PER"]]}', "overlaps"),
         ("tag", "a.jsonl", '{"text": "abc", "spans": [[0, 2]]}', "line 1 has the span [0, 2]"),
     ],
-    ids=range(13),
+    ids=range(14),
 )  # fmt: skip
 def test_bad_example_is_named_with_its_line(runs, tmp_path, caplog, task, name, content, phrase):
     (data := tmp_path / name).write_text(content)

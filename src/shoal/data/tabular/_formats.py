@@ -12,7 +12,7 @@ import pyarrow as pa
 from pyarrow import parquet
 
 from shoal.data._decoding import open_text, require_text
-from shoal.data._files import existing_files, files_under, open_bytes
+from shoal.data._files import existing_files, files_under, open_bytes, plain_suffix
 from shoal.data._parquet import parquet_batches
 from shoal.data.tabular import _delimited as delimited
 from shoal.data.tabular import _slot_lines as slot_lines
@@ -84,7 +84,9 @@ def open_tabular(
     filled = [line for line in lines if line.strip()]
     if not filled:
         raise ShoalError(f"{path} is empty; give a file that has rows in it.")
-    format = _guess(filled) if format == "auto" else format
+    if format == "auto":  # Whatever stands above JSON's first object is then named as a mistake.
+        has_objects = "json" in plain_suffix(path) and any(x.startswith('{"') for x in filled)
+        format = "json" if has_objects else _guess(filled)
     if format == "json":
         return TabularFile(path, format, partial(read_json, text))
     if format in ("slot", "id-slot"):

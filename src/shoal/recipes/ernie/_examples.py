@@ -7,6 +7,7 @@ from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
+from unicodedata import normalize
 
 from shoal.data import plain_suffix
 from shoal.data.tabular import Row, column_name, lacking, rows_in
@@ -114,7 +115,9 @@ def _name(value: Any, row: Row) -> str:
     if _is_empty(value):
         raise ShoalError(f"{row.where()} has no label; fill it in, or delete the row.")
     name = str(value).lower() if isinstance(value, bool) else _text(value, "its label", row).strip()
-    return match[1] if (match := re.fullmatch(r"(-?[0-9]+)[.,]0+", name)) else name
+    return (
+        match[1] if (match := re.fullmatch(r"(-?[0-9]+)[.,]0+", name)) else normalize("NFC", name)
+    )
 
 
 def _spans(given: Any, text: str, row: Row) -> list[Span]:
@@ -131,14 +134,18 @@ def _spans(given: Any, text: str, row: Row) -> list[Span]:
     return spans
 
 
+def _is_place(value: Any) -> bool:
+    return bool(re.fullmatch(r"-?[0-9]{1,15}(\.0+)?", str(value).strip()))
+
+
 def _span(given: Any, text: str, row: Row) -> Span:
     parts, quoted = given, None
     if isinstance(given, Mapping):
         parts = [next((given[key] for key in keys if key in given), None) for keys in _KEYS]
         quoted = given.get("text")
     match parts:
-        case [int(start), int(end), label] if not _is_empty(label):
-            inside = text[start:end]
+        case [left, right, label] if _is_place(left) and _is_place(right) and not _is_empty(label):
+            inside = text[(start := int(float(left))) : (end := int(float(right)))]
         case _:
             raise ShoalError(f"{row.where()} has the span {given!r:.80}; {_EXAMPLE}")
     if not 0 <= start < end <= len(text) or not inside.strip() or quoted not in (None, inside):

@@ -23,6 +23,9 @@ COMPARISONS = (
     ("Shoal", "stock transformers"),
     ("Shoal", "tuned transformers"),
     ("Shoal", "tuned transformers, compiled"),
+    ("Shoal in bf16", "Shoal"),
+    ("Shoal in bf16", "tuned transformers in bf16"),
+    ("Shoal in bf16", "tuned transformers in bf16, compiled"),
     ("Shoal on `ep=2`", "DeepSpeed on 2 ranks"),
     ("Shoal on `ep=2`", "Shoal on one thread"),
     ("Shoal on `dp=2`", "Shoal on one thread"),
@@ -47,6 +50,8 @@ def multiplications(model: torch.nn.Module, batch: int, seq: int) -> int:
 
 
 def measure(workload: str, options: argparse.Namespace, folder: Path) -> None:
+    from shoal.devices import has_bf16_products
+
     arguments = arguments_of(WORKLOADS[workload], options.data, folder)
     arguments += ["--init-from", options.init_from] if options.init_from else []
     rounds, only, repeats, warmup = options.rounds, options.only, 2, 3
@@ -64,6 +69,11 @@ def measure(workload: str, options: argparse.Namespace, folder: Path) -> None:
         "Shoal on one thread": Ranks(partial(shoal_step, arguments), 1),
         "Shoal on `dp=2`": Ranks(partial(shoal_step, [*arguments, "--layout", "dp=2"]), 2),
     }
+    contenders["Shoal in bf16"] = partial(shoal_step, [*arguments, "--precision", "bf16"])
+    if has_bf16_products():  # Without them, torch only emulates bf16, slowly.
+        in_bf16 = partial(transformers_step, folder, True, dtype=torch.bfloat16)
+        contenders["tuned transformers in bf16"] = in_bf16
+        contenders["tuned transformers in bf16, compiled"] = partial(in_bf16, compiled=True)
     chosen, peaks = {name: each for name, each in contenders.items() if re.search(only, name)}, {}
     seconds = take_turns(chosen, rounds, repeats, warmup, peaks)
     ms = {name: f"{1000 * statistics.median(times):.0f} ms" for name, times in seconds.items()}

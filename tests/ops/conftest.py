@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shoal.ops.numba import _runtime
-from shoal.ops.numba._matmul import workspace
+from shoal.ops.numba._matmul import packing_space
 
 
 @pytest.fixture(params=[1, 2, 5], ids="{} threads".format)
@@ -13,7 +13,7 @@ def threads(request, monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
     torch.use_deterministic_algorithms(True)
-    workspace()[:] = float("nan")
+    packing_space()[:] = float("nan")
     yield
     torch.use_deterministic_algorithms(False)
     torch.set_num_threads(before)

@@ -6,6 +6,7 @@ from shoal.devices._kinds import CPU, CUDA
 from shoal.devices._precision import (
     HALVES,
     check_operators,
+    has_lists,
     mixed_precision,
     product_dtype,
     without_autocast,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 
 from shoal.errors import ShoalError, _suggest
 
@@ -33,6 +33,11 @@ def product_dtype(x: Tensor) -> torch.dtype:
     return F.linear(x.new_empty(0, 1), x.new_empty(0, 1)).dtype
 
 
+def has_lists(x: Tensor) -> bool:
+    """Whether lists of operators overrule autocast. If so, their mode answers in its place."""
+    return has_torch_function((x,)) and handle_torch_function(has_lists, (x,), x)
+
+
 def check_operators(allowed: Collection[str], denied: Collection[str]) -> None:
     for option, names in (("--allow-ops", allowed), ("--deny-ops", denied)):
         for name in names:
@@ -56,6 +61,8 @@ class _Lists(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
+        if func is has_lists:
+            return True
         dtype, kwargs = self._dtypes.get(getattr(func, "__name__", "")), kwargs or {}
         # Code that has turned autocast off, as the router does, has chosen its own precision.
         if dtype is None or not torch.is_autocast_enabled(self._kind):

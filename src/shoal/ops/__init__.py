@@ -1,6 +1,7 @@
 """Operations: each has a plain torch reference, and picks a back end where one applies."""
 
 from shoal.ops._attention import causal_attention
+from shoal.ops._back_ends import rounds_products
 from shoal.ops._cross_entropy import ClassShare, chunks_of, linear_cross_entropy
 from shoal.ops._dropout import dropout
 from shoal.ops._experts import Unusual, apply_experts, in_dtype

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.devices import product_dtype
-from shoal.ops._back_ends import on_numba
+from shoal.ops._back_ends import on_numba, rounds_products, widened
 from shoal.ops.numba import FusedAttention
 
 
@@ -66,8 +66,12 @@ def causal_attention(
     batch, seq, heads, size = query.shape
     window = window if window and window < key.shape[1] else None
     fits = key.shape == value.shape == (batch, seq, key.shape[2], size)
-    if on_numba(query, key, value) and fits and heads % key.shape[2] == 0:
-        return FusedAttention.apply(query, key, value, window or seq)
+    if (
+        fits
+        and heads % key.shape[2] == 0
+        and on_numba(*(wide := [*map(widened, (query, key, value))]))
+    ):
+        return FusedAttention.apply(*wide, window or seq, rounds_products(query)).to(query.dtype)
     if window and seq == key.shape[1]:
         return _window_by_window(query, key, value, window)
     return plain_causal_attention(query, key, value, window)

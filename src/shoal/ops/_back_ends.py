@@ -11,8 +11,9 @@ from functools import cache
 import torch
 from torch import Tensor, nn
 
-from shoal.devices import device_of
+from shoal.devices import device_of, has_lists
 from shoal.ops._frozen import is_narrow
+from shoal.ops.numba import HAS_MATRIX_UNIT
 
 _DTYPES = {"numba": (torch.float32,), "triton": (torch.bfloat16, torch.float16)}
 _PLAIN = (Tensor, nn.Parameter)
@@ -28,11 +29,33 @@ def _takes(back_end: str, device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
+def rounds_products(x: Tensor) -> bool:
+    """Whether the CPU's kernels serve autocast to bf16, by rounding their operands themselves."""
+    return (
+        not torch.compiler.is_compiling()
+        and x.is_cpu
+        and torch.is_autocast_enabled("cpu")
+        and torch.get_autocast_dtype("cpu") == torch.bfloat16
+        and not (HAS_MATRIX_UNIT or has_lists(x))
+        and _takes("numba", x.device, torch.float32)
+    )
+
+
+def widened(x: Tensor) -> Tensor:
+    """In float32, if it is in bfloat16 and the CPU's kernels could then take it."""
+    return x.float() if x.dtype == torch.bfloat16 and rounds_products(x) else x
+
+
 def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ()) -> bool:
-    """`matrices` are those of `others` that may be frozen in bfloat16."""
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+    """`matrices` are those of `others` that may be in bfloat16, if frozen or if products round."""
+    rounds = rounds_products(x)
+    if torch.compiler.is_compiling() or (torch.is_autocast_enabled("cpu") and not rounds):
         return False
-    narrow = [id(matrix) for matrix in matrices if is_narrow(matrix, x.dtype)]
+    narrow = [
+        id(matrix)
+        for matrix in matrices
+        if is_narrow(matrix, x.dtype) or (rounds and matrix.dtype == torch.bfloat16)
+    ]
     fit = all(
         type(tensor) in _PLAIN
         and tensor.is_cpu

@@ -4,6 +4,7 @@ Shapes: T tokens, R of them in a chunk, H hidden, V classes on this rank.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from shoal.devices import product_dtype, without_autocast
 from shoal.ops import triton
-from shoal.ops._back_ends import on_numba, on_triton
+from shoal.ops._back_ends import on_numba, on_triton, rounds_products, widened
 from shoal.ops.numba import IGNORED, FusedCrossEntropy, matmul
 
 # A chunk stays in a CPU's cache. On a card it must outweigh a pass over the weight's gradient.
@@ -39,18 +40,18 @@ class Passes(NamedTuple):
     """Also takes the logsumexps over all ranks, and rows' factors. It may overwrite the logits."""
 
 
-def _widened(logits: Tensor) -> Tensor:
+def _at_least_fp32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _summarize(logits: Tensor, targets: Tensor) -> Tensor:
-    logits, places = _widened(logits), targets.clamp(0, logits.shape[1] - 1)
+    logits, places = _at_least_fp32(logits), targets.clamp(0, logits.shape[1] - 1)
     chosen = logits.gather(1, places[:, None])[:, 0].where(places == targets, 0)
     return torch.stack([logits.logsumexp(1), chosen])
 
 
 def _to_gradients(logits: Tensor, targets: Tensor, totals: Tensor, factors: Tensor) -> Tensor:
-    shares, places = _widened(logits).sub_(totals[:, None]).exp_(), targets.clamp(min=0)
+    shares, places = _at_least_fp32(logits).sub_(totals[:, None]).exp_(), targets.clamp(min=0)
     places = places.clamp(max=logits.shape[1] - 1)
     shares.scatter_add_(1, places[:, None], -(places == targets).to(shares.dtype)[:, None])
     return shares.mul_(factors[:, None]).to(logits.dtype)
@@ -58,13 +59,14 @@ def _to_gradients(logits: Tensor, targets: Tensor, totals: Tensor, factors: Tens
 
 PLAIN = Passes(torch.mm, _summarize, _to_gradients)
 NUMBA = PLAIN._replace(product=matmul)
+ROUNDING = PLAIN._replace(product=partial(matmul, rounds=True))
 TRITON = Passes(torch.mm, triton.summarize_logits, triton.to_gradients)
 
 
 def plain_linear_cross_entropy(
     x: Tensor, weight: Tensor, targets: Tensor, bias: Tensor | None = None
 ) -> Tensor:
-    logits = _widened(F.linear(x, weight, bias))
+    logits = _at_least_fp32(F.linear(x, weight, bias))
     return F.cross_entropy(logits, targets, ignore_index=IGNORED, reduction="sum")
 
 
@@ -81,10 +83,14 @@ def linear_cross_entropy(
     wanted = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weight, bias)
     )
-    compiled, dtype = on_numba(x, weight, bias, matrices=[weight]), product_dtype(x)
-    if compiled and share is None and summed:
-        return FusedCrossEntropy.apply(x, weight, bias, targets, wanted)
-    passes = NUMBA if compiled else TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
+    x, bias, rounds = widened(x), bias if bias is None else widened(bias), rounds_products(x)
+    if not on_numba(x, weight, bias, matrices=[weight]):
+        dtype = product_dtype(x)
+        passes = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
+    elif share is None and summed:
+        return FusedCrossEntropy.apply(x, weight, bias, targets, wanted, rounds)
+    else:
+        dtype, passes = x.dtype, ROUNDING if rounds else NUMBA
     return ChunkedCrossEntropy.apply(x, weight, bias, targets, dtype, passes, share, wanted, summed)
 
 
@@ -114,7 +120,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
         dtype: torch.dtype, passes: Passes, share: ClassShare | None, wanted: bool, summed: bool,
     ) -> Tensor:  # fmt: skip
-        matrix = weight if passes is NUMBA else weight.to(dtype)
+        matrix = weight if passes in (NUMBA, ROUNDING) else weight.to(dtype)
         inputs = [x.to(dtype), matrix, None if bias is None else bias.to(dtype)]
         inputs += [targets - (share.first if share else 0), targets != IGNORED]
         ctx.passes, ctx.later = passes, dtype == torch.float16 or not summed

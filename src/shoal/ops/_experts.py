@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.devices import looped_product, product_dtype
-from shoal.ops._back_ends import on_numba, on_triton
+from shoal.ops._back_ends import on_numba, on_triton, rounds_products, widened
 from shoal.ops._frozen import Widened, is_narrow
 from shoal.ops.numba import ExpertWeights, FusedExperts, sort_by_expert
 from shoal.ops.triton import grouped_experts
@@ -94,11 +94,13 @@ def apply_experts(
     if unusual:
         return plain_experts(tokens, choices, weights, experts, product, routes, unusual)
     matrices = [stack for stack in experts[:3] if stack is not None]
+    rows, shares, rounds = widened(tokens), widened(weights), rounds_products(tokens)
+    stacks = [*experts[:3], *(small if small is None else widened(small) for small in experts[3:])]
     # A generated token or two are quicker to multiply in place than to pack weights for.
-    if on_numba(tokens, weights, *experts, matrices=matrices) and (
-        choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype
+    if on_numba(rows, shares, *stacks, matrices=matrices) and (
+        choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype or rounds
     ):
-        return FusedExperts.apply(tokens, choices, weights, *experts)
+        return FusedExperts.apply(rows, choices, shares, rounds, *stacks).to(tokens.dtype)
     dtype, gated = product_dtype(tokens), int(experts.gate is not None)
     if experts.in_a is None and on_triton("experts", tokens.device, dtype, gated):
         routes = choices.numel() if routes is None else routes

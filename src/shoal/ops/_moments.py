@@ -6,7 +6,7 @@ Shapes: B samples, F columns, W numbers in a row, H outputs.
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops._back_ends import on_numba
+from shoal.ops._back_ends import on_numba, rounds_products
 from shoal.ops.numba import FusedMoments, Moments
 
 
@@ -17,5 +17,5 @@ def plain_linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
 def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
     """Rows (B, F, W) mapped by weight (H, F W), and their (B, W) sums and sums of squares."""
     if on_numba(rows, weight):
-        return FusedMoments.apply(rows.contiguous(), weight)
+        return FusedMoments.apply(rows.contiguous(), weight, rounds_products(rows))
     return plain_linear_and_moments(rows, weight)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops._back_ends import on_numba, on_triton
+from shoal.ops._back_ends import on_numba, on_triton, rounds_products, widened
 from shoal.ops._dropout import dropout
 from shoal.ops._rows import places_of
 from shoal.ops.numba import HEAD_COLUMNS, Drop, FusedPackedAttention
@@ -34,8 +34,9 @@ def packed_attention(
     fused: bool = False,
 ) -> Tensor:
     """Shaped like `query`. With `fused`, the reference leaves dropout to torch's generator."""
-    if on_numba(query, key, value):
-        return FusedPackedAttention.apply(query, key, value, queries.counts, keys.counts, drop)
+    if on_numba(*(wide := [*map(widened, (query, key, value))])):
+        settings = queries.counts, keys.counts, drop, rounds_products(query)
+        return FusedPackedAttention.apply(*wide, *settings).to(query.dtype)
     size, drops = query.shape[2], int(drop is not None)
     if size <= LARGEST_HEAD and on_triton("attention", query.device, query.dtype, size, drops):
         return flash_packed_attention(query, key, value, queries, keys, drop)

@@ -14,7 +14,7 @@ from shoal.distributed import Group, Layout, Mesh, chunk, linked
 from shoal.errors import ShoalError, _one_of
 from shoal.nn._lora import Adapter, factors_of
 from shoal.nn.moe._dispatch import dispatch_and_combine
-from shoal.ops import ExpertWeights, Unusual, apply_experts, in_dtype
+from shoal.ops import ExpertWeights, Unusual, apply_experts, in_dtype, rounds_products
 from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
 Activation = Literal["swiglu", "gelu"]
@@ -96,7 +96,9 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
             out = self._run(self._stacks(), tokens, choices, weights)
             return out if shared is None else out + shared()
         own: Any = [s if s is None else self._for_all_peers(s) for s in self._stacks()]
-        stacks = in_dtype(ExpertWeights(*own), product_dtype(tokens))
+        stacks = ExpertWeights(*own)
+        if not rounds_products(tokens):  # One cast serves all the pieces of the dispatch.
+            stacks = in_dtype(stacks, product_dtype(tokens))
         run, held = partial(self._run, stacks), len(stacks.up)
         return dispatch_and_combine(tokens, choices, weights, held, run, self.peers, shared)
 

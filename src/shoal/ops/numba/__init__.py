@@ -1,6 +1,7 @@
 """The CPU back end: compiled loops on torch's own threads."""
 
 from shoal.ops.numba._attention import FusedAttention
+from shoal.ops.numba._bfloat import HAS_MATRIX_UNIT
 from shoal.ops.numba._cross_entropy import IGNORED, FusedCrossEntropy
 from shoal.ops.numba._dropout import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
 from shoal.ops.numba._experts import ExpertWeights, FusedExperts, sort_by_expert

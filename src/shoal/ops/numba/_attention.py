@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops._work import count_products
-from shoal.ops.numba._matmul import multiply, workspace
+from shoal.ops.numba._matmul import Space, multiply, product_type, workspace
 from shoal.ops.numba._runtime import Array, array, kernel, run_parts, split
 from shoal.ops.numba._softmax import softmax_row
 
@@ -16,7 +16,7 @@ _BLOCK = 64
 
 
 @kernel
-def _probabilities(queries: Array, keys: Array, window: int, scratch: Array, space: Array) -> Array:
+def _probabilities(queries: Array, keys: Array, window: int, scratch: Array, space: Space) -> Array:
     """(block, keys) attention weights of queries that hold the last positions among `keys`."""
     block, seen = len(queries), len(keys)
     weights = scratch[: block * seen].reshape(block, seen)
@@ -31,7 +31,7 @@ def _probabilities(queries: Array, keys: Array, window: int, scratch: Array, spa
 
 @kernel
 def _forward(
-    inputs: tuple[Array, ...], window: int, out: Array, start: int, stop: int, space: Array
+    inputs: tuple[Array, ...], window: int, out: Array, start: int, stop: int, space: Space
 ) -> None:
     """Attend for the (sample, key-value head) pairs numbered from `start` to `stop`."""
     query, key, value = inputs
@@ -63,7 +63,7 @@ def through_softmax(weights: Array, grad: Array, scale: np.float32) -> None:
 @kernel
 def _backward(
     grad: Array, inputs: tuple[Array, ...], window: int, grads: tuple[Array, ...], start: int,
-    stop: int, space: Array,
+    stop: int, space: Space,
 ) -> None:  # fmt: skip
     (query, key, value), (grad_query, grad_key, grad_value) = inputs, grads
     seq, kv_heads, size = key.shape[1:]
@@ -98,13 +98,16 @@ def _one_product(query: Array, window: int) -> int:
 
 class FusedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, window: int, rounds: bool
+    ) -> Tensor:
         ctx.save_for_backward(query, key, value)
-        ctx.window, result = window, query.new_empty(query.shape)
+        ctx.window, ctx.rounds, result = window, rounds, query.new_empty(query.shape)
         inputs, out = tuple(map(array, (query, key, value))), array(result)
-        count_products(2 * _one_product(inputs[0], window))
+        count_products(2 * _one_product(inputs[0], window), product_type(rounds))
         run_parts(
-            _pairs(*inputs[:2]), lambda _, a, b: _forward(inputs, window, out, a, b, workspace())
+            _pairs(*inputs[:2]),
+            lambda _, a, b: _forward(inputs, window, out, a, b, workspace(rounds)),
         )
         return result
 
@@ -113,10 +116,12 @@ class FusedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, _ = inputs = tuple(map(array, ctx.saved_tensors))
         results = grad.new_empty(query.shape), grad.new_zeros(key.shape), grad.new_zeros(key.shape)
-        count_products(5 * _one_product(query, ctx.window))
+        count_products(5 * _one_product(query, ctx.window), product_type(ctx.rounds))
         incoming, grads = array(grad), tuple(map(array, results))
         run_parts(
             _pairs(query, key),
-            lambda _, a, b: _backward(incoming, inputs, ctx.window, grads, a, b, workspace()),
+            lambda _, a, b: _backward(
+                incoming, inputs, ctx.window, grads, a, b, workspace(ctx.rounds)
+            ),
         )
-        return *results, None
+        return *results, None, None

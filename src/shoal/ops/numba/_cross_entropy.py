@@ -40,25 +40,26 @@ class FusedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: bool
-    ) -> Tensor:
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, wanted: bool,
+        rounds: bool,
+    ) -> Tensor:  # fmt: skip
         losses = x.new_empty(len(x))
         scratch = x.new_empty(min(len(x), _ROWS_AT_ONCE), len(weight))
         if wanted:
             grad_x = x.new_empty(x.shape)
-            grad_weight = weight.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
+            grad_weight = x.new_empty(weight.shape) if ctx.needs_input_grad[1] else None
             grad_bias = None if bias is None else torch.zeros_like(bias)
             ctx.save_for_backward(grad_x, grad_weight, grad_bias)
         for start in range(0, len(x), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            logits = matmul(x[rows], weight.T, scratch[: len(x[rows])])
+            logits = matmul(x[rows], weight.T, scratch[: len(x[rows])], rounds=rounds)
             if bias is not None:
                 logits += bias
             _score(array(logits), array(targets[rows]), array(losses[rows]))
             if wanted:
-                matmul(logits, weight, grad_x[rows])
+                matmul(logits, weight, grad_x[rows], rounds=rounds)
                 if grad_weight is not None:
-                    matmul(logits.T, x[rows], grad_weight, add=start > 0)
+                    matmul(logits.T, x[rows], grad_weight, start > 0, rounds)
                 if grad_bias is not None:
                     grad_bias += logits.sum(0)
         return losses.sum()
@@ -66,4 +67,4 @@ class FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *(None if each is None else each * grad for each in ctx.saved_tensors), None, None
+        return *(None if each is None else each * grad for each in ctx.saved_tensors), *[None] * 3

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shoal.ops.numba._matmul import multiply
+from shoal.ops.numba._matmul import Space, multiply
 from shoal.ops.numba._runtime import Array, kernel
 from shoal.ops.numba._vectors import exp
 
@@ -127,7 +127,7 @@ def _gelu_backward(up: Array, weight: np.float32, grad: Array, inner: Array) -> 
 
 
 @kernel
-def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Array) -> None:
+def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Space) -> None:
     """stack[slot] (+)= left.T @ right, unless the stack is empty, as a frozen weight's is."""
     if stack.size:
         multiply(left.T, right, stack[slot], add, space)
@@ -136,7 +136,7 @@ def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, spa
 @kernel
 def forward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, before: Array,
-    out: Array, start: int, stop: int, space: Array,
+    out: Array, start: int, stop: int, space: Space,
 ) -> None:  # fmt: skip
     """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
     width, hidden = experts.up.shape[1:]
@@ -180,7 +180,7 @@ def forward(
 def backward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, before: Array, grad: Array,
     grad_tokens: Array, grad_weights: Array, grads: Weights, spares: Weights,
-    part: int, start: int, stop: int, space: Array,
+    part: int, start: int, stop: int, space: Space,
 ) -> None:  # fmt: skip
     """The gradients of `forward`. An expert that began before `start` goes to spares[part]."""
     width, hidden = experts.up.shape[1:]

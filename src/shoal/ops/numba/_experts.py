@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from shoal.ops._work import count_products
 from shoal.ops.numba import _expert_loops as loops
-from shoal.ops.numba._matmul import workspace
+from shoal.ops.numba._matmul import product_type, workspace
 from shoal.ops.numba._runtime import Array, array, run_parts, split, strided_array
 
 
@@ -90,8 +90,10 @@ def _total(sums: Tensor) -> Tensor:
 
 class FusedExperts(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any) -> Tensor:
-        experts = ExpertWeights(*stacks)
+    def forward(
+        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, rounds: bool, *stacks: Any
+    ) -> Tensor:
+        experts, ctx.rounds = ExpertWeights(*stacks), rounds
         routes, bounds, slots = ctx.plan = _plan(choices, experts)
         width, hidden = experts.up.shape[1:]
         before = tokens.new_empty(1 if experts.gate is None else 2, len(routes.places), width)
@@ -99,8 +101,8 @@ class FusedExperts(torch.autograd.Function):
         arrays = _arrays(experts, len(experts.up))
         inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
         out = array(sums).reshape(-1, hidden)
-        run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace()))
-        count_products(len(routes.places) * _one_route(experts))
+        run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
+        count_products(len(routes.places) * _one_route(experts), product_type(rounds))
         ctx.save_for_backward(tokens, weights, before, *stacks)
         return _total(sums).detach()
 
@@ -110,7 +112,7 @@ class FusedExperts(torch.autograd.Function):
         tokens, weights, before, *stacks = ctx.saved_tensors
         routes, bounds, slots = ctx.plan
         experts = ExpertWeights(*stacks)
-        count, parts, wanted = len(experts.up), len(bounds) - 1, ctx.needs_input_grad[3:]
+        count, parts, wanted = len(experts.up), len(bounds) - 1, ctx.needs_input_grad[4:]
         grads = _empty_like(experts, wanted, count)
         # An expert that straddles threads is finished by each later thread in a spare.
         spares = _empty_like(experts, wanted, parts)
@@ -125,17 +127,18 @@ class FusedExperts(torch.autograd.Function):
         outputs = for_tokens, array(grad_weights).ravel(), *written
         run_parts(
             bounds,
-            lambda part, a, b: loops.backward(*inputs, incoming, *outputs, part, a, b, workspace()),
+            lambda *run: loops.backward(*inputs, incoming, *outputs, *run, workspace(ctx.rounds)),
         )
-        count_products(len(routes.places) * (_one_route(experts) + _one_route(grads)))
+        each = _one_route(experts) + _one_route(grads)
+        count_products(len(routes.places) * each, product_type(ctx.rounds))
         _complete(grads, spares, routes.starts, bounds)
-        return _total(sums), None, grad_weights, *grads
+        return _total(sums), None, grad_weights, None, *grads
 
 
 def _empty_like(experts: ExpertWeights, wanted: tuple[bool, ...], count: int) -> ExpertWeights:
     """The loops leave out a frozen matrix's gradient, and always sum a bias's."""
     return ExpertWeights._make(
-        stack.new_empty(count, *stack.shape[1:])
+        stack.new_empty(count, *stack.shape[1:], dtype=torch.float32)
         if stack is not None and (needed or stack.dim() == 2)
         else None
         for stack, needed in zip(experts, wanted, strict=True)

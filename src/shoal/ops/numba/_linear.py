@@ -11,19 +11,21 @@ from shoal.ops.numba._matmul import matmul
 
 class FusedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool) -> Tensor:
+        ctx.rounds = rounds
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        out = matmul(x, weight.T)
+        out = matmul(x, weight.T, rounds=rounds)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad = grad.contiguous()
         return (
-            matmul(grad, weight) if for_x else None,
-            matmul(grad.T, x) if for_weight else None,
+            matmul(grad, weight, rounds=ctx.rounds) if for_x else None,
+            matmul(grad.T, x, rounds=ctx.rounds) if for_weight else None,
             grad.sum(0) if for_bias else None,
+            None,
         )

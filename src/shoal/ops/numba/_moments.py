@@ -42,17 +42,18 @@ def _by_sample(loop: Any, *tensors: Tensor) -> None:
 
 class FusedMoments(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Moments:
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, rounds: bool) -> Moments:
+        ctx.rounds = rounds
         ctx.save_for_backward(rows, weight)
         sums, squares = (rows.new_zeros(len(rows), rows.shape[2]) for _ in range(2))
         _by_sample(_forward, rows, sums, squares)
-        return matmul(rows.flatten(1), weight.T), sums, squares
+        return matmul(rows.flatten(1), weight.T, rounds=rounds), sums, squares
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, for_sums: Tensor, for_squares: Tensor) -> Any:
         (rows, weight), grad = ctx.saved_tensors, grad.contiguous()
-        for_weight = matmul(grad.T, rows.flatten(1))
-        for_rows = matmul(grad, weight).view(rows.shape)
+        for_weight = matmul(grad.T, rows.flatten(1), rounds=ctx.rounds)
+        for_rows = matmul(grad, weight, rounds=ctx.rounds).view(rows.shape)
         _by_sample(_backward, rows, for_sums, for_squares, for_rows)
-        return for_rows, for_weight
+        return for_rows, for_weight, None

@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 from shoal.ops._work import count_products
 from shoal.ops.numba._attention import through_softmax
 from shoal.ops.numba._dropout import drop_row
-from shoal.ops.numba._matmul import multiply, workspace
+from shoal.ops.numba._matmul import Space, multiply, product_type, workspace
 from shoal.ops.numba._runtime import Array, array, kernel, run_parts
 from shoal.ops.numba._softmax import softmax_row
 
@@ -38,7 +38,7 @@ class _Job(NamedTuple):
 
 
 @kernel
-def _weights(job: _Job, rows: slice, keys: slice, head: int, scratch: Array, space: Array) -> Any:
+def _weights(job: _Job, rows: slice, keys: slice, head: int, scratch: Array, space: Space) -> Any:
     """The (rows, keys) weights before dropout, and after it."""
     queries, draws, size = job.query[rows, head], job.draws[rows], job.query.shape[2]
     shape = len(queries), keys.stop - keys.start
@@ -59,7 +59,7 @@ def _weights(job: _Job, rows: slice, keys: slice, head: int, scratch: Array, spa
 
 
 @kernel
-def _forward(job: _Job, out: Array, start: int, stop: int, space: Array) -> None:
+def _forward(job: _Job, out: Array, start: int, stop: int, space: Space) -> None:
     """Attend for the (sequence, head) pairs numbered from `start` to `stop`."""
     scratch = np.empty((2, _BLOCK * np.diff(job.key_bounds).max()), np.float32)
     for pair in range(start, stop):
@@ -76,7 +76,7 @@ def _forward(job: _Job, out: Array, start: int, stop: int, space: Array) -> None
 
 @kernel
 def _backward(
-    job: _Job, grad: Array, grads: tuple[Array, ...], start: int, stop: int, space: Array
+    job: _Job, grad: Array, grads: tuple[Array, ...], start: int, stop: int, space: Space
 ) -> None:
     for_query, for_key, for_value = grads
     scratch = np.empty((3, _BLOCK * np.diff(job.key_bounds).max()), np.float32)
@@ -111,7 +111,7 @@ def _even_runs(queries: Array, keys: Array, heads: int) -> list[int]:
 class FusedPackedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        query, key, value, queries, keys, drop = inputs
+        query, key, value, queries, keys, drop, ctx.rounds = inputs
         ctx.save_for_backward(query, key, value)
         drop = drop or Drop(0.0, queries.new_zeros(len(query)))
         bounds = (np.append(0, array(counts).cumsum()) for counts in (queries, keys))
@@ -119,8 +119,8 @@ class FusedPackedAttention(torch.autograd.Function):
         ctx.runs = _even_runs(array(queries), array(keys), query.shape[1])
         job, result = _Job._make([*map(array, inputs[:3]), *ctx.rest]), query.new_empty(query.shape)
         out, ctx.product = array(result), query.numel() * len(key) // len(keys)
-        count_products(2 * ctx.product)
-        run_parts(ctx.runs, lambda _, a, b: _forward(job, out, a, b, workspace()))
+        count_products(2 * ctx.product, product_type(ctx.rounds))
+        run_parts(ctx.runs, lambda _, a, b: _forward(job, out, a, b, workspace(ctx.rounds)))
         return result
 
     @staticmethod
@@ -128,7 +128,9 @@ class FusedPackedAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         job = _Job._make([*map(array, ctx.saved_tensors), *ctx.rest])
         results = grad.new_empty(grad.shape), *grad.new_zeros(2, *job.key.shape)
-        count_products(5 * ctx.product)
+        count_products(5 * ctx.product, product_type(ctx.rounds))
         incoming, grads = array(grad), tuple(map(array, results))
-        run_parts(ctx.runs, lambda _, a, b: _backward(job, incoming, grads, a, b, workspace()))
-        return *results, None, None, None
+        run_parts(
+            ctx.runs, lambda _, a, b: _backward(job, incoming, grads, a, b, workspace(ctx.rounds))
+        )
+        return *results, *[None] * 4

@@ -14,15 +14,16 @@ from numba.extending import intrinsic
 
 from shoal.ops.numba._words import emit_prefetch
 
+FEATURES = numba.config.CPU_FEATURES
+if FEATURES is None:
+    FEATURES = binding.get_host_cpu_features().flatten()
+
 
 def _tile_shape() -> tuple[int, int, int]:
     """(rows, vectors per row, lanes per vector) of the largest tile that stays in registers."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten()
-    if "+avx512f" in features:
+    if "+avx512f" in FEATURES:
         return 6, 4, 16
-    return (6, 2, 8) if "+avx" in features else (6, 4, 4)
+    return (6, 2, 8) if "+avx" in FEATURES else (6, 4, 4)
 
 
 TILE_ROWS, _VECTORS, _LANES = _tile_shape()
@@ -34,7 +35,7 @@ _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
 _VECTOR = ir.VectorType(_FLOAT, _LANES)
 
 
-def _load(builder: Any, kind: Any, address: Any) -> Any:
+def emit_load(builder: Any, kind: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=4)
 
 
@@ -51,11 +52,11 @@ def _load_widened(builder: Any, count: int, address: Any, size: Any) -> Any:
             shifted = builder.shl(builder.zext(halves, words), words([16] * count))
             builder.store(builder.bitcast(shifted, floats), values)
         with wide:
-            builder.store(_load(builder, floats, address), values)
+            builder.store(emit_load(builder, floats, address), values)
     return builder.load(values)
 
 
-def _store(builder: Any, value: Any, address: Any) -> None:
+def emit_store(builder: Any, value: Any, address: Any) -> None:
     builder.store(value, builder.inttoptr(address, value.type.as_pointer()), align=4)
 
 
@@ -71,27 +72,31 @@ def _call(builder: Any, name: str, arguments: Any, **options: Any) -> Any:
     return builder.call(function, arguments, **options)
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def emit_shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT32, len(lanes))(lanes))
 
 
-def _add_products(builder: Any, sums: dict[Any, Any], lefts: list[Any], line: Any) -> None:
-    """sums[row, vector] += the float at lefts[row] times that vector of the panel's `line`."""
-    rights = [_load(builder, _VECTOR, _step(builder, line, 4 * _LANES, n)) for n in range(_VECTORS)]
+def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{_LANES}f32", [left, right, total])
+
+
+def _add_products(
+    builder: Any, product: Any, sums: dict[Any, Any], lefts: list[Any], line: Any
+) -> None:
+    """sums[row, vector] += the word at lefts[row] times that vector of the panel's `line`."""
+    rights = [
+        emit_load(builder, _VECTOR, _step(builder, line, 4 * _LANES, n)) for n in range(_VECTORS)
+    ]
     for row, address in enumerate(lefts):
-        scalar = _load(builder, _FLOAT, address)
+        scalar = emit_load(builder, _FLOAT, address)
         first_lane = builder.insert_element(_VECTOR(None), scalar, _INT32(0))
-        spread = _shuffle(builder, first_lane, first_lane, [0] * _LANES)
+        spread = emit_shuffle(builder, first_lane, first_lane, [0] * _LANES)
         for column, right in enumerate(rights):
-            terms = [spread, right, builder.load(sums[row, column])]
-            builder.store(_call(builder, f"llvm.fmuladd.v{_LANES}f32", terms), sums[row, column])
+            total = product(builder, spread, right, builder.load(sums[row, column]))
+            builder.store(total, sums[row, column])
 
 
-@intrinsic
-def multiply_tile(
-    _: Any, left: Any, row_stride: Any, depth_stride: Any, panel: Any, depth: Any,
-    out: Any, out_stride: Any, add: Any,
-) -> Any:  # fmt: skip
+def tile_product(product: Any) -> Any:
     """out (+)= left (TILE_ROWS, depth) @ panel (depth, TILE_COLUMNS), the panel contiguous.
 
     Give `depth_stride` as a constant, which spares the loop its arithmetic on addresses.
@@ -115,61 +120,71 @@ def multiply_tile(
                     top = _step(builder, left, depth_stride, index)
                     lefts = [_step(builder, top, row_stride, row) for row in range(TILE_ROWS)]
                     line = _step(builder, panel, 4 * TILE_COLUMNS, index)
-                    _add_products(builder, sums, lefts, line)
+                    _add_products(builder, product, sums, lefts, line)
         with builder.if_then(add):
             for cell, total in sums.items():
-                before = _load(builder, _VECTOR, targets[cell])
+                before = emit_load(builder, _VECTOR, targets[cell])
                 builder.store(builder.fadd(builder.load(total), before), total)
         for cell, total in sums.items():
-            _store(builder, builder.load(total), targets[cell])
+            emit_store(builder, builder.load(total), targets[cell])
 
-    return types.void(*[types.intp] * 7, types.boolean), generate
+    @intrinsic
+    def multiply(
+        _: Any, left: Any, row_stride: Any, depth_stride: Any, panel: Any, depth: Any,
+        out: Any, out_stride: Any, add: Any,
+    ) -> Any:  # fmt: skip
+        return types.void(*[types.intp] * 7, types.boolean), generate
+
+    return multiply
 
 
-@intrinsic
-def transpose_square(
-    _: Any, source: Any, source_stride: Any, out: Any, out_stride: Any, size: Any
-) -> Any:
-    """Write the transpose of a (SQUARE, SQUARE) block."""
+def square_transposer(load: Any) -> Any:
+    """Writes the transpose of a (SQUARE, SQUARE) block of words, whose rows `load` reads."""
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        source, source_stride, out, out_stride, size = arguments
-        half = SQUARE // 2
-        rows = [
-            _load_widened(builder, SQUARE, _step(builder, source, source_stride, row), size)
-            for row in range(SQUARE)
-        ]
-        low = [lane + side for lane in range(half) for side in (0, SQUARE)]
-        high = [lane + half for lane in low]
-        # Interleaving the top half of the rows with the bottom half, log2(SQUARE) times over.
-        for _ in range(SQUARE.bit_length() - 1):
+    @intrinsic
+    def transpose(_: Any, source: Any, stride: Any, out: Any, out_stride: Any, size: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+            source, stride, out, out_stride, size = arguments
+            half = SQUARE // 2
             rows = [
-                _shuffle(builder, rows[row], rows[row + half], lanes)
-                for row in range(half)
-                for lanes in (low, high)
+                load(builder, SQUARE, _step(builder, source, stride, row), size)
+                for row in range(SQUARE)
             ]
-        for row, values in enumerate(rows):
-            _store(builder, values, _step(builder, out, out_stride, row))
+            low = [lane + side for lane in range(half) for side in (0, SQUARE)]
+            high = [lane + half for lane in low]
+            # Interleaving the top half of the rows with the bottom half, log2(SQUARE) times over.
+            for _ in range(SQUARE.bit_length() - 1):
+                rows = [
+                    emit_shuffle(builder, rows[row], rows[row + half], lanes)
+                    for row in range(half)
+                    for lanes in (low, high)
+                ]
+            for row, values in enumerate(rows):
+                emit_store(builder, values, _step(builder, out, out_stride, row))
 
-    return types.void(*[types.intp] * 5), generate
+        return types.void(*[types.intp] * 5), generate
+
+    return transpose
 
 
-def _copier(count: int) -> Any:
+def copier(count: int, load: Any = _load_widened) -> Any:
     @intrinsic
     def copy(_: Any, source: Any, out: Any, size: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
             source, out, size = arguments
-            _store(builder, _load_widened(builder, count, source, size), out)
+            emit_store(builder, load(builder, count, source, size), out)
 
         return types.void(*[types.intp] * 3), generate
 
     return copy
 
 
-copy_tile_row = _copier(TILE_COLUMNS)
-copy_tile_column = _copier(TILE_ROWS)
-copy_run = _copier(SQUARE)
-copy_element = _copier(1)
+multiply_tile = tile_product(multiply_add)
+transpose_square = square_transposer(_load_widened)
+copy_tile_row = copier(TILE_COLUMNS)
+copy_tile_column = copier(TILE_ROWS)
+copy_run = copier(SQUARE)
+copy_element = copier(1)
 
 
 @intrinsic
@@ -180,7 +195,7 @@ def exp(_: Any, value: Any) -> Any:
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def multiply_add(*terms: Any) -> Any:
+        def fused(*terms: Any) -> Any:
             return _call(builder, "llvm.fma.f32", terms)
 
         x = arguments[0]
@@ -189,11 +204,11 @@ def exp(_: Any, value: Any) -> Any:
         x = builder.select(builder.fcmp_ordered(">", x, _FLOAT(88.0)), _FLOAT(88.0), x)
         # x = whole * ln 2 + rest, with ln 2 in two parts to keep the rest exact.
         whole = _call(builder, "llvm.rint.f32", [builder.fmul(x, _FLOAT(1 / math.log(2)))])
-        rest = multiply_add(whole, _FLOAT(-0.693359375), x)
-        rest = multiply_add(whole, _FLOAT(0.693359375 - math.log(2)), rest)
+        rest = fused(whole, _FLOAT(-0.693359375), x)
+        rest = fused(whole, _FLOAT(0.693359375 - math.log(2)), rest)
         series = _FLOAT(1 / math.factorial(6))
         for power in reversed(range(6)):
-            series = multiply_add(series, rest, _FLOAT(1 / math.factorial(power)))
+            series = fused(series, rest, _FLOAT(1 / math.factorial(power)))
         # Adding 2**23 leaves the biased exponent in the low bits, whence it is shifted into place.
         biased = builder.bitcast(builder.fadd(whole, _FLOAT(2.0**23 + 127)), _INT32)
         power_of_two = builder.bitcast(builder.shl(biased, _INT32(23)), _FLOAT)

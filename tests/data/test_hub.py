@@ -24,3 +24,6 @@ def test_sharded_model_in_the_cache_loads_with_no_network(tmp_path, offline):
     torch.testing.assert_close(weights, model.state_dict(), rtol=0, atol=0)
     with pytest.raises(shoal.ShoalError, match="the hub cannot be reached"):
         PretrainedModel("shoal/absent").has_any("config.json")
+    (root / "snapshots" / commit / "model.safetensors.index.json").unlink()
+    with pytest.raises(shoal.ShoalError, match="not whole in the cache, and the hub cannot be"):
+        _ = PretrainedModel("shoal/tiny").weights

@@ -86,6 +86,11 @@ class PretrainedModel:
     def refusal(self, problem: str) -> ShoalError:
         return ShoalError(f"{self._option} {self.source} {problem}")
 
+    def _lacking(self, problem: str) -> ShoalError:
+        if self.source in _unreachable:
+            problem = "is not whole in the cache, and the hub cannot be reached; try again later."
+        return self.refusal(problem)
+
     def settings_in(self, name: str) -> dict[str, Any]:
         """Nothing, if it has no such file."""
         return self._json(path) if (path := self.file(name)) else {}
@@ -113,9 +118,9 @@ class PretrainedModel:
                 parts = sorted(set(self._json(index).get("weight_map", {}).values()))
                 paths = [self.file(part) if Path(part).name == part else None for part in parts]
                 if None in paths:
-                    raise self.refusal(f"lacks {parts[paths.index(None)]}; copy it again.")
+                    raise self._lacking(f"lacks {parts[paths.index(None)]}; copy it again.")
                 return {k: v for path in paths if path for k, v in self.open(path).items()}
-        raise self.refusal(f"has no {' or '.join(_WEIGHTS)}; give a model with weights.")
+        raise self._lacking(f"has no {' or '.join(_WEIGHTS)}; give a model with weights.")
 
     def open(self, path: Path) -> dict[str, Stored]:
         try:

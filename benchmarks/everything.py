@@ -7,8 +7,8 @@ from pathlib import Path
 
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "spilling", "ctr", "serving",
-    "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "faults", "tuning",
-    "labelling", "defaults",
+    "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "starting", "faults",
+    "tuning", "labelling", "defaults",
 )  # fmt: skip
 WITH_TEXT = ("moe_step", "growth", "ernie_step", "time_to_loss", "defaults", "reading")
 OWN_DATA = {"tuning": "chats", "labelling": "phrases"}

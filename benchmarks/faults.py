@@ -63,8 +63,9 @@ class Faults:
             self._ends_with(-signal.SIGKILL, family)
             run.start()
         else:
+            working = run.processes("worker") + run.processes("server")
             self._draw.choice(run.processes(victim)).kill()
-            run.until_gone(family)
+            run.until_gone(working)
 
     def signal(self) -> None:
         run, family = self.run, self.run.launcher.children(recursive=True)

@@ -74,7 +74,8 @@ class Run:
         found = []
         for child in self.launcher.children(recursive=True):
             with suppress(psutil.Error):
-                found += [child] * (("serve" if kind == "server" else "train") in child.cmdline())
+                is_worker = child.name().startswith("shoal-rank") and is_alive(child)
+                found += [child] * ("serve" in child.cmdline() if kind == "server" else is_worker)
         return found
 
     def until_gone(self, family: list[psutil.Process]) -> None:

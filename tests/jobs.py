@@ -61,7 +61,11 @@ class Job:
         return self.process.children(recursive=True)
 
     def rank(self, rank):
-        return next(p for p in self.family() if p.environ().get("RANK") == str(rank))
+        return next(
+            p
+            for p in self.family()
+            if p.name() == f"shoal-rank-{rank}" or p.environ().get("RANK") == str(rank)
+        )
 
     def reach(self, out, steps):
         """Wait for that many more lines of metrics."""

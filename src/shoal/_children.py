@@ -21,7 +21,7 @@ STORE_VARIABLE = "SHOAL_STORE"
 PIPE_VARIABLE = "SHOAL_FAILURE_PIPE"
 
 _VARIABLE = "SHOAL_PARENT"
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _POLL_SECONDS = 0.2
 
 
@@ -29,6 +29,12 @@ def environment_of_one() -> dict[str, str]:
     """This process's environment, for a child that belongs to no group."""
     ranks = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", STORE_VARIABLE, PIPE_VARIABLE)
     return {name: value for name, value in os.environ.items() if name not in ranks}
+
+
+def as_child(environment: Mapping[str, str]) -> dict[str, str]:
+    """With what `follow_parent` needs, in a child of the calling thread."""
+    lasting = threading.current_thread() is threading.main_thread()
+    return {**environment, _VARIABLE: f"{os.getpid()} {int(lasting)}"}
 
 
 def start_child(
@@ -39,8 +45,7 @@ def start_child(
     Terminals and schedulers signal every process of a job, and a child that died of that would
     take the last checkpoint with it.
     """
-    lasting = threading.current_thread() is threading.main_thread()
-    environment = {**environment, _VARIABLE: f"{os.getpid()} {int(lasting)}"}
+    environment = as_child(environment)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         return subprocess.Popen(
@@ -52,6 +57,17 @@ def start_child(
 
 def under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+
+
+def name_process(name: str) -> None:
+    """For `top` and `pgrep`, which show 15 characters."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def follow_parent(grace: Callable[[], None] | None = None) -> None:
@@ -66,9 +82,8 @@ def follow_parent(grace: Callable[[], None] | None = None) -> None:
     else:
         return
     # The kernel also reaches a stopped or stuck process, but it follows the parent's thread.
-    if lasting and sys.platform == "linux":
-        number = signal.SIGCONT if grace else signal.SIGKILL
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number, 0, 0, 0)
+    if lasting:
+        die_with_parent(signal.SIGCONT if grace else signal.SIGKILL)
 
     def watch() -> None:
         while os.getppid() == parent:

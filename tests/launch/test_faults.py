@@ -108,6 +108,24 @@ def test_stalled_rank_is_named_whether_stuck_or_stopped(tmp_path):
     assert not is_alive(stopped)
 
 
+def test_workers_restart_from_the_warm_process_and_also_without_it(tmp_path):
+    def restart(number):
+        job.rank(1).kill()
+        until(lambda: job.output.count("Training Line") == 1 + number)
+        job.reach(tmp_path / "run", 3)
+        assert {job.rank(rank).ppid() for rank in (0, 1)} == {job.process.pid}
+        return "-P" not in job.rank(0).cmdline()
+
+    with start(tmp_path, "--nproc 2 --max-restarts 2") as job:
+        assert restart(1)
+        (warm,) = (process for process in job.family() if process.name() == "shoal-warm")
+        warm.kill()
+        assert not restart(2)
+        job.process.terminate()
+        assert job.wait() == 75, job.output
+    assert "Traceback" not in job.output
+
+
 def test_torchrun_restarts_a_run_and_takes_its_workers_with_it(tmp_path):
     with start(tmp_path, "--checkpoint-every 2", f"{TORCHRUN} --max-restarts 1 -m shoal") as job:
         until(RunFolder(tmp_path / "run").saved_steps)

@@ -52,7 +52,7 @@ def _examine_devices(only: str | None) -> Failure | None:
         processes = 1 if device.why_unusable(2) else 2
         traits = f"{', '.join(device.precisions())}; {device.memory()[1] / 2**30:.0f} GiB"
         print(f"{name}: usable ({traits}; backend {device.backend})", flush=True)
-        failure = launch(["-P", "-m", "shoal", "doctor", "--device", name], processes) or failure
+        failure = launch(["doctor", "--device", name], processes) or failure
     return failure
 
 

@@ -1,5 +1,6 @@
 """Picks the command, and turns whatever goes wrong into one message and an exit code."""
 
+import gc
 import importlib
 import logging
 import os
@@ -7,10 +8,11 @@ import signal
 import sys
 import time
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from shoal import __version__
-from shoal._children import follow_parent
+from shoal._children import follow_parent, name_process
 from shoal.cli._failures import failure_of
 from shoal.errors import ShoalError, _suggest
 from shoal.launch import (
@@ -23,6 +25,7 @@ from shoal.launch import (
     interrupt_on_signals,
     listen_for_signals,
     save_as_an_orphan,
+    warm,
 )
 
 # Commands import torch, so each is loaded only when it is called: --help must be quick.
@@ -70,13 +73,24 @@ def run(arguments: Sequence[str]) -> Failure | None:
         return None
     if name not in _COMMANDS:
         raise ShoalError(f"there is no command {name!r}; {_suggest(name, _COMMANDS)}")
+    return getattr(_module_of(name), f"{name}_command")(list(arguments[1:]))
+
+
+def _module_of(name: str) -> ModuleType:
     try:
-        module = importlib.import_module(f"shoal.cli.{_COMMANDS[name][0]}")
+        return importlib.import_module(f"shoal.cli.{_COMMANDS[name][0]}")
     except RuntimeError as error:
         if "backend extension" not in str(error):
             raise
         raise ShoalError("torch cannot load one of its backends; shoal doctor says why.") from None
-    return getattr(module, f"{name}_command")(list(arguments[1:]))
+
+
+def _load(command: str) -> None:
+    """Imports make many objects and next to no garbage, so the collector would only slow them."""
+    gc.disable()
+    _module_of(command)
+    gc.freeze()
+    gc.enable()
 
 
 class _Notes(logging.Handler):
@@ -102,17 +116,23 @@ def _prepare_process(command: str, leads: bool) -> None:
     sys.stderr = as_log(sys.stderr)
     if logs_to_stdout:
         sys.stdout = as_log(sys.stdout)
-    if leads:
-        log = logging.getLogger("shoal")
-        log.addHandler(_Notes(logs_to_stdout))
-        log.setLevel(logging.INFO)
-        log.propagate = False
+    if has_launcher():
+        name_process(f"shoal-rank-{os.environ['RANK']}")
+    log = logging.getLogger("shoal")
+    log.handlers[:] = [_Notes(logs_to_stdout)] if leads else []
+    log.setLevel(logging.INFO if leads else logging.NOTSET)
+    log.propagate = not leads
 
 
 def main() -> None:
     arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
     _prepare_process(command := "".join(arguments[:1]), leads)
     try:
+        if command in _COMMANDS:
+            _load(command)
+        if command == "train" and "RANK" not in os.environ and warm.split_off():
+            arguments, leads = sys.argv[1:], os.environ["RANK"] == "0"
+            _prepare_process(command, leads)
         failure = run(arguments)
     except (Exception, KeyboardInterrupt) as error:
         if (failure := failure_of(error, command)) is None:

@@ -15,7 +15,7 @@ from shoal.cli._auto import with_chosen_layout
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
-from shoal.launch import STOPPED, Failure, has_launcher, launch, requests
+from shoal.launch import STOPPED, Failure, has_launcher, launch, requests, warm
 from shoal.recipes import find_recipe
 from shoal.training import (
     Recipe,
@@ -123,6 +123,10 @@ def train_command(arguments: list[str]) -> Failure | None:
     if config._is_auto:
         arguments = with_chosen_layout(arguments, config, place)
         kind, config = parse_recipe(arguments, "train")
+    if (config.max_restarts or config.arrangement(None).size() > 1) and not config.dry_run:
+        warm.catch_up()
+    else:
+        warm.end()
     spec = specify_run(kind, config, place)
     log.disabled, config, size = False, spec.config, spec.layout.size()
     if config.dry_run:
@@ -142,11 +146,9 @@ def train_command(arguments: list[str]) -> Failure | None:
         return None
     requests.deferred, requests.timeout = True, config.timeout
     if place is None and (size > 1 or config.max_restarts):
-        # -P keeps a file such as random.py in the working directory from shadowing a module.
-        command, variables = (
-            ["-P", "-m", "shoal", "train", *arguments],
-            {_BEGAN_VARIABLE: str(began)},
-        )
+        if spec.device.name != "cpu":  # Libraries may open a card's driver as they load.
+            warm.end()
+        command, variables = ["train", *arguments], {_BEGAN_VARIABLE: str(began)}
         return launch(
             command, size, variables, restarts=config.max_restarts, timeout=config.timeout
         )

@@ -70,7 +70,7 @@ def eval_command(arguments: list[str]) -> Failure | None:
     kind = options.kind("eval", *arguments)
     if options.layout and place is None and (layout := Layout.parse(options.layout)).size() > 1:
         require_layout(saved_recipe(options.run, kind), layout)
-        return launch(["-P", "-m", "shoal", "eval", *arguments], layout.size())
+        return launch(["eval", *arguments], layout.size())
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
     given = {name: vars(options)[name] for name in ("precision", "micro_batch", "encoding")}

@@ -64,7 +64,7 @@ def verify_command(arguments: list[str]) -> Failure | None:
         _record(arguments, Path(given))
         return None
     with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
-        folder, command = Path(given or scratch), ["-P", "-m", "shoal", "verify", *arguments]
+        folder, command = Path(given or scratch), ["verify", *arguments]
         spec = verification_spec(arguments, folder, place)
         config = spec.config
         if spec.layout.size() == 1 and not (
@@ -78,7 +78,8 @@ def verify_command(arguments: list[str]) -> Failure | None:
         if place.rank == 0 and not has_launcher():
             # In a process of its own, where the user's code sees neither a rank nor a group.
             environment = environment_of_one() | {_FOLDER_VARIABLE: scratch}
-            if subprocess.run([sys.executable, *command], env=environment).returncode:
+            alone = [sys.executable, "-P", "-m", "shoal", *command]
+            if subprocess.run(alone, env=environment).returncode:
                 raise PeerError("the run on one process failed; mend that first.")
         share_threads(place.local_size)
         mesh = init(

@@ -10,6 +10,7 @@ from shoal.launch._signals import (
     requests,
     save_as_an_orphan,
 )
+from shoal.launch._warm import warm
 from shoal.launch._worker import Failure, hand_over, has_launcher
 
 __all__: list[str] = []

@@ -14,9 +14,12 @@ from pathlib import Path
 from shoal._children import PIPE_VARIABLE, STORE_VARIABLE, start_child
 from shoal.errors import _RESUME
 from shoal.launch._signals import STOPPED, requests
+from shoal.launch._warm import Forked, warm
 from shoal.launch._worker import Failure, first_failure
 
 log = logging.getLogger("shoal")
+
+Worker = subprocess.Popen[bytes] | Forked
 
 _POLL_SECONDS = 0.05
 _KILLED = "(if the system lacked memory, lower --micro-batch or add --recompute)"
@@ -30,12 +33,12 @@ def launch(
     restarts: int = 0,
     timeout: float = math.inf,
 ) -> Failure | None:
-    """Run `python *arguments` once for each rank. Returns the failure that came first, if any.
+    """Run `shoal *arguments` once for each rank. Returns the failure that came first, if any.
 
     After a failure that is not the user's mistake, all of them start again, up to `restarts` times.
     """
     for attempt in range(1, restarts + 2):
-        failure = _attempt(arguments, processes, variables or {}, timeout)
+        failure = _attempt(arguments, processes, variables or {}, timeout, attempt > restarts)
         if failure is None or failure.code != 1 or requests.signal or attempt > restarts:
             break
         cause = failure.message.removesuffix(f"; {_RESUME}")
@@ -44,8 +47,9 @@ def launch(
 
 
 def _attempt(
-    arguments: Sequence[str], processes: int, variables: Mapping[str, str], timeout: float
-) -> Failure | None:
+    arguments: Sequence[str], processes: int, variables: Mapping[str, str], timeout: float,
+    is_last: bool,
+) -> Failure | None:  # fmt: skip
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="shoal-"))
         environment = {
@@ -55,7 +59,7 @@ def _attempt(
             "LOCAL_WORLD_SIZE": str(processes),
             STORE_VARIABLE: str(Path(folder, "store")),
         }
-        workers: list[subprocess.Popen[bytes]] = []
+        workers: list[Worker] = []
         pipes = []
         try:
             for rank in range(processes):
@@ -64,8 +68,10 @@ def _attempt(
                 os.set_blocking(ours, False)
                 pipes.append(ours)
                 own = {"RANK": str(rank), "LOCAL_RANK": str(rank), PIPE_VARIABLE: str(theirs)}
-                workers.append(start_child(arguments, environment | own, pass_fds=[theirs]))
+                workers.append(_start(arguments, environment | own, theirs))
                 os.close(theirs)
+            if is_last:
+                warm.end()
             return _watch(workers, pipes, timeout)
         finally:
             for worker in workers:
@@ -74,9 +80,15 @@ def _attempt(
                 worker.wait()
 
 
-def _watch(
-    workers: list[subprocess.Popen[bytes]], pipes: list[int], timeout: float
-) -> Failure | None:
+def _start(arguments: Sequence[str], environment: Mapping[str, str], pipe: int) -> Worker:
+    # -P keeps a file such as random.py in the working directory from shadowing a module.
+    command = ["-P", "-m", "shoal", *arguments]
+    return warm.fork(arguments, environment, pipe) or start_child(
+        command, environment, pass_fds=[pipe]
+    )
+
+
+def _watch(workers: list[Worker], pipes: list[int], timeout: float) -> Failure | None:
     told, idle = False, [0.0] * len(workers)
     while True:
         codes = [worker.poll() for worker in workers]
@@ -100,7 +112,7 @@ def _watch(
         time.sleep(_POLL_SECONDS)
 
 
-def _is_stopped(worker: subprocess.Popen[bytes]) -> bool:
+def _is_stopped(worker: Worker) -> bool:
     try:
         return bool(os.waitid(os.P_PID, worker.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
     except (AttributeError, ChildProcessError):  # macOS before Python 3.13; a child that has ended.

@@ -49,6 +49,7 @@ def as_lines(data: str | None) -> bytes:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to repeat; by default the built-in data")
+    parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     options = parser.parse_args()
     print("| Input | MB | CPU seconds | Peak memory (MiB) |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as name:
@@ -60,9 +61,9 @@ def main() -> None:
             "clicks.csv": (header + b"\n", rows),
         }
         for file, (start, part) in inputs.items():
-            for size in (10**8, 10**9):
+            for size in options.megabytes:
                 with (path := folder / file).open("wb") as out:
-                    out.writelines([start, *[part] * round(size / len(part))])
+                    out.writelines([start, *[part] * max(1, round(size * 1e6 / len(part)))])
                 prepare = ["-m", "shoal", "prepare", str(path), "--out", f"{path}-{size}"]
                 seconds, peak = measure(
                     ["-c", READ_CLICKS, str(path)] if start else prepare, folder

@@ -7,6 +7,7 @@ A batch is 4,096 x 26 ids, drawn by Zipf's law with exponent 1.05. Shoal gets th
 import argparse
 import multiprocessing
 import os
+import re
 import resource
 import statistics
 from collections.abc import Callable, Iterator
@@ -22,6 +23,13 @@ from shoal import sparse
 from shoal.devices._host import keep_freed_memory
 
 SHAPE, DIM, BATCHES = (4096, 26), 16, 40
+COMPARISONS = (
+    ("in process", "FBGEMM"),
+    ("in process, row-wise", "FBGEMM, row-wise"),
+    ("in process", "torch"),
+    ("through a server", "torch"),
+    ("through a server, by sockets alone", "torch"),
+)
 # Never closed: a contender's servers end when its process does.
 RUNNING = ExitStack()
 
@@ -41,20 +49,27 @@ def all_ids(rows: int) -> Iterator[torch.Tensor]:
     return (scattered(torch.arange(at, min(at + 100_000, rows))) for at in range(0, rows, 100_000))
 
 
-def filled_table(rows: int, servers: int, memory_mb: float | None = None) -> sparse.Table:
+def filled_table(
+    rows: int, servers: int, memory_mb: float | None = None, rule: type = sparse.Adagrad
+) -> sparse.Table:
     where = RUNNING.enter_context(sparse.Servers.local(servers)) if servers else None
     table = sparse.Table(
-        DIM, optimizer=sparse.Adagrad(lr=0.05), name="bench", servers=where, memory_mb=memory_mb
+        DIM, optimizer=rule(lr=0.05), name="bench", servers=where, memory_mb=memory_mb
     )
     for ids in all_ids(rows):
         table.pull(ids)
     return table
 
 
-def shoal_step(rows: int, pooled: bool, servers: int, shared: bool = True) -> Callable[[], object]:
+def shoal_step(
+    rows: int, pooled: bool, servers: int, shared: bool = True, rule: type = sparse.Adagrad
+) -> Callable[[], object]:
     os.environ["SHOAL_SHARED_MEMORY"] = str(int(shared))
     keep_freed_memory()
-    batches, table = cycle(map(scattered, row_numbers(rows))), filled_table(rows, servers)
+    batches, table = (
+        cycle(map(scattered, row_numbers(rows))),
+        filled_table(rows, servers, None, rule),
+    )
     bag, grads = sparse.EmbeddingBag(table, "sum"), torch.randn(*SHAPE[: 2 - pooled], DIM)
 
     def step() -> None:
@@ -112,6 +127,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=10_000_000)
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--only", default="", help="a pattern for the contenders' names")
     options = parser.parse_args()
     print(describe_machine("torch", "pyarrow", "numba"))
     with multiprocessing.get_context("spawn").Pool(1) as pool:
@@ -123,20 +139,17 @@ def main() -> None:
             "FBGEMM": partial(fbgemm_step, *size, "EXACT_ADAGRAD"),
             "FBGEMM, row-wise": partial(fbgemm_step, *size, "EXACT_ROWWISE_ADAGRAD"),
             "in process": partial(shoal_step, *size, 0),
+            "in process, row-wise": partial(shoal_step, *size, 0, rule=sparse.RowwiseAdagrad),
             "through a server": partial(shoal_step, *size, 1),
             "torch": partial(torch_step, *size),
             "through a server, by sockets alone": partial(shoal_step, *size, 1, shared=False),
         }
-        seconds = take_turns(contenders, options.rounds, BATCHES, warmup=BATCHES)
-        for ours in (name for name in contenders if name.startswith(("in", "through"))):
-            for theirs in (
-                ("FBGEMM", "FBGEMM, row-wise", "torch") if ours == "in process" else ("torch",)
-            ):
-                cells = (
-                    f"{n} | {1000 * statistics.median(seconds[n]):.1f}" for n in (ours, theirs)
-                )
-                ratio = speedup(seconds[ours], seconds[theirs])
-                print(f"| {work} | {' | '.join(cells)} | {ratio} |", flush=True)
+        chosen = {name: each for name, each in contenders.items() if re.search(options.only, name)}
+        seconds = take_turns(chosen, options.rounds, BATCHES, warmup=BATCHES)
+        for ours, theirs in (pair for pair in COMPARISONS if set(pair) <= seconds.keys()):
+            cells = (f"{n} | {1000 * statistics.median(seconds[n]):.1f}" for n in (ours, theirs))
+            ratio = speedup(seconds[ours], seconds[theirs])
+            print(f"| {work} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
 """A step of LoRA on an open MoE model, against transformers with peft.
 
 Both sides train adapters of rank 8 on attention, on the same chats in the same order, with clipping
-and fused AdamW. Each of the peer's settings is tried alone, and the fastest takes turns with Shoal.
-Only Shoal's time includes making the batch.
+and fused AdamW. Each of the peer's settings is tried alone, and the fastest takes turns with Shoal,
+in its precision. Only Shoal's time includes making the batch.
 """
 
 import argparse
@@ -92,6 +92,7 @@ def main() -> None:
         for name, seconds in alone.items():
             print(f"Alone, {name}: {tokens[0] / seconds:.0f} tokens a second", flush=True)
         best = min(alone, key=alone.__getitem__)
+        arguments += ["--precision", "bf16"] * best.endswith("bfloat16")
         contenders = {"Shoal": partial(shoal_step, arguments), best: peers[best]}
         turns = take_turns(contenders, options.rounds, 1, 1, peaks)
     print(f"A step has {statistics.mean(tokens):.0f} real tokens.")

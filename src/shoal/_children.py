@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+# -P keeps a file such as random.py in the working directory from shadowing a module.
+SHOAL = ("-P", "-m", "shoal")
 # Ctrl-C, kill, a terminal that closes, and schedulers' warnings.
 STOP_SIGNALS = (
     *(signal.SIGINT, signal.SIGTERM, signal.SIGHUP),

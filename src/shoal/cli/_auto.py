@@ -5,7 +5,7 @@ import logging
 import subprocess
 from typing import Any
 
-from shoal._children import environment_of_one, start_child
+from shoal._children import SHOAL, environment_of_one, start_child
 from shoal.cli._arguments import taken_out
 from shoal.devices import select_device
 from shoal.distributed import Place
@@ -19,7 +19,7 @@ def _first_choice(arguments: list[str]) -> dict[str, Any]:
     """In a process of its own, since a trace pretends to be in a process group."""
     environment = {k: v for k, v in environment_of_one().items() if "TORCHELASTIC" not in k}
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = ["-P", "-m", "shoal", "plan", *arguments, "--json"]
+    command = [*SHOAL, "plan", *arguments, "--json"]
     with start_child(command, environment, **pipes) as child:
         try:
             listing, notes = child.communicate()

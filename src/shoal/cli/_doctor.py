@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from shoal import __version__
+from shoal._children import SHOAL
 from shoal._torch_npu import version_mismatch
 from shoal.cli._arguments import parse
 from shoal.errors import PeerError
@@ -52,7 +53,7 @@ def _examine_devices(only: str | None) -> Failure | None:
         processes = 1 if device.why_unusable(2) else 2
         traits = f"{', '.join(device.precisions())}; {device.memory()[1] / 2**30:.0f} GiB"
         print(f"{name}: usable ({traits}; backend {device.backend})", flush=True)
-        failure = launch(["doctor", "--device", name], processes) or failure
+        failure = launch([*SHOAL, "doctor", "--device", name], processes) or failure
     return failure
 
 

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from shoal._children import SHOAL
 from shoal.cli._arguments import parse, with_values
 from shoal.cli._auto import with_chosen_layout
 from shoal.devices import keep_freed_memory, share_threads
@@ -148,7 +149,7 @@ def train_command(arguments: list[str]) -> Failure | None:
     if place is None and (size > 1 or config.max_restarts):
         if spec.device.name != "cpu":  # Libraries may open a card's driver as they load.
             warm.end()
-        command, variables = ["train", *arguments], {_BEGAN_VARIABLE: str(began)}
+        command, variables = [*SHOAL, "train", *arguments], {_BEGAN_VARIABLE: str(began)}
         return launch(
             command, size, variables, restarts=config.max_restarts, timeout=config.timeout
         )

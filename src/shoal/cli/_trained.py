@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from tyro.conf import Positional, UseAppendAction
 
+from shoal._children import SHOAL
 from shoal._writing import writing
 from shoal.checkpoint import SavedWeights
 from shoal.cli._arguments import parse
@@ -70,7 +71,7 @@ def eval_command(arguments: list[str]) -> Failure | None:
     kind = options.kind("eval", *arguments)
     if options.layout and place is None and (layout := Layout.parse(options.layout)).size() > 1:
         require_layout(saved_recipe(options.run, kind), layout)
-        return launch(["eval", *arguments], layout.size())
+        return launch([*SHOAL, "eval", *arguments], layout.size())
     keep_freed_memory()
     share_threads(place.local_size if place else 1)
     given = {name: vars(options)[name] for name in ("precision", "micro_batch", "encoding")}

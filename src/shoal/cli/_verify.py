@@ -8,7 +8,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from shoal._children import environment_of_one
+from shoal._children import SHOAL, environment_of_one
 from shoal.cli._failures import print_result
 from shoal.cli._train import parse_recipe
 from shoal.devices import keep_freed_memory, select_device, share_threads
@@ -64,7 +64,7 @@ def verify_command(arguments: list[str]) -> Failure | None:
         _record(arguments, Path(given))
         return None
     with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
-        folder, command = Path(given or scratch), ["verify", *arguments]
+        folder, command = Path(given or scratch), [*SHOAL, "verify", *arguments]
         spec = verification_spec(arguments, folder, place)
         config = spec.config
         if spec.layout.size() == 1 and not (
@@ -78,8 +78,7 @@ def verify_command(arguments: list[str]) -> Failure | None:
         if place.rank == 0 and not has_launcher():
             # In a process of its own, where the user's code sees neither a rank nor a group.
             environment = environment_of_one() | {_FOLDER_VARIABLE: scratch}
-            alone = [sys.executable, "-P", "-m", "shoal", *command]
-            if subprocess.run(alone, env=environment).returncode:
+            if subprocess.run([sys.executable, *command], env=environment).returncode:
                 raise PeerError("the run on one process failed; mend that first.")
         share_threads(place.local_size)
         mesh = init(

@@ -33,7 +33,7 @@ def launch(
     restarts: int = 0,
     timeout: float = math.inf,
 ) -> Failure | None:
-    """Run `shoal *arguments` once for each rank. Returns the failure that came first, if any.
+    """Run `python *arguments` once for each rank. Returns the failure that came first, if any.
 
     After a failure that is not the user's mistake, all of them start again, up to `restarts` times.
     """
@@ -81,11 +81,8 @@ def _attempt(
 
 
 def _start(arguments: Sequence[str], environment: Mapping[str, str], pipe: int) -> Worker:
-    # -P keeps a file such as random.py in the working directory from shadowing a module.
-    command = ["-P", "-m", "shoal", *arguments]
-    return warm.fork(arguments, environment, pipe) or start_child(
-        command, environment, pass_fds=[pipe]
-    )
+    forked = warm.fork(arguments, environment, pipe)
+    return forked or start_child(arguments, environment, pass_fds=[pipe])
 
 
 def _watch(workers: list[Worker], pipes: list[int], timeout: float) -> Failure | None:

@@ -18,7 +18,14 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from multiprocessing.reduction import recv_handle, send_handle
 
-from shoal._children import PIPE_VARIABLE, STOP_SIGNALS, as_child, die_with_parent, name_process
+from shoal._children import (
+    PIPE_VARIABLE,
+    SHOAL,
+    STOP_SIGNALS,
+    as_child,
+    die_with_parent,
+    name_process,
+)
 
 _PR_SET_CHILD_SUBREAPER = 36
 # Importing these runs nobody's recipe and starts no thread. Optimizers import the compiler.
@@ -90,10 +97,10 @@ class _Warm:
     def fork(
         self, arguments: Sequence[str], environment: Mapping[str, str], pipe: int
     ) -> Forked | None:
-        """A worker for `shoal *arguments`, or None if there is no warm process, or none left."""
-        if not self._link:
+        """A worker that does as `python *arguments` would, or None if there can be none."""
+        if not self._link or tuple(arguments[: len(SHOAL)]) != SHOAL:
             return None
-        (process, link), job = self._link, [[*arguments], as_child(environment)]
+        (process, link), job = self._link, [arguments[len(SHOAL) :], as_child(environment)]
         _adopt_orphans(True)
         try:
             with suppress(OSError, EOFError):

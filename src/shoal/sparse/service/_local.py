@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from shoal._children import environment_of_one, start_child
+from shoal._children import SHOAL, environment_of_one, start_child
 from shoal.devices import usable_cores
 from shoal.errors import PeerError
 from shoal.sparse.service._wire import TOKEN_VARIABLE
@@ -18,7 +18,7 @@ _START_SECONDS = 300
 def local_servers(count: int, token: str) -> Iterator[list[str]]:
     """The addresses of `count` running servers."""
     environment = {**environment_of_one(), TOKEN_VARIABLE: token}
-    command = ["-P", "-m", "shoal", "serve", "--port", "0", "--report-every", "0"]
+    command = [*SHOAL, "serve", "--port", "0", "--report-every", "0"]
     command += ["--threads", str(max(1, usable_cores() // count))]
     servers: list[subprocess.Popen[str]] = []
     try:

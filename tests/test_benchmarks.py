@@ -1,0 +1,70 @@
+"""Every benchmark runs, at a tiny size. The peers that only `make bench` installs are left out."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from everything import EVERY
+
+from tests import families
+from tests.recipes.test_ernie_tasks import TINY, reviews
+from tests.runs import TINY_GPT, command
+
+TINY_OPTIONS = {
+    "moe_step": "--rounds 1 --workloads A --only ^Shoal(.in.bf16)?$|stock|own.2048|ep=2",
+    "growth": "--rounds 1",
+    "ernie_step": "--rounds 1",
+    "traced": f"gpt {TINY_GPT} --precision bf16",
+    "table": "--rounds 1 --rows 300000 --only process$|server$|torch",
+    "spilling": "--rounds 1 --rows 80000",
+    "ctr": "--rounds 1 --rows 20000",
+    "serving": "--first-rows 10000 --daily-rows 10000 --gap 1",
+    "time_to_loss": "--rounds 1 --steps 4 --search-steps 1",
+    "cluster": "",
+    "plans": "--rounds 1 --only fno",
+    "splits": "--rounds 1",
+    "fft": "--rounds 1",
+    "reading": "--megabytes 1",
+    "starting": "--rounds 1 --only ep=2",
+    "faults": "--faults 1 --recipes gpt --kinds kill",
+    "tuning": "--rounds 1 --model {0}/moe --chats {0}/chats.jsonl",
+    "labelling": "--model {0}/bert --phrases {0}/phrases.tsv",
+    "defaults": "--steps 1 1",
+}
+
+
+def test_every_benchmark_has_a_tiny_size_and_a_place_in_the_manual():
+    manual = (Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text()
+    assert set(EVERY) == TINY_OPTIONS.keys() == set(re.findall(r"benchmarks/(\w+)\.py", manual))
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("benchmarks")
+    families.publish("qwen3_moe", folder / "moe", torch.bfloat16)
+    chats = ({"question": f"w{n} w1", "answer": f"w2 w{n}"} for n in range(50))
+    (folder / "chats.jsonl").write_text("".join(f"{json.dumps(chat)}\n" for chat in chats))
+    rows = reviews(2000).rename(columns={"text": "sentence"})
+    rows = rows.assign(label=(rows.label == "glad").astype(int))[["sentence", "label"]]
+    rows.to_csv(data := folder / "phrases.tsv", sep="\t", index=False)
+    task = "--task classify --text-field sentence --steps 1 --data"
+    command("train ernie", TINY, task, data, "--out", folder / "run")
+    command("export", folder / "run", "--out", folder / "bert")
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("name", EVERY)
+def test_benchmark_gives_figures(name, inputs):
+    script = Path(__file__).parents[1] / "benchmarks" / f"{name}.py"
+    options = TINY_OPTIONS[name].format(inputs).split()
+    done = subprocess.run(
+        [sys.executable, script, *options], capture_output=True, text=True, timeout=880
+    )
+    assert done.returncode == 0, done.stderr
+    assert re.search(r"\| [0-9.,]+\b[^|]*\||[0-9] GiB", done.stdout), done.stdout

@@ -47,6 +47,7 @@ class Index:
         # With one hash for all, ids read out of a large index would pile up in a small one.
         self._salt = secrets.randbits(63)
         self.count = self.rearrangements = 0
+        self._latest: tuple[int, Array, Array] = -1, np.empty(0), np.empty(0)
         self._allocate(_slots_for(0))
 
     def _allocate(self, size: int) -> None:
@@ -60,12 +61,20 @@ class Index:
     def find(self, ids: Array, restamp: int = -1) -> tuple[Array, Array]:
         """The rows, 0 for absent ids, and the stamps that they had before any `restamp`."""
         rows, stamps = np.empty(len(ids), np.int32), np.empty(len(ids), np.uint32)
-        run_parts(
-            split(len(ids), MISS_WORK),
-            lambda _, a, b: _slots.find(
-                self.slots, self._salt, ids[a:b], restamp, rows[a:b], stamps[a:b]
-            ),
-        )
+        # A push mostly has the ids of the pull before it, whose searches need not be repeated.
+        rearrangements, earlier, places = self._latest
+        is_known = rearrangements == self.rearrangements and np.array_equal(ids, earlier)
+        if not is_known:
+            places = np.empty(len(ids), np.intp)
+
+        def search(_: int, a: int, b: int) -> None:
+            if not is_known:
+                _slots.homes(self.slots, self._salt, ids[a:b], places[a:b])
+            _slots.find(self.slots, ids[a:b], places[a:b], restamp, rows[a:b], stamps[a:b])
+
+        run_parts(split(len(ids), MISS_WORK), search)
+        if not is_known and len(ids) <= _SLOTS_AT_ONCE:
+            self._latest = self.rearrangements, ids.copy(), places
         return rows, stamps
 
     def put(self, ids: Array, rows: Array, stamps: Array | int) -> None:

@@ -19,7 +19,11 @@ def _home(slots: Array, salt: int, key: int) -> int:
 @lean_kernel
 def _place(slots: Array, salt: int, key: int) -> int:
     """The slot that holds `key`, or else the empty one where it belongs."""
-    place = _home(slots, salt, key)
+    return _probe(slots, _home(slots, salt, key), key)
+
+
+@lean_kernel
+def _probe(slots: Array, place: int, key: int) -> int:
     while slots[place]["id"] != key and slots[place]["row"] != 0:
         place = place + 1 if place + 1 < len(slots) else 0
     return place
@@ -34,11 +38,23 @@ def _look_ahead(slots: Array, salt: int, ids: Array, index: int) -> None:
 
 
 @lean_kernel
-def find(slots: Array, salt: int, ids: Array, restamp: int, rows: Array, stamps: Array) -> None:
-    """Fill in each id's row and stamp, and then give it `restamp` unless that is negative."""
+def homes(slots: Array, salt: int, ids: Array, places: Array) -> None:
     for index in range(len(ids)):
-        _look_ahead(slots, salt, ids, index)
-        slot = slots[_place(slots, salt, ids[index])]
+        places[index] = _home(slots, salt, ids[index])
+
+
+@lean_kernel
+def find(slots: Array, ids: Array, places: Array, restamp: int, rows: Array, stamps: Array) -> None:
+    """Fill in each id's row and stamp, and then give it `restamp` unless that is negative.
+
+    Each search goes on from its place, and leaves there where it ended.
+    """
+    for index in range(len(ids)):
+        address = np.intp(slots.ctypes.data) + 16 * places[min(index + AHEAD, len(ids) - 1)]
+        prefetch(address)
+        prefetch(address + 32)
+        places[index] = place = _probe(slots, places[index], ids[index])
+        slot = slots[place]
         rows[index], stamps[index] = slot["row"], slot["stamp"]
         if restamp >= 0 and slot["row"] != 0:
             slot["stamp"] = restamp

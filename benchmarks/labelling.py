@@ -25,7 +25,9 @@ BATCH, REPEATS = 32, 10
 ROUNDS_IN_A_RUN = 50 // REPEATS
 
 
-def trainer_step(name: str, data: Path, folder: str, tuned: bool) -> Callable[[], object]:
+def trainer_step(
+    name: str, data: Path, folder: str, bf16: bool, tuned: bool
+) -> Callable[[], object]:
     import transformers as hf
 
     if tuned:
@@ -45,7 +47,7 @@ def trainer_step(name: str, data: Path, folder: str, tuned: bool) -> Callable[[]
     settings = hf.TrainingArguments(
         folder, per_device_train_batch_size=BATCH, train_sampling_strategy="group_by_length",
         optim="adamw_torch_fused", use_cpu=True, save_strategy="no", logging_strategy="no",
-        disable_tqdm=True, report_to=[],
+        disable_tqdm=True, report_to=[], bf16=bf16,
     )  # fmt: skip
     model = hf.AutoModelForSequenceClassification.from_pretrained(name)
     trainer = hf.Trainer(
@@ -61,13 +63,16 @@ def main() -> None:
     parser.add_argument("--phrases", type=Path, required=True, help="SST-2's training set")
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--runs", type=int, default=1, help="of 50 steps")
+    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         arguments = (
             f"ernie --task classify --text-field sentence --batch {BATCH} --device cpu".split()
         )
         arguments += ["--init-from", options.model, "--data", str(options.phrases), "--out", folder]
-        peer = partial(trainer_step, options.model, options.phrases, f"{folder}/peer")
+        arguments += ["--precision", options.precision]
+        bf16 = options.precision == "bf16"
+        peer = partial(trainer_step, options.model, options.phrases, f"{folder}/peer", bf16)
         contenders = {
             "Shoal": partial(shoal_step, arguments),
             "Trainer": partial(peer, False),

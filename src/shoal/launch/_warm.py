@@ -145,7 +145,8 @@ def _serve(link: Connection) -> None:
     except BaseException:  # The launcher has left, or will start its workers afresh.
         os._exit(0)
     link.close()
-    _become_worker(*job, pipe)
+    arguments, environment = job
+    _become_worker(arguments, environment, pipe)
 
 
 def _fork_orphan(link: Connection) -> bool:

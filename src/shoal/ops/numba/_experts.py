@@ -125,12 +125,10 @@ class FusedExperts(torch.autograd.Function):
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
         written = _arrays(grads, count), _arrays(spares, parts)
         outputs = for_tokens, array(grad_weights).ravel(), *written
-        run_parts(
-            bounds,
-            lambda *run: loops.backward(*inputs, incoming, *outputs, *run, workspace(ctx.rounds)),
-        )
+        given, rounds = (*inputs, incoming, *outputs), ctx.rounds
+        run_parts(bounds, lambda part, a, b: loops.backward(*given, part, a, b, workspace(rounds)))
         each = _one_route(experts) + _one_route(grads)
-        count_products(len(routes.places) * each, product_type(ctx.rounds))
+        count_products(len(routes.places) * each, product_type(rounds))
         _complete(grads, spares, routes.starts, bounds)
         return _total(sums), None, grad_weights, None, *grads
 

@@ -63,7 +63,7 @@ class Job:
     def rank(self, rank):
         return next(
             p
-            for p in self.family()
+            for p in filter(is_alive, self.family())
             if p.name() == f"shoal-rank-{rank}" or p.environ().get("RANK") == str(rank)
         )
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from shoal.cli._arguments import parse
+from shoal.cli._score import Score
 from shoal.cli._serve import Serve
 from tests.runs import command
 
@@ -22,9 +23,11 @@ SHORTER = {
     "generate": "--max-tokens 3",
     "verify": "--steps 1",
 }
+SERVICES = {"serve": Serve, "score": Score}
 LARGE_MODELS = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "google-bert/bert-base-chinese",
+    "google-bert/bert-base-uncased",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
 
@@ -40,6 +43,9 @@ def files(text, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sentences = text.read_text(encoding="utf-8") + "北京是中国的首都。" * 9
     rows = "label,request_id,item\n" + "".join(f"{n % 2},{n},{n % 6}\n" for n in range(3000))
+    log = "click,user,item,seen,price\n" + "".join(
+        f"{n % 2},u{n % 9},{n % 6},{n % 5} {n % 4},{n / 7}\n" for n in range(3000)
+    )
     lines = 3 * (json.dumps({"text": sentences}) + "\n")
     asked = [(f"What is {n} + {n}?", str(2 * n)) for n in range(200)]
     shapes = {
@@ -57,10 +63,17 @@ def files(text, tmp_path, monkeypatch):
         lines: ("corpus.jsonl.gz", "sotu.jsonl.gz", "cmrc2018.jsonl.gz"),
         sentences: ("corpus/a.txt", "my-text/a.txt"),
         rows: ("clicks.csv", "new.csv", "train.csv.gz", "test.csv.gz", "day2/a.csv"),
+        log: ("logs/day=2024-03-01/a.csv", "logs/day=2024-03-02/a.csv"),
+        "sentence\tlabel\n" + "a joy\t1\na bore\t0\n" * 20: (
+            "sst2-train.tsv.gz",
+            "sst2-dev.tsv.gz",
+        ),
+        "id,sentence\n7,a joy\n": ("reviews.csv",),
+        "北 B-LOC\n京 I-LOC\n好 O\n\n" * 40: ("peopledaily.txt.gz",),
     }
     for content, names in contents.items():
         for path in map(Path, names):
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes((gzip.compress if path.suffix == ".gz" else bytes)(content.encode()))
     Path("examples").symlink_to(ROOT / "examples")
 
@@ -79,11 +92,13 @@ def follow(words, on, hub):
         words = [*words[words.index("shoal") :], "--data", "corpus", "--dry-run"]
     if words[:2] == ["python", "-c"]:
         subprocess.run([sys.executable, *words[1:]], check=True, timeout=100)
+    if words[0] == "mkdir":
+        Path(words[1]).mkdir()
     if "shoal" not in words[:2]:
         return
     name, *options = words[words.index("shoal") + 1 :]
-    if name == "serve":  # It would not return.
-        parse(Serve, options, name)
+    if name in SERVICES:  # They would not return.
+        parse(SERVICES[name], [option for option in options if option != "&"], name)
         return
     for model in (word for word in options if word in (*LARGE_MODELS, "openai-community/gpt2")):
         hub(model)

@@ -18,7 +18,7 @@ from tests.runs import TINY_GPT, refusal, words
         ),
         (
             "--layout pp=3",
-            "there are 2; use a smaller pp. On 3 process(es), 'dp=3' or 'fsdp=3' would",
+            "there are 2; use a smaller pp. On 3 process(es), 'dp=3', 'fsdp=3' or 'cp=3'",
         ),
         ("--layout xp=2", "unknown axis 'xp'"),
         ("--layout dp2", "write it like dp=2,ep=2"),

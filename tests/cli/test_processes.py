@@ -42,7 +42,7 @@ def test_mistake_that_every_worker_meets_is_printed_once(text, tmp_path):
     options = "--nproc 2 --device cpu --precision fp64 --optim.lr 1e300 --optim.warmup 0 --data"
     done = shell("shoal train gpt", TINY_GPT, options, text, "--out", tmp_path)
     assert done.returncode == 2
-    assert done.stderr.startswith("shoal: grad_norm is nan at step 2")
+    assert done.stderr.startswith("shoal: loss is nan at step 2")
     assert done.stderr.count("\n") == 1
 
 

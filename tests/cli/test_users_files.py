@@ -144,7 +144,8 @@ def test_export_replaces_an_earlier_one_and_nothing_else(runs, tmp_path, run):
     after = listing(out)
     changed = {path.name for path in before if before[path] != after[path]}
     assert after.keys() == before.keys()
-    assert changed == ({"dense.safetensors", "table.parquet"} if run == "ctr" else {WEIGHTS})
+    of_ctr = {"dense.safetensors", "table.parquet", "model.json"}  # That has the model's identity.
+    assert changed == (of_ctr if run == "ctr" else {WEIGHTS})
 
 
 @pytest.mark.parametrize(

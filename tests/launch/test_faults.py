@@ -120,6 +120,7 @@ def test_workers_restart_from_the_warm_process_and_also_without_it(tmp_path):
         assert restart(1)
         (warm,) = (process for process in job.family() if process.name() == "shoal-warm")
         warm.kill()
+        until(lambda: not is_alive(warm))
         assert not restart(2)
         job.process.terminate()
         assert job.wait() == 75, job.output

@@ -170,6 +170,7 @@ def test_stalled_and_stopped_servers_are_named_within_the_timeout():
         assert "0 rows in 0 table(s)" in process.stdout.readline()
         table = counter(servers=Servers(address, timeout=2))
         os.kill(process.pid, signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)  # Until all of its threads have stopped.
         with pytest.raises(shoal.PeerError, match=f"{address} has not answered for 2 seconds"):
             table.pull(torch.arange(3))
         os.kill(process.pid, signal.SIGCONT)

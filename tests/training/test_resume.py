@@ -11,7 +11,7 @@ from tests.runs import TINY_GPT, assert_identical, command, metrics, refusal, we
 @pytest.fixture(scope="module")
 def finished(text, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
-    options = "--steps 6 --checkpoint-every 1 --eval-every 4"
+    options = "--steps 6 --checkpoint-every 1 --eval-every 4 --optim.final-ratio 0.1"
     command("train gpt", TINY_GPT, options, "--data", text, "--out", out)
     return out
 

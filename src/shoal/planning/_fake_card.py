@@ -233,7 +233,8 @@ class FakeCard(TorchDispatchMode):
         else:
             group = dist.distributed_c10d._resolve_process_group(args[-1])
         ranks = group.size()
-        *outputs, mine = tensors_of(args)
+        *given, mine = tensors_of(args)
+        outputs = given or tensors_of([out])  # A compiled graph's collectives make their own.
         size = mine.nbytes * (ranks if kind == "allgather" else 1)
         self.moved[kind] += size
         self.sent += (sent := size * (ranks - 1) // ranks * (2 if kind == "allreduce" else 1))

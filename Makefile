@@ -37,8 +37,9 @@ rehearsal: .venv/.installed-dev
 # The peers get an environment of their own. docs/benchmarks.md explains the variables.
 bench: .venv/bench/.installed
 	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py \
-	$(if $(DATA),--data $(DATA)) $(if $(CHATS),--chats $(CHATS)) \
-	$(if $(PHRASES),--phrases $(PHRASES)) $(if $(ONLY),--only $(ONLY))
+	$(if $(DATA),--data $(DATA)) $(if $(OTHER),--other $(OTHER)) \
+	$(if $(CHATS),--chats $(CHATS)) $(if $(PHRASES),--phrases $(PHRASES)) \
+	$(if $(AGAINST),--against $(AGAINST)) $(if $(ONLY),--only $(ONLY))
 
 .venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/bench

@@ -15,13 +15,14 @@ SIZES = ("--preset tiny", "--preset small --batch 8")
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", nargs="+", default=[None], help="by default the built-in data")
+    parser.add_argument("--data", help="text to train on; by default the built-in data")
+    parser.add_argument("--other", nargs="+", default=[], help="further corpora")
     parser.add_argument("--record", type=Path, help="a file of finished trials, to go on from")
     parser.add_argument("--steps", type=int, nargs=2, default=[600, 150], help="of each size")
     options = parser.parse_args()
-    trials = Trials(options.record)
+    trials, corpora = Trials(options.record), [options.data, *options.other]
     print(f"| Corpus | Size | Steps | Textbook | Defaults |\n{'|---' * 5}|", flush=True)
-    for (size, steps), data in product(zip(SIZES, options.steps, strict=True), options.data):
+    for (size, steps), data in product(zip(SIZES, options.steps, strict=True), corpora):
         sides = (f"gpt --device cpu {size} {settings}" for settings in (TEXTBOOK, ""))
         runs = trials.run([Trial(OURS, side, data, steps, 1) for side in sides])
         losses = " | ".join(f"{scores['test_loss']:.3f}" for scores in runs)

@@ -1,8 +1,9 @@
-"""Runs every benchmark of docs/benchmarks.md in turn, which takes about four hours on 2 cores."""
+"""Runs every benchmark of docs/benchmarks.md in turn, which takes two to three hours on 2 cores."""
 
 import argparse
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 EVERY = (
@@ -10,30 +11,37 @@ EVERY = (
     "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "starting", "faults",
     "tuning", "labelling", "defaults",
 )  # fmt: skip
-WITH_TEXT = ("moe_step", "growth", "ernie_step", "time_to_loss", "defaults", "reading")
-OWN_DATA = {"tuning": "chats", "labelling": "phrases"}
+# The options that are passed on to a script.
+TAKES = {
+    **dict.fromkeys(("moe_step", "growth", "ernie_step", "time_to_loss", "reading"), ("data",)),
+    "defaults": ("data", "other"),
+    "starting": ("against",),
+    "tuning": ("chats",),
+    "labelling": ("phrases",),
+}
+NEEDED = ("chats", "phrases")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
+    parser.add_argument("--other", help="a second corpus, to compare the default settings on")
     parser.add_argument("--chats", help="GSM8K's training set, without which tuning is left out")
     parser.add_argument("--phrases", help="SST-2's, without which labelling is left out")
+    parser.add_argument("--against", help="the src folder of a version to compare starts with")
     parser.add_argument("--only", nargs="+", choices=EVERY, default=EVERY)
-    chosen = parser.parse_args()
-    data, failed = chosen.data, []
-    for name in chosen.only:
+    given, failed = vars(parser.parse_args()), []
+    for name in given["only"]:
         print(f"\n## {name}", flush=True)
-        options = ["--data", data] if data and name in WITH_TEXT else []
-        if own := OWN_DATA.get(name):
-            if not vars(chosen)[own]:
-                print(f"Left out, as it needs --{own}.")
-                continue
-            options = [f"--{own}", vars(chosen)[own]]
-        if subprocess.run(
-            [sys.executable, Path(__file__).with_name(f"{name}.py"), *options]
-        ).returncode:
+        options = {option: given[option] for option in TAKES.get(name, ())}
+        if lacked := [option for option in NEEDED if not options.get(option, True)]:
+            print(f"Left out, as it needs --{lacked[0]}.")
+            continue
+        words = [f"--{option}={value}" for option, value in options.items() if value]
+        script, began = Path(__file__).with_name(f"{name}.py"), time.monotonic()
+        if subprocess.run([sys.executable, script, *words]).returncode:
             failed.append(name)
+        print(f"That took {(time.monotonic() - began) / 60:.1f} minutes.", flush=True)
     if failed:
         sys.exit(f"These failed: {', '.join(failed)}")
 

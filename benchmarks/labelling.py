@@ -18,7 +18,7 @@ import pandas
 from harness import describe_machine, take_turns
 from workloads import shoal_step
 
-from shoal.devices._host import keep_freed_memory
+from shoal.devices import has_bf16_products, keep_freed_memory
 
 BATCH, REPEATS = 32, 10
 # The peer sorts each 50 batches by length, so only whole runs of 50 are fair to either side.
@@ -58,34 +58,37 @@ def trainer_step(
     return lambda: (asked.put(None), done.get(timeout=600))
 
 
+def compare(options: argparse.Namespace, precision: str, folder: str) -> None:
+    arguments = f"ernie --task classify --text-field sentence --batch {BATCH} --device cpu".split()
+    arguments += ["--init-from", options.model, "--data", str(options.phrases), "--out", folder]
+    bf16 = precision == "bf16"
+    peer = partial(trainer_step, options.model, options.phrases, f"{folder}/peer", bf16)
+    contenders = {
+        "Shoal": partial(shoal_step, [*arguments, "--precision", precision]),
+        "Trainer": partial(peer, False),
+        "Trainer, Shoal's allocator": partial(peer, True),
+    }
+    peaks: dict[str, int] = {}
+    seconds = take_turns(contenders, options.runs * ROUNDS_IN_A_RUN, REPEATS, 1, peaks)
+    means = {name: statistics.mean(times) for name, times in seconds.items()}
+    for name, mean in means.items():
+        ratio = "" if name == "Shoal" else f"{mean / means['Shoal']:.2f}×"
+        figures = f"{BATCH / mean:.1f} | {peaks[name] / 2**30:.1f} | {ratio}"
+        print(f"| {precision} | {name} | {figures} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--phrases", type=Path, required=True, help="SST-2's training set")
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--runs", type=int, default=1, help="of 50 steps")
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        arguments = (
-            f"ernie --task classify --text-field sentence --batch {BATCH} --device cpu".split()
-        )
-        arguments += ["--init-from", options.model, "--data", str(options.phrases), "--out", folder]
-        arguments += ["--precision", options.precision]
-        bf16 = options.precision == "bf16"
-        peer = partial(trainer_step, options.model, options.phrases, f"{folder}/peer", bf16)
-        contenders = {
-            "Shoal": partial(shoal_step, arguments),
-            "Trainer": partial(peer, False),
-            "Trainer, Shoal's allocator": partial(peer, True),
-        }
-        peaks: dict[str, int] = {}
-        seconds = take_turns(contenders, options.runs * ROUNDS_IN_A_RUN, REPEATS, 1, peaks)
     print(describe_machine("torch", "transformers"))
-    print(f"| Contender | Samples a second | Peak (GiB) | Shoal's speed-up |\n{'|---' * 4}|")
-    means = {name: statistics.mean(times) for name, times in seconds.items()}
-    for name, mean in means.items():
-        ratio = "" if name == "Shoal" else f"{mean / means['Shoal']:.2f}×"
-        print(f"| {name} | {BATCH / mean:.1f} | {peaks[name] / 2**30:.1f} | {ratio} |")
+    print(f"| Precision | Contender | Samples/s | Peak (GiB) | Shoal's speed-up |\n{'|---' * 5}|")
+    # Without bf16 products, torch only emulates them, slowly.
+    for precision in ("fp32", "bf16")[: 1 + has_bf16_products()]:
+        with tempfile.TemporaryDirectory() as folder:
+            compare(options, precision, folder)
 
 
 if __name__ == "__main__":

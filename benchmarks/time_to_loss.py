@@ -1,8 +1,9 @@
 """In how many tokens, and how soon, Shoal with Muon reaches the loss of transformers with AdamW.
 
-Both sides have the same model, first weights and batches. Both search the same settings from the
-same start, in as many trials of the same length, and choose by the validation split. Their choices
-are then run with new seeds and scored on the test split. Last, their steps are timed in turn.
+Both sides have the same model, first weights and batches. With --search, both search the same
+settings from the same start, in as many trials of the same length, and choose by the validation
+split. Their choices are run with new seeds and scored on the test split. Last, their steps are
+timed in turn.
 """
 
 import argparse
@@ -24,6 +25,11 @@ START = {
     "optim.beta1": 0.8,
     "model.init-std": 0.05,
     "optim.embedding-ratio": 15.0,
+}
+# What `--search 70` chooses on the State of the Union addresses.
+CHOSEN = {
+    OURS: START | {"optim.lr": 0.005, "model.init-std": 0.025, "optim.embedding-ratio": 30.0},
+    PEER: START | {"optim.beta1": 0.6, "optim.embedding-ratio": 30.0},
 }
 HELD = "--optim.beta2 0.97 --optim.schedule wsd --optim.decay-share 0.6 --optim.final-ratio 0"
 SEEDS, TOKENS_IN_A_STEP = (1, 2, 3), 2048
@@ -66,7 +72,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
     parser.add_argument("--steps", type=int, default=200, help="of each run of transformers")
-    parser.add_argument("--search-steps", type=int, default=70, help="of each trial of a search")
+    parser.add_argument("--search", type=int, help="choose settings anew, in trials of these steps")
     parser.add_argument("--record", type=Path, help="a file of finished trials, to go on from")
     parser.add_argument("--rounds", type=int, default=11, help="of timing; 0 for none")
     options = parser.parse_args()
@@ -83,9 +89,9 @@ def main() -> None:
         print(f"| {side} | {steps} | {steps * TOKENS_IN_A_STEP:,} | {spread} |", flush=True)
         return statistics.mean(losses)
 
-    chosen = {
-        side: search(trials, partial(trial, side, options.search_steps)) for side in (OURS, PEER)
-    }
+    chosen = CHOSEN
+    if options.search:
+        chosen = {side: search(trials, partial(trial, side, options.search)) for side in CHOSEN}
     print(*(f"{side}: {json.dumps(settings)}" for side, settings in chosen.items()), sep="\n")
     print(f"| Trainer | Steps | Tokens | Test loss |\n{'|---' * 4}|", flush=True)
     target, losses = score(PEER, options.steps), dict[int, float]()

@@ -23,7 +23,7 @@ TINY_OPTIONS = {
     "spilling": "--rounds 1 --rows 80000",
     "ctr": "--rounds 1 --rows 20000",
     "serving": "--first-rows 10000 --daily-rows 10000 --gap 1",
-    "time_to_loss": "--rounds 1 --steps 4 --search-steps 1",
+    "time_to_loss": "--rounds 1 --steps 4 --search 1",
     "cluster": "",
     "plans": "--rounds 1 --only fno",
     "splits": "--rounds 1",

@@ -1,5 +1,6 @@
 import os
 import random
+from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,16 @@ settings.load_profile("seeded")
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Steps by the golden ratio, which keeps time with no parameter's cycle."""
+    for _, cases in groupby(items, lambda item: item.nodeid.partition("[")[0]):
+        for place, case in enumerate(cases):
+            is_sampled = case.get_closest_marker("sampled") and not case.get_closest_marker("slow")
+            if is_sampled and place * 0.618 % 1 > 1 / 3:
+                case.add_marker("drill")
 
 
 @pytest.fixture

@@ -55,6 +55,7 @@ def options(text):
     ("recipe", "layout", "precision"),
     [("gpt", "fsdp=2,ep=2", "bf16"), ("gpt", "pp=2", "fp16"), ("ernie", "tp=2", "bf16")],
 )
+@pytest.mark.sampled
 def test_split_run_follows_fp32_and_resumes_exactly(
     on, options, tmp_path, recipe, layout, precision
 ):

@@ -41,6 +41,7 @@ def test_fake_card_counts_memory_and_each_kind_of_wait():
         (f"{ERNIE} --precision fp32", 0),
     ],
 )
+@pytest.mark.sampled
 def test_waits_in_a_layer(run, options, waits):
     assert waits_in_a_layer(run, options) == waits
 
@@ -74,6 +75,7 @@ def test_loss_needs_no_memory_for_further_tokens(run, layout):
         "--layout fsdp=2,ep=2,tp=2 --recompute --model.shared-experts 1 --half-weights",
     ],
 )
+@pytest.mark.sampled
 def test_all_blocks_share_one_graph(run, options):
     found = run(f"{GPT} --model.layers 2 --compile {options}")
     assert (found.graphs, found.breaks) == (1, 0)

@@ -142,6 +142,7 @@ def scheduled(layout, schedule, options):
         ("zero-bubble", "ScheduleInterleavedZeroBubble"),
     ],
 )
+@pytest.mark.sampled
 def test_each_schedule_follows_one_process(on, layout, options, schedule, name):
     assert name in on(layout, scheduled, layout, schedule, options)[0]
 

@@ -52,6 +52,7 @@ def stock_optimizers(layout):
 
 
 @pytest.mark.parametrize("layout", AXES)
+@pytest.mark.sampled
 def test_torchs_optimizers_and_a_users_own_follow_one_process(on, layout):
     on(layout, stock_optimizers, layout)
 
@@ -139,6 +140,7 @@ def compare(layout, program, door=shoal.distribute):
     "program", [penalised, clipped, averaged, hooked, converted, swapped_by_data]
 )
 @pytest.mark.parametrize("layout", EVERY)
+@pytest.mark.sampled
 def test_program_over_parameters_follows_one_process(on, layout, program):
     on(layout, compare, layout, program)
 

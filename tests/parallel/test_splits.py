@@ -114,6 +114,7 @@ def follows_one_process(layout, flavour, recompute, door, folder):
     ],
 )
 @pytest.mark.parametrize("door", DOORS)
+@pytest.mark.sampled
 def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute, door):
     on(layout, follows_one_process, layout, flavour, recompute, door, tmp_path / "saved")
 
@@ -243,6 +244,7 @@ def run_example(name, layout):
 
 
 @pytest.mark.parametrize("layout", ["tp=2", "pp=2", "fsdp=2"])
+@pytest.mark.sampled
 def test_unmodified_transformers_model_learns_the_same(on, layout):
     expected = run_example("transformers_plan.py", "dp=1")
     assert expected[-1] < expected[0] / 2

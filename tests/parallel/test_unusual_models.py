@@ -44,6 +44,7 @@ def own_checkpoints(layout, door):
 
 @pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("layout", [*AXES, "fsdp=2,pp=2"])
+@pytest.mark.sampled
 def test_block_may_checkpoint_its_own_activations(on, layout, door):
     on(layout, own_checkpoints, layout, door)
 

@@ -84,6 +84,7 @@ def attempt(on, addresses, trainers, count, *options):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-5)])
 @pytest.mark.parametrize(("trainers", "count"), [(1, 3), (2, 0), (2, 2), (2, 3), (4, 1)])
+@pytest.mark.sampled
 def test_sync_mode_follows_one_process(
     on, addresses, twenty_steps, one_process, tmp_path, trainers, count, precision, tolerance
 ):
@@ -115,6 +116,7 @@ def test_run_resumes_on_other_trainers_and_servers(
 
 
 @pytest.mark.parametrize(("mode", "least"), [("sync", 0.700), ("async", 0.69), ("geo", 0.69)])
+@pytest.mark.sampled
 def test_insteval_on_two_trainers_and_two_servers(
     on, addresses, shared_data, tmp_path, mode, least
 ):

@@ -209,6 +209,7 @@ def test_model_that_does_not_fit_is_refused(bert, text, tmp_path, change, phrase
     )
 
 
+@pytest.mark.drill
 def test_bert_base_chinese_starts_at_its_own_loss(hub, shared_data, tmp_path):
     from transformers import BertForMaskedLM
 

@@ -81,6 +81,7 @@ def references(tmp_path_factory):
     [("dp=2", "fsdp=2"), ("fsdp=2", "tp=2"), ("tp=2", "dp=2,tp=2"), ("dp=2,tp=2", "dp=1"),
      ("tp=2,pp=2", "fsdp=2,tp=2")],
 )  # fmt: skip
+@pytest.mark.sampled
 def test_layouts_follow_one_process_and_resume_on_each_other(
     on, references, tmp_path, data, first, then
 ):

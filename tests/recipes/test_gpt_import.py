@@ -162,6 +162,7 @@ def test_tokenizers_opening_token_and_chat_template_are_kept(text, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.sampled
 def test_hub_model_has_transformers_logits(name, hub):
     hub(name)
     tokens = AutoTokenizer.from_pretrained(name)(

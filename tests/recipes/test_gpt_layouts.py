@@ -45,6 +45,7 @@ def one_process(options, tmp_path_factory):
 
 @pytest.mark.parametrize(("layout", "extra"), SPLITS)
 @pytest.mark.parametrize("gate", MODELS)
+@pytest.mark.sampled
 def test_curve_follows_one_process(on, options, one_process, tmp_path, gate, layout, extra):
     on(layout, command, "train", options(gate), extra, "--layout", layout, "--out", tmp_path)
     assert_same_curve(tmp_path, one_process(gate))
@@ -107,6 +108,7 @@ def test_checkpoint_goes_from_any_layout_to_any_other(on, eight_steps, tmp_path,
 
 @pytest.mark.parametrize("what", ["", "experts"])
 @pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,ep=2", "tp=2,pp=2"])
+@pytest.mark.sampled
 def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
     arguments, reference = eight_steps("switch")
     on(layout, command, arguments, f"--recompute {what} --layout {layout} --out", tmp_path)
@@ -125,6 +127,7 @@ def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
     ],
 )
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-4)])
+@pytest.mark.sampled
 def test_sharding_stage_and_schedule_change_no_metric(
     on, options, tmp_path, layout, choice, precision, tolerance
 ):
@@ -203,6 +206,7 @@ def third_gradients(layout, *parts):
 
 
 @pytest.mark.parametrize("gate", MODELS)
+@pytest.mark.sampled
 def test_each_raw_gradient_equals_one_process(on, options, tmp_path, gate):
     arguments = words(options(gate), "--optim.clip 0 --out", tmp_path)
     expected = third_gradients("dp=1", arguments)
@@ -211,6 +215,7 @@ def test_each_raw_gradient_equals_one_process(on, options, tmp_path, gate):
 
 
 @pytest.mark.parametrize("gate", MODELS)
+@pytest.mark.sampled
 def test_run_resumes_on_other_layouts(on, options, one_process, tmp_path, gate):
     for layout, stop in (("dp=2,ep=2", 5), ("dp=1", 10), ("ep=2", 15), ("dp=2", 20)):
         attempt = f"--layout {layout} --stop-at {stop} --out"

@@ -63,6 +63,7 @@ def test_loss_and_gradients_equal_transformers(family, tmp_path):
 
 @pytest.mark.parametrize("tuned", ["whole", "adapters"])
 @pytest.mark.parametrize("layout", ["ep=2", "fsdp=2", "tp=2", "pp=2", "cp=3"])
+@pytest.mark.sampled
 def test_a_layout_equals_one_process(family, layout, tuned, on, tmp_path):
     folder, _, options = family
     options = words(options, "--out", tmp_path, "--lora.rank 2" * (tuned == "adapters"))

@@ -64,6 +64,7 @@ def one_process(text, tmp_path_factory):
         slow_unless(False, "gshard", "cp=2,tp=2,pp=2 --offload activations optimizer"),
     ],
 )
+@pytest.mark.sampled
 def test_split_sequences_follow_one_process(on, one_process, gate, layout, tmp_path):
     arguments, reference = one_process(gate)
     on(layout.split()[0], command, arguments, "--layout", layout, "--out", tmp_path)
@@ -93,6 +94,7 @@ def test_a_run_resumes_across_cp(on, one_process, tmp_path):
         slow_unless(False, "text", "cp=2,fsdp=2", "--seq-len 15"),
     ],
 )
+@pytest.mark.sampled
 def test_packed_samples_are_split(on, root, text, recipe, data, layout, extra, tmp_path):  # noqa: F811
     more = words("--data", text, "--val-data", text) * (data == "text")
     options = words(tuning(root, recipe, data), more, extra, "--out", tmp_path)

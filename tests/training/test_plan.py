@@ -44,6 +44,7 @@ def real_peak(arguments, layout):
     ("layout", "micro_batch", "recompute"),
     [("fsdp=2", 2, "blocks"), ("pp=2", 2, None), ("cp=2", 8, None)],
 )
+@pytest.mark.sampled
 def test_the_peak_is_a_real_runs(on, layout, micro_batch, recompute, text, tmp_path):
     arguments = words(DEEP, "--steps 1 --device cpu --data", text, "--out", tmp_path)
     chosen = f"--layout {layout} --micro-batch {micro_batch} --recompute {recompute}"
@@ -53,6 +54,7 @@ def test_the_peak_is_a_real_runs(on, layout, micro_batch, recompute, text, tmp_p
     assert found.peak == pytest.approx(measured, rel=0.1)
 
 
+@pytest.mark.drill
 def test_shallow_traces_give_what_one_of_all_blocks_does(text):
     arguments = words(DEEP, "--precision bf16 --data", text)
     whole = trace(words(arguments, "--layout fsdp=2,ep=2 --micro-batch 1"))
@@ -97,6 +99,7 @@ def test_it_ranks_what_fits_and_its_command_runs(text, tmp_path, capsys):
     command(train[1:])
 
 
+@pytest.mark.drill
 def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
     options = words(DEEP, "--model.layers 3 --seq-len 256 --card h100 --data", text)
     (roomy,) = plan(capsys, options, "--gpus 1")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from shoal.devices import Device, usable_cores
+from shoal.devices import Device, has_bf16_products, usable_cores
 from shoal.errors import ShoalError, _suggest
 
 REACHED = 0.7
@@ -73,11 +73,11 @@ CARDS = {
 
 
 def _share_of_host(processes: int) -> Card:
-    """Each core is taken to have AVX2 at 3 GHz. Half precision gains nothing there."""
+    """Each core is taken to have AVX2 at 3 GHz, and twice that rate in bf16 if it has those."""
     cores = usable_cores() / processes
     gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB / processes
     flops, memory = 0.096 * cores, 20 * cores
-    rates = flops, flops, flops / 2, memory, memory / 4, memory
+    rates = flops * (1 + has_bf16_products()), flops, flops / 2, memory, memory / 4, memory
     return Card("cpu", gib, *rates, 1.25, processes, threads=max(1, int(cores)))
 
 

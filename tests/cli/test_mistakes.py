@@ -1,5 +1,9 @@
 """Each mistake is named, with its cure, before anything is written."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -28,6 +32,7 @@ from tests.runs import TINY_GPT, refusal, words
         ("--layout ep=2 --model.experts 0", "has none"),
         ("--stesp 3", "has no option --stesp; did you mean --steps?"),
         ("--lr 3", "did you mean --optim.lr?"),
+        ("--model.mtp 1", "did you mean --model.mtp-depth?"),
         ("--steps many", "--steps"),
         ("--steps 0", "--steps is 0"),
         ("--model.gate best", "naive"),
@@ -102,3 +107,13 @@ def test_options_win_over_the_config_file(text, tmp_path):
 )
 def test_bad_command(line, phrase):
     assert phrase in refusal(line)
+
+
+@pytest.mark.parametrize("words", ["--help", "--version", "export --help", "doctor -h"])
+def test_help_for_a_reader_that_has_left_is_no_error(words):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "wb") as pipe:
+        arguments = [sys.executable, "-m", "shoal", *words.split()]
+        done = subprocess.run(arguments, stdout=pipe, stderr=subprocess.PIPE, timeout=120)
+    assert (done.returncode, done.stderr) == (0, b"")

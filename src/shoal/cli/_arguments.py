@@ -50,7 +50,8 @@ def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
         name = argument.split("=")[0].replace("_", "-")
         if re.fullmatch(r"--[\w.-]+", name) and name not in known:
             nested = [option for option in known if option.endswith(f".{name[2:]}")]
-            cure = _suggest(nested[0] if nested else name, known)
+            longer = [option for option in known if option.startswith(f"{name}-")]
+            cure = _suggest([*nested, *longer, name][0], known)
             if not cure.endswith("?"):
                 cure = f"shoal {command} --help lists them."
             raise ShoalError(f"shoal {command} has no option {name}; {cure}")

@@ -114,7 +114,8 @@ def _prepare_process(command: str, leads: bool) -> None:
     # The other commands keep standard output for their result.
     logs_to_stdout = command in ("train", "prepare", "report", "serve", "score")
     sys.stderr = as_log(sys.stderr)
-    if logs_to_stdout:
+    is_help = command not in _COMMANDS or {"-h", "--help"} & set(sys.argv)
+    if logs_to_stdout or is_help or command == "doctor":
         sys.stdout = as_log(sys.stdout)
     if has_launcher():
         name_process(f"shoal-rank-{os.environ['RANK']}")

@@ -75,7 +75,7 @@ def tp(model: GPT) -> Step:
             setattr(experts, name, nn.Parameter(part))
         inner = type(experts).forward
 
-        def forward(tokens: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        def forward(tokens: Tensor, choices: Tensor, weights: Tensor, shared: None) -> Tensor:
             tokens, weights = (
                 DTensor.from_local(t, mesh, whole, run_check=False).to_local(
                     grad_placements=[Partial()]

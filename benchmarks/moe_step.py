@@ -83,8 +83,9 @@ def measure(workload: str, options: argparse.Namespace, folder: Path) -> None:
 
     for ours, theirs in (pair for pair in COMPARISONS if set(pair) <= seconds.keys()):
         row(ours, ms[ours], theirs, ms[theirs], speedup(seconds[ours], seconds[theirs]))
-    for library in ("own", "torch") if "product own 2048" in seconds else ():
-        squares = [name for name in seconds if name.startswith(f"product {library}")]
+    for library in ("own", "torch") if "Shoal" in seconds else ():
+        if not (squares := [name for name in seconds if name.startswith(f"product {library}")]):
+            continue
         name = min(squares, key=lambda name: statistics.median(seconds[name]))
         best = [16 * 1024**3 / taken for taken in seconds[name]]
         ours = [multiplications(trainer.model, 8, 256) / taken for taken in seconds["Shoal"]]

@@ -65,7 +65,7 @@ def peak_mib(arguments: str) -> float:
 
 def command_peaks(folder: Path, rows: int) -> None:
     """Every row of the log has ten new ids."""
-    ids, memory_mb = np.arange(rows).reshape(-1, 10), rows * 65 * 8 // 10 >> 20
+    ids, memory_mb = np.arange(rows).reshape(-1, 10), max(1, rows * 65 * 8 // 10 >> 20)
     log = pandas.DataFrame(ids).add_prefix("c").assign(label=ids[:, 0] // 10 % 2)
     log.to_parquet(data := folder / "log.parquet", row_group_size=10_000)
     os.environ["SHOAL_CACHE"] = str(folder)

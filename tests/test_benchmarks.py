@@ -1,14 +1,17 @@
 """Every benchmark runs, at a tiny size. The peers that only `make bench` installs are left out."""
 
 import json
+import math
 import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from everything import EVERY
+from time_to_loss import START, search
 
 from tests import families
 from tests.recipes.test_ernie_tasks import TINY, reviews
@@ -23,7 +26,7 @@ TINY_OPTIONS = {
     "spilling": "--rounds 1 --rows 80000",
     "ctr": "--rounds 1 --rows 20000",
     "serving": "--first-rows 10000 --daily-rows 10000 --gap 1",
-    "time_to_loss": "--rounds 1 --steps 4 --search 1",
+    "time_to_loss": "--rounds 1 --steps 4",
     "cluster": "",
     "plans": "--rounds 1 --only fno",
     "splits": "--rounds 1",
@@ -40,6 +43,15 @@ TINY_OPTIONS = {
 def test_every_benchmark_has_a_tiny_size_and_a_place_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text()
     assert set(EVERY) == TINY_OPTIONS.keys() == set(re.findall(r"benchmarks/(\w+)\.py", manual))
+
+
+def test_search_for_settings_finds_the_bottom_of_a_bowl():
+    best = START | {"optim.lr": 0.005, "optim.beta1": 0.6, "optim.embedding-ratio": 7.5}
+
+    def run(tried):
+        return [{"val_loss": math.dist(each.values(), best.values())} for each in tried]
+
+    assert search(SimpleNamespace(run=run), dict) == best
 
 
 @pytest.fixture(scope="module")

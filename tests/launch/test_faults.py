@@ -127,6 +127,25 @@ def test_workers_restart_from_the_warm_process_and_also_without_it(tmp_path):
     assert "Traceback" not in job.output
 
 
+HELD_UP = """
+import socket, time
+from shoal.cli._main import main
+
+send = socket.socket.sendall
+socket.socket.sendall = lambda *arguments: time.sleep(1) or send(*arguments)
+main()
+"""
+
+
+def test_last_worker_starts_though_the_warm_process_is_slow_to_release_it(tmp_path):
+    arguments = words("train", *LINE, "--steps 2 --nproc 2 --out", tmp_path)
+    done = subprocess.run(
+        [sys.executable, "-c", HELD_UP, *arguments], capture_output=True, text=True, timeout=120
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert [line["step"] for line in metrics(tmp_path)] == [1, 2]
+
+
 def test_torchrun_restarts_a_run_and_takes_its_workers_with_it(tmp_path):
     with start(tmp_path, "--checkpoint-every 2", f"{TORCHRUN} --max-restarts 1 -m shoal") as job:
         until(RunFolder(tmp_path / "run").saved_steps)

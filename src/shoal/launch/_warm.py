@@ -107,7 +107,12 @@ class _Warm:
                 link.send_bytes(json.dumps([_imported(), job]).encode())
                 send_handle(link, pipe, process.pid)
                 if link.poll(_PATIENCE_SECONDS):
-                    return Forked(int(link.recv_bytes()))
+                    worker = Forked(int(link.recv_bytes()))
+                    # If the warm process ends before it has released the worker, so does that.
+                    with suppress(OSError, EOFError):
+                        if link.poll(_PATIENCE_SECONDS):
+                            link.recv_bytes()
+                    return worker
         finally:
             _adopt_orphans(False)
         self.end()
@@ -158,6 +163,7 @@ def _fork_orphan(link: Connection) -> bool:
             os.waitpid(between, 0)
             link.send_bytes(b"%d" % int(ours.recv(32)))
             ours.sendall(b"go")
+            link.send_bytes(b"released")
             return False
         ours.close()
         if pid := os.fork():

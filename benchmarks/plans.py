@@ -11,8 +11,11 @@ import os
 import statistics
 import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import torch
 from harness import describe_machine, turns_together
@@ -45,12 +48,27 @@ RUNS = {
 LONG = "gpt --seq-len 8192 --batch 1 --device cpu --out never-written"
 
 
+@contextmanager
+def broadcasts_kept() -> Iterator[None]:
+    """Has this thread free what is broadcast. The profiler would not see gloo's thread do it."""
+    kept, send = [], torch.distributed.broadcast
+
+    def broadcast(tensor: torch.Tensor, *arguments: object) -> object:
+        kept.append(tensor)
+        return send(tensor, *arguments)
+
+    with patch.object(torch.distributed, "broadcast", broadcast):
+        yield
+    kept.clear()
+
+
 def measured_peak(arguments: list[str], mesh: shoal.Mesh) -> int:
     spec = specify_command(arguments, Place.from_environment())
     gc.collect()  # The profiler would count what is freed, and had not seen it made.
     with torch.profiler.profile(profile_memory=True) as profile:
-        trainer = Trainer(spec, mesh)
-        trainer.step(1)
+        with broadcasts_kept():
+            trainer = Trainer(spec, mesh)
+            trainer.step(1)
         with torch.profiler.record_function("second"):
             for step in range(1, trainer.spec.steps + 1):
                 trainer.step(step)

@@ -37,6 +37,7 @@ def npu(tmp_path_factory):
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "ernie", "ctr"])
+@pytest.mark.sampled
 def test_recipe_trains_saves_and_resumes_as_on_the_cpu(npu, text, tmp_path, recipe):
     options = {
         "gpt": words(TINY_GPT, "--model.gate gshard --data", text),
@@ -50,6 +51,7 @@ def test_recipe_trains_saves_and_resumes_as_on_the_cpu(npu, text, tmp_path, reci
     assert_same_curve(tmp_path / "npu", tmp_path / "cpu", 1e-4)
 
 
+@pytest.mark.drill
 def test_ernie_in_fp16_on_two_cards_resumes_on_them_and_on_the_cpu(npu, text, tmp_path):
     arguments = words("train ernie", TINY_ERNIE, "--steps 6 --loss-scale 256 --data", text, "--out")
     for stop in (2, 4):

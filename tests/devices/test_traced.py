@@ -81,6 +81,7 @@ def test_all_blocks_share_one_graph(run, options):
     assert (found.graphs, found.breaks) == (1, 0)
 
 
+@pytest.mark.drill
 def test_no_graph_of_ernie_breaks(run):
     found = run(f"{ERNIE} --precision bf16 --model.layers 1 --compile")
     assert found.graphs and not found.breaks

@@ -39,6 +39,7 @@ def matches(name, shape, arguments, layout, dims):
         ("n", (2, 5, 6, 3), {"s": (4, 6, 4)}),
     ],
 )
+@pytest.mark.sampled
 def test_transform_and_gradient_match_torch(on, kind, suffix, shape, arguments):
     last = len(shape) - 1
     cases = [("tp=4", {"tp": dim}) for dim in range(len(shape))]

@@ -53,6 +53,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize(("recipe", "layout"), [(r, each) for r in LAYOUTS for each in LAYOUTS[r]])
+@pytest.mark.sampled
 def test_run_stored_from_a_split_layout_follows_its_curve_on_any(on, recipe, layout, tmp_path):
     """These ran in fp64."""
     stored = HERE / "version-1" / "split" / recipe

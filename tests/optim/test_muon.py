@@ -117,6 +117,7 @@ def test_a_run_resumes_on_any_layout(on, run, tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["lm", "lm --lora.rank 2", "ernie"])
+@pytest.mark.sampled
 def test_other_recipes_take_it(on, recipe, root, text, tmp_path):  # noqa: F811
     ernie = "ernie --model.hidden 16 --model.layers 2 --model.heads 2 --seq-len 16 --vocab-size 200"
     own = words(ernie, "--data", text) if recipe == "ernie" else tuning(root, recipe)

@@ -48,6 +48,7 @@ def across_layouts(layouts, kind, door, folder):
 
 @pytest.mark.parametrize("door", [shoal.distribute, shoal.parallelize])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.sampled
 def test_it_follows_one_process_and_resumes_on_any_layout(on, tmp_path, kind, door):
     on(2, across_layouts, [*AXES, "fsdp=2"], kind, door, tmp_path / "two")
     on(

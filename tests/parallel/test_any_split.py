@@ -4,6 +4,7 @@ import copy
 from dataclasses import dataclass
 from functools import partial
 
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
@@ -141,6 +142,7 @@ def compare(case):
     assert_tensors_equal(trained(split, case, own, case.micro_batch), expected)
 
 
+@pytest.mark.drill
 @settings(max_examples=20)
 @given(CASES)
 def test_drawn_model_trains_as_on_one_process(on, case):

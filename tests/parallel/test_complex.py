@@ -18,6 +18,7 @@ EXPRESSIONS = [expression for group in OPERATIONS.values() for expression in gro
 
 
 @pytest.mark.parametrize("expression", EXPRESSIONS)
+@pytest.mark.sampled
 def test_operation_matches_one_process_under_every_placement(on, expression):
     for placement in PLACEMENTS:
         on(4, check, expression, placement)

@@ -131,6 +131,7 @@ def after_a_failure(model, x, y):
     "program", [thawed, by_layers, two_forwards, slope_penalty, after_a_failure]
 )
 @pytest.mark.parametrize("layout", [*UNSTAGED, "dp=2,fsdp=2"])
+@pytest.mark.sampled
 def test_hand_written_loop_follows_one_process(on, layout, program, door):
     on(layout, partial(compare, prepare=freeze_first), layout, Net, program, door)
 
@@ -215,6 +216,7 @@ def parameters_between(layout, door):
 
 @pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("layout", ["tp=2", "fsdp=2,tp=2"])
+@pytest.mark.sampled
 def test_parameters_between_columns_and_rows_get_whole_gradients(on, layout, door):
     on(layout, parameters_between, layout, door)
 

@@ -102,6 +102,7 @@ def one_process(options, tmp_path_factory):
         ("tp=2,pp=2", "--recompute"),
     ],
 )
+@pytest.mark.sampled
 def test_layouts_agree_with_dropout_on(on, options, one_process, tmp_path, layout, extra):
     on(layout, command, options, extra, "--stop-at 8 --layout", layout, "--out", tmp_path)
     command(options, "--out", tmp_path)

@@ -199,6 +199,7 @@ def test_loss_and_gradients_equal_transformers(runs, task, kind):
 
 
 @pytest.mark.parametrize("task", ["classify", "tag"])
+@pytest.mark.sampled
 def test_curve_is_the_same_when_resumed_on_one_layout_after_another(on, folder, tmp_path, task):
     options = options_of(task, folder), "--steps 6 --eval-every 2 --precision fp64 --out"
     command(*options, tmp_path / "one")

@@ -98,6 +98,7 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
         ("chats", "fsdp=2,pp=2"),
     ],
 )
+@pytest.mark.sampled
 def test_all_of_them_follow_one_process(on, data, layout, text, tmp_path):
     families.write_chats(chats := tmp_path / "chats.jsonl", 20)
     options = words(

@@ -59,6 +59,7 @@ def assert_logits(run, reference, atol=1e-4):
     ("layout", "saving"),
     [("dp=1", {"save_original_format": False}), ("fsdp=2,tp=2", {"max_shard_size": "8KB"})],
 )
+@pytest.mark.sampled
 def test_model_starts_with_transformers_logits(on, kind, layout, saving, text, tmp_path):
     reference = publish(kind, tmp_path / "model", text, **saving)
     options = f"train gpt {FROZEN} --layout {layout} --init-from", tmp_path / "model"

@@ -88,6 +88,7 @@ def slow_unless(quick, *values):
         for g, gate in enumerate(STYLES)
     ],
 )
+@pytest.mark.sampled
 def test_every_axis_and_pair_follows_one_process(on, eight_steps, tmp_path, layout, gate):
     arguments, reference = eight_steps(gate)
     on(layout, command, arguments, "--layout", layout, "--out", tmp_path)
@@ -137,6 +138,7 @@ def test_sharding_stage_and_schedule_change_no_metric(
     assert_same_curve(tmp_path / "split", tmp_path / "one", tolerance)
 
 
+@pytest.mark.drill
 def test_weights_gathered_in_bf16_follow_one_process(on, options, tmp_path):
     arguments = words("train", options("naive", "bf16"), "--steps 3 --out")
     on(4, command, arguments, tmp_path / "split", "--layout fsdp=2,ep=2")

@@ -176,6 +176,7 @@ def test_peft_loads_the_adapter_and_a_plain_export_merges_it(adapted, root, tmp_
 
 
 @pytest.mark.parametrize("source", ["run", "checkpoint", "adapter", "merged"])
+@pytest.mark.sampled
 def test_init_from_takes_back_a_run_with_adapters_and_its_exports(adapted, root, source, tmp_path):
     recipe, run = adapted
     path = {"run": run, "checkpoint": run / "checkpoints/step-000003"}.get(
@@ -256,6 +257,7 @@ def test_a_run_with_adapters_notices_that_its_base_has_changed(root, tmp_path):
 @pytest.mark.parametrize(
     ("recipe", "extra"), [("gpt", "--model.balance-loss 0"), ("lm", ""), ("lm", "--lora.rank 2")]
 )
+@pytest.mark.sampled
 def test_preferences_equal_trl(root, recipe, extra, tmp_path):
     import datasets
     import trl

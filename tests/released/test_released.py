@@ -49,6 +49,7 @@ def test_command_keeps_its_options(name):
 @pytest.mark.parametrize(
     ("name", "layout"), [(name, layout) for name in PROGRAMS for layout in PROGRAMS[name]]
 )
+@pytest.mark.sampled
 def test_manuals_program_gives_what_it_gave(on, tmp_path, name, layout):
     for result in on(layout, getattr(manual, name), layout, tmp_path / "saved"):
         assert result == pytest.approx(RESULTS[name], rel=1e-8 if name != "plain_tensors" else 1e-5)
@@ -72,6 +73,7 @@ def test_example_prints_what_it_printed(on, name, layout):
 
 
 @pytest.mark.parametrize("layout", ["dp=2,pp=2", "fsdp=2,tp=2"])
+@pytest.mark.sampled
 def test_digits_recipe_learns_what_it_learned(on, tmp_path, layout):
     options = words("--steps 3 --batch 16 --precision fp64 --device cpu --layout", layout)
     on(layout, command, "train", [f"{RELEASE}/digits.py:Digits"], options, "--out", tmp_path)

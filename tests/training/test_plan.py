@@ -117,6 +117,7 @@ def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
     assert plan(capsys, train[2:], "--card h100 --memory", memory)[0]["fits"]
 
 
+@pytest.mark.drill
 def test_a_published_model_needs_only_its_config(tmp_path, capsys):
     folder = families.publish("qwen3_moe", tmp_path / "model", torch.bfloat16)
     weights = (folder / "model.safetensors").stat().st_size

@@ -101,6 +101,7 @@ class _Warm:
         if not self._link or tuple(arguments[: len(SHOAL)]) != SHOAL:
             return None
         (process, link), job = self._link, [arguments[len(SHOAL) :], as_child(environment)]
+        worker = None
         _adopt_orphans(True)
         try:
             with suppress(OSError, EOFError):
@@ -108,15 +109,14 @@ class _Warm:
                 send_handle(link, pipe, process.pid)
                 if link.poll(_PATIENCE_SECONDS):
                     worker = Forked(int(link.recv_bytes()))
-                    # If the warm process ends before it has released the worker, so does that.
-                    with suppress(OSError, EOFError):
-                        if link.poll(_PATIENCE_SECONDS):
-                            link.recv_bytes()
+                # Until it is released, the worker would end with the warm process.
+                if worker and link.poll(_PATIENCE_SECONDS):
+                    link.recv_bytes()
                     return worker
         finally:
             _adopt_orphans(False)
         self.end()
-        return None
+        return worker
 
     def end(self) -> None:
         if self._link:

@@ -1,10 +1,12 @@
 """A shoal command that runs in the background, for a test to disturb."""
 
+import ctypes
 import shutil
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 
 import psutil
 import pytest
@@ -33,6 +35,19 @@ def is_alive(process):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextmanager
+def adopting_orphans():
+    """A process whose parent did not wait for it then stays listed, however soon it dies."""
+    if sys.platform != "linux":
+        pytest.skip("only Linux lets a process adopt orphans")
+    prctl, set_child_subreaper = ctypes.CDLL(None).prctl, 36
+    assert prctl(set_child_subreaper, 1, 0, 0, 0) == 0
+    try:
+        yield
+    finally:
+        prctl(set_child_subreaper, 0, 0, 0, 0)
 
 
 class Job:

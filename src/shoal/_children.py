@@ -8,7 +8,8 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from contextlib import suppress
+from typing import Any, NoReturn
 
 # -P keeps a file such as random.py in the working directory from shadowing a module.
 SHOAL = ("-P", "-m", "shoal")
@@ -25,6 +26,9 @@ PIPE_VARIABLE = "SHOAL_FAILURE_PIPE"
 _VARIABLE = "SHOAL_PARENT"
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
 _POLL_SECONDS = 0.2
+
+started: set[int] = set()
+"""The ids of the children that `leave_at_once` ends, if they still run."""
 
 
 def environment_of_one() -> dict[str, str]:
@@ -50,11 +54,26 @@ def start_child(
     environment = as_child(environment)
     before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
-        return subprocess.Popen(
+        child = subprocess.Popen(
             [sys.executable, *arguments], env=environment, stdin=subprocess.DEVNULL, **options
         )
+        started.add(child.pid)
+        return child
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def leave_at_once(code: int) -> NoReturn:
+    """`os._exit`, once the children are gone. Left to themselves, they would end a moment later.
+
+    A signal's handler may call this, so it avoids `Popen.wait`, which takes a lock.
+    """
+    for pid in [*started]:
+        with suppress(ChildProcessError):  # It has been reaped, and its id may be another's.
+            if not os.waitpid(pid, os.WNOHANG)[0]:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+    os._exit(code)
 
 
 def under_torchrun() -> bool:

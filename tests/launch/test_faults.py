@@ -14,7 +14,7 @@ import pytest
 
 from shoal.cli._main import run
 from shoal.training._run_folder import RunFolder
-from tests.jobs import Job, is_alive, require_namespaces, until
+from tests.jobs import Job, adopting_orphans, is_alive, require_namespaces, until
 from tests.runs import assert_identical, command, metrics, words
 
 pytestmark = pytest.mark.drill
@@ -27,6 +27,17 @@ LINE = (
     [f"{ROOT}/tests/launch/line.py:Line"],
     "--device cpu --steps 100000 --checkpoint-every 0 --eval-every 0",
 )
+
+SLOW_TO_PLAN = """
+import pathlib, time, shoal
+
+class Slow(shoal.Recipe):
+    def build_model(self, *_):
+        pathlib.Path(__file__).with_name("planning").touch()
+        time.sleep(100)
+
+    samples = loss = build_model
+"""
 
 
 def start(tmp_path, options, launcher="shoal"):
@@ -75,7 +86,7 @@ def test_signal_to_one_process_saves(tmp_path, options, rank):
 
 
 def test_second_ctrl_c_aborts(tmp_path):
-    with start(tmp_path, "--max-restarts 1") as job:
+    with adopting_orphans(), start(tmp_path, "--max-restarts 1") as job:
         (tmp_path / "run" / "hang-0").touch()
         time.sleep(0.3)
         family = job.family()
@@ -85,7 +96,20 @@ def test_second_ctrl_c_aborts(tmp_path):
         job.process.send_signal(signal.SIGINT)
         assert job.wait() == 130
     assert RunFolder(tmp_path / "run").saved_steps() == []
-    assert family and not any(map(is_alive, family))
+    assert family and not any(process.is_running() for process in family)
+
+
+@pytest.mark.parametrize(("options", "children"), [("--nproc 2", 1), ("--layout auto", 2)])
+def test_signal_before_training_leaves_no_process(tmp_path, options, children):
+    (recipe := tmp_path / "slow.py").write_text(SLOW_TO_PLAN)
+    arguments = f"shoal train {recipe}:Slow --device cpu {options} --out {tmp_path / 'run'}"
+    with adopting_orphans(), Job(tmp_path / "log", arguments) as job:
+        until((tmp_path / "planning").exists)
+        family = job.family()
+        job.process.terminate()
+        assert job.wait() == 75
+    assert job.output.endswith("shoal: stopped by SIGTERM before training.\n")
+    assert len(family) == children and not any(process.is_running() for process in family)
 
 
 def test_time_limit_saves_and_always_makes_progress(tmp_path):

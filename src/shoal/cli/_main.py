@@ -12,7 +12,7 @@ from types import ModuleType
 from typing import NoReturn
 
 from shoal import __version__
-from shoal._children import follow_parent, name_process
+from shoal._children import follow_parent, leave_at_once, name_process
 from shoal.cli._failures import failure_of
 from shoal.errors import ShoalError, _suggest
 from shoal.launch import (
@@ -154,5 +154,5 @@ def _leave(failure: Failure, leads: bool) -> NoReturn:
         print(f"shoal: {failure.message}", file=sys.stderr)
     if has_launcher() or failure.code in (1, 130):
         sys.stdout.flush()
-        os._exit(failure.code)  # Closing the process group would wait for peers that are stuck.
+        leave_at_once(failure.code)  # Closing the process group would wait for stuck peers.
     sys.exit(failure.code)

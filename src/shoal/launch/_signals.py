@@ -7,7 +7,7 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass
 
-from shoal._children import STOP_SIGNALS, under_torchrun
+from shoal._children import STOP_SIGNALS, leave_at_once, under_torchrun
 
 STOPPED = os.EX_TEMPFAIL
 """The exit code of a run that left in order before its end."""
@@ -42,7 +42,7 @@ def _say(text: str) -> None:
 def _note(number: int, _: object) -> None:
     if not requests.deferred:
         _say(f"shoal: stopped by {signal.Signals(number).name} before training.\n")
-        os._exit(STOPPED)
+        leave_at_once(STOPPED)
     requests.signal = requests.signal or number
     if number != signal.SIGINT or under_torchrun():  # It repeats a signal that was sent to all.
         return

@@ -25,6 +25,7 @@ from shoal._children import (
     as_child,
     die_with_parent,
     name_process,
+    started,
 )
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -38,6 +39,7 @@ class Forked:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        started.add(pid)
         self._code: int | None = None
 
     def _reap(self, options: int) -> int | None:

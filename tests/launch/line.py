@@ -13,7 +13,7 @@ import shoal
 class Line(shoal.Recipe):
     """A rank hangs for as long as there is a file hang-RANK in the run folder.
 
-    With greedy-RANK, it asks for more memory than there is.
+    It then makes the file hanging. With greedy-RANK, it asks for more memory than there is.
     """
 
     def samples(self, paths):
@@ -25,6 +25,7 @@ class Line(shoal.Recipe):
 
     def loss(self, output, targets):
         while Path(self.config.out, f"hang-{os.environ.get('RANK', 0)}").exists():
+            Path(self.config.out, "hanging").touch()
             time.sleep(0.05)
         if Path(self.config.out, f"greedy-{os.environ.get('RANK', 0)}").exists():
             torch.empty(2**60, dtype=torch.uint8)

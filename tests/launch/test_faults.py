@@ -88,7 +88,7 @@ def test_signal_to_one_process_saves(tmp_path, options, rank):
 def test_second_ctrl_c_aborts(tmp_path):
     with adopting_orphans(), start(tmp_path, "--max-restarts 1") as job:
         (tmp_path / "run" / "hang-0").touch()
-        time.sleep(0.3)
+        until((tmp_path / "run" / "hanging").exists)
         family = job.family()
         job.process.send_signal(signal.SIGINT)
         until(lambda: "Ctrl-C again" in job.output)

@@ -1,4 +1,4 @@
-"""Runs every benchmark of docs/benchmarks.md in turn, which takes about three hours on 2 cores."""
+"""Runs every benchmark of docs/benchmarks.md in turn, which takes 1.5 to 3 hours on 2 cores."""
 
 import argparse
 import subprocess

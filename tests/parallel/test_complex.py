@@ -128,8 +128,9 @@ FIT = f"{__file__}:Fit"
 
 
 @pytest.mark.slow
-def test_verify_passes_a_complex_recipe():
-    done = shell("shoal verify", [FIT], "--layout fsdp=2 --steps 2", cwd=Path(__file__).parents[2])
+def test_verify_passes_a_complex_recipe(monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))  # This file imports tests.
+    done = shell("shoal verify", [FIT], "--layout fsdp=2 --steps 2")
     assert done.returncode == 0, done.stdout + done.stderr
 
 

@@ -1,6 +1,7 @@
 """Compiles the Triton kernels for an A100 and an H100, with no card, and reads what each needs.
 
-It takes every variant that traces of the large presets launch, and that a card's own check does.
+It takes every variant that traces of the large presets and of two open models launch, in each of
+its tilings, and those of a GPU's own checks.
 It fails if one spills registers, exceeds the card's shared memory, or misses the matrix units.
 """
 
@@ -10,7 +11,9 @@ import sys
 import tempfile
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
+from itertools import product
 from multiprocessing import get_context
+from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -19,7 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from shoal.ops.triton import _launch
+from shoal.ops.triton import _launch, _tilings
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 PRODUCTS = {80: "mma.sync", 90: "wgmma"}
@@ -30,7 +33,11 @@ RUNS = (
     "gpt --preset base --layout dp=8 --model.style gpt2 --precision fp16",
     "ernie --preset base --layout dp=8",
 )
-CHECKS = (("experts", 1), ("experts", 0), ("attention", 128, 1), ("attention", 64, 0))
+OPEN_RUNS = ("--lora.rank 16", "--lora.rank 6 --lora.targets experts", "--micro-batch 1")
+CHECKS = (
+    *(("experts", 3), ("experts", 0, 0, 1), ("experts", 0, 0, 0, 1, 1), ("experts", 1, 1)),
+    *(("attention", 128), ("rms_norm", 8192), ("rotary",)),
+)
 _TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int64": "i64"}
 
 
@@ -40,33 +47,45 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stage_bytes: int
+    tiling: _tilings.Tiling | None
 
 
-def variant_of(kernel: str, _: Any, *arguments: Any) -> Variant:
+def variants_of(kernel: str, grid: list[int], *arguments: Any) -> list[Variant]:
     """For the arguments of the operator `shoal::launch`."""
-    *lists, warps, stage_bytes = arguments
+    *lists, warps, stage_bytes, _, describable = arguments
     types, constants, values = {}, {}, [value for some in lists for value in some]
-    for parameter, value in zip(_launch.find(kernel).params, values, strict=True):
+    for parameter, value in zip(_launch.find(kernel).params, values, strict=False):
         if parameter.is_constexpr or value is None:
             types[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, torch.Tensor):
             types[parameter.name] = "*" + _TYPES[str(value.dtype).removeprefix("torch.")]
         else:
             types[parameter.name] = "i32" if isinstance(value, int) else "fp32"
-    return Variant(kernel, tuple(types.items()), tuple(constants.items()), warps, stage_bytes)
+    common = kernel, tuple(types.items()), tuple(constants.items()), warps, stage_bytes
+    if kernel not in _tilings.TILINGS:
+        return [Variant(*common, None)]
+    return [
+        Variant(*common, each) for each in _tilings.candidates(kernel, grid[1], True, describable)
+    ]
 
 
 def launched_variants() -> list[Variant]:
+    from open_models import MODELS, write_chats, write_model
     from tracing import trace
 
     from shoal.ops._cases import error_of
     from shoal.planning._fake_card import FakeCard
 
     found: dict[Variant, None] = {}
-    note = mock.Mock(side_effect=lambda *arguments: found.setdefault(variant_of(*arguments)))
+    note = mock.Mock(side_effect=lambda *given: found.update(dict.fromkeys(variants_of(*given))))
     with mock.patch.object(FakeCard, "launched", note), mock.patch.object(_launch, "_run", note):
         for run in RUNS:
             trace([*run.split(), "--model.layers", "1"])
+        with tempfile.TemporaryDirectory() as folder:
+            chats = write_chats(Path(folder, "chats.jsonl"), 32)
+            for name, options in product(MODELS, OPEN_RUNS):
+                model = write_model(name, Path(folder, name), num_hidden_layers=1)
+                trace(["lm", "--init-from", str(model), "--data", str(chats), *options.split()])
         for operation, *variant in CHECKS:
             error_of(operation, torch.device("cpu"), torch.bfloat16, *variant)
     return list(found)
@@ -77,9 +96,14 @@ def needs(variant: Variant, card: int) -> tuple[int, int, list[str]]:
     pointers = [place for place, (_, kind) in enumerate(variant.types) if kind[0] == "*"]
     aligned = {(place,): [["tt.divisibility", 16]] for place in pointers}
     function = _launch.find(variant.kernel)
-    source = ASTSource(function, dict(variant.types), dict(variant.constants), aligned)
+    types, constants = dict(variant.types), dict(variant.constants)
     stages = _launch.stages(variant.stage_bytes, SHARED_MEMORY[card])
     options = {"num_warps": variant.warps, "num_stages": stages}
+    if variant.tiling:
+        options = _launch.options_for(variant.kernel, variant.tiling, SHARED_MEMORY[card])
+        for name in ("N", "DESCRIBED"):
+            types[name], constants[name] = "constexpr", options.pop(name)
+    source = ASTSource(function, types, constants, aligned)
     compiled = triton.compile(source, GPUTarget("cuda", card, 32), options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
@@ -90,25 +114,29 @@ def needs(variant: Variant, card: int) -> tuple[int, int, list[str]]:
     faults = {
         f"spills {spilled} bytes": spilled,
         f"needs {shared} bytes of shared memory": shared > SHARED_MEMORY[card],
-        f"has no {PRODUCTS[card]}": variant.stage_bytes
+        f"has no {PRODUCTS[card]}": (variant.stage_bytes or variant.tiling)
         and PRODUCTS[card] not in compiled.asm["ptx"],
     }
     return int(usage["REG"]), shared, [fault for fault, found in faults.items() if found]
 
 
 def main() -> None:
-    jobs = [(variant, card) for variant in launched_variants() for card in SHARED_MEMORY]
+    jobs = [
+        (variant, card)
+        for variant, card in product(launched_variants(), SHARED_MEMORY)
+        if card >= 90 or not (variant.tiling and variant.tiling.needs_sm_90)
+    ]
     with ProcessPoolExecutor(min(8, torch.get_num_threads()), get_context("spawn")) as pool:
         results = list(pool.map(needs, *zip(*jobs, strict=True)))
     by_kernel, failures = defaultdict(lambda: defaultdict(list)), []
     for (variant, card), (registers, shared, faults) in zip(jobs, results, strict=True):
         by_kernel[variant.kernel][card].append((registers, shared >> 10))
-        name = f"{variant.kernel} with {dict(variant.constants)} on sm_{card}"
+        name = f"{variant.kernel} with {dict(variant.constants)} and {variant.tiling} on sm_{card}"
         failures += [f"{name} {fault}" for fault in faults]
     print("| Kernel | Variants | Most registers and KiB on sm_80 | On sm_90 |\n" + "|---" * 4 + "|")
     for kernel, cards in by_kernel.items():
         most = (", ".join(str(max(kind)) for kind in zip(*c, strict=True)) for c in cards.values())
-        print(f"| `{kernel}` | {len(cards[80])} | {' | '.join(most)} |")
+        print(f"| `{kernel}` | {len(cards[90])} | {' | '.join(most)} |")
     every = vars(sys.modules["shoal.ops.triton.kernels"]).items()
     kernels = {name for name, value in every if isinstance(value, triton.JITFunction)}
     failures += [f"{kernel} was never launched" for kernel in kernels - by_kernel.keys()]

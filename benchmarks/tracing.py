@@ -12,10 +12,11 @@ import torch
 from stand_in import standing_in
 
 import shoal
-from shoal.cli._train import parse_recipe, specify_command
+from shoal.cli._train import parse_recipe
 from shoal.distributed._rendezvous import Place
 from shoal.planning._fake_card import CARD, FakeCard
 from shoal.planning._trace import one_rank_of
+from shoal.training._run_spec import specify_run
 from shoal.training._trainer import Trainer
 
 _MOST_PASSES = 2
@@ -31,14 +32,26 @@ class Trace:
     moved: Counter[str]
     waits: Counter[str]
     routed: list[torch.Tensor]
+    operators: Counter[str]
+    """How often each was started, and each of Shoal's kernels. Views start nothing."""
     graphs: int
     breaks: int
     """How often a compiled block's graph had to end before the block did."""
 
 
+class _Counting(FakeCard):
+    def reset(self) -> None:
+        super().reset()
+        self.operators: Counter[str] = Counter()
+
+    def ran(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
+        if not func.is_view:
+            self.operators[args[0] if func.name() == "shoal::launch" else func.name()] += 1
+
+
 def trace(arguments: list[str]) -> Trace:
     """For the arguments of `shoal train`."""
-    graphs, card = [], FakeCard()
+    graphs, card = [], _Counting()
 
     def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graphs.append(graph)
@@ -52,7 +65,8 @@ def trace(arguments: list[str]) -> Trace:
         layout = config.arrangement(None)
         at_once = (config.micro_batch or config.batch) * layout.size("dp", "fsdp", "ep")
         batch = min(config.batch, _MOST_PASSES * at_once)
-        spec = specify_command([*arguments, "--batch", str(batch)], Place(0, layout.size(), 0, 1))
+        options = parse_recipe([*arguments, "--batch", str(batch)], "train")
+        spec = specify_run(*options, Place(0, layout.size(), 0, 1), planned=True)
         spec.recipe.initial_value = lambda *_: 0.0
         torch.compiler.reset()
         counted = mock.patch("torch.compile", partial(torch.compile, backend=counting))
@@ -65,5 +79,5 @@ def trace(arguments: list[str]) -> Trace:
                 trainer.step(2)
     passes = -(-batch // at_once)
     breaks = sum(graph.compile_subgraph_reason.graph_break for graph in graphs)
-    counts = card.peak, card.sent, card.moved, card.waits, card.routed
+    counts = card.peak, card.sent, card.moved, card.waits, card.routed, card.operators
     return Trace(passes, *counts, len(graphs), breaks)

@@ -9,7 +9,16 @@ from torch import nn
 from shoal.distributed import Mesh
 from shoal.errors import ShoalError
 from shoal.nn.transformers import foreign_experts, pool_balance_loss, share_experts
-from shoal.parallel import Init, Options, Recompute, Schedule, SplitPlan, place, unsaved_outlines
+from shoal.parallel import (
+    Init,
+    Options,
+    Precision,
+    Recompute,
+    Schedule,
+    SplitPlan,
+    place,
+    unsaved_outlines,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -54,7 +63,8 @@ def distribute(
     if mesh._layout.ep > 1:
         share_experts(model)
     pool_balance_loss(model, mesh)
-    options = Options(recompute, sharding_stage, schedule, gather_dtype, check)
+    precision = Precision(gather_dtype, gathers_half=True)
+    options = Options(recompute, sharding_stage, schedule, precision, check)
     return place(model, mesh, plan, init, options)
 
 

@@ -32,6 +32,12 @@ def writing(what: object, folder: Path, otherwise: str = "choose another --out")
         ) from None
 
 
+def cache_root() -> Path:
+    if chosen := os.environ.get("SHOAL_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
+
+
 def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:

@@ -80,7 +80,7 @@ def test_npu_zeroes_gradients_only_for_the_optimizers_that_cannot_free_them():
 
 def test_lists_overrule_autocast_only_inside_it():
     x = torch.ones(2, 2)
-    with mixed_precision(CPU(), "bf16", ["softmax"], ["linear"]):
+    with mixed_precision(CPU(), torch.bfloat16, ["softmax"], ["linear"]):
         dtypes = [t.dtype for t in (x.softmax(0), F.softmax(x, 0), F.linear(x, x), x @ x)]
         with torch.autocast("cpu", enabled=False):
             assert x.softmax(0).dtype == torch.float32

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.devices import CPU, mixed_precision
-from shoal.ops import Lengths, _back_ends, _work, causal_attention, linear, packed_attention
+from shoal.ops import Sequences, _back_ends, _work, attention, linear
 from shoal.ops._cross_entropy import linear_cross_entropy
 from shoal.ops._moments import linear_and_moments
 from shoal.ops.numba._matmul import matmul
@@ -66,8 +66,8 @@ def test_product_on_a_processor_without_bf16_instructions(absent, tmp_path):
 
 
 def operation(name):
-    targets, (queries, keys) = torch.randint(301, (600,)), torch.tensor([[3, 150], [40, 170]])
-    lengths = Lengths(queries, 150), Lengths(keys, 170), None
+    targets = torch.randint(301, (600,))
+    queries, keys = (Sequences.of(each, targets.device) for each in ([3, 150], [40, 170]))
     head = torch.randn(600, 19), torch.randn(301, 19) / 4, torch.randn(301)
     return {
         "linear": (linear, (torch.randn(3, 5, 37), torch.randn(7, 37), torch.randn(7))),
@@ -75,9 +75,9 @@ def operation(name):
         "gelu": expert_case(False, "even"),
         "loss": (lambda x, w, b: linear_cross_entropy(x, w, targets, b), head),
         "losses": (lambda x, w, b: linear_cross_entropy(x, w, targets, b, summed=False), head),
-        "causal": (causal_attention, (torch.randn(3, 67, 4, 10), *torch.randn(2, 3, 67, 2, 10))),
+        "causal": (attention, (torch.randn(3, 67, 4, 10), *torch.randn(2, 3, 67, 2, 10))),
         "packed": (
-            lambda *inputs: packed_attention(*inputs, *lengths),
+            lambda *inputs: attention(*inputs, keys, queries=queries, causal=False),
             (torch.randn(153, 2, 10), *torch.randn(2, 210, 2, 10)),
         ),
     }[name]
@@ -107,9 +107,9 @@ def test_moments_round_only_their_product():
 
 def test_lists_of_operators_rule_and_other_function_modes_do_not():
     x, weight = torch.randn(2, 40, 40)
-    with mixed_precision(CPU(), "bf16", denied=["linear"]), torch.device("cpu"):
+    with mixed_precision(CPU(), torch.bfloat16, denied=["linear"]), torch.device("cpu"):
         denied = linear(x, weight)
-    with mixed_precision(CPU(), "bf16"), torch.device("cpu"):
+    with mixed_precision(CPU(), torch.bfloat16), torch.device("cpu"):
         usual = linear(x, weight)
     torch.testing.assert_close(denied, x @ weight.T)
     torch.testing.assert_close(usual, x.bfloat16().float() @ weight.bfloat16().float().T)

@@ -6,22 +6,17 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.devices._kinds import CUDA
-from shoal.devices._products import looped_product
-from shoal.ops._attention import causal_attention, plain_causal_attention
+from shoal.devices._kinds import CPU, CUDA
+from shoal.ops import GELU, SWIGLU, ExpertWeights, Routed, grouped_experts
 from shoal.ops._cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
 from shoal.ops._dropout import dropout
-from shoal.ops._experts import apply_experts
 from shoal.ops._linear import linear
 from shoal.ops._moments import linear_and_moments, plain_linear_and_moments
-from shoal.ops._packed_attention import Lengths, packed_attention
 from shoal.ops._rms_norm import rms_norm
-from shoal.ops._rotary import plain_rotate, rotate
+from shoal.ops._rotary import rotate
 from shoal.ops.numba import _runtime
 from shoal.ops.numba._cross_entropy import IGNORED
-from shoal.ops.numba._experts import ExpertWeights
 from shoal.ops.numba._matmul import matmul
-from shoal.ops.numba._packed_attention import Drop
 from shoal.random._draws import random_words
 from tests.closeness import assert_tensors_equal
 
@@ -80,18 +75,20 @@ def test_rms_norm(threads):
     )
 
 
-def test_rotary(threads):
-    angles = torch.randn(7, 5)
-    turn = angles.cos(), angles.sin()
-    assert_matches(
-        lambda x: rotate(x, *turn), lambda x: plain_rotate(x, *turn), torch.randn(3, 7, 2, 10)
-    )
+@pytest.mark.parametrize(("positions", "halves", "pairs"), [(7, 1, 5), (21, 2, 3)])
+def test_rotary(threads, positions, halves, pairs):
+    cos, sin = torch.randn(2, positions, halves, pairs)
 
+    def by_hand(x):
+        along, across = (a.expand(-1, 2, -1).reshape(-1, 7, 1, 2 * pairs) for a in (cos, sin))
+        turning, partners = x[..., : 2 * pairs], [-x[..., pairs : 2 * pairs], x[..., :pairs]]
+        return torch.cat(
+            [turning * along + torch.cat(partners, 3) * across, x[..., 2 * pairs :]], 3
+        )
 
-@pytest.mark.parametrize(("seq", "heads", "kv_heads"), [(2, 1, 1), (67, 4, 2), (130, 3, 3)])
-def test_attention(threads, seq, heads, kv_heads):
-    inputs = torch.randn(3, seq, heads, 10), *torch.randn(2, 3, seq, kv_heads, 10)
-    assert_matches(causal_attention, plain_causal_attention, *inputs)
+    for dtype in (torch.float32, torch.float64):
+        x = torch.randn(3, 7, 2, 10, dtype=dtype)
+        assert_matches(lambda x: rotate(x, cos.to(x), sin.to(x)), by_hand, x)
 
 
 def test_cross_entropy_with_ignored_targets(threads):
@@ -125,9 +122,10 @@ def expert_case(gated, routing, hidden=19, width=27, count=900):
     stacks |= {"gate": (width, hidden)} if gated else {"up_bias": (width,), "down_bias": (hidden,)}
     tensors = [torch.randn(5, *shape) / 4 for shape in stacks.values()]
 
-    def run(tokens, weights, *values, product=looped_product):
+    def run(tokens, weights, *values):
         experts = ExpertWeights(**dict(zip(stacks, values, strict=True)))
-        return apply_experts(tokens, choices.to(tokens.device), weights, experts, product)
+        routed = Routed(choices.to(tokens.device), weights)
+        return grouped_experts(tokens, routed, experts, SWIGLU if gated else GELU)
 
     return run, (torch.randn(count, hidden), torch.rand(count, 2), *tensors)
 
@@ -149,11 +147,12 @@ def test_experts_without_openmp(threads, monkeypatch):
 @pytest.mark.parametrize("gated", [True, False], ids=["swiglu", "gelu"])
 def test_grouped_product_of_cuda_in_bf16(gated, device, monkeypatch):
     monkeypatch.setenv("SHOAL_KERNELS", "0")
+    monkeypatch.setattr(CPU, "grouped_product", staticmethod(CUDA().grouped_product))
     run, inputs = expert_case(gated, "some dropped", hidden=16, width=32)
 
     def grouped(*tensors):
         with torch.autocast(device, torch.bfloat16):
-            return run(*tensors, product=CUDA().grouped_product)
+            return run(*tensors)
 
     assert_matches(grouped, run, *(tensor.to(device) for tensor in inputs), tolerance=2e-2)
 
@@ -194,14 +193,3 @@ def test_dropout_keeps_its_share_independently_and_preserves_the_mean():
     assert out.mean() == pytest.approx(1, abs=2e-3)
     for shifted in (out.roll(1, 0), out.roll(1, 1), out.roll(256, 1)):
         assert ((out - 1) * (shifted - 1)).mean().abs() < 5e-4
-
-
-@pytest.mark.parametrize("rate", [0.0, 0.2])
-def test_packed_attention(threads, rate):
-    queries, keys = (Lengths(torch.tensor(n), max(n)) for n in ([3, 1, 150], [40, 1, 170]))
-    drop = Drop(rate, random_words(0, torch.arange(154)), 3) if rate else None
-
-    def attend(*inputs):
-        return packed_attention(*inputs, queries, keys, drop)
-
-    assert_matches(attend, attend, torch.randn(154, 2, 10), *torch.randn(2, 211, 2, 10))

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shoal
-from shoal.ops import ExpertWeights, _back_ends, apply_experts, dropout
+from shoal.ops import ExpertWeights, Routed, _back_ends, adapted_linear, dropout, grouped_experts
 from shoal.ops._cases import CASES, Draws, outcome
 from shoal.ops._dropout import kept
 from shoal.ops._experts import plain_experts
@@ -20,12 +20,16 @@ from tests.closeness import assert_tensors_equal
 
 CPU = torch.device("cpu")
 VARIANTS = [
-    ("experts", 1, 72, 136, 100),
-    ("experts", 0, 19, 27, 100),
+    ("experts", 3, 0, 0, 0, 0, 72, 136, 100),
+    ("experts", 0, 1, 1, 1, 0, 19, 27, 100),
+    ("rms_norm",),
+    ("rms_norm", 4100),
+    ("rotary",),
+    ("rotary", 64, 32, 1),
     ("rows",),
     ("dropout",),
-    ("attention", 64, 1),
-    ("attention", 10, 0),
+    ("attention", 64),
+    ("attention", 10),
     ("cross_entropy",),
 ]
 
@@ -65,6 +69,9 @@ def test_routes_are_sorted_stably(interpreter, tokens, top_k, experts):
     assert routes.bounds.diff().tolist() == np.bincount(flat[order], minlength=experts).tolist()
     assert routes.places.flatten()[order].tolist() == list(range(len(order)))
     assert torch.equal(routes.places < 0, choices < 0)
+    bounds, listed = routes.bounds.tolist(), routes.tiles[1:].view(-1, 2)[: routes.tiles[0]]
+    tiles = [[e, row] for e in range(experts) for row in range(bounds[e], bounds[e + 1], 128)]
+    assert listed.tolist() == tiles
 
 
 @pytest.fixture
@@ -84,12 +91,12 @@ def test_experts_take_any_routing_in_as_many_rows_as_are_chosen(trusted, choices
 
     def kernel(tokens, weights, *stacks):
         routes = int((choices >= 0).sum())
-        out = apply_experts(tokens, choices, weights, ExpertWeights(*stacks), routes=routes)
+        out = grouped_experts(tokens, Routed(choices, weights, routes), ExpertWeights(*stacks))
         assert type(out.grad_fn).__name__ == "_ExpertsBackward"
         return out
 
     def reference(tokens, weights, *stacks):
-        return plain_experts(tokens, choices, weights, ExpertWeights(*stacks))
+        return plain_experts(tokens, Routed(choices, weights), ExpertWeights(*stacks))
 
     assert_near(kernel, reference, inputs, torch.float16)
 
@@ -109,6 +116,21 @@ def test_layer_under_autocast_follows_fp64_with_frozen_experts_too(trusted):
         }
 
     assert_tensors_equal(gradients(torch.float32), gradients(torch.float64), 5e-3)
+
+
+def test_an_adapter_adds_to_a_frozen_matmul_in_place(trusted):
+    weight, bias = torch.randn(24, 16).half(), torch.randn(24).half()
+
+    def kernel(x, a, b):
+        out = adapted_linear(x, weight, bias, a.float(), b.float(), 0.5)
+        assert "Adapted" in type(out.grad_fn).__name__
+        return out
+
+    def reference(x, a, b):
+        return F.linear(x, weight + 0.5 * b @ a, bias.double())
+
+    inputs = [torch.randn(2, 9, 16), torch.randn(3, 16), torch.randn(24, 3)]
+    assert_near(kernel, reference, inputs, torch.float16)
 
 
 def test_dropout_drops_the_very_elements_that_other_devices_do(trusted):

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 import shoal
 from shoal.cli._train import specify_command
 from shoal.distributed import Place
-from shoal.ops import causal_attention
+from shoal.ops import attention
 from shoal.parallel import local, placements
 from shoal.training import Trainer
 from tests import families
@@ -140,10 +140,10 @@ def test_a_window_hides_earlier_keys(dtype, length, window):
     back = torch.arange(length)[:, None] - torch.arange(length)
     weights = scores.masked_fill((back < 0) | (back >= window), -torch.inf).softmax(3)
     expected = torch.einsum("bhqk,bkhd->bqhd", weights, value.repeat_interleave(2, 2))
-    ours, grad = causal_attention(*inputs, window=window), torch.randn_like(expected)
+    ours, grad = attention(*inputs, window=window), torch.randn_like(expected)
     torch.testing.assert_close(ours, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, inputs, grad) for x in (ours, expected)))
-    last = causal_attention(query[:, -3:], key, value, window=window)
+    last = attention(query[:, -3:], key, value, window=window)
     torch.testing.assert_close(last, expected[:, -3:])
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from shoal._children import SHOAL
 from shoal.cli._arguments import parse, with_values
-from shoal.cli._auto import with_chosen_layout
+from shoal.cli._auto import fit_memory, with_chosen_layout
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
@@ -145,6 +145,8 @@ def train_command(arguments: list[str]) -> Failure | None:
         spec.recipe._disconnect()
         conclude(spec, spec.start, trained=False)
         return None
+    if not has_launcher():
+        arguments = [*arguments, *fit_memory(arguments, spec, place)]
     requests.deferred, requests.timeout = True, config.timeout
     if place is None and (size > 1 or config.max_restarts):
         if spec.device.name != "cpu":  # Libraries may open a card's driver as they load.

@@ -2,23 +2,16 @@
 
 import hashlib
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from filelock import FileLock
 
-from shoal._writing import flush, writing
+from shoal._writing import cache_root, flush, writing
 
 # Part of every key. Raise it when the same input should give other contents.
 _VERSION = 3
-
-
-def cache_root() -> Path:
-    if chosen := os.environ.get("SHOAL_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shoal")
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:

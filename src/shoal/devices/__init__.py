@@ -1,12 +1,19 @@
 """All that differs between kinds of device."""
 
 from shoal.devices._device import Device
-from shoal.devices._host import has_bf16_products, keep_freed_memory, share_threads, usable_cores
+from shoal.devices._host import (
+    has_bf16_products,
+    keep_freed_memory,
+    share_threads,
+    usable_cores,
+    usable_memory,
+)
 from shoal.devices._kinds import CPU, CUDA
 from shoal.devices._precision import (
     HALVES,
     check_operators,
     has_lists,
+    honouring_fp32,
     mixed_precision,
     product_dtype,
     without_autocast,

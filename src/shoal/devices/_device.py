@@ -83,5 +83,13 @@ class Device:
         """The most bytes that this process has used, and how many its card has."""
         return self._module().max_memory_allocated(), self._module().mem_get_info()[1]
 
+    def _has_fast_bf16(self) -> bool:
+        """Whether bf16 is its default precision."""
+        return "bf16" in self.precisions()
+
+    def _total_memory(self) -> int:
+        """Return a GPU's bytes, without opening it as `memory` would."""
+        return self._module().get_device_properties(0).total_memory
+
     def _module(self) -> Any:
         return torch.get_device_module(self.name)

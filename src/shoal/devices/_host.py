@@ -4,7 +4,9 @@ import ctypes
 import mmap
 import os
 import platform
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import torch
 
@@ -39,6 +41,15 @@ def has_bf16_products() -> bool:
     from llvmlite.binding import get_host_cpu_features
 
     return bool(get_host_cpu_features().get("avx512bf16"))
+
+
+def usable_memory() -> int:
+    """Return the machine's bytes, or its container's limit under cgroups v2 or v1."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return min(limits)
 
 
 def usable_cores() -> int:

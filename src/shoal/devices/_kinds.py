@@ -1,7 +1,6 @@
 """The kinds of device that are built in."""
 
 import importlib
-import os
 import resource
 import sys
 from collections.abc import Callable, Iterable
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from shoal._torch_npu import installation_problem
 from shoal.devices._device import Device
+from shoal.devices._host import usable_memory
 from shoal.devices._precision import product_dtype
 
 _copying_stream, _offloading_stream = cache(torch.cuda.Stream), cache(torch.cuda.Stream)
@@ -42,8 +42,13 @@ class CPU(_FusedAdamW):
 
     def memory(self) -> tuple[int, int]:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return peak * (1 if sys.platform == "darwin" else 1024), total
+        return peak * (1 if sys.platform == "darwin" else 1024), usable_memory()
+
+    def _has_fast_bf16(self) -> bool:
+        return False
+
+    def _total_memory(self) -> int:
+        return usable_memory()
 
 
 class CUDA(_FusedAdamW):
@@ -84,6 +89,16 @@ class CUDA(_FusedAdamW):
     def shared_memory(self) -> int:
         """The bytes that one program of a kernel may have."""
         return _properties(torch.cuda.current_device()).shared_memory_per_block_optin
+
+    def multiprocessors(self) -> int:
+        return _properties(torch.cuda.current_device()).multi_processor_count
+
+    def is_recent(self) -> bool:
+        """Whether it is of sm_90 or later."""
+        return _properties(torch.cuda.current_device()).major >= 9
+
+    def title(self) -> str:
+        return _properties(torch.cuda.current_device()).name
 
     def precisions(self) -> tuple[str, ...]:
         native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shoal.devices._device import Device
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MATMULS = (F.linear, torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__)
 _CAST = (torch.float32, *HALVES.values())
 
 
@@ -78,16 +79,29 @@ class _Lists(TorchFunctionMode):
             return func(*cast(args), **{name: cast(value) for name, value in kwargs.items()})
 
 
+class honouring_fp32(TorchFunctionMode):
+    """Within it, a matmul whose first operand is in fp32 is taken in fp32, under autocast too."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is has_lists:
+            return True
+        if func not in _MATMULS or not args or args[0].dtype != torch.float32:
+            return func(*args, **kwargs or {})
+        with without_autocast(args[0].device):
+            return func(*(x if x is None else x.float() for x in args), **kwargs or {})
+
+
 @contextmanager
 def mixed_precision(
     device: "Device",
-    precision: str,
+    half: torch.dtype | None,
     allowed: Collection[str] = (),
     denied: Collection[str] = (),
     caches: bool = True,
 ) -> Iterator[None]:
     """`allowed` and `denied` extend the device's lists, and win over them."""
-    half = HALVES.get(precision)
     if half is None:
         yield
         return

@@ -59,6 +59,8 @@ class Context(NamedTuple):
 
     def own_heads(self, values: Tensor, held: int) -> Tensor:
         """(N,) to the (held,) of the query heads that `attend` gives this rank."""
+        if self.group.size == 1:
+            return values
         return _padded(values, 0, held * self.group.size).narrow(0, held * self.group.rank, held)
 
     def attend(

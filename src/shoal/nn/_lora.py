@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Group, Layout, Mesh
-from shoal.ops import linear
+from shoal.nn._basic import Linear
+from shoal.ops import adapted_linear, low_rank
 from shoal.parallel import Columns, MeshAware, Rows, copy_to_tp, feature_dims, wrap_forward
 
 Dims = Mapping[str, Mapping[str, int]]
@@ -38,13 +39,13 @@ class Adapter(MeshAware):
             self._sharers = mesh.group("tp")
 
     def factors(self) -> dict[str, Tensor]:
-        """With the scale. Beside one that `tp` splits, a whole one gets a share of its gradient."""
+        """Return them. Beside one that `tp` splits, a whole one gets a share of its gradient."""
         found = {}
         for name, factor in self._parameters.items():
             assert factor is not None
             is_split = "tp" in self._dims.get(name, {})
             found[name] = factor if is_split else copy_to_tp(factor, self._sharers)
-        return {name: x * self.scale if name.endswith("a") else x for name, x in found.items()}
+        return found
 
 
 def adapter_of(layer: nn.Module) -> Adapter | None:
@@ -66,9 +67,13 @@ def adapt_linear(layer: Any, style: Columns | Rows | None, rank: int, scale: flo
     wrap_forward(layer, partial(_with_adapter, layer))
 
 
-def _with_adapter(layer: nn.Module, forward: Any, x: Tensor) -> Tensor:
-    out, factors = forward(x), factors_of(layer)
-    return out + linear(linear(x, factors["a"]), factors["b"]) if factors else out
+def _with_adapter(layer: Any, forward: Any, x: Tensor) -> Tensor:
+    if not (factors := factors_of(layer)):
+        return forward(x)
+    adapter = factors["a"], factors["b"], layer.lora.scale
+    if type(layer) is Linear:
+        return adapted_linear(x, layer.weight, layer.bias, *adapter)
+    return forward(x) + low_rank(x, *adapter)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ all samples, H hidden.
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,14 +14,14 @@ from torch import Tensor
 
 from shoal.distributed import Group, Mesh
 from shoal.nn._context import Context
-from shoal.ops import IGNORED, places_of
+from shoal.ops import IGNORED, Sequences, attention, places_of
 
 
 class Segments(NamedTuple):
     tokens: Tensor  # (1, R), or a run of (B, S) if they are not packed
     positions: Tensor
-    sizes: list[int]
-    """Of the samples. Empty if they are not packed."""
+    sequences: Sequences | None
+    """The samples, with nothing shared. None if they are not packed."""
     real: Tensor  # (B, S)
     slots: Tensor  # (B, S): which of the T tokens each is
     sources: Tensor  # (T,): the first place of each in the flattened (B, S)
@@ -70,7 +70,7 @@ class Segments(NamedTuple):
         return cls(
             tokens.flatten()[sources].view(rows, -1),
             (sources % len(steps)).view(rows, -1),
-            sizes if packs else [],
+            Sequences.of(sizes, tokens.device) if packs else None,
             steps < lengths[:, None],
             slots,
             sources,
@@ -121,11 +121,19 @@ class Segments(NamedTuple):
         """(B, S, ...) to (1, R, ...)."""
         return self._own(x.flatten(0, 1).index_select(0, self.sources))
 
-    def attend(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """Apply attention on (1, N, ...) tensors, in which nothing is shared, to (1, R, ...)."""
-        return self.context.attend(partial(self._on_whole_samples, function), *inputs)
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None = None, **options: Any
+    ) -> Tensor:
+        """Apply causal `attention` within each sample to (1, R, heads, size) tensors."""
 
-    def _on_whole_samples(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        def on_own_heads(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            own = None if sinks is None else self.context.own_heads(sinks, query.shape[2])
+            return attention(query, key, value, self.sequences, sinks=own, **options)
+
+        return self.context.attend(partial(self._unshared, on_own_heads), query, key, value)
+
+    def _unshared(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        """Apply a function of (1, N, ...) tensors, in which nothing is shared, to (1, T, ...)."""
         if len(self.places) == len(self.sources):
             return function(*inputs)
         every = self.slots.flatten()[self.places]

@@ -1,77 +1,149 @@
-"""Causal attention with grouped queries, a block of queries at a time.
+"""Attention over a packed batch: causal or not, with windows, sinks, capped scores and dropout.
 
-Queries are (batch, seq, heads, size); keys and values are (batch, past + seq, kv_heads, size).
+Inside, queries are (Q, heads, size), keys (T, kv_heads, size) and values (T, kv_heads, any size).
 """
 
-from collections.abc import Sequence
-
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.devices import product_dtype
-from shoal.ops._back_ends import on_numba, rounds_products, widened
+from shoal.ops._back_ends import (
+    ANY,
+    CPU,
+    GPU,
+    Operation,
+    on_numba,
+    on_triton,
+    report_failure,
+    rounds_products,
+    widened,
+)
+from shoal.ops._flash import LARGEST_FLASH_HEAD, flash_attention
+from shoal.ops._flex import flex_attention
+from shoal.ops._padded_attention import plain_attention, sdpa_attention
+from shoal.ops._sequences import Attending, Drop, Sequences
 from shoal.ops.numba import FusedAttention
+from shoal.ops.triton import LARGEST_HEAD, KeyedAttention
+
+_ATTENTION = Operation(plain_attention)
+_uncompiled: set[tuple[int, int]] = set()
 
 
-def plain_causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, window: int | None = None
+@_ATTENTION.on(CPU)
+def _by_numba(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
+) -> Tensor | None:
+    wide, sinks = [*map(widened, (query, key, value))], None if sinks is None else widened(sinks)
+    # A generated token is quicker to multiply in place than to pack keys for.
+    is_decoding = how.causal and how.queries.longest == 1 < how.keys.longest
+    if is_decoding or not on_numba(*wide, sinks):
+        return None
+    how = how.with_keyed_dropout(query)
+    return FusedAttention.apply(*wide, sinks, how, rounds_products(query)).to(query.dtype)
+
+
+@_ATTENTION.on(GPU)
+def _by_cudnn(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
+) -> Tensor | None:
+    """SDPA has the fastest kernels, but plans for each new shape, and so takes only whole rows."""
+    is_usual = how.window is None and (how.dropout is None or how.dropout.keys is None)
+    fits = query.shape[2] == value.shape[2] <= LARGEST_FLASH_HEAD
+    if how.is_packed or not (is_usual and fits):
+        return None
+    return sdpa_attention(query, key, value, sinks, how)
+
+
+@_ATTENTION.on(GPU)
+def _by_flash(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
+) -> Tensor | None:
+    dtype, size = product_dtype(query), max(query.shape[2], value.shape[2])
+    is_keyed = how.dropout is not None and how.dropout.keys is not None
+    if how.softcap or is_keyed or size > LARGEST_FLASH_HEAD:
+        return None
+    if not on_triton("flash_attention", query.device, dtype, size):
+        return None
+    return flash_attention(query.to(dtype), key.to(dtype), value.to(dtype), sinks, how)
+
+
+def keyed_attention(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor:
-    seq, past, mask = query.shape[1], key.shape[1] - query.shape[1], None
-    if past or window:
-        mask = query.new_ones(seq, past + seq, dtype=torch.bool).tril(past)
-        mask = mask.triu(past - window + 1) if window else mask
-    # A GPU's fused kernels take grouped queries only in half precision, and without a mask.
-    if not query.is_cpu and (mask is not None or product_dtype(query).itemsize > 2):
-        key, value = (x.repeat_interleave(query.shape[2] // x.shape[2], 2) for x in (key, value))
-    return F.scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=mask,
-        is_causal=mask is None,
-        enable_gqa=query.shape[2] != key.shape[2],
-    ).transpose(1, 2)
+    assert how.dropout is not None
+    (rate, draws, first_head), sides = how.dropout, (how.queries, how.keys)
+    bounds, longest = [side.cu_seqlens for side in sides], [side.longest for side in sides]
+    settings = how.scale, rate, first_head
+    return KeyedAttention.apply(query, key, value, *bounds, draws, *longest, *settings)
 
 
-def _window_by_window(query: Tensor, key: Tensor, value: Tensor, window: int) -> Tensor:
-    """Each run of `window` queries sees its own keys and the last run's, so the work is linear."""
-    batch, seq = query.shape[:2]
-    runs = -(-seq // window)
-    query, key, value = (
-        F.pad(x, (0, 0, 0, 0, 0, runs * window - seq)).unflatten(1, (runs, window))
-        for x in (query, key, value)
-    )
-    first = plain_causal_attention(query[:, 0], key[:, 0], value[:, 0])
-    key, value = (torch.cat([x[:, :-1], x[:, 1:]], 2).flatten(0, 1) for x in (key, value))
-    rest = plain_causal_attention(query[:, 1:].flatten(0, 1), key, value, window)
-    return torch.cat([first, rest.unflatten(0, (batch, runs - 1)).flatten(1, 2)], 1)[:, :seq]
+@_ATTENTION.on(GPU)
+def _by_triton(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
+) -> Tensor | None:
+    dtype, size = product_dtype(query), query.shape[2]
+    is_keyed = how.dropout is not None and how.dropout.keys is not None
+    is_simple = not (how.causal or how.softcap) and sinks is None
+    fits = query.shape[1:] == value.shape[1:] and size <= LARGEST_HEAD
+    if not (is_keyed and is_simple and fits and on_triton("attention", query.device, dtype, size)):
+        return None
+    return keyed_attention(query.to(dtype), key.to(dtype), value.to(dtype), None, how)
 
 
-def causal_attention(
+@_ATTENTION.on(GPU)
+def _by_flex(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
+) -> Tensor | None:
+    dtype, sizes = product_dtype(query), (query.shape[2], value.shape[2])
+    if how.dropout or sizes in _uncompiled:
+        return None
+    if not on_triton("flex_attention", query.device, dtype, *sizes):
+        return None
+    try:
+        return flex_attention(query.to(dtype), key.to(dtype), value.to(dtype), sinks, how)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # Other shapes than the check's are compiled anew.
+        _uncompiled.add(sizes)
+        report_failure("flex_attention", f"does not compile ({failure!r:.200})")
+        return None
+
+
+_ATTENTION.on(ANY)(sdpa_attention)
+
+
+def attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    lengths: Sequence[int] = (),
+    sequences: Sequences | None = None,
+    *,
+    queries: Sequences | None = None,
+    causal: bool = True,
     window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
+    scale: float | None = None,
+    dropout: Drop | None = None,
 ) -> Tensor:
-    """Attend from each query to the keys up to its own position; shaped like the queries.
+    """Attend from queries (..., tokens, heads, size) to the keys of their own sequence.
 
-    With `lengths`, each row holds sequences end to end, and none sees another. With a `window`, a
-    query sees only that many keys, its own included.
+    The tokens are those of `sequences`, end to end; without them, each row of (batch, seq) is one.
+    `queries` is for sequences that have fewer queries than keys. If attention is `causal`, those
+    stand at the last keys, and with a `window` a query sees only that many keys, its own included.
+    `sinks` (heads,) are scores that join each softmax and have no value. With a `softcap`, scores
+    become softcap * tanh(scores / softcap). Memory grows linearly with the length.
     """
-    if len(lengths) > 1:
-        parts = zip(*(x.split(list(lengths), 1) for x in (query, key, value)), strict=True)
-        return torch.cat([causal_attention(q, k, v, (), window) for q, k, v in parts], 1)
-    batch, seq, heads, size = query.shape
-    window = window if window and window < key.shape[1] else None
-    fits = key.shape == value.shape == (batch, seq, key.shape[2], size)
-    if (
-        fits
-        and heads % key.shape[2] == 0
-        and on_numba(*(wide := [*map(widened, (query, key, value))]))
-    ):
-        return FusedAttention.apply(*wide, window or seq, rounds_products(query)).to(query.dtype)
-    if window and seq == key.shape[1]:
-        return _window_by_window(query, key, value, window)
-    return plain_causal_attention(query, key, value, window)
+    if not query.numel():  # A rank without samples must still reach every parameter.
+        nothing = sum(x.sum() * 0 for x in (query, key, value, sinks) if x is not None)
+        return query.new_zeros(*query.shape[:-1], value.shape[-1]) + nothing
+    keys = sequences or Sequences.even(len(key), key.shape[1], key.device)
+    if sequences is None and query.shape[1] != key.shape[1]:
+        queries = Sequences.even(len(query), query.shape[1], query.device)
+    window = window if window and window < keys.longest else None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    packs = sequences is not None
+    how = Attending(queries or keys, keys, packs, causal, window, scale, softcap or None, dropout)
+    rows = query.flatten(0, -3), key.flatten(0, -3), value.flatten(0, -3)
+    out = _ATTENTION(query.device, product_dtype(query), *rows, sinks, how)
+    return out.unflatten(0, query.shape[:-2])

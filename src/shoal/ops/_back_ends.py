@@ -1,12 +1,13 @@
-"""Which back end takes an operation. Where none does, its reference runs."""
+"""The table of back ends: which implementation takes an operation on a device, in a dtype."""
 
 import logging
 import os
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +16,13 @@ from shoal.devices import device_of, has_lists
 from shoal.ops._frozen import is_narrow
 from shoal.ops.numba import HAS_MATRIX_UNIT
 
-_DTYPES = {"numba": (torch.float32,), "triton": (torch.bfloat16, torch.float16)}
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+CPU, GPU, ANY = "numba", "triton", "torch"
+# The CPU's kernels take bf16 by rounding their operands, which `on_numba` decides.
+_DTYPES = {CPU: (torch.float32, torch.bfloat16), GPU: (torch.bfloat16, torch.float16)}
 _PLAIN = (Tensor, nn.Parameter)
 # On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
 _DEFAULT = "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
@@ -29,6 +36,37 @@ def _takes(back_end: str, device: torch.device, dtype: torch.dtype) -> bool:
     )
 
 
+class Operation(Generic[Arguments, Result]):
+    """An operation's row of the table. Its plain torch `reference` is the specification.
+
+    The first implementation that suits the device and the dtype, and does not decline the
+    arguments by returning None, gives the result. Where none does, the reference runs.
+    """
+
+    def __init__(self, reference: Callable[Arguments, Result]) -> None:
+        self.reference = reference
+        self._implementations: list[tuple[str, Callable[Arguments, Result | None]]] = []
+
+    def on(self, back_end: str) -> Callable[[Function], Function]:
+        """Return a decorator that adds an implementation."""
+
+        def add(implementation: Function) -> Function:
+            self._implementations.append((back_end, implementation))
+            return implementation
+
+        return add
+
+    def __call__(
+        self, device: torch.device, dtype: torch.dtype, /, *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:  # fmt: skip
+        for back_end, implementation in self._implementations:
+            suits = back_end == ANY or _takes(back_end, device, dtype)
+            if suits and (out := implementation(*args, **kwargs)) is not None:
+                return out
+        return self.reference(*args, **kwargs)
+
+
 def rounds_products(x: Tensor) -> bool:
     """Whether the CPU's kernels serve autocast to bf16, by rounding their operands themselves."""
     return (
@@ -37,7 +75,7 @@ def rounds_products(x: Tensor) -> bool:
         and torch.is_autocast_enabled("cpu")
         and torch.get_autocast_dtype("cpu") == torch.bfloat16
         and not (HAS_MATRIX_UNIT or has_lists(x))
-        and _takes("numba", x.device, torch.float32)
+        and _takes(CPU, x.device, torch.float32)
     )
 
 
@@ -64,12 +102,12 @@ def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ())
         for tensor in (x, *others)
         if tensor is not None
     )
-    return fit and _takes("numba", x.device, x.dtype)
+    return fit and x.dtype == torch.float32 and _takes(CPU, x.device, x.dtype)
 
 
 def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:
-    """`variant` is what else, of the arguments, changes the kernels' code."""
-    return _takes("triton", device, dtype) and _is_sound(operation, device, dtype, *variant)
+    """Whether a GPU kernel serves. `variant` is what else, of the arguments, changes its code."""
+    return _takes(GPU, device, dtype) and _is_sound(operation, device, dtype, *variant)
 
 
 # What `torch.compiler.assume_constant_result` sets. Calling that would add seconds to each import.
@@ -90,7 +128,11 @@ def _is_sound(operation: str, device: torch.device, dtype: torch.dtype, *variant
         if error <= TOLERANCE[dtype]:
             return True
         problem = f"differs from its reference by {error:.1%} on {device}"
-    logging.getLogger("shoal").warning(
-        f"The Triton kernel for {operation} {problem}, so the slower reference runs in its place"
-    )
+    report_failure(operation, problem)
     return False
+
+
+def report_failure(operation: str, problem: str) -> None:
+    logging.getLogger("shoal").warning(
+        f"The GPU kernel for {operation} {problem}, so a slower one runs in its place"
+    )

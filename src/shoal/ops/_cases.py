@@ -1,22 +1,29 @@
-"""A small problem for each Triton operation, on which a card checks it against the reference.
+"""A small problem for each GPU kernel, on which a GPU checks it against the reference.
 
 Sizes leave tiles partly empty. Nothing here draws from torch's own generator.
 """
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shoal.ops import triton
+from shoal.ops._attention import keyed_attention
 from shoal.ops._cross_entropy import TRITON, ChunkedCrossEntropy, plain_linear_cross_entropy
 from shoal.ops._dropout import plain_dropout
-from shoal.ops._experts import plain_experts
-from shoal.ops._packed_attention import Lengths, flash_packed_attention, plain_packed_attention
+from shoal.ops._expert_weights import GELU, Activation, ExpertWeights, Formula, Lora
+from shoal.ops._experts import Routed, plain_experts
+from shoal.ops._flash import flash_attention as by_flash
+from shoal.ops._flex import flex_attention as by_flex
+from shoal.ops._padded_attention import plain_attention
+from shoal.ops._rms_norm import plain_rms_norm
+from shoal.ops._rotary import plain_rotate
 from shoal.ops._rows import plain_collect
-from shoal.ops.numba import IGNORED, Drop, ExpertWeights
+from shoal.ops._sequences import Attending, Drop, Sequences
+from shoal.ops.numba import IGNORED
 
 # Of a result's or a gradient's norm: five roundings' worth.
 TOLERANCE = {dtype: 5 * torch.finfo(dtype).eps for dtype in (torch.bfloat16, torch.float16)}
@@ -39,19 +46,56 @@ class Case(NamedTuple):
     inputs: list[Tensor]
 
 
-def experts(draw: Draws, gated: int, hidden: int = 144, width: int = 160, count: int = 150) -> Case:
+def experts(
+    draw: Draws, layout: int, transposed: int = 0, biased: int = 0, adapted: int = 0,
+    squared: int = 0, hidden: int = 144, width: int = 160, count: int = 150, rank: int = 20,
+) -> Case:  # fmt: skip
+    """`layout` is 0 without a gate, 1 for a joined one, 2 if interleaved and 3 if it lies apart."""
     choices = draw.integers(-1, 3, count, 3)
     choices = choices.masked_fill(choices == 1, 3)  # One expert is idle.
-    shapes: dict[str, tuple[int, ...]] = {"up": (width, hidden), "down": (hidden, width)}
-    shapes |= {"gate": (width, hidden)} if gated else {"up_bias": (width,), "down_bias": (hidden,)}
+    outputs = width * (2 if layout in (1, 2) else 1)
+    shapes: dict[str, tuple[int, ...]] = {"up": (outputs, hidden), "down": (hidden, width)}
+    shapes |= {"gate": (width, hidden)} if layout == 3 else {}
+    shapes |= {"up_bias": (outputs,), "down_bias": (hidden,)} if biased else {}
+    if adapted:
+        shapes |= {"in_a": (rank, hidden), "up_b": (outputs, rank), "down_a": (rank, width)}
+        shapes |= {"down_b": (hidden, rank)} | ({"gate_b": (width, rank)} if layout == 3 else {})
     stacks = [draw.normal(4, *shape) * shape[-1] ** -0.5 for shape in shapes.values()]
+    stacks[:2] = [stack.mT.contiguous().mT if transposed else stack for stack in stacks[:2]]
+    # At a limit, rounding would decide between a gradient and none.
+    formula = Formula(1.702, shift=1.0) if layout else GELU.formula
+    activation = Activation(Formula(squared=True) if squared else formula, layout == 2)
 
-    def run(function: Callable[..., Tensor], x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
-        named = ExpertWeights(**dict(zip(shapes, stacks, strict=True)))
-        return function(x, choices, weights.float(), named, routes=choices.numel())
+    def parts(stacks: tuple[Tensor, ...]) -> tuple[ExpertWeights, Activation, Lora | None]:
+        named: Any = dict(zip(shapes, stacks, strict=True))
+        weights = ExpertWeights._make(map(named.get, ExpertWeights._fields))
+        lora = Lora._make([*map(named.get, Lora._fields[:5]), 0.5]) if adapted else None
+        return weights, activation, lora
 
-    inputs = [draw.normal(count, hidden), draw.normal(count, 3), *stacks]
-    return Case(partial(run, triton.grouped_experts), partial(run, plain_experts), inputs)
+    def kernel(x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
+        given = x, choices, weights.float(), *parts(stacks)
+        return triton.grouped_experts(*given, choices.numel(), 0.5, x.dtype)
+
+    def reference(x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
+        return plain_experts(x, Routed(choices, weights), *parts(stacks), 0.5)
+
+    return Case(kernel, reference, [draw.normal(count, hidden), draw.normal(count, 3), *stacks])
+
+
+def rms_norm(draw: Draws, width: int = 144) -> Case:
+    inputs = [draw.normal(37, width), draw.normal(width)]
+    return Case(
+        lambda x, w: triton.RMSNorm.apply(x, w, 0.1), partial(plain_rms_norm, eps=0.1), inputs
+    )
+
+
+def rotary(draw: Draws, size: int = 56, pairs: int = 20, halves: int = 2) -> Case:
+    cos, sin = draw.normal(2, 7, halves, pairs)
+    return Case(
+        lambda x: triton.Rotation.apply(x, cos, sin, False),
+        lambda x: plain_rotate(x, cos, sin),
+        [draw.normal(3, 7, 5, size)],
+    )
 
 
 def rows(draw: Draws, hidden: int = 144) -> Case:
@@ -74,17 +118,32 @@ def dropout(draw: Draws, width: int = 144) -> Case:
     )
 
 
-def attention(draw: Draws, size: int, drops: int) -> Case:
-    queries, keys = (
-        Lengths(torch.tensor(counts, device=draw.device), max(counts))
-        for counts in ([3, 1, 70], [40, 1, 75])
+def attention(draw: Draws, size: int) -> Case:
+    queries, keys = (Sequences.of(n, draw.device) for n in ([3, 1, 70], [40, 1, 75]))
+    drop = Drop(0.2, draw.integers(-(2**63), 2**63 - 1, 74), 3)
+    how = Attending(queries, keys, True, False, None, size**-0.5, None, drop)
+    kernel, reference = (
+        partial(f, sinks=None, how=how) for f in (keyed_attention, plain_attention)
     )
-    drop = Drop(0.2, draw.integers(-(2**63), 2**63 - 1, 74), 3) if drops else None
-    return Case(
-        partial(flash_packed_attention, queries=queries, keys=keys, drop=drop),
-        partial(plain_packed_attention, queries=queries, keys=keys, drop=drop),
-        [draw.normal(74, 2, size), *draw.normal(2, 116, 2, size)],
-    )
+    return Case(kernel, reference, [draw.normal(74, 2, size), *draw.normal(2, 116, 2, size)])
+
+
+def _causal(draw: Draws, kernel: Callable[..., Tensor], *sizes: int, cap: float | None) -> Case:
+    packed = Sequences.of([150, 1, 70], draw.device)
+    how = Attending(packed, packed, True, True, 40, 0.8 * sizes[0] ** -0.5, cap, None)
+    inputs = [
+        draw.normal(221, n, size) for n, size in ((4, sizes[0]), (2, sizes[0]), (2, sizes[1]))
+    ]
+    inputs.append(draw.normal(4) + 3)
+    return Case(partial(kernel, how=how), partial(plain_attention, how=how), inputs)
+
+
+def flash_attention(draw: Draws, size: int) -> Case:
+    return _causal(draw, by_flash, size, size, cap=None)
+
+
+def flex_attention(draw: Draws, key_size: int, value_size: int) -> Case:
+    return _causal(draw, by_flex, key_size, value_size, cap=2.0)
 
 
 def cross_entropy(draw: Draws, classes: int = 4112) -> Case:
@@ -100,7 +159,11 @@ def cross_entropy(draw: Draws, classes: int = 4112) -> Case:
 
 
 CASES: dict[str, Callable[..., Case]] = {
-    case.__name__: case for case in (experts, rows, dropout, attention, cross_entropy)
+    case.__name__: case
+    for case in (
+        *(experts, rows, dropout, rms_norm, rotary, cross_entropy),
+        *(attention, flash_attention, flex_attention),
+    )
 }
 
 

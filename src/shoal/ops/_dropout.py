@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shoal._opaque import opaque
-from shoal.ops._back_ends import on_numba, on_triton
+from shoal.ops._back_ends import CPU, GPU, Operation, on_numba, on_triton
 from shoal.ops.numba import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
 from shoal.ops.triton import KeyedDropout
 
@@ -25,13 +25,23 @@ def plain_dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None =
     return x * kept(keys[..., None], columns, rate) * (1 / (1 - rate))
 
 
+_DROPOUT = Operation(plain_dropout)
+
+
+@_DROPOUT.on(CPU)
+def _by_numba(x: Tensor, keys: Tensor, rate: float, _: Tensor | None = None) -> Tensor | None:
+    return FusedDropout.apply(x, keys, rate) if on_numba(x) else None
+
+
+@_DROPOUT.on(GPU)
+def _by_triton(x: Tensor, keys: Tensor, rate: float, _: Tensor | None = None) -> Tensor | None:
+    return KeyedDropout.apply(x, keys, rate) if on_triton("dropout", x.device, x.dtype) else None
+
+
 def dropout(x: Tensor, keys: Tensor, rate: float, columns: Tensor | None = None) -> Tensor:
     """Dropout of x (..., columns), with keys (...). `columns` numbers them, by default from 0."""
     if has_torch_function((x,)):  # So that the lists of mixed precision know it by its name.
         return handle_torch_function(dropout, (x,), x, keys, rate, columns)
     if columns is None and x.dim() == 2:
-        if on_numba(x):
-            return FusedDropout.apply(x, keys, rate)
-        if on_triton("dropout", x.device, x.dtype):
-            return KeyedDropout.apply(x, keys, rate)
+        return _DROPOUT(x.device, x.dtype, x, keys, rate)
     return plain_dropout(x, keys, rate, columns)

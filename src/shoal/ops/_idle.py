@@ -3,13 +3,38 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from shoal.ops import _back_ends, _work
+from shoal.ops import _attention, _back_ends, _work
+from shoal.ops._sequences import Attending, pairs_seen
 from shoal.ops.numba import Array
+
+
+class _IdleFlex(torch.autograd.Function):
+    """The memory and the work of `flex_attention`, which a trace cannot compile."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, _: Any, how: Attending
+    ) -> Tensor:
+        lengths = zip(how.queries.lengths, how.keys.lengths, strict=True)
+        pairs = sum(pairs_seen(*each, how.causal, how.window) for each in lengths)
+        ctx.product, out = (
+            pairs * query[0].numel(),
+            query.new_empty(*query.shape[:2], value.shape[2]),
+        )
+        _work.count_products(2 * ctx.product, query.dtype)
+        ctx.save_for_backward(query.clone(), key.clone(), value.clone(), out)  # It pads them.
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _work.count_products(7 * ctx.product, grad.dtype)
+        return *(x.clone() for x in ctx.saved_tensors[:3]), None, None
 
 
 @contextmanager
@@ -29,5 +54,6 @@ def idle_kernels(
                 stack.enter_context(patch.object(module, name, changes[name]))
         stack.enter_context(patch.object(_back_ends, "_PLAIN", (kind,)))
         stack.enter_context(patch.object(_back_ends, "_is_sound", lambda *_: True))
+        stack.enter_context(patch.object(_attention, "flex_attention", _IdleFlex.apply))
         stack.enter_context(patch.object(_work, "listeners", [count]))
         yield

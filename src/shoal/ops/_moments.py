@@ -6,7 +6,7 @@ Shapes: B samples, F columns, W numbers in a row, H outputs.
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops._back_ends import on_numba, rounds_products
+from shoal.ops._back_ends import CPU, Operation, on_numba, rounds_products
 from shoal.ops.numba import FusedMoments, Moments
 
 
@@ -14,8 +14,16 @@ def plain_linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
     return F.linear(rows.flatten(1), weight), rows.sum(1), rows.square().sum(1)
 
 
+_MOMENTS = Operation(plain_linear_and_moments)
+
+
+@_MOMENTS.on(CPU)
+def _by_numba(rows: Tensor, weight: Tensor) -> Moments | None:
+    if not on_numba(rows, weight):
+        return None
+    return FusedMoments.apply(rows.contiguous(), weight, rounds_products(rows))
+
+
 def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:
     """Rows (B, F, W) mapped by weight (H, F W), and their (B, W) sums and sums of squares."""
-    if on_numba(rows, weight):
-        return FusedMoments.apply(rows.contiguous(), weight, rounds_products(rows))
-    return plain_linear_and_moments(rows, weight)
+    return _MOMENTS(rows.device, rows.dtype, rows, weight)

@@ -7,7 +7,7 @@ token's rows, filled up with -1.
 import torch
 from torch import Tensor
 
-from shoal.ops._back_ends import on_triton
+from shoal.ops._back_ends import GPU, Operation, on_triton
 from shoal.ops.triton import Collect, Spread
 
 
@@ -16,10 +16,7 @@ def places_of(mask: Tensor, count: int) -> Tensor:
     return torch.searchsorted(mask.cumsum(0), torch.arange(count, device=mask.device), right=True)
 
 
-def spread(tokens: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-    """(N, H) in `dtype`."""
-    if on_triton("rows", tokens.device, dtype):
-        return Spread.apply(tokens, sources, places, dtype)
+def plain_spread(tokens: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
     wide = torch.promote_types(tokens.dtype, torch.float32)  # For the sum of its gradients.
     return tokens.to(wide).index_select(0, sources).to(dtype)
 
@@ -29,8 +26,25 @@ def plain_collect(rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dt
     return rows.new_zeros(len(places), rows.shape[1]).index_add_(0, sources, rows).to(dtype)
 
 
+_SPREAD, _COLLECT = Operation(plain_spread), Operation(plain_collect)
+
+
+@_SPREAD.on(GPU)
+def _spread(x: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor | None:
+    return Spread.apply(x, sources, places, dtype) if on_triton("rows", x.device, dtype) else None
+
+
+@_COLLECT.on(GPU)
+def _collect(x: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor | None:
+    is_sound = on_triton("rows", x.device, x.dtype)
+    return Collect.apply(x, sources, places, dtype) if is_sound else None
+
+
+def spread(tokens: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return (N, H) in `dtype`."""
+    return _SPREAD(tokens.device, dtype, tokens, sources, places, dtype)
+
+
 def collect(rows: Tensor, sources: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-    """(T, H) in `dtype`, summed in fp32 or wider."""
-    if on_triton("rows", rows.device, rows.dtype):
-        return Collect.apply(rows, sources, places, dtype)
-    return plain_collect(rows, sources, places, dtype)
+    """Return (T, H) in `dtype`, summed in fp32 or wider."""
+    return _COLLECT(rows.device, rows.dtype, rows, sources, places, dtype)

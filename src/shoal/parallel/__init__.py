@@ -21,7 +21,6 @@ from shoal.parallel._distribute import (
 )
 from shoal.parallel._dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
 from shoal.parallel._empty import pass_of
-from shoal.parallel._halves import HalfWeights, renew_halves
 from shoal.parallel._modules import (
     AuxiliaryLoss,
     MeshAware,
@@ -44,6 +43,7 @@ from shoal.parallel._plan import (
     matches,
     resolve,
 )
+from shoal.parallel._precision import Precision, keep_in_fp32, round_weights
 from shoal.parallel._recompute import recomputed
 from shoal.parallel._state_dicts import full_state_dict
 from shoal.parallel._step import forward_backward, forward_only

@@ -1,7 +1,7 @@
 """Puts a model on a mesh."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypeVar
 
@@ -20,7 +20,6 @@ from shoal.errors import ShoalError
 from shoal.parallel._batch_norm import share_statistics
 from shoal.parallel._between import Between
 from shoal.parallel._changes import Changes
-from shoal.parallel._halves import HalfWeights
 from shoal.parallel._modules import MeshAware, RecomputesAlone
 from shoal.parallel._offload import ActivationOffload
 from shoal.parallel._optimizers import watch_optimizers
@@ -28,6 +27,7 @@ from shoal.parallel._passes import Passes
 from shoal.parallel._pipeline import Pipeline
 from shoal.parallel._placement import Placement, is_placed, record
 from shoal.parallel._plan import Schedule, Split, SplitPlan, resolve
+from shoal.parallel._precision import Precision
 from shoal.parallel._recompute import recomputed_block
 from shoal.parallel._sharding import Sharding
 from shoal.parallel._state_dicts import guard_state_dicts
@@ -42,16 +42,17 @@ Recompute = Literal["blocks", "experts"]
 
 @dataclass(frozen=True)
 class Options:
-    """`distribute` documents the first five. `dtensors` is how `parallelize` differs."""
+    """`distribute` documents the first few. `dtensors` is how `parallelize` differs."""
 
     recompute: Recompute | None = None
     sharding_stage: int = 3
     schedule: Schedule = "1f1b"
-    gather_dtype: torch.dtype | None = None
+    precision: Precision = field(default_factory=Precision)
     check: bool = True
     dtensors: bool = True
     compile: bool = False
-    halves: HalfWeights | None = None
+    runs_every_block: bool = False
+    """Whether all ranks are known to, so that they need not compare notes before each gather."""
     offloads_activations: bool = False
 
 
@@ -59,7 +60,7 @@ def place(
     model: Model, mesh: Mesh, plan: SplitPlan | None, init: Init | None, options: Options
 ) -> Model:
     _require_ready(model, mesh, init, f"{plan} {options}")
-    split = resolve(model, mesh._layout, plan, options.schedule, options.gather_dtype)
+    split = resolve(model, mesh._layout, plan, options.schedule, options.precision)
     repeated = recomputed_modules(model, split, options.recompute)
     where = {
         tensor: Placement(tensor.shape, mesh, split.dims[tensor], split.tensor_stages.get(tensor))
@@ -85,12 +86,13 @@ def place(
         ActivationOffload(model, split.blocks or [model])
 
     _keep_own_parts(model, where, mesh, init)
-    if options.halves:
-        options.halves.install(model, where)
+    unsharded = {p for p, place in where.items() if place.here and "fsdp" not in place.dims}
+    options.precision.install(model, unsharded)
     if mesh.size > 1:
         weights = _weights(model, where, options.dtensors)
-        stage, half = options.sharding_stage, options.gather_dtype
-        sharding = Sharding(model, mesh, split, weights, stage, half, options.check, compiled)
+        stage, half = options.sharding_stage, options.precision.half
+        compares = options.check and not options.runs_every_block
+        sharding = Sharding(model, mesh, split, weights, stage, half, compares, compiled)
         changes = Changes(model, mesh, options.check, allows_parts=not options.dtensors)
         Passes(model, mesh, list(weights.values()), sharding, changes)
         guard_state_dicts(model)

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _suggest
 from shoal.parallel._modules import AuxiliaryLoss, MeshAware
 from shoal.parallel._placement import own_tensors
+from shoal.parallel._precision import Precision
 from shoal.parallel._tables import tables
 from shoal.parallel._units import assign_units
 
@@ -203,13 +203,11 @@ def resolve(
     layout: Layout,
     plan: SplitPlan | None,
     schedule: Schedule = "1f1b",
-    gather_dtype: torch.dtype | None = None,
+    precision: Precision | None = None,
 ) -> Split:
     """Raises a ShoalError if the model cannot take the layout. It changes nothing."""
     if schedule not in (known := get_args(Schedule)):
         raise ShoalError(f"schedule={schedule!r} is unknown; {_suggest(str(schedule), known)}")
-    if gather_dtype not in (None, torch.bfloat16, torch.float16):
-        raise ShoalError(f"gather_dtype={gather_dtype} is not a half precision; leave it out.")
     if tables(model) and layout.size("tp", "pp") > 1:
         raise ShoalError("a model with tables cannot be split along tp or pp; use dp or fsdp.")
     if layout.size("fsdp", "pp") > 1 and type(model).forward is nn.Module.forward:
@@ -223,6 +221,7 @@ def resolve(
     split = _tensor_splits(model, layout, styled)
     _assign_stages(model, layout, styled, split, schedule)
     if layout.fsdp > 1:
-        halves = gather_dtype is not None
-        split.units, split.halved = assign_units(model, layout, split.blocks, split.dims, halves)
+        split.units, split.halved = assign_units(
+            model, layout, split.blocks, split.dims, precision or Precision()
+        )
     return split

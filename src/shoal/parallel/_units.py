@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from shoal.distributed import Layout
 from shoal.parallel._modules import RunsInHalf
+from shoal.parallel._precision import Precision
 
 Dims = dict[Tensor, dict[str, int]]
 
 DENSE_AXES, EXPERT_AXES = ("fsdp", "ep", "cp"), ("fsdp", "cp")
 # A smaller layer is not worth collectives of its own.
 _LEAST_ELEMENTS = 1 << 16
-IN_HALF = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RunsInHalf
 
 
 def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int | None:
@@ -35,7 +35,7 @@ def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int |
 
 
 def assign_units(
-    model: nn.Module, layout: Layout, blocks: list[nn.Module], dims: Dims, halves: bool
+    model: nn.Module, layout: Layout, blocks: list[nn.Module], dims: Dims, precision: Precision
 ) -> tuple[dict[nn.Module, list[Tensor]], set[Tensor]]:
     """Each unit's parameters by its module, and those gathered in half precision; adds to `dims`.
 
@@ -56,9 +56,7 @@ def assign_units(
     visit(model, model)
     cuts = {p: dim for p in homes if (dim := _shard_dim(p, dims[p], layout)) is not None}
     halved = {
-        p
-        for p in (cuts if halves else ())
-        if p.dtype == torch.float32 and all(isinstance(m, IN_HALF) for m in owners[p])
+        p for p in cuts if p.dtype == torch.float32 and all(map(precision.gather_dtype, owners[p]))
     }
     kinds = {p: ("ep" in dims[p], p.dtype, p in halved) for p in cuts}
     sizes: dict[nn.Module, Counter[tuple[bool, torch.dtype, bool]]] = {}

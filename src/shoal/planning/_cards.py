@@ -1,11 +1,10 @@
 """The rates that estimates of time rest on."""
 
-import os
 from dataclasses import dataclass, replace
 
 import torch
 
-from shoal.devices import Device, has_bf16_products, usable_cores
+from shoal.devices import Device, has_bf16_products, usable_cores, usable_memory
 from shoal.errors import ShoalError, _suggest
 
 REACHED = 0.7
@@ -34,6 +33,9 @@ class Card:
     """What the host spends on an operator, and a link on each step of a collective."""
     threads: int = 0
     """Of a process on the CPU, where nothing overlaps."""
+
+    has_bf16: bool = True
+    """Whether that is its default precision."""
 
     @property
     def room(self) -> float:
@@ -75,10 +77,10 @@ CARDS = {
 def _share_of_host(processes: int) -> Card:
     """Each core is taken to have AVX2 at 3 GHz, and twice that rate in bf16 if it has those."""
     cores = usable_cores() / processes
-    gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB / processes
+    gib = usable_memory() / GIB / processes
     flops, memory = 0.096 * cores, 20 * cores
     rates = flops * (1 + has_bf16_products()), flops, flops / 2, memory, memory / 4, memory
-    return Card("cpu", gib, *rates, 1.25, processes, threads=max(1, int(cores)))
+    return Card("cpu", gib, *rates, 1.25, processes, threads=max(1, int(cores)), has_bf16=False)
 
 
 def card_named(name: str, processes: int) -> Card:
@@ -97,4 +99,5 @@ def card_at_hand(device: Device, processes: int) -> Card:
     properties = module.get_device_properties(0)
     title = properties.name.lower().replace(" ", "")
     known = next((card for name, card in CARDS.items() if name in title), CARDS["a100"])
-    return replace(known, gib=properties.total_memory / GIB, per_machine=module.device_count())
+    own = {"per_machine": module.device_count(), "has_bf16": device._has_fast_bf16()}
+    return replace(known, gib=properties.total_memory / GIB, **own)

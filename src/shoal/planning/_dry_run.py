@@ -40,8 +40,11 @@ def _likely_card(spec: RunSpec, needed: float) -> Card:
 
 
 def describe(spec: RunSpec) -> Iterator[str]:
-    estimator, config, layout = Estimator(spec, CARDS["h100"]), spec.config, spec.layout
-    model = estimator.model
+    estimator, layout = Estimator(spec, CARDS["h100"]), spec.layout
+    parts = max(stages_of(spec.recipe, model := estimator.model, layout)).parts()
+    estimator.card = card = _likely_card(spec, sum(parts.values()))
+    estimator.spec = spec = spec.for_device(card.has_bf16)
+    config = spec.config
     total = sum(parameter.numel() for parameter in model.parameters())
     yield f"Dry run of {short_name(spec.recipe._name)} on {layout}, in {config.precision}"
     learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
@@ -49,11 +52,9 @@ def describe(spec: RunSpec) -> Iterator[str]:
     yield f"Parameters: {total:,} in total, {active_parameters(model):,} active{some}"
     yield from describe_length(spec)
     yield f"Memory per process, for the fullest of {layout.size():,}:"
-    parts = max(stages_of(spec.recipe, model, layout)).parts()
     for name, count in {**parts, "total": sum(parts.values())}.items():
         yield f"  {name:<16}{size_of(count):>14}"
 
-    estimator.card = card = _likely_card(spec, sum(parts.values()))
     usual = -(-estimator.share(layout) // (2 * layout.pp if layout.pp > 1 else 1))
     try:
         found = estimator.estimate(Choice(layout, config.micro_batch or usual, config.recompute))

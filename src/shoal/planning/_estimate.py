@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shoal.data import Indices, training_order
+from shoal.data import Indices
 from shoal.distributed import DATA_AXES, Layout
 from shoal.errors import ShoalError
 from shoal.parallel import Recompute
@@ -17,9 +17,16 @@ from shoal.planning._cards import Card
 from shoal.planning._meter import Counts
 from shoal.planning._sizes import Stage, stages_of
 from shoal.planning._trace import trace
-from shoal.training import Recipe, RunSpec, built_model, require_fit, short_name, split_of
+from shoal.training import (
+    Recipe,
+    RunSpec,
+    built_model,
+    require_fit,
+    sample_lengths,
+    short_name,
+    split_of,
+)
 
-_SAMPLES_LOOKED_AT = 2048
 # For each schedule: its idle time, and the passes in flight, as multiples of 1f1b's.
 _SCHEDULES = {"1f1b": (1, 1), "interleaved": (0.5, 1.5), "zero-bubble": (0.25, 2)}
 _OPERATORS_OF_A_SCHEDULE = 100  # For each pass. A trace has no pipeline, and does not see them.
@@ -54,6 +61,7 @@ class Estimate:
 
 class Estimator:
     def __init__(self, spec: RunSpec, card: Card) -> None:
+        spec = spec.for_device(card.has_bf16)
         self.spec, self.card, self.model = spec, card, built_model(spec.recipe, outline=True)
         self._listed = split_of(spec.recipe, self.model, Layout()).blocks
         self.blocks = Blocks(self.model, self._listed, thins=True)
@@ -79,17 +87,8 @@ class Estimator:
 
     @cached_property
     def _samples(self) -> tuple[Indices, Indices]:
-        """The run's first ones, and their tokens if those differ, as chats' do."""
-        spec = self.spec
-        count = min(_SAMPLES_LOOKED_AT, spec.steps * spec.config.batch)
-        indices = training_order(spec.training, 0, count, spec.config.seed)[0]
-
-        def lengths(some: Indices) -> Any:
-            return spec.recipe._lengths(spec.training.batch(some, np.zeros_like(some))[0])
-
-        if lengths(indices[:1]) is None:
-            return indices, np.ones_like(indices)
-        return indices, lengths(indices).reshape(count, -1).sum(1).numpy()
+        indices, lengths = sample_lengths(self.spec)
+        return indices, np.ones_like(indices) if lengths is None else lengths
 
     def _fullest(self, count: int) -> tuple[Indices, float]:
         """The pass of `count` samples that has the most tokens, and a usual one's share."""

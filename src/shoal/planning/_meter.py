@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from shoal.ops import pairs_seen
 from shoal.planning._cards import Card
 from shoal.planning._fake_card import FakeCard
 from shoal.planning._fakes import tensors_of
@@ -20,6 +21,7 @@ Counts = dict[tuple[str, str], float]
 aten = torch.ops.aten
 _FREE = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view)
 _PICKING = (aten.index, aten.index_select, aten.embedding, aten.gather)
+_FLASH, _FLASH_TILE = (aten._flash_attention_forward, aten._flash_attention_backward), 128
 _FILLING = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones)
 
 
@@ -30,6 +32,8 @@ def _size(tensors: list[Tensor]) -> int:
 def _multiplications(func: Any, args: Any, kwargs: Any, out: Any) -> float:
     if (name := func.overloadpacket) is aten._grouped_mm:
         return args[0].numel() * args[1].shape[-1]
+    if func.name() == "shoal::launch":
+        return args[-2]
     if "scaled_dot_product" in name.__name__:
         is_backward = "backward" in name.__name__
         query, key = args[is_backward:][:2]
@@ -66,12 +70,31 @@ class Meter(FakeCard):
         elif name.__name__.startswith(("_fused_", "_foreach_")) and not outputs:
             outputs = inputs
         dtype = inputs[0].dtype if inputs else torch.float32
-        products = self._card.product_seconds(_multiplications(func, args, kwargs, out), dtype)
+        if name in _FLASH:
+            multiplications = self._flash_multiplications(func, args, kwargs)
+        else:
+            multiplications = _multiplications(func, args, kwargs, out)
+        if func.name() == "shoal::launch":
+            dtype = torch.bfloat16
+        products = self._card.product_seconds(multiplications, dtype)
         memory = self._card.seconds_at(self._card.memory_gbs, read + _size(outputs))
-        if func.name() == "shoal::launch" and args[-1]:  # A product, which counts itself.
-            memory = 0.0
         self._add("products" if products > memory else "memory", max(products, memory))
         self.called(1)
+
+    def _flash_multiplications(self, func: Any, args: Any, kwargs: Any) -> float:
+        """The kernel works in tiles, and so on half a tile of masked keys at each edge."""
+        names = (each.name for each in func._schema.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        asked, seen = (self._as_known(given[f"cum_seq_{side}"]).diff().tolist() for side in "qk")
+        causal, reach = given["is_causal"], given.get("window_size_left")
+        pairs = sum(
+            min(
+                q * k,
+                pairs_seen(q, k, causal, reach and reach + _FLASH_TILE) + q * _FLASH_TILE // 2,
+            )
+            for q, k in zip(asked, seen, strict=True)
+        )
+        return (5 if "grad_out" in given else 2) * pairs * given["query"].shape[1:].numel()
 
     def called(self, operators: int) -> None:
         self._add("host", operators * self._card.operator_seconds)

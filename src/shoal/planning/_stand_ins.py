@@ -16,6 +16,7 @@ class StandIn(CUDA):
 
     name, backend = "cpu", "gloo"
     why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory
+    _total_memory = CPU._total_memory
     start_copy, finish_copies = Device.start_copy, Device.finish_copies
 
     def __init__(self, card: torch.device) -> None:
@@ -32,6 +33,15 @@ class StandIn(CUDA):
 
     def shared_memory(self) -> int:
         return 227 << 10
+
+    def multiprocessors(self) -> int:
+        return 3  # So that in the interpreter a persistent program has several tiles.
+
+    def is_recent(self) -> bool:
+        return True
+
+    def title(self) -> str:
+        return "stand-in"
 
 
 class _Loop(torch.autograd.Function):

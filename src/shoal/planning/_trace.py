@@ -123,8 +123,8 @@ class _OneStep(Trainer):
 
 
 def _evenly(
-    experts: Stacks, meter: Meter, stacks: Any, tokens: Tensor, choices: Tensor, weights: Tensor,
-    routes: int | None = None, *, run: Any = Stacks._run,
+    experts: Stacks, meter: Meter, stacks: Any, lora: Any, tokens: Tensor, choices: Tensor,
+    weights: Tensor, routes: int | None = None, *, run: Any = Stacks._run,
 ) -> Tensor:  # fmt: skip
     """The choices that come from peers have no values, and the CPU's loops are sized by them."""
     if routes is not None:
@@ -132,7 +132,7 @@ def _evenly(
             places = torch.arange(choices.numel()).view(choices.shape)
             even = torch.where(places < routes, places % len(stacks.up), -1)
             meter.values.write(choices, lambda: even)
-    return run(experts, stacks, tokens, choices, weights, routes)
+    return run(experts, stacks, lora, tokens, choices, weights, routes)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from shoal.training._config import (
     path_or_hub_name,
 )
 from shoal.training._evaluate import evaluate, in_eval_mode
+from shoal.training._footprint import sample_lengths, surely_fits
 from shoal.training._loop import train
 from shoal.training._model import (
     built_model,

@@ -10,13 +10,13 @@ from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import is_hub_name
-from shoal.devices import HALVES, Device, check_operators, mixed_precision
+from shoal.devices import HALVES, Device, check_operators
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
-from shoal.parallel import Schedule
+from shoal.parallel import Precision, Schedule
 from shoal.training._schedule import OptimConfig
 
-Precision = Literal["fp32", "bf16", "fp16", "fp64"]
+PrecisionName = Literal["auto", "fp32", "bf16", "fp16", "fp64"]
 
 _ADDED = ("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from")
 
@@ -51,10 +51,10 @@ class TrainConfig:
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
     """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
-    precision: Precision = "fp32"
-    """bf16 and fp16 keep master weights in fp32. fp64 is for checks."""
-    half_weights: bool = field(default=False, kw_only=True)
-    """In bf16 or fp16, run all passes on weights in that precision, beside masters in fp32."""
+    precision: PrecisionName = "auto"
+    """auto is bf16 on an accelerator that has it, and else fp32. Master weights stay in fp32."""
+    half_weights: bool | None = field(default=None, kw_only=True)
+    """Keep weights and activations in half precision. On for gpt, lm and ernie in bf16 on a GPU."""
     allow_ops: tuple[str, ...] = ()
     """Further operators to run in half precision, such as softmax."""
     deny_ops: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class TrainConfig:
     batch: int = 16
     """Samples in a step, over all processes."""
     micro_batch: int | None = None
-    """The most samples in one forward pass. By default, a process's whole share."""
+    """The most samples in one forward pass. By default Shoal chooses it and --recompute to fit."""
     recompute: Literal["blocks", "experts"] | None = None
     """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
     sharding_stage: Literal[2, 3] | None = field(default=None, kw_only=True)
@@ -156,7 +156,7 @@ class TrainConfig:
         )
         if self.epochs is not None and not 0 < self.epochs < 1e9:
             raise ShoalError(f"--epochs is {self.epochs}; use a number above 0.")
-        if self.half_weights and self.precision not in HALVES:
+        if self.half_weights and self.precision not in ("auto", *HALVES):
             raise ShoalError(
                 f"--half-weights has no meaning in {self.precision}; add --precision bf16 or fp16."
             )
@@ -207,7 +207,13 @@ class TrainConfig:
     def autocast(self, device: Device) -> AbstractContextManager[None]:
         # Torch's cache would hold every block's rounded weights to the end of the forward pass.
         frees = self.recompute or self._added.offload or "fsdp" in (self.layout or "")
-        return mixed_precision(device, self.precision, self.allow_ops, self.deny_ops, not frees)
+        return self._policy().autocast(device, caches=not frees)
+
+    def _policy(self, rounds_weights: bool = False) -> Precision:
+        """`rounds_weights` says that autocast would round the matmuls' weights anyway."""
+        half, on_copies = HALVES.get(self.precision), bool(self.half_weights)
+        gathers_half = half is not None and (on_copies or (rounds_weights and not self.deny_ops))
+        return Precision(half, gathers_half, on_copies, self.allow_ops, self.deny_ops)
 
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""

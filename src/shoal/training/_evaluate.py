@@ -18,7 +18,7 @@ from shoal.parallel import (
     loss_sums,
     named,
     pass_of,
-    renew_halves,
+    round_weights,
     to_device,
 )
 from shoal.training._recipe import Recipe
@@ -58,7 +58,7 @@ def _evaluate(
     sums: Counter[str] = Counter()
     counts: Counter[str] = Counter()
     observations = []
-    renew_halves(model)
+    round_weights(model)
     for start in range(0, len(samples), at_once):
         indices = own_share(np.arange(start, min(start + at_once, len(samples))), mesh)
         batch = recipe._completed(model, samples.batch(indices))

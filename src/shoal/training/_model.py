@@ -1,31 +1,62 @@
 """Builds a recipe's model, checks a layout against it, and puts it on the mesh."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from shoal.devices import HALVES
 from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
 from shoal.errors import ShoalError, _one_of
+from shoal.nn import TokenHead
 from shoal.nn.transformers import adopt_experts, keep_double, pool_balance_loss, pretrained_parts
 from shoal.parallel import (
-    HalfWeights,
     Options,
+    Precision,
     RecomputesAlone,
     Schedule,
     Split,
     place,
     recomputed_modules,
     resolve,
+    tables,
 )
 from shoal.training._config import TrainConfig
-from shoal.training._recipe import Recipe
+from shoal.training._recipe import Config, Recipe
 
 _SUGGESTED = 8
+_MOST_CHOICES = 16
+
+
+class ModelSize(NamedTuple):
+    """What is worth knowing of a model before it is on its devices."""
+
+    state: int
+    """The bytes of its weights, and of the gradients and moments of those that learn."""
+    widths: int
+    """At most how many inputs and outputs its matmuls have for one token."""
+    classes: int
+    has_tables: bool
+    is_complex: bool
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "ModelSize":
+        parameters = list(model.parameters())
+        lookups = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | TokenHead)}
+        return cls(
+            sum(p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in parameters),
+            sum(
+                min(len(p), _MOST_CHOICES) * sum(p.shape[1:]) if p.dim() == 3 else sum(p.shape[:2])
+                for p in parameters
+                if p.dim() > 1 and p not in lookups
+            ),
+            max(map(len, lookups), default=0),
+            bool(tables(model)),
+            any(tensor.is_complex() for tensor in chain(parameters, model.buffers())),
+        )
 
 
 def weight_dtype(config: TrainConfig) -> torch.dtype:
@@ -77,15 +108,14 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
 
     if any(dtype.is_complex for dtype in dtypes.values()):
         install_rules()
-    half = HALVES.get(config.precision) if config.half_weights else None
     options = Options(
         recompute=config.recompute,
         sharding_stage=config.sharding_stage or 3,
         schedule=config.pipeline_schedule or "1f1b",
-        gather_dtype=_gather_dtype(config, model),
+        precision=_policy(recipe, model),
         check=not _is_built_in(model),
         compile=config.compile,
-        halves=None if half is None else HalfWeights(half, config.deny_ops),
+        runs_every_block=recipe._runs_every_block,
         offloads_activations="activations" in config._added.offload,
     )
     pool_balance_loss(model, mesh)
@@ -94,7 +124,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
 
 def split_of(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> Split:
     schedule: Schedule = recipe.config.pipeline_schedule or "1f1b"
-    return resolve(model, layout, recipe.plan(), schedule, _gather_dtype(recipe.config, model))
+    return resolve(model, layout, recipe.plan(), schedule, _policy(recipe, model))
 
 
 def _is_built_in(model: nn.Module) -> bool:
@@ -103,10 +133,20 @@ def _is_built_in(model: nn.Module) -> bool:
     return ours and all(home.startswith(("shoal.", "torch.nn.")) for home in homes)
 
 
-def _gather_dtype(config: TrainConfig, model: nn.Module) -> torch.dtype | None:
-    """Only where autocast is known to round those weights anyway, or --half-weights asks for it."""
-    rounds = config.half_weights or (_is_built_in(model) and not config.deny_ops)
-    return HALVES.get(config.precision) if rounds else None
+def _policy(recipe: Recipe[Any], model: nn.Module) -> Precision:
+    return recipe.config._policy(recipe._rounds_weights or _is_built_in(model))
+
+
+def with_precision(
+    config: Config, asked: TrainConfig, kind: type[Recipe[Any]], has_fast_bf16: bool
+) -> Config:
+    """Return `config` with what `asked` left open settled, for a device that has that or not."""
+    precision = asked.precision
+    if precision == "auto":
+        precision = "bf16" if has_fast_bf16 or asked.half_weights else "fp32"
+    suits = precision == "bf16" and has_fast_bf16 and kind._rounds_weights and not asked.deny_ops
+    half_weights = suits if asked.half_weights is None else asked.half_weights
+    return replace(config, precision=precision, half_weights=half_weights)
 
 
 def require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
@@ -121,8 +161,8 @@ def require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
     recomputed_modules(model, split_of(recipe, model, layout), recipe.config.recompute)
 
 
-def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
-    """Refuse a layout that the model or the batch cannot take, naming some that they can."""
+def require_layout(recipe: Recipe[Any], layout: Layout) -> nn.Module:
+    """Return the model, or refuse a layout that it or the batch cannot take and name others."""
     model = built_model(recipe, outline=recipe.config.dry_run)
     check = partial(require_fit, recipe, model)
     check(Layout())
@@ -142,3 +182,4 @@ def require_layout(recipe: Recipe[Any], layout: Layout) -> None:
                 advice = _one_of(f"'{other}'" for other in working)
                 raise ShoalError(f"{error} On {size} process(es), {advice} would work.") from None
         raise
+    return model

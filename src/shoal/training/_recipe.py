@@ -56,6 +56,8 @@ class Recipe(ABC, Generic[Config]):
     _is_planned = False
     """Then the run will only be traced, and a published model's weights are not fetched."""
     _has_deltas = False
+    _rounds_weights = False
+    """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
@@ -138,6 +140,11 @@ class Recipe(ABC, Generic[Config]):
     def _lengths(self, inputs: Any) -> Tensor | None:
         """The real tokens of a batch's samples, if padding costs nothing."""
         return None
+
+    @property
+    def _runs_every_block(self) -> bool:
+        """Whether every rank is known to, though the model is not Shoal's own."""
+        return False
 
     def _describe_data(self) -> Iterable[str]:
         """Lines to show before training."""

@@ -1,5 +1,6 @@
 """Everything that can be checked and prepared before a run's processes meet."""
 
+import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +12,7 @@ from shoal.devices import Device, require_precision, select_device
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError
 from shoal.training._config import TrainConfig, path_or_hub_name
-from shoal.training._model import require_layout
+from shoal.training._model import ModelSize, require_layout, with_precision
 from shoal.training._options import differences, updated
 from shoal.training._recipe import Recipe, short_name
 from shoal.training._run_folder import RunFolder, read_options
@@ -30,6 +31,9 @@ class RunSpec:
     start: int
     """The step of the checkpoint to resume from, or 0. Its files have yet to be verified."""
     extends: bool
+    asked: TrainConfig
+    """The options before the device settled the precision."""
+    size: ModelSize
     test: Samples | None = None
     branch: Path | None = None
     """That checkpoint, if it is another run's."""
@@ -42,6 +46,12 @@ class RunSpec:
     def last(self) -> int:
         """The step that this attempt ends with."""
         return min(self.steps, self.config.stop_at or self.steps)
+
+    def for_device(self, has_fast_bf16: bool) -> "RunSpec":
+        """Return the run with the precision that another device would give it."""
+        recipe, is_fast = copy.copy(self.recipe), has_fast_bf16 and not self.size.is_complex
+        recipe.config = with_precision(recipe.config, self.asked, type(recipe), is_fast)
+        return replace(self, recipe=recipe)
 
     def first_checkpoint(self) -> Path | None:
         """Where the weights come from, unless the recipe supplies them."""
@@ -61,7 +71,8 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
     recipe, table = read_options(run.config)
     if short_name(str(recipe)) != short_name(kind._name):
         raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind._name}; name another.")
-    return updated(kind.config_type(), table, run.config)
+    # A run that is older than an option had it off.
+    return updated(kind.config_type(), {"half_weights": False, **table}, run.config)
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
@@ -82,7 +93,6 @@ def specify_run(
     # A dry run on a laptop may describe a cluster.
     name = "cpu" if config.dry_run else config.device
     device = select_device(name, place.local_size if place else layout.size())
-    require_precision(device, config.precision)
     run.require_ours()
     if place is None and run.config.exists() and not config.dry_run:
         run.require_idle()
@@ -91,28 +101,45 @@ def specify_run(
     branch = None
     if start:
         saved = saved_config(kind, run)
-        _require_same_run(saved, config, run)
+        _require_same_run(saved, config := _as_saved(config, saved), run)
         assets, earlier = run.path, saved.steps
     elif config._added.branch_from:
         source = RunFolder.named(config._added.branch_from)
-        _require_branch(saved_config(kind, source), config)
+        saved = saved_config(kind, source)
+        _require_branch(saved, config := _as_saved(config, saved))
         assets, branch = source.path, source.latest_checkpoint()
         start = Manifest.read(branch).extra["step"]
     elif config.init_from:
         _require_same_model(inherited_config(kind, config.init_from), config)
         if (source := RunFolder.named(config.init_from)).config.exists():
             assets, first = source.path, source.latest_checkpoint()
-    recipe = kind(replace(config, layout=str(layout), nproc=layout.size()), assets)
+    settled = with_precision(config, config, kind, device._has_fast_bf16())
+    require_precision(device, settled.precision)
+    recipe = kind(replace(settled, layout=str(layout), nproc=layout.size()), assets)
     recipe._source, recipe._is_planned = first, planned
     recipe._check(Layout())
     recipe.prepare()
-    require_layout(recipe, layout)
+    size = ModelSize.of(require_layout(recipe, layout))
+    if size.is_complex:  # Torch has no complex numbers, and no FFT, in bf16.
+        recipe.config = with_precision(recipe.config, config, kind, has_fast_bf16=False)
     training, validation, test = split_samples(recipe)
     steps = config.length(len(training))
     recipe.config = replace(recipe.config, steps=steps, optim=config.optim.settled(steps))
     extends = steps > (earlier or steps)
     spec = RunSpec(
-        recipe, run, layout, device, training, validation, steps, start, extends, test, branch
+        recipe,
+        run,
+        layout,
+        device,
+        training,
+        validation,
+        steps,
+        start,
+        extends,
+        config,
+        size,
+        test,
+        branch,
     )
     if branch and spec.last <= start:
         raise ShoalError(
@@ -126,6 +153,14 @@ def specify_run(
             f"{steps}; end it early with --stop-at, or start a new run with another --out."
         )
     return spec
+
+
+def _as_saved(config: TrainConfig, saved: TrainConfig) -> TrainConfig:
+    """Return it with the saved run's precision wherever it leaves that to the device."""
+    precision = saved.precision if config.precision == "auto" else config.precision
+    is_open = config.half_weights is None and precision == saved.precision
+    half_weights = saved.half_weights if is_open else config.half_weights
+    return replace(config, precision=precision, half_weights=half_weights)
 
 
 def _require_same_run(saved: TrainConfig, config: TrainConfig, run: RunFolder) -> None:

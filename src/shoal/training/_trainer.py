@@ -19,7 +19,7 @@ from shoal.parallel import (
     clip_grad_norm_,
     forward_backward,
     inputs_for,
-    renew_halves,
+    round_weights,
     tables,
 )
 from shoal.training._evaluate import evaluate, own_share
@@ -69,7 +69,7 @@ class Trainer:
         spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
         began, lr = time.perf_counter(), recipe.scheduled_rate(step, spec.steps)
         batch = self._ahead.pop(step, None) or self._batch(step)
-        renew_halves(self.model)
+        round_weights(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
         batch = recipe._completed(self.model, batch)
         with self._mfu.counting():

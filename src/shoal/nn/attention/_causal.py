@@ -5,7 +5,6 @@ Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +14,7 @@ from shoal.distributed import Group, Layout, Mesh
 from shoal.errors import ShoalError, _one_of
 from shoal.nn._basic import Linear, RMSNorm
 from shoal.nn._segments import Segments
-from shoal.ops import causal_attention, rms_norm, rotate
+from shoal.ops import attention, pairs_seen, rms_norm, rotate
 from shoal.parallel import MeshAware, copy_to_tp
 
 YARN_TURNS = 32, 1
@@ -30,7 +29,7 @@ def require_whole_heads(heads: int, layout: Layout) -> None:
 
 
 class Angles(NamedTuple):
-    cos: Tensor  # (S, D / 2)
+    cos: Tensor  # (S, 1, D / 2)
     sin: Tensor
 
 
@@ -57,7 +56,7 @@ def rotary_angles(
     if yarn:
         gain += 0.1 * math.log(yarn[0])
         rates = rates.lerp(rates / yarn[0], _stretched(rates, base, yarn[1]))
-    angles = positions.to(dtype)[:, None] * rates
+    angles = positions.to(dtype)[:, None, None] * rates
     return Angles(angles.cos() * gain, angles.sin() * gain)
 
 
@@ -122,8 +121,9 @@ class CausalAttention(nn.Module):
     def _multiplications(
         self, x: Tensor, _: object, __: object, segments: Segments | None = None
     ) -> int:
-        lengths = (segments.sizes or [segments.context.length]) if segments else x.shape[1:2]
-        pairs = sum(n**2 - max(0, n - (self.window or n)) ** 2 for n in lengths)
+        lengths: Sequence[int] = [segments.context.length if segments else x.shape[1]]
+        lengths = segments.sequences.lengths if segments and segments.sequences else lengths
+        pairs = 2 * sum(pairs_seen(length, length, True, self.window) for length in lengths)
         pairs //= segments.context.group.size if segments else 1
         return x.shape[0] * pairs * self.query.weight.numel() // x.shape[2]
 
@@ -145,7 +145,5 @@ class CausalAttention(nn.Module):
             query, key = rotate(query, *angles), rotate(key, *angles)
         if cache is not None:
             key, value = cache.extend(key, value)
-        lengths = segments.sizes if segments else ()
-        attend = partial(causal_attention, lengths=lengths, window=self.window)
-        out = segments.attend(attend, query, key, value) if segments else attend(query, key, value)
-        return self.out(out.flatten(2))
+        attend = segments.attend if segments else attention
+        return self.out(attend(query, key, value, window=self.window).flatten(2))

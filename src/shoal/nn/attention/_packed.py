@@ -8,10 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.devices import device_of
 from shoal.distributed import Mesh, chunk
 from shoal.nn._basic import Linear
-from shoal.ops import Drop, Lengths, dropout, packed_attention, places_of
+from shoal.ops import Drop, Sequences, attention, dropout, places_of
 from shoal.parallel import MeshAware
 from shoal.random import DrawsByName, random_words
 
@@ -19,18 +18,17 @@ from shoal.random import DrawsByName, random_words
 class Packing(NamedTuple):
     """Where each of some packed tokens came from."""
 
-    lengths: Lengths
+    sequences: Sequences
     samples: Tensor  # (T,)
     positions: Tensor  # (T,)
 
     @classmethod
     def of(cls, *masks: Tensor) -> list["Packing"]:
         """For the tokens that each mask (B, seq) chooses. The host waits once, for all."""
-        counts = torch.stack(masks).sum(2)
         packings = []
-        for mask, own, known in zip(masks, counts, counts.tolist(), strict=True):
-            places, seq = places_of(mask.flatten(), sum(known)), mask.shape[1]
-            packings.append(cls(Lengths(own, max(known, default=0)), places // seq, places % seq))
+        for mask, lengths in zip(masks, torch.stack(masks).sum(2).tolist(), strict=True):
+            places, seq = places_of(mask.flatten(), sum(lengths)), mask.shape[1]
+            packings.append(cls(Sequences.of(lengths, mask.device), places // seq, places % seq))
         return packings
 
     def take(self, padded: Tensor) -> Tensor:
@@ -39,7 +37,7 @@ class Packing(NamedTuple):
 
     def keys(self, site: DrawsByName) -> Tensor:
         """(T,) keys for the draws that `site` makes, the same however the batch is split."""
-        each = site.sample_keys(len(self.lengths.counts), self.samples.device)
+        each = site.sample_keys(len(self.sequences.cu_seqlens) - 1, self.samples.device)
         return random_words(each[self.samples], self.positions)
 
 
@@ -70,6 +68,6 @@ class PackedAttention(MeshAware, DrawsByName):
         )
         drops = self.training and self.rate
         drop = Drop(self.rate, askers.keys(self), self.first_head) if drops else None
-        fused = device_of(x.device).fused_attention and x.dtype != torch.float64
-        out = packed_attention(query, key, value, askers.lengths, packing.lengths, drop, fused)
+        keys, queries = packing.sequences, askers.sequences
+        out = attention(query, key, value, keys, queries=queries, causal=False, dropout=drop)
         return self.out(out.flatten(1))

@@ -9,15 +9,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.devices import device_of, product_dtype
-from shoal.distributed import Group, Layout, Mesh, chunk, linked
+from shoal.devices import product_dtype
+from shoal.distributed import Group, Layout, Mesh, chunk
 from shoal.errors import ShoalError, _one_of
 from shoal.nn._lora import Adapter, factors_of
 from shoal.nn.moe._dispatch import dispatch_and_combine
-from shoal.ops import ExpertWeights, Unusual, apply_experts, in_dtype, rounds_products
+from shoal.ops import (
+    GELU,
+    SWIGLU,
+    Activation,
+    ExpertWeights,
+    Lora,
+    Routed,
+    gradient_sum_of,
+    grouped_experts,
+    is_narrow,
+    rounded,
+    rounds_products,
+)
 from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
-Activation = Literal["swiglu", "gelu"]
+ActivationName = Literal["swiglu", "gelu"]
 
 
 def require_even_split(experts: int, layout: Layout) -> None:
@@ -42,11 +54,8 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
     def _weights(self) -> ExpertWeights:
         raise NotImplementedError
 
-    def _unusual(self) -> Unusual | None:
-        return None
-
-    def _stacks(self) -> ExpertWeights:
-        return self._weights()._replace(**factors_of(self))
+    def _activation(self) -> Activation:
+        raise NotImplementedError
 
     def adapt(self, rank: int, scale: float) -> None:
         """Give each expert an adapter. Its two widening matrices share one A, as if joined."""
@@ -69,17 +78,13 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
         return int((choices >= 0).sum()) * sum(math.prod(stack.shape[1:]) for stack in stacks)
 
     def _run(
-        self, stacks: ExpertWeights, tokens: Tensor, choices: Tensor, weights: Tensor,
-        routes: int | None = None,
+        self, stacks: ExpertWeights, lora: Lora | None, tokens: Tensor, choices: Tensor,
+        weights: Tensor, routes: int | None = None,
     ) -> Tensor:  # fmt: skip
-        inputs = routes, self._unusual(), tokens, choices, weights, *stacks
+        # An expert serves all its peers' tokens, and the loss is the mean of theirs.
+        settings = routes, self._activation(), lora.scale if lora else 1.0, 1 / self.peers.size
+        inputs: Any = *settings, tokens, choices, weights, *stacks, *(lora[:5] if lora else ())
         return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
-
-    def _for_all_peers(self, stack: Tensor) -> Tensor:
-        """An expert serves all its peers' tokens, and the loss is the mean of theirs."""
-        if self.peers.size == 1 or not stack.requires_grad:
-            return stack
-        return linked(stack, torch.detach, partial(torch.div, other=self.peers.size))
 
     def _route(
         self,
@@ -92,29 +97,41 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
 
         What `shared` gives is added. Under `tp` the result is this rank's share of the sum.
         """
+        stacks, factors = self._weights(), factors_of(self)
+        lora = Lora(**factors, scale=self.lora.scale) if factors else None
         if self.peers.size == 1:
-            out = self._run(self._stacks(), tokens, choices, weights)
+            out = self._run(stacks, lora, tokens, choices, weights)
             return out if shared is None else out + shared()
-        own: Any = [s if s is None else self._for_all_peers(s) for s in self._stacks()]
-        stacks = ExpertWeights(*own)
-        if not rounds_products(tokens):  # One cast serves all the pieces of the dispatch.
-            stacks = in_dtype(stacks, product_dtype(tokens))
-        run, held = partial(self._run, stacks), len(stacks.up)
+        if not rounds_products(tokens):
+            matrices = [_for_all_pieces(stack, product_dtype(tokens)) for stack in stacks[:3]]
+            stacks = ExpertWeights._make([*matrices, *stacks[3:]])
+        run, held = partial(self._run, stacks, lora), len(stacks.up)
         return dispatch_and_combine(tokens, choices, weights, held, run, self.peers, shared)
 
 
+def _for_all_pieces(stack: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return it so that the pieces of a dispatch share one cast, and add to one gradient."""
+    if stack is None or is_narrow(stack, dtype) or gradient_sum_of(stack):
+        return stack
+    if not stack.is_contiguous() and stack.mT.is_contiguous():
+        return rounded(stack.mT, stack.mT.detach().to(dtype)).mT
+    return rounded(stack, stack.detach().to(dtype))
+
+
 def _apply(
-    routes: int | None, unusual: Unusual | None, tokens: Tensor, choices: Tensor, weights: Tensor,
-    *stacks: Any,
+    routes: int | None, activation: Activation, scale: float, gradient_scale: float,
+    tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any,
 ) -> Tensor:  # fmt: skip
-    product = device_of(tokens.device).grouped_product
-    return apply_experts(tokens, choices, weights, ExpertWeights(*stacks), product, routes, unusual)
+    """Takes its tensors one by one, as a checkpoint in a compiled graph wants them."""
+    routed, experts = Routed(choices, weights, routes), ExpertWeights(*stacks[:5])
+    lora = Lora._make([*stacks[5:], scale]) if stacks[5:] else None
+    return grouped_experts(tokens, routed, experts, activation, lora, gradient_scale)
 
 
 class Experts(Stacks):
     """`count` MLPs: SwiGLU without biases, or GELU with them."""
 
-    def __init__(self, count: int, hidden: int, width: int, activation: Activation) -> None:
+    def __init__(self, count: int, hidden: int, width: int, activation: ActivationName) -> None:
         super().__init__()
         self.hidden, gated = hidden, activation == "swiglu"
         self.up = nn.Parameter(torch.empty(count, width, hidden))
@@ -137,6 +154,9 @@ class Experts(Stacks):
         self._outputs = chunk(self.hidden, mesh.group("tp"))
 
     forward = Stacks._route
+
+    def _activation(self) -> Activation:
+        return GELU if self.gate is None else SWIGLU
 
     def _weights(self) -> ExpertWeights:
         last_bias = self.down_bias

@@ -9,7 +9,7 @@ from torch import Tensor
 from shoal.distributed import Group, Mesh
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.nn._segments import Segments
-from shoal.nn.moe._experts import Activation, Experts, RoutedExperts
+from shoal.nn.moe._experts import ActivationName, Experts, RoutedExperts
 from shoal.nn.moe._gates import GATES, GateName, require_groups
 from shoal.nn.moe._own_router import Router
 from shoal.nn.moe._router import LayerRouter, Routing
@@ -48,7 +48,7 @@ class MoE(MeshAware):
         top_k: int | None = None,
         *,
         gate: GateName = "naive",
-        activation: Activation = "swiglu",
+        activation: ActivationName = "swiglu",
         shared_experts: int = 0,
         normalize: bool | None = None,
         capacity_factor: float | None = None,
@@ -66,7 +66,7 @@ class MoE(MeshAware):
             raise ShoalError(f"gate={gate!r} is unknown; {_suggest(gate, GATES)}")
         if router is not None and (gate != "naive" or not isinstance(router, Router)):
             raise ShoalError("router= takes an instance of a shoal.Router, and then no gate=.")
-        if activation not in (known := get_args(Activation)):
+        if activation not in (known := get_args(ActivationName)):
             raise ShoalError(f"activation={activation!r} is unknown; {_suggest(activation, known)}")
         sizes = {"hidden": hidden, "expert_hidden": expert_hidden, "experts": experts}
         _require_at_least(1, {**sizes, "top_k": top_k, "seq_len": seq_len})

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
 
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from shoal.distributed import Layout, Mesh
 from shoal.nn.moe import Stacks, require_even_split
+from shoal.nn.transformers._activations import activation_of
 from shoal.nn.transformers._parts import pretrained_parts
-from shoal.ops import ExpertWeights, Unusual
+from shoal.ops import Activation, ExpertWeights, scaled_gradient
 from shoal.parallel import MeshAware, swap_parameters
 
 NAME = "shoal"
@@ -32,7 +33,8 @@ class _ByExpert(MeshAware):
 class Adopted(_ByExpert, Stacks):
     """Mixed into the class of a model's experts, which keeps its `forward` and its names."""
 
-    _is_swiglu: bool
+    _found: Activation
+    """What kernels need to know of the activation."""
 
     def _join(self, mesh: Mesh) -> None:
         self.peers = mesh.group("ep")
@@ -48,27 +50,22 @@ class Adopted(_ByExpert, Stacks):
             *((up.mT, down.mT) if self.is_transposed else (up, down)), None, *biases
         )
 
-    def _stacks(self) -> ExpertWeights:
-        stacks = super()._stacks()
-        if not self._is_swiglu:
-            return stacks
-        gate, up = stacks.up.chunk(2, 1)
-        gate_b, up_b = (None, None) if stacks.up_b is None else stacks.up_b.chunk(2, 1)
-        return stacks._replace(gate=gate, up=up, gate_b=gate_b, up_b=up_b)
-
-    def _unusual(self) -> Unusual | None:
-        if self._is_swiglu:
-            return None
-        own: Any = self
+    def _activation(self) -> Activation:
         finish = self._finish if getattr(self, "has_post_expert_norm", False) else None
-        return Unusual(own._apply_gate if self.has_gate else own.act_fn, finish)
+        return Activation(self._found.formula, self._found.interleaved, _own_function(self), finish)
 
     def _finish(self, rows: Tensor, owners: Tensor) -> Tensor:
         own: Any = self
         (norm,) = (child for child in self.children() if isinstance(child, _ByExpert))
-        weights = {name: self._for_all_peers(p) for name, p in norm.named_parameters()}
+        weights = {
+            name: scaled_gradient(p, 1 / self.peers.size) for name, p in norm.named_parameters()
+        }
         with swap_parameters(norm, **weights):
             return own._apply_post_expert_norm(rows, owners)
+
+
+def _own_function(experts: Any) -> Callable[[Tensor], Tensor]:
+    return experts._apply_gate if experts.has_gate else experts.act_fn
 
 
 def _run(
@@ -99,13 +96,12 @@ def adopt_experts(model: nn.Module) -> None:
         from transformers.integrations import moe
 
         moe.ALL_EXPERTS_FUNCTIONS.register(NAME, _run)
-        activation = type(getattr(experts, "act_fn", None)).__name__
-        experts._is_swiglu = (
-            experts.has_gate
-            and type(experts)._apply_gate is moe._default_apply_gate
-            and activation in ("SiLU", "SiLUActivation")
-            and not (experts.has_bias or getattr(experts, "has_post_expert_norm", False))
-        )
+        # An activation with tensors of its own may change, and has no values yet.
+        act_fn = getattr(experts, "act_fn", None)
+        experts._found = Activation(None)
+        if not (isinstance(act_fn, nn.Module) and act_fn.state_dict()):
+            found = activation_of(_own_function(experts), experts.has_gate)
+            experts._found = found._replace(function=None)
         for child in experts.children():
             if next(child.parameters(), None) is not None:
                 child.__class__ = _mixed(_ByExpert, child.__class__)

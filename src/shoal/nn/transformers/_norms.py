@@ -14,28 +14,35 @@ from shoal.parallel import swap_parameters, wrap_forward
 
 def fuse_norms(model: nn.Module) -> None:
     for module in model.modules():
-        if _is_usual(module):
-            wrap_forward(module, partial(_normed, module))
+        if (form := _form_of(module)) is not None:
+            wrap_forward(module, partial(_normed, module, *form))
 
 
-def _is_usual(norm: Any) -> bool:
-    """Some add 1 to the weight, centre the values, or take a gate."""
+def _form_of(norm: Any) -> tuple[float, int] | None:
+    """Return its epsilon and what it adds to its weight, unless it centres or takes a gate."""
+    eps = getattr(norm, "variance_epsilon", getattr(norm, "eps", None))
     if not (
-        isinstance(getattr(norm, "variance_epsilon", None), float)
+        isinstance(eps, float)
+        and type(norm).__module__.startswith("transformers.")
         and [(name, p.dim()) for name, p in norm.named_parameters()] == [("weight", 1)]
-        and list(inspect.signature(norm.forward).parameters) == ["hidden_states"]
+        and list(inspect.signature(norm.forward).parameters) in (["hidden_states"], ["x"])
     ):
-        return False
+        return None
     steps = torch.arange(len(norm.weight), dtype=torch.float32, device="cpu")
-    x, weight = (steps.sqrt() * norm.variance_epsilon**0.5)[None, None], steps.cos()
+    x, weight = (steps.sqrt() * eps**0.5)[None, None], steps.cos()
     with swap_parameters(norm, weight=weight):
         theirs = norm.forward(x).float()
-    return torch.allclose(theirs, F.rms_norm(x, weight.shape, weight, norm.variance_epsilon))
+    for offset in (0, 1):
+        if torch.allclose(theirs, F.rms_norm(x, weight.shape, weight + offset, eps)):
+            return eps, offset
+    return None
 
 
-def _normed(norm: Any, forward: Any, hidden_states: Tensor) -> Tensor:
-    """In other precisions, families differ in where they round."""
-    x, weight = hidden_states, norm.weight
-    if x.dtype == weight.dtype == torch.float32 and x.shape[-1:] == weight.shape:
-        return rms_norm(x, weight, norm.variance_epsilon)
-    return forward(x)
+def _normed(
+    norm: Any, eps: float, offset: int, forward: Any, /, *args: Any, **kwargs: Any
+) -> Tensor:
+    """The result has the input's dtype, so a weight in fp32 does not widen a stream in bf16."""
+    (x,), weight = (*args, *kwargs.values()), norm.weight
+    if x.dtype == torch.float64 or x.shape[-1:] != weight.shape:
+        return forward(x)
+    return rms_norm(x, weight + offset if offset else weight, eps)

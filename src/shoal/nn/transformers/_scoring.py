@@ -18,6 +18,8 @@ from shoal.nn.transformers._double import in_double
 from shoal.nn.transformers._experts import Adopted
 from shoal.nn.transformers._head import Pending, scale_of, without_head
 from shoal.nn.transformers._norms import fuse_norms
+from shoal.nn.transformers._rotary import fuse_rotary
+from shoal.nn.transformers._routers import protect_routers
 from shoal.parallel import HandedOver, mesh_of, recomputing, wrap_forward
 
 _ATTRIBUTE = "_shoal_scoring"
@@ -42,10 +44,12 @@ class Scoring:
             if type(module) is nn.Linear:
                 module.__class__ = TokenHead if module is head else Linear
         fuse_norms(model)
+        fuse_rotary(model)
+        protect_routers(model)
         self._scales: list[float | None] = []
         self._own_attention = model.config._attn_implementation
         if packs:
-            model.config._attn_implementation = packing_attention(model)
+            model.config._attn_implementation = packing_attention()
             model._splits_sequences = True
         self.balance = Balance(model, balance) if balance else None
         self._experts = [module for module in model.modules() if isinstance(module, Adopted)]

@@ -4,11 +4,10 @@ from shoal.ops.numba._attention import FusedAttention
 from shoal.ops.numba._bfloat import HAS_MATRIX_UNIT
 from shoal.ops.numba._cross_entropy import IGNORED, FusedCrossEntropy
 from shoal.ops.numba._dropout import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
-from shoal.ops.numba._experts import ExpertWeights, FusedExperts, sort_by_expert
+from shoal.ops.numba._experts import FusedExperts, sort_by_expert
 from shoal.ops.numba._linear import FusedLinear
 from shoal.ops.numba._matmul import matmul
 from shoal.ops.numba._moments import FusedMoments, Moments
-from shoal.ops.numba._packed_attention import HEAD_COLUMNS, Drop, FusedPackedAttention
 from shoal.ops.numba._rms_norm import FusedRMSNorm
 from shoal.ops.numba._rotary import FusedRotation
 from shoal.ops.numba._runtime import Array, array, kernel, lean_kernel, run_parts, split

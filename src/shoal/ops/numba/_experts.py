@@ -1,38 +1,24 @@
 """All experts in one pass over their routes, shared out evenly among the threads.
 
-Shapes: T tokens, K choices per token, E experts, H hidden, W expert width, R an adapter's rank.
+Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops._expert_weights import Activation
 from shoal.ops._work import count_products
 from shoal.ops.numba import _expert_loops as loops
 from shoal.ops.numba._matmul import product_type, workspace
 from shoal.ops.numba._runtime import Array, array, run_parts, split, strided_array
 
-
-class ExpertWeights(NamedTuple):
-    """SwiGLU experts have `gate` and no biases; GELU experts have both biases and no `gate`.
-
-    The last five, which come together, are adapters: `up_b @ in_a` adds to `up`, and so on.
-    """
-
-    up: Tensor  # (E, W, H)
-    down: Tensor  # (E, H, W)
-    gate: Tensor | None = None  # (E, W, H)
-    up_bias: Tensor | None = None  # (E, W)
-    down_bias: Tensor | None = None  # (E, H)
-    in_a: Tensor | None = None  # (E, R, H)
-    up_b: Tensor | None = None  # (E, W, R)
-    gate_b: Tensor | None = None  # (E, W, R)
-    down_a: Tensor | None = None  # (E, R, W)
-    down_b: Tensor | None = None  # (E, H, R)
-
+# In the order of `loops.Weights`.
+Stacks = Sequence[Tensor | None]
 
 _DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
 
@@ -46,28 +32,25 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tenso
     return owners.long(), order, torch.searchsorted(owners, each).diff()
 
 
-def _arrays(experts: ExpertWeights, count: int) -> loops.Weights:
-    """Absent weights become empty arrays, so that one compiled loop serves all kinds.
-
-    Matrices are read where they lie: two of them may be the halves of one stack.
-    """
+def _arrays(experts: Stacks, count: int) -> loops.Weights:
+    """Absent weights become empty arrays, so that one compiled loop serves all kinds."""
     arrays = []
     for weight, dims in zip(experts, _DIMS, strict=True):
         if weight is None:
             arrays.append(np.empty((count, *[0] * (dims - 1)), np.float32))
         else:
-            arrays.append(strided_array(weight) if dims == 3 else array(weight))
+            arrays.append(strided_array(weight.contiguous()))
     return loops.Weights(*arrays)
 
 
-def _plan(choices: Tensor, experts: ExpertWeights) -> tuple[loops.Routes, list[int], int]:
+def _plan(choices: Tensor, down: Tensor) -> tuple[loops.Routes, list[int], int]:
     """The routes in expert order, each thread's run of them, and how many sums they write to.
 
     Runs are equally long, however skewed the routing is. Threads must not add to the same row,
     so each has a (T, H) sum of its own, or each choice has if that takes fewer.
     """
-    (count, top_k), (_, width, hidden) = choices.shape, experts.up.shape
-    _, sorted_places, counts = sort_by_expert(choices, len(experts.up))
+    (count, top_k), (experts, hidden, width) = choices.shape, down.shape
+    _, sorted_places, counts = sort_by_expert(choices, experts)
     starts = np.concatenate([[0], np.cumsum(counts.numpy())])
     places = sorted_places.numpy()[: starts[-1]]
     tokens, choice = np.divmod(places, top_k)
@@ -77,7 +60,7 @@ def _plan(choices: Tensor, experts: ExpertWeights) -> tuple[loops.Routes, list[i
     return loops.Routes(starts, places, tokens, slots * count + tokens), bounds, min(threads, top_k)
 
 
-def _one_route(experts: ExpertWeights) -> int:
+def _one_route(experts: Stacks) -> int:
     return sum(stack.shape[1:].numel() for stack in experts if stack is not None)
 
 
@@ -91,19 +74,25 @@ def _total(sums: Tensor) -> Tensor:
 class FusedExperts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, rounds: bool, *stacks: Any
-    ) -> Tensor:
-        experts, ctx.rounds = ExpertWeights(*stacks), rounds
-        routes, bounds, slots = ctx.plan = _plan(choices, experts)
-        width, hidden = experts.up.shape[1:]
-        before = tokens.new_empty(1 if experts.gate is None else 2, len(routes.places), width)
+        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, activation: Activation,
+        scale: float, rounds: bool, *stacks: Any,
+    ) -> Tensor:  # fmt: skip
+        up, down, gate = stacks[:3]
+        routes, bounds, slots = ctx.plan = _plan(choices, down)
+        formula = np.array(activation.formula, np.float32)
+        # The loops get each stack as it is stored, so that one compiled loop serves all.
+        flipped = not up.is_contiguous(), not down.is_contiguous()
+        settings = loops.Settings(formula, activation.interleaved, np.float32(scale), flipped)
+        before = tokens.new_empty(len(routes.places), up.shape[1] * (1 if gate is None else 2))
+        stacks = _turned(stacks, flipped)
         sums = tokens.new_zeros(slots, *tokens.shape)
-        arrays = _arrays(experts, len(experts.up))
-        inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
-        out = array(sums).reshape(-1, hidden)
+        arrays = _arrays(stacks, len(up))
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
+        out = array(sums).reshape(-1, tokens.shape[1])
         run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
-        count_products(len(routes.places) * _one_route(experts), product_type(rounds))
+        count_products(len(routes.places) * _one_route(stacks), product_type(rounds))
         ctx.save_for_backward(tokens, weights, before, *stacks)
+        ctx.settings, ctx.rounds = settings, rounds
         return _total(sums).detach()
 
     @staticmethod
@@ -111,41 +100,48 @@ class FusedExperts(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tokens, weights, before, *stacks = ctx.saved_tensors
         routes, bounds, slots = ctx.plan
-        experts = ExpertWeights(*stacks)
-        count, parts, wanted = len(experts.up), len(bounds) - 1, ctx.needs_input_grad[4:]
-        grads = _empty_like(experts, wanted, count)
+        count, parts, wanted = len(stacks[0]), len(bounds) - 1, ctx.needs_input_grad[6:]
+        grads = _empty_like(stacks, wanted, count)
         # An expert that straddles threads is finished by each later thread in a spare.
-        spares = _empty_like(experts, wanted, parts)
-        sums, grad_weights = (
-            tokens.new_zeros(slots, *tokens.shape),
-            weights.new_zeros(weights.shape),
-        )
-        arrays = _arrays(experts, count)
-        inputs = array(tokens), array(weights).ravel(), routes, arrays, array(before)
+        spares = _empty_like(stacks, wanted, parts)
+        sums = tokens.new_zeros(slots, *tokens.shape)
+        grad_weights, arrays = weights.new_zeros(weights.shape), _arrays(stacks, count)
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, ctx.settings, array(before)
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
         written = _arrays(grads, count), _arrays(spares, parts)
         outputs = for_tokens, array(grad_weights).ravel(), *written
         given, rounds = (*inputs, incoming, *outputs), ctx.rounds
         run_parts(bounds, lambda part, a, b: loops.backward(*given, part, a, b, workspace(rounds)))
-        each = _one_route(experts) + _one_route(grads)
+        each = _one_route(stacks) + _one_route(grads)
         count_products(len(routes.places) * each, product_type(rounds))
         _complete(grads, spares, routes.starts, bounds)
-        return _total(sums), None, grad_weights, None, *grads
+        return (
+            _total(sums),
+            None,
+            grad_weights,
+            None,
+            None,
+            None,
+            *_turned(grads, ctx.settings.flipped),
+        )
 
 
-def _empty_like(experts: ExpertWeights, wanted: tuple[bool, ...], count: int) -> ExpertWeights:
-    """The loops leave out a frozen matrix's gradient, and always sum a bias's."""
-    return ExpertWeights._make(
+def _turned(stacks: Stacks, flipped: tuple[bool, bool]) -> tuple[Any, ...]:
+    pairs = zip(stacks[:2], flipped, strict=True)
+    return *(x.mT if flips and x is not None else x for x, flips in pairs), *stacks[2:]
+
+
+def _empty_like(stacks: Stacks, wanted: tuple[bool, ...], count: int) -> Stacks:
+    """Return room for `count` experts' gradients. The loops leave out a frozen stack's."""
+    return [
         stack.new_empty(count, *stack.shape[1:], dtype=torch.float32)
-        if stack is not None and (needed or stack.dim() == 2)
+        if stack is not None and needed
         else None
-        for stack, needed in zip(experts, wanted, strict=True)
-    )
+        for stack, needed in zip(stacks, wanted, strict=True)
+    ]
 
 
-def _complete(
-    grads: ExpertWeights, spares: ExpertWeights, starts: Array, bounds: list[int]
-) -> None:
+def _complete(grads: Stacks, spares: Stacks, starts: Array, bounds: list[int]) -> None:
     """Zero the gradients of experts that nobody chose, and add the spares to their experts."""
     idle = np.flatnonzero(np.diff(starts) == 0)
     first_experts = np.searchsorted(starts, bounds[:-1], side="right") - 1

@@ -1,110 +1,227 @@
-"""All experts in two products each way. Tokens are read where they lie, and never copied by route.
+"""All experts in two matmuls each way. Tokens are read where they lie, and never copied by route.
 
-A route's weight multiplies its activation, so that the second product gives weighted rows.
-Shapes: T tokens, K choices per token, N routes, E experts, H hidden, W expert width.
+A route's weight multiplies its activation, so that the second matmul gives weighted rows. An
+adapter's first product is a thin launch of its own, and its second is part of the main one.
+Shapes: T tokens, K choices per token, N routes, E experts, H hidden, W expert width, R rank.
 """
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.ops._work import count_products
-from shoal.ops.numba import ExpertWeights
-from shoal.ops.triton._launch import launch, power_of_two, tiles
+from shoal.ops._expert_weights import Activation, ExpertWeights, Formula, Lora
+from shoal.ops._masters import GradientSum, gradient_sum_of
+from shoal.ops.triton._launch import launch, tiles
 from shoal.ops.triton._rows import Routes, sort_routes, sum_rows
+from shoal.ops.triton._tilings import DEPTH, RANKS, ROWS, TILINGS
 
-# A tile's rows and columns, and the depth of one turn of its loop.
-_TILE = _ROWS, _COLUMNS, _DEPTH = 128, 128, 64
+_UP, _DOWN, _GATE, _UP_BIAS, _DOWN_BIAS, _IN_A, _UP_B, _DOWN_A, _DOWN_B, _GATE_B = range(10)
+
+
+class _Settings(NamedTuple):
+    dtype: torch.dtype
+    routes: int
+    formula: Formula
+    joined: int
+    scale: float
+    gradient_scale: float
+    sums: Sequence[GradientSum | None]
 
 
 def grouped_experts(
-    tokens: Tensor, choices: Tensor, weights: Tensor, experts: ExpertWeights, routes: int
-) -> Tensor:
-    """The stacks are in half precision, and at most `routes` choices are not -1."""
-    out = _Experts.apply(tokens, choices, weights, routes, *experts[:4])
-    if experts.down_bias is None:
-        return out
-    shares = weights.new_zeros(len(tokens), len(experts.up) + 1).scatter_add(
-        1, choices + 1, weights
-    )
-    return out + (shares[:, 1:].to(experts.up.dtype) @ experts.down_bias).to(out.dtype)
+    tokens: Tensor, choices: Tensor, weights: Tensor, experts: ExpertWeights,
+    activation: Activation, lora: Lora | None, routes: int, gradient_scale: float,
+    dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    """Multiply in `dtype`, a half precision. At most `routes` choices are not -1."""
+    assert activation.formula is not None
+    stacks = [*experts, *(lora[:5] if lora else [None] * 5)]
+    joined = experts.is_gated * (1 + activation.interleaved)
+    scales, sums = (lora.scale if lora else 1.0, gradient_scale), [*map(gradient_sum_of, stacks)]
+    settings = _Settings(dtype, routes, activation.formula, joined, *scales, sums)
+    return _Experts.apply(tokens, choices, weights, settings, *stacks)
+
+
+def _readable(stacks: Sequence[Any], dtype: torch.dtype) -> list[Any]:
+    """Return them as kernels take them, which as they are stored needs no copy.
+
+    Kernels round biases and adapters themselves. Only a gate that lies apart cannot be transposed.
+    """
+    found = []
+    for place, stack in enumerate(stacks):
+        if stack is not None:
+            may_flip = place == _DOWN or (place == _UP and stacks[_GATE] is None)
+            stack = stack if may_flip and stack.mT.is_contiguous() else stack.contiguous()
+            stack = stack.to(dtype) if place <= _GATE else stack
+        found.append(stack)
+    return found
 
 
 def _by_route(
-    kernel: str,
-    routes: Routes,
-    reads: list[Tensor | None],
-    writes: list[Tensor],
-    depth: int,
-    *flags: int,
-    sums: int = 1,
-) -> None:
-    """A product with a row for each route. Every expert may leave one tile partly empty."""
-    (rows, width), experts = writes[0].shape, len(routes.bounds) - 1
-    grid = [(rows // _ROWS + experts) * tiles(width, _COLUMNS)]
-    sizes = [experts, tiles(depth, _DEPTH), power_of_two(experts), routes.places.shape[1]]
-    sizes += [depth, width, *_TILE, *flags]
-    reads, stage = [routes.bounds, routes.order, *reads], 2 * _DEPTH * (_ROWS + sums * _COLUMNS)
-    launch(kernel, grid, reads, writes, sizes, warps=8, stage_bytes=stage)
+    kernel: str, routes: Routes, reads: list[Any], writes: list[Tensor], stack: Tensor,
+    width: int, low: Tensor | None, flags: Sequence[int], floats: Sequence[float], *,
+    gathers: bool = True, parts: int = 1, describable: bool = True,
+) -> None:  # fmt: skip
+    """Launch a matmul by a stack (E, outputs, depth), with `width` results for each route."""
+    (experts, _, depth), count = stack.shape, len(routes.order)
+    rank, choices = 0 if low is None else low.shape[1], routes.places.shape[1] * gathers
+    sizes = [count, experts, tiles(depth, DEPTH), tiles(rank, RANKS), choices, depth, width]
+    launch(
+        kernel,
+        [count // ROWS + experts if count else 0, width],
+        [*routes[:3], *reads],
+        writes,
+        [*sizes, int(stack.is_contiguous()), rank, *flags],
+        floats,
+        multiplications=count * width * (parts * depth + rank),
+        describable=describable and depth % 8 == 0 and width % 8 == 0,
+    )
 
 
-def _stack_gradient(routes: Routes, rows: Tensor, tokens: Tensor, transposed: bool) -> Tensor:
-    """For each expert, its rows (N, W) times their tokens (T, H): (E, W, H), or else (E, H, W)."""
-    experts, width, hidden = len(routes.bounds) - 1, rows.shape[1], tokens.shape[1]
-    out = rows.new_empty(experts, *((hidden, width) if transposed else (width, hidden)))
-    grid = [tiles(width, _ROWS) * tiles(hidden, _COLUMNS), experts]
-    sizes = routes.places.shape[1], width, hidden, *_TILE, int(transposed)
-    reads = routes.bounds, routes.order, rows, tokens
-    stage = 2 * _DEPTH * (_ROWS + _COLUMNS)
-    launch("stack_gradient", grid, reads, [out], sizes, warps=8, stage_bytes=stage)
+def _matmul(
+    routes: Routes, x: Tensor, stack: Tensor, second: Tensor | None = None, *,
+    gathers: bool = False, scale: float = 1.0, low: Tensor | None = None,
+    factor: Tensor | None = None, weights: Tensor | None = None, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Return (N, outputs), for a stack (E, outputs, depth) and an adapter's `factor` like it."""
+    out = x.new_empty(len(routes.order), stack.shape[1])
+    reads = [x, stack, second, low, factor, None if bias is None else weights, bias]
+    flags = [int(factor is None or factor.is_contiguous())]
+    _by_route(
+        "grouped_matmul", routes, reads, [out], stack, stack.shape[1], low, flags, [scale],
+        gathers=gathers, parts=1 if second is None else 2,
+        describable=not gathers and stack.dtype == x.dtype,
+    )  # fmt: skip
     return out
+
+
+def _up_projection(
+    routes: Routes, x: Tensor, weights: Tensor, stacks: list[Any], low: Tensor | None,
+    settings: _Settings,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Return the weighted activation (N, W), and what it was taken of."""
+    (up, down, gate), (*curve, squared), joined = stacks[:3], settings.formula, settings.joined
+    inner = x.new_empty(settings.routes, down.shape[2])
+    before = x.new_empty(settings.routes, down.shape[2] * (2 if joined else 1))
+    reads = [x, weights, up, gate, stacks[_UP_BIAS], low, stacks[_UP_B], stacks[_GATE_B]]
+    _by_route(
+        "up_projection", routes, reads, [inner, before], up, before.shape[1], low,
+        [joined, int(squared)], curve,
+        describable=gate is None and (joined != 1 or up.is_contiguous()),
+    )  # fmt: skip
+    return inner, before
+
+
+class _Gradients:
+    """The stacks' gradients. One that has a sum goes straight there, and the others to autograd."""
+
+    def __init__(self, ctx: Any, routes: Routes, stacks: list[Any]) -> None:
+        self._routes, self._stacks, self._settings = routes, stacks, ctx.settings
+        self._wanted, self._dtypes = ctx.needs_input_grad[4:], ctx.dtypes
+        self.found: list[Tensor | None] = [None] * len(stacks)
+
+    def wants(self, *places: int) -> bool:
+        return any(self._wanted[place] for place in places)
+
+    def _room(self, place: int) -> tuple[Tensor, bool]:
+        if (total := self._settings.sums[place]) is not None:
+            return total.claim(self._stacks[place])
+        room = self.found[place] = torch.empty_like(self._stacks[place], dtype=self._dtypes[place])
+        return room, False
+
+    def add(
+        self, places: Sequence[int], left: Tensor, right: Tensor | None, by: tuple[int, int],
+        flipped: bool = False,
+    ) -> None:  # fmt: skip
+        """Take `left` transposed times `right`, for stacks that share the columns of `left`."""
+        places = [place for place in places if self._stacks[place] is not None]
+        if right is None or not self.wants(*places):
+            return
+        own = {place: self._room(place) for place in places if self._wanted[place]}
+        like = next(iter(own.values()))[0]
+        rooms = [own.get(place) or (torch.empty_like(like), False) for place in places]
+        outs = [x[..., None] if x.dim() == 2 else x.mT if flipped else x for x, _ in rooms]
+        (experts, height, width), routes = outs[0].shape, self._routes
+        sizes = [experts, sum(int(adds) << n for n, (_, adds) in enumerate(rooms)), *by, len(outs)]
+        launch(
+            "weight_gradient",
+            [experts * len(outs) * tiles(height, ROWS), width],
+            [routes.bounds, routes.order, left, right],
+            [outs[0], outs[1] if len(outs) > 1 else left.new_empty(0)],
+            [*sizes, height, width, int(not outs[0].is_contiguous())],
+            [self._settings.gradient_scale],
+            multiplications=len(routes.order) * left.shape[1] * width,
+        )
 
 
 class _Experts(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, count: int, *stacks: Any
+        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, settings: _Settings, *given: Any
     ) -> Tensor:
-        up, down, gate, bias = (None if stack is None else stack.contiguous() for stack in stacks)
-        assert up is not None
-        (experts, width, hidden), gated = up.shape, gate is not None
-        routes = sort_routes(choices, experts, count)
-        x, weights = tokens.to(up.dtype).contiguous(), weights.contiguous()
-        inner, before = x.new_empty(count, width), x.new_empty(count, width * (1 + gated))
-        reads = [x, weights, up, gate, bias]
-        _by_route("widen", routes, reads, [inner, before], hidden, sums=1 + gated)
-        rows = x.new_empty(count, hidden)
-        _by_route("narrow", routes, [inner, down, None, None], [rows], width, 1)
-        count_products((2 + gated) * count * width * hidden, x.dtype)
-        ctx.save_for_backward(x, weights, before, up, down, gate, *routes)
-        ctx.dtype, ctx.biased = tokens.dtype, bias is not None
+        stacks, scale = _readable(given, settings.dtype), settings.scale
+        routes = sort_routes(choices, len(stacks[_UP]), settings.routes)
+        x, weights = tokens.to(settings.dtype).contiguous(), weights.contiguous()
+        adapts = stacks[_IN_A] is not None
+        low_in = _matmul(routes, x, stacks[_IN_A], gathers=True, scale=scale) if adapts else None
+        inner, before = _up_projection(routes, x, weights, stacks, low_in, settings)
+        low_down = _matmul(routes, inner, stacks[_DOWN_A], scale=scale) if adapts else None
+        rows = _matmul(
+            routes, inner, stacks[_DOWN], low=low_down, factor=stacks[_DOWN_B], weights=weights,
+            bias=stacks[_DOWN_BIAS],
+        )  # fmt: skip
+        del inner
+        ctx.save_for_backward(x, weights, before, low_in, low_down, *routes, *stacks)
+        ctx.dtype, ctx.dtypes = tokens.dtype, [None if s is None else s.dtype for s in given]
+        # A stack that had to be copied no longer lies in memory as its sum does.
+        sums = [t if a is b else None for t, a, b in zip(settings.sums, stacks, given, strict=True)]
+        ctx.settings = settings._replace(sums=sums)
         return sum_rows(rows, routes.places, tokens.dtype)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, before, up, down, gate, *sorted_routes = ctx.saved_tensors
-        routes, grad = Routes(*sorted_routes), grad.to(x.dtype).contiguous()
-        count, (_, width, hidden), gated = len(before), up.shape, gate is not None
-        inner, for_up = x.new_empty(count, width), x.new_empty(count, width)
-        for_gate = x.new_empty(count, width * gated)
-        shares = x.new_zeros(*weights.shape, tiles(width, _COLUMNS), dtype=torch.float32)
-        writes = [inner, for_up, for_gate, shares]
-        _by_route("widen_back", routes, [grad, weights, down, before], writes, hidden, int(gated))
-        wanted = ctx.needs_input_grad[4:]
-        grad_down = _stack_gradient(routes, inner, grad, True) if wanted[1] else None
-        del inner, writes
-        grad_up = _stack_gradient(routes, for_up, x, False) if wanted[0] else None
-        grad_gate = _stack_gradient(routes, for_gate, x, False) if gated and wanted[2] else None
-        grad_bias = None
-        if ctx.biased:
-            grad_bias = _stack_gradient(routes, for_up, x.new_ones(len(x), 16), False)[..., 0]
-        rows = x.new_empty(count, hidden)
+        x, weights, before, low_in, low_down, *rest = ctx.saved_tensors
+        routes, stacks, settings = Routes(*rest[:4]), rest[4:], ctx.settings
+        grads, grad = _Gradients(ctx, routes, stacks), grad.to(x.dtype).contiguous()
+        up, down, gate, _, down_bias, in_a, up_b, down_a, down_b, gate_b = stacks
+        top_k, scale, (*curve, squared) = weights.shape[1], settings.scale, settings.formula
+
+        for_low = through_bias = None
+        if down_b is not None:
+            for_low = _matmul(routes, grad, down_b.mT, gathers=True, scale=scale)
+        if down_bias is not None:
+            through_bias = _matmul(routes, grad, down_bias[:, None], gathers=True)
+        inner, for_before = x.new_empty(len(before), down.shape[2]), torch.empty_like(before)
+        across = tiles(down.shape[2], TILINGS["down_projection_backward"][0].columns)
+        shares = x.new_zeros(*weights.shape, across, dtype=torch.float32)
         _by_route(
-            "narrow", routes, [for_up, up, for_gate if gated else None, gate], [rows], width, 0
-        )
-        count_products((2 + gated + sum(wanted[:3])) * count * width * hidden, x.dtype)
-        grad_x, grad_weights = sum_rows(rows, routes.places, ctx.dtype), shares.sum(2)
-        return grad_x, None, grad_weights, None, grad_up, grad_down, grad_gate, grad_bias
+            "down_projection_backward", routes,
+            [grad, weights, down, before, for_low, down_a, through_bias],
+            [inner, for_before, shares], down.mT, down.shape[2], for_low,
+            [settings.joined, int(squared)], curve,
+        )  # fmt: skip
+        grads.add([_DOWN], grad, inner, (top_k, 0))
+        grads.add([_DOWN_BIAS], grad, weights, (top_k, 1))
+        grads.add([_DOWN_B], grad, low_down, (top_k, 0))
+        grads.add([_DOWN_A], inner, for_low, (0, 0), flipped=True)
+        del inner
+
+        grads.add([_GATE, _UP], for_before, x, (0, top_k))
+        if grads.wants(_UP_BIAS):
+            grads.add([_UP_BIAS], for_before, x.new_ones(len(before), 1), (0, 0))
+        if up_b is not None:
+            grads.add([_GATE_B, _UP_B], for_before, low_in, (0, 0))
+            for_low = _matmul(routes, for_before, *_transposed(gate_b, up_b), scale=scale)
+            grads.add([_IN_A], x, for_low, (top_k, 0), flipped=True)
+        factor = None if in_a is None else in_a.mT
+        rows = _matmul(routes, for_before, *_transposed(gate, up), low=for_low, factor=factor)
+        del for_before
+        return sum_rows(rows, routes.places, ctx.dtype), None, shares.sum(2), None, *grads.found
+
+
+def _transposed(*stacks: Tensor | None) -> list[Tensor]:
+    return [stack.mT for stack in stacks if stack is not None]

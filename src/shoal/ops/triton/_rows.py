@@ -8,32 +8,38 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from shoal.ops.triton._launch import launch, tiles
+from shoal.ops.triton._launch import launch, power_of_two, tiles
+from shoal.ops.triton._tilings import ROWS
 
 _ROUTES = 128
 _TILE = _TOKENS, _COLUMNS = 16, 128
 
 
 class Routes(NamedTuple):
-    places: Tensor
-    """(T, K): the row of each choice, or -1."""
-    order: Tensor
-    """(N,): each row's choice, counted through all tokens' K."""
+    tiles: Tensor
+    """How many tiles of rows the experts have, and then each tile's expert and first row."""
     bounds: Tensor
     """(E + 1,): where each expert's rows begin, and the last one's end."""
+    order: Tensor
+    """(N,): each row's choice, counted through all tokens' K."""
+    places: Tensor
+    """(T, K): the row of each choice, or -1."""
 
 
 def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
     """A stable counting sort of choices (T, K), of which at most `rows` are not -1."""
     choices, blocks = choices.contiguous(), choices.numel() // _ROUTES + 1
-    sizes = choices.numel(), blocks, _ROUTES
+    sizes: tuple[int, ...] = choices.numel(), blocks, _ROUTES
     places = choices.new_empty(choices.shape, dtype=torch.int32)
     counts, order = places.new_zeros(1 + experts * blocks), places.new_empty(rows)
     launch("rank_routes", [blocks], [choices], [places, counts], sizes, warps=8)
     starts = counts.cumsum(0, dtype=torch.int32)
     launch("place_routes", [blocks], [choices, starts], [places, order], sizes)
-    firsts = torch.arange(experts + 1, device=starts.device) * blocks
-    return Routes(places, order, starts.index_select(0, firsts))
+    # Every expert may leave one tile partly empty.
+    bounds, listed = order.new_empty(experts + 1), order.new_empty(1 + 2 * (rows // ROWS + experts))
+    sizes = experts, blocks, power_of_two(experts), ROWS
+    launch("list_tiles", [experts], [starts], [bounds, listed], sizes)
+    return Routes(listed, bounds, order, places)
 
 
 def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:

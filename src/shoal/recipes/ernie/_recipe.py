@@ -38,6 +38,7 @@ Readers = dict[str, Callable[[tuple[slice, ...]], Tensor]]
 class ErnieRecipe(Recipe[ErnieConfig]):
     _name = "ernie"
     config_type = ErnieConfig
+    _rounds_weights = True
 
     def __init__(self, config: ErnieConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)

@@ -35,6 +35,7 @@ log = logging.getLogger("shoal")
 class GPTRecipe(LanguageRecipe[GPTConfig]):
     _name = "gpt"
     config_type = GPTConfig
+    _rounds_weights = True
 
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)

@@ -41,6 +41,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     config_type = LMConfig
     _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
     _trains = False
+    _rounds_weights = True
 
     def __init__(self, config: LMConfig, assets: Path | None) -> None:
         super().__init__(config, assets)
@@ -154,6 +155,10 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         """TRL too turns it off for preferences."""
         kept = self.origin.samples != "pairs" if self.config.noise is None else self.config.noise
         return noise_of(self._outline) if kept else []
+
+    @property
+    def _runs_every_block(self) -> bool:
+        return not any("layerdrop" in setting for setting in self._noise)
 
     def _check(self, layout: Layout) -> None:
         config, model = self.config, self._outline

@@ -7,11 +7,11 @@ and meets OTHERS rows of the other side at each turn.
 import triton
 import triton.language as tl
 
-from shoal.ops import numba
+from shoal.ops._sequences import HEAD_COLUMNS
 from shoal.ops.triton.kernels._dropout import kept
 from shoal.ops.triton.kernels._tiles import dot, within
 
-_HEAD_COLUMNS = tl.constexpr(numba.HEAD_COLUMNS)
+_HEAD_COLUMNS = tl.constexpr(HEAD_COLUMNS)
 _VARYING = ["tiles", "first_head", "least"]
 
 
@@ -71,9 +71,8 @@ def attend(
         higher = tl.maximum(peak, tl.max(scores, 1))
         weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         peak, total = higher, total * fade + tl.sum(weights, 1)
-        if draws is not None:
-            places = (keys - first_key)[None, :]
-            weights *= _thinning(draws, rows[:, None], end, places, first_head, least, boost)
+        places = (keys - first_key)[None, :]
+        weights *= _thinning(draws, rows[:, None], end, places, first_head, least, boost)
         values = tl.load(value + cells, there, 0.0)
         result = dot(weights.to(values.dtype), values, result * fade[:, None])
     tl.store(out + own, result / total[:, None], real)
@@ -106,9 +105,8 @@ def attend_back_to_queries(
         weights = tl.exp(dot(asking, tl.trans(seen)) * scale - total[:, None])
         weights = tl.where((keys < end_key)[None, :], weights, 0.0)
         incoming = dot(pull, tl.trans(tl.load(value + cells, there, 0.0)))
-        if draws is not None:
-            places = (keys - first_key)[None, :]
-            incoming *= _thinning(draws, rows[:, None], end, places, first_head, least, boost)
+        places = (keys - first_key)[None, :]
+        incoming *= _thinning(draws, rows[:, None], end, places, first_head, least, boost)
         result = dot((weights * (incoming - mean[:, None])).to(seen.dtype), seen, result)
     tl.store(for_query + own, result * scale, real)
 
@@ -137,12 +135,8 @@ def attend_back_to_keys(
         asking, pull = tl.load(query + cells, there, 0.0), tl.load(grad + cells, there, 0.0)
         total, mean = _each_head(totals, rows, end, HEADS), _each_head(means, rows, end, HEADS)
         weights = tl.exp(dot(seen, tl.trans(asking)) * scale - total[None, :])
-        thinned, incoming = weights, dot(values, tl.trans(pull))
-        if draws is not None:
-            factors = _thinning(
-                draws, rows[None, :], end, places[:, None], first_head, least, boost
-            )
-            thinned, incoming = weights * factors, incoming * factors
+        factors = _thinning(draws, rows[None, :], end, places[:, None], first_head, least, boost)
+        thinned, incoming = weights * factors, dot(values, tl.trans(pull)) * factors
         to_value = dot(thinned.to(pull.dtype), pull, to_value)
         to_key = dot((weights * (incoming - mean[None, :])).to(asking.dtype), asking, to_key)
     tl.store(for_key + own, to_key * scale, real)

@@ -47,3 +47,23 @@ def sum_rows(
         row = tl.load(places + tokens * PLACES + place, tokens < count, -1).to(tl.int64)
         total += tl.load(rows + row * WIDTH + columns, inside & (row >= 0), 0.0).to(tl.float32)
     tl.store(out + tokens * WIDTH + columns, total, inside & (tokens < count))
+
+
+@triton.jit(do_not_specialize=["experts", "blocks"])
+def list_tiles(
+    starts: tl.tensor, bounds: tl.tensor, tiles: tl.tensor,
+    experts: int, blocks: int, EXPERTS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Write an expert's bounds, and its share of `Routes.tiles`."""
+    expert, each = tl.program_id(0), tl.arange(0, EXPERTS)
+    firsts = tl.load(starts + each * blocks, each < expert, 0)
+    done = tl.sum(tl.cdiv(tl.load(starts + (each + 1) * blocks, each < expert, 0) - firsts, ROWS))
+    first, end = tl.load(starts + expert * blocks), tl.load(starts + (expert + 1) * blocks)
+    count = tl.cdiv(end - first, ROWS)
+    for start in range(0, count, EXPERTS):
+        own = start + each
+        tl.store(tiles + 1 + 2 * (done + own), expert, own < count)
+        tl.store(tiles + 2 + 2 * (done + own), first + own * ROWS, own < count)
+    tl.store(bounds + expert, first)
+    tl.store(bounds + experts, end, expert == experts - 1)
+    tl.store(tiles, done + count, expert == experts - 1)

@@ -10,9 +10,14 @@ _INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    if _INTERPRETED:  # The interpreter would multiply the bits of bf16 as integers.
-        left, right = left.to(tl.float32), right.to(tl.float32)
-    return tl.dot(left, right, total)
+    # The interpreter would multiply the bits of bf16 as integers, and in fp32 its sums would depend
+    # on the tile's shape.
+    if _INTERPRETED:
+        exact = tl.dot(left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64))
+        total = (exact if total is None else exact + total).to(tl.float32)
+    else:
+        total = tl.dot(left, right, total)
+    return total
 
 
 @triton.jit

@@ -1,13 +1,17 @@
-"""--half-weights: passes in half precision, and masters in fp32."""
+"""The precision policy: its defaults, passes in half precision, and masters in fp32."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
+from stand_in import standing_in
 from torch import nn
 
 import shoal
-from shoal.parallel import HalfWeights, Options, place, renew_halves
+from shoal.cli._train import specify_command
+from shoal.parallel import Options, Precision, place, round_weights
+from shoal.planning._stand_ins import StandIn
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import (
     TINY_GPT,
@@ -24,11 +28,11 @@ def test_passes_are_those_of_a_model_in_bf16_and_small_updates_still_add_up():
     model = nn.Sequential(nn.Embedding(9, 8), nn.LayerNorm(8), nn.Linear(8, 8), nn.RMSNorm(8))
     nn.init.normal_(model[1].weight)
     reference, ids = copy.deepcopy(model).bfloat16(), torch.arange(9)
-    options = Options(halves=HalfWeights(torch.bfloat16))
+    options = Options(precision=Precision(torch.bfloat16, half_weights=True))
     place(model, shoal.init(device="cpu", dtensor_rules=False), None, None, options)
 
     def assert_same_passes():
-        renew_halves(model)
+        round_weights(model)
         with torch.autocast("cpu", torch.bfloat16):
             out = model(ids)
         torch.testing.assert_close(out, expected := reference(ids), rtol=0, atol=0)
@@ -71,4 +75,42 @@ def test_split_run_follows_fp32_and_resumes_exactly(
 
 
 def test_full_precision_is_refused(tmp_path):
-    assert "add --precision bf16" in refusal("train gpt --half-weights --out", tmp_path)
+    message = refusal("train gpt --half-weights --precision fp32 --out", tmp_path)
+    assert "add --precision bf16" in message
+
+
+def settled(*parts):
+    config = specify_command(words(*parts), None).config
+    return config.precision, config.half_weights
+
+
+def test_a_gpu_gets_bf16_and_the_cpu_fp32(options, tmp_path):
+    gpt = words(options("gpt")[1:], "--out", tmp_path)
+    assert settled(gpt) == ("fp32", False)
+    assert settled(gpt, "--precision bf16") == ("bf16", False)
+    with standing_in():
+        assert settled(gpt) == settled(options("ernie")[1:], "--out", tmp_path) == ("bf16", True)
+        assert settled(gpt, "--precision fp32") == ("fp32", False)
+        assert settled(gpt, "--half-weights False") == ("bf16", False)
+        assert settled(gpt, "--deny-ops linear") == ("bf16", False)
+        assert settled("fno --device cpu --out", tmp_path) == ("fp32", False)
+        with mock.patch.object(StandIn, "precisions", lambda _: ("fp32", "fp16")):
+            assert settled(gpt) == ("fp32", False)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_stored_run_keeps_its_precision_on_a_gpu(options, tmp_path, precision):
+    gpt = words(options("gpt")[1:], "--out", tmp_path)
+    command("train", gpt, "--stop-at 1 --precision", precision)
+    stored = tmp_path / "config.toml"
+    for text in (stored.read_text(), stored.read_text().replace("half_weights = false\n", "")):
+        stored.write_text(text)
+        with standing_in():
+            assert settled(gpt) == settled(gpt, "--precision auto") == (precision, False)
+    assert "half_weights" not in text
+
+
+def test_a_plan_takes_the_precision_of_its_card(options, capsys):
+    for card, precision in (("h100 --gpus 1", "bf16"), ("cpu", "fp32")):
+        command("plan", options("gpt")[1:], "--card", card)
+        assert f"TFLOP/s in {precision}" in capsys.readouterr().out

@@ -19,7 +19,8 @@ from shoal.data._npz import UNREADABLE, map_member
 from shoal.data._order import Indices
 from shoal.data._outputs import output_format, packed
 from shoal.data._pairs import Pairs
-from shoal.data._samples import Samples, hold_out
+from shoal.data._samples import Samples, evenly, hold_out
+from shoal.data._splits import split_files
 from shoal.data._stored import Index, Stored
 
 __all__: list[str] = []

@@ -11,7 +11,7 @@ from filelock import FileLock
 from shoal._writing import cache_root, flush, writing
 
 # Part of every key. Raise it when the same input should give other contents.
-_VERSION = 3
+_VERSION = 4
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal.data._order import Indices, shuffled
-from shoal.data._samples import Samples
+from shoal.data._order import Indices
+from shoal.data._samples import Samples, order_of
 from shoal.distributed import map_tensors
 from shoal.errors import ShoalError
 from shoal.random import key_of
@@ -58,7 +58,8 @@ class Mixture:
             turns, own, size = self._turns[part], owners == part, len(self.parts[part])
             first = periods * len(turns) + int(turns.searchsorted(within))
             last = first + int(own.sum())
-            indices[own] = self._starts[part] + shuffled(first, last, size, key_of(seed, part))
+            order = order_of(self.parts[part], first, last, key_of(seed, part))
+            indices[own] = self._starts[part] + order
             epochs[own] = np.arange(first, last) // size
         return indices, epochs
 
@@ -79,4 +80,4 @@ def training_order(samples: Samples, start: int, stop: int, seed: int) -> tuple[
     """The samples at these places of a run, and their epochs."""
     if isinstance(samples, Mixture):
         return samples.order(start, stop, seed)
-    return shuffled(start, stop, len(samples), seed), np.arange(start, stop) // len(samples)
+    return order_of(samples, start, stop, seed), np.arange(start, stop) // len(samples)

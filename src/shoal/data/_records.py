@@ -13,11 +13,24 @@ from shoal.errors import ShoalError, _suggest
 
 RECORD_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet")
 _LONGEST_LINE = 1 << 28
+_DEEPEST = 100
+NESTING_CURE = f"nests lists and objects over {_DEEPEST} deep; flatten it, or remove it."
 _BETWEEN = re.compile(r"[\s,]*")
 
 
 def has_records(path: Path) -> bool:
     return plain_suffix(path) in RECORD_SUFFIXES
+
+
+def is_too_deep(value: Any) -> bool:
+    """Return whether its nesting is past the limit that keeps any walk of it within the stack."""
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        nested = (each for each in level if isinstance(each, dict | list))
+        if not (inner := [each.values() if isinstance(each, dict) else each for each in nested]):
+            return False
+        level = [item for items in inner for item in items]
+    return True
 
 
 def records(
@@ -62,12 +75,16 @@ def _listed(text: str, path: Path, line: int) -> Iterator[tuple[dict[str, Any], 
             return
         try:
             record, end = decoder.raw_decode(text, start)
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            raise ShoalError(f"{path}, line {line} {NESTING_CURE}") from None
+        except ValueError as error:
             line += text.count("\n", start, getattr(error, "pos", start))
             reason = getattr(error, "msg", "too large").removesuffix(" at")
             raise ShoalError(f"{path}, line {line} is not valid JSON ({reason}); {cure}") from None
         if not isinstance(record, dict):
             raise ShoalError(f"{path}, line {line} is not a JSON object; {cure}")
+        if is_too_deep(record):
+            raise ShoalError(f"{path}, line {line} {NESTING_CURE}")
         yield record, f"{path}, line {line}"
 
 
@@ -78,11 +95,15 @@ def _json_record(line: str, where: str) -> dict[str, Any]:
     try:
         # Files that were joined keep their byte-order marks.
         record = json.loads(line.removeprefix("\ufeff"), strict=False)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise ShoalError(f"{where} {NESTING_CURE}") from None
+    except ValueError as error:
         reason = getattr(error, "msg", "too large").removesuffix(" at")
         raise ShoalError(f"{where} is not valid JSON ({reason}); {example}") from None
     if not isinstance(record, dict):
         raise ShoalError(f"{where} is not a JSON object; {example}")
+    if line.count("[") + line.count("{") > _DEEPEST and is_too_deep(record):
+        raise ShoalError(f"{where} {NESTING_CURE}")
     return record
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from shoal.data._order import Indices
+import numpy as np
+
+from shoal.data._order import Indices, shuffled
 
 
 class Samples(Protocol):
@@ -34,6 +36,64 @@ class Subset:
 
     def fingerprint(self) -> str:
         return self.whole.fingerprint()
+
+
+class Grouped:
+    """Samples in groups, such as the turns of a chat, which stay together.
+
+    So a held-out sample has no kin in training, and a batch can share what its samples begin with.
+    """
+
+    def __init__(self, whole: Samples, firsts: Indices, sizes: Indices) -> None:
+        self._whole, self._firsts, self._sizes = whole, firsts, sizes
+        self._members = _members(firsts, sizes)
+        self._order: tuple[tuple[int, int], Indices] | None = None
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Any]:
+        return self._whole.batch(self._members[indices], epochs)
+
+    def fingerprint(self) -> str:
+        return self._whole.fingerprint()
+
+    def order(self, start: int, stop: int, seed: int) -> Indices:
+        """Return places `start` to `stop` of an endless order, in which the groups are shuffled."""
+        epochs, places = np.divmod(np.arange(start, stop), len(self))
+        for epoch in np.unique(epochs).tolist():
+            if self._order is None or self._order[0] != (seed, epoch):
+                count, firsts = len(self._sizes), self._sizes.cumsum() - self._sizes
+                groups = shuffled(epoch * count, (epoch + 1) * count, count, seed)
+                self._order = (seed, epoch), _members(firsts[groups], self._sizes[groups])
+            places[epochs == epoch] = self._order[1][places[epochs == epoch]]
+        return places
+
+    def _held_out(self, count: int) -> tuple[Samples, Samples]:
+        if (groups := len(self._sizes)) == 1:
+            return hold_out(Subset(self, len(self), lambda indices: indices), count)
+        is_held = np.zeros(groups, bool)
+        is_held[evenly(groups, max(1, count * groups // len(self)))] = True
+        rest, held = (
+            Grouped(self._whole, self._firsts[own], self._sizes[own]) for own in (~is_held, is_held)
+        )
+        return rest, held
+
+
+def _members(firsts: Indices, sizes: Indices) -> Indices:
+    return np.arange(sizes.sum()) + np.repeat(firsts - (sizes.cumsum() - sizes), sizes)
+
+
+def evenly(size: int, count: int) -> Indices:
+    """Return `count` places that are spread evenly over `size`."""
+    return size // count * np.arange(1, count + 1) - 1
+
+
+def order_of(samples: Samples, start: int, stop: int, seed: int) -> Indices:
+    """Return places `start` to `stop` of an endless order with each sample once an epoch."""
+    if isinstance(samples, Grouped):
+        return samples.order(start, stop, seed)
+    return shuffled(start, stop, len(samples), seed)
 
 
 def hold_out(samples: Samples, count: int) -> tuple[Samples, Samples]:

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from shoal.data._files import files_under, plain_suffix
-from shoal.data.chat._shapes import FIELDS, Chat, chat_of, field_name, is_chat, is_pair, tidied
-from shoal.data.text import find_stores, has_records, record_text, records, text_files
+from shoal.data.chat._messages import field_name, tidied, without_nulls
+from shoal.data.chat._shapes import FIELDS, Chat, chat_of, is_chat, is_pair
+from shoal.data.text import find_stores, has_records, pieces_of, record_text, records, text_files
 from shoal.errors import ShoalError, _suggest
 
 _TABLES = (".csv", ".tsv")
@@ -31,7 +32,8 @@ class ChatFiles:
     def __init__(self, files: list[Path], reading: Reading, first: dict[str, Any]) -> None:
         self.files, self.reading = files, reading
         self.pairs = reading.fields is None and is_pair(first)
-        texts = (isinstance(first.get(name), str) for name in ("prompt", "chosen", "rejected"))
+        sides = first.get("prompt", ""), first.get("chosen"), first.get("rejected")
+        texts = (isinstance(side, str) for side in sides)
         self.pairs_of_text = self.pairs and all(texts)
         self.empty = 0
         """How many records were blank in the latest reading."""
@@ -55,7 +57,8 @@ class ChatFiles:
     def texts(self) -> Iterator[str]:
         for chat in self:
             for messages in (chat.messages, *chat.answers):
-                yield from (message["content"] for message in messages)
+                for message in messages:
+                    yield from (piece.text for piece in pieces_of([message["content"]]))
 
 
 def _named(reading: Reading) -> tuple[str, str] | None:
@@ -64,17 +67,24 @@ def _named(reading: Reading) -> tuple[str, str] | None:
 
 def _filled(record: dict[str, Any]) -> dict[str, Any]:
     record = tidied(record)
-    return record if any(str(value).strip() for value in record.values()) else {}
+    is_filled = any(not isinstance(value, str) or value.strip() for value in record.values())
+    return record if is_filled else {}
 
 
 def _records(file: Path, reading: Reading) -> Iterator[tuple[dict[str, Any], str]]:
     if has_records(file):
-        yield from records(file, [""], reading.encoding)
+        # Parquet gives each object every field, with null in those that it lacks.
+        is_padded = plain_suffix(file) == ".parquet"
+        for record, where in records(file, [""], reading.encoding):
+            yield without_nulls(record) if is_padded else record, where
         return
     from shoal.data.tabular import open_tabular  # It imports Arrow.
 
     wanted = _named(reading) or (*FIELDS[::-1], field_name(reading.text_field))
-    for block in open_tabular(file, "csv", wanted, encoding=reading.encoding).blocks():
+    cure = (
+        "name the columns of a question and its answer with --prompt-field and --completion-field."
+    )
+    for block in open_tabular(file, "csv", wanted, encoding=reading.encoding, cure=cure).blocks():
         columns = {
             name: [_AFTER_SEPARATOR.sub("", cell or "") for cell in cells.to_pylist()]
             for name, cells in block.columns.items()

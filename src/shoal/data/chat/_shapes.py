@@ -1,26 +1,33 @@
-"""Turns the shapes in which chats are published into messages, as chat templates take them."""
+"""Turns the shapes in which chats and pairs are published into one."""
 
-import json
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from os.path import commonprefix
 from typing import Any
 
-from shoal.errors import ShoalError, _one_of, _suggest
+from shoal.data.chat._messages import (
+    CONTEXT,
+    Message,
+    Mistake,
+    Record,
+    messages_of,
+    parsed,
+    text_of,
+    tidied,
+    tools_of,
+    truth_of,
+)
+from shoal.errors import ShoalError
 
-Message = dict[str, Any]
-Record = Mapping[str, Any]
-
-_ROLES = {
-    **{role: role for role in ("system", "developer", "user", "assistant", "tool")},
-    **dict.fromkeys(("human", "prompter"), "user"),
-    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
-}
 _WHOLE = ("messages", "conversations", "conversation")
 _TURNS = (("prompt", "completion"), ("instruction", "output"))
-FIELDS = ("chosen", "rejected", "input", *_WHOLE, *(name for both in _TURNS for name in both))
+_SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
+_REJECTED = ("rejected_response", "rejected_messages")
+"""In ms-swift's files, what stands against the chat's own last answer."""
+_PROMPTS = ("prompt", "instruction", "question", "input", *_WHOLE)
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+FIELDS = (*_SIDES[0], "input", *_WHOLE, *(name for both in _TURNS for name in both))
 
 
 @dataclass(frozen=True)
@@ -33,23 +40,17 @@ class Chat:
     options: Mapping[str, Any]
     """Further variables for the template."""
     answers: tuple[list[Message], ...] = ()
-
-
-class _Mistake(Exception):
-    """What is wrong with a record, to follow the place where it is."""
-
-
-def field_name(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
-
-
-def tidied(record: Record) -> dict[str, Any]:
-    """Parquet gives each record every field, with nothing in those that it lacks."""
-    return {field_name(name): value for name, value in record.items() if value is not None}
+    is_text: bool = False
+    """Whether it came as whole texts, which spell out their own roles and take no template."""
+    is_bad: bool = False
+    """Whether its label says that the answer is not to be taught."""
+    unread: tuple[str, ...] = ()
+    """The record's other fields."""
 
 
 def is_pair(record: Record) -> bool:
-    return "chosen" in record or "rejected" in record
+    named = any(name in record for both in _SIDES for name in both)
+    return named or any(record.get(name) for name in _REJECTED)
 
 
 def is_chat(record: Record) -> bool:
@@ -58,150 +59,148 @@ def is_chat(record: Record) -> bool:
 
 
 def chat_of(record: Record, fields: tuple[str, str] | None, where: str) -> Chat:
-    """For a tidied record. `fields` are those of its prompt and completion, if they are named."""
+    """Read a tidied record. `fields` are those of its prompt and completion, if they are named."""
     try:
-        json.dumps(record, ensure_ascii=False, default=str).encode()
-        answers: tuple[list[Message], ...] = ()
-        if fields is None and is_pair(record):
-            messages, answers = _pair(record)
-        else:
-            messages = _conversation(record, fields)
-        if _text(record.get("system"), "system").strip() and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": record["system"]}, *messages]
-        tools = _parsed(record.get("tools") or record.get("functions") or [], "tools", list)
-        options = _parsed(record.get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
-        return Chat(where, messages, _without_nulls(tools) or None, options, answers)
-    except _Mistake as mistake:
+        return _Fields(record).chat(fields, where)
+    except Mistake as mistake:
         raise ShoalError(f"{where} {mistake}") from None
-    except UnicodeEncodeError:
-        raise ShoalError(f"{where} has half of a surrogate pair; mend its \\u escape.") from None
 
 
-def _field(record: Record, name: str) -> Any:
-    if name not in record:
-        others = f"has {', '.join(record):.200}" if record else "is empty"
-        raise _Mistake(f'has no "{name}" (it {others}); add it, or remove the record.')
-    return record[name]
+class _Fields:
+    """Reads a record's fields, and notes which."""
+
+    def __init__(self, record: Record) -> None:
+        self._record, self._read = dict(record), set[str]()
+        if "preferred_output" in record and isinstance(record.get("input"), dict):  # OpenAI's
+            self._record |= tidied(self._record.pop("input"))
+
+    def _get(self, name: str) -> Any:
+        self._read.add(name)
+        return self._record.get(name)
+
+    def _field(self, name: str) -> Any:
+        if name not in (record := self._record):
+            others = f"has {', '.join(record):.200}" if record else "is empty"
+            raise Mistake(f'has no "{name}" (it {others}); add it, or remove the record.')
+        return self._get(name)
+
+    def _first(self, names: tuple[str, ...]) -> str | None:
+        return next((name for name in names if name in self._record), None)
+
+    def chat(self, fields: tuple[str, str] | None, where: str) -> Chat:
+        if fields is None and is_pair(self._record):
+            chat = self._pair(where)
+        else:
+            messages = self._conversation(fields)
+            chat = Chat(where, messages, None, {}, is_bad=self._is_bad(messages[-1]["content"]))
+        for name in (name for name in _MEDIA if name not in self._read and self._record.get(name)):
+            raise Mistake(f'has "{name}", and only text can be trained on; remove the field.')
+        if not chat.is_text:
+            system = {"role": "system", "content": text_of(self._get("system"), "system")}
+            is_new = system["content"].strip() and system != chat.messages[0]
+            options = self._get("chat_template_kwargs") or {}
+            chat = replace(
+                chat,
+                messages=[system, *chat.messages] if is_new else chat.messages,
+                tools=tools_of(self._get("tools") or self._get("functions")),
+                options=parsed(options, "chat_template_kwargs", dict),
+            )
+        filled = (name for name, value in self._record.items() if value not in ("", [], {}))
+        return replace(chat, unread=tuple(name for name in filled if name not in self._read))
+
+    def _is_bad(self, answer: str) -> bool:
+        """Read the rating of TRL's, ms-swift's and LLaMA-Factory's unpaired preferences."""
+        name = self._first(("kto_tag", "label")) or "label"
+        label = str(self._record.get(name)).strip().casefold()
+        if name in self._read or label == answer.strip().casefold():  # It is what is answered.
+            return False
+        if name == "label" and label in ("0", "0.0", "-1"):
+            raise Mistake(
+                f'has the "label" {label}, which may be a class or mark a bad answer; write false '
+                "for a bad answer, or rename the field."
+            )
+        is_bad = truth_of(label) is False or label in ("bad", "undesirable", "rejected")
+        if is_bad or truth_of(label) or label in ("good", "desirable", "chosen"):
+            self._read.add(name)
+        return is_bad
+
+    def _conversation(self, fields: tuple[str, str] | None) -> list[Message]:
+        if fields is None:
+            if whole := self._first(_WHOLE):
+                return messages_of(parsed(self._get(whole), whole, list), whole)
+            fields = max(_TURNS, key=lambda both: sum(name in self._record for name in both))
+            if not self._first(fields):
+                self._field("messages")
+        answer = self._turns(fields[1], "assistant")
+        return [*self._prompt(fields[0]), *answer]
+
+    def _prompt(self, name: str) -> list[Message]:
+        """Alpaca's `history` is learned, as in LLaMA-Factory. Turns in the prompt are context."""
+        prompt = self._turns(name, "user")
+        if name == "instruction" and (more := text_of(self._get("input"), "input")).strip():
+            prompt[-1]["content"] += f"\n\n{more}"
+        earlier = parsed(self._get("history") or [], "history", list)
+        if not all(isinstance(turn, list) and len(turn) == 2 for turn in earlier):
+            raise Mistake('has a "history" that is not a list of [question, answer]; correct it.')
+        history = [
+            {"role": role, "content": text_of(text, "history")}
+            for turn in earlier
+            for role, text in zip(("user", "assistant"), turn, strict=True)
+        ]
+        return [*history, *as_context(prompt)]
+
+    def _turns(self, name: str, role: str) -> list[Message]:
+        """Text is one turn of `role`, unless it is the JSON of a list of messages."""
+        value = self._field(name)
+        if isinstance(value, list | dict):
+            return messages_of(value if isinstance(value, list) else [value], name)
+        if name in (*_WHOLE, "rejected_messages"):
+            return messages_of(parsed(value, name, list), name)
+        return [{"role": role, "content": text_of(value, name)}]
+
+    def _pair(self, where: str) -> Chat:
+        names = next((both for both in _SIDES if self._first(both)), None)
+        asking = self._first(_PROMPTS)
+        if names is None:
+            chosen, name = self._conversation(None), self._first(_REJECTED) or ""
+            rejected = self._turns(name, "assistant")
+            if name == "rejected_response":
+                asked = (n for n, turn in enumerate(chosen, 1) if turn["role"] == "user")
+                start = len(chosen) - 1 if len(rejected) == 1 else max(asked, default=0)
+                rejected = [*chosen[:start], *rejected]
+            prompt, both = _parted(chosen, rejected)
+        elif asking is None and all(isinstance(self._field(name), str) for name in names):
+            return _of_texts(where, *(text_of(self._get(name), name) for name in names))
+        else:
+            both = [self._turns(name, "assistant") for name in names]
+            if both[0][0]["role"] == "assistant":
+                prompt = self._prompt(asking or "prompt")
+            else:
+                prompt, both = _parted(*both)
+        if not prompt or any(answer[0]["role"] != "assistant" for answer in both):
+            raise Mistake(
+                "has a chosen and a rejected answer that do not follow one prompt; correct them."
+            )
+        return Chat(where, prompt, None, {}, tuple(both))
 
 
-def _conversation(record: Record, fields: tuple[str, str] | None) -> list[Message]:
-    if fields is None:
-        if whole := next((name for name in _WHOLE if name in record), None):
-            return _messages(_parsed(record[whole], whole, list), whole)
-        turns = sorted(_TURNS, key=lambda both: -sum(name in record for name in both))[0]
-        if not any(name in record for name in turns):
-            _field(record, "messages")
-    prompt, completion = fields or turns
-    answer = _turns(_field(record, completion), completion, "assistant")
-    return [*_prompt(record, prompt), *answer]
+def as_context(messages: list[Message]) -> list[Message]:
+    return [turn | {CONTEXT: True} if turn["role"] == "assistant" else turn for turn in messages]
 
 
-def _prompt(record: Record, name: str) -> list[Message]:
-    prompt = _field(record, name)
-    if name == "instruction" and (more := _text(record.get("input"), "input")).strip():
-        prompt = f"{_text(prompt, name)}\n\n{more}"
-    earlier = _parsed(record.get("history") or [], "history", list)
-    if not all(isinstance(turn, list) and len(turn) == 2 for turn in earlier):
-        raise _Mistake('has a "history" that is not a list of [question, answer]; correct it.')
-    history = [
-        {"role": role, "content": _text(text, "history")}
-        for turn in earlier
-        for role, text in zip(("user", "assistant"), turn, strict=True)
-    ]
-    return [*history, *_turns(prompt, name, "user")]
+def _parted(
+    chosen: list[Message], rejected: list[Message]
+) -> tuple[list[Message], list[list[Message]]]:
+    """Split two whole conversations into the turns that they begin with, and the rest of each."""
+    turns = zip(chosen[:-1], rejected[:-1], strict=False)
+    prompt = [message for message, _ in takewhile(lambda two: two[0] == two[1], turns)]
+    return prompt, [chosen[len(prompt) :], rejected[len(prompt) :]]
 
 
-def _pair(record: Record) -> tuple[list[Message], tuple[list[Message], ...]]:
-    both = [_turns(_field(record, name), name, "assistant") for name in ("chosen", "rejected")]
-    if both[0][0]["role"] != "assistant":  # Each is a whole conversation.
-        alike = takewhile(
-            lambda two: two[0] == two[1], zip(both[0][:-1], both[1][:-1], strict=False)
-        )
-        prompt = [message for message, _ in alike]
-        both = [answer[len(prompt) :] for answer in both]
-    else:
-        names = ("prompt", "instruction", "question", "input", *_WHOLE)
-        prompt = _prompt(record, next((name for name in names if name in record), "prompt"))
-    if not prompt or any(answer[0]["role"] != "assistant" for answer in both):
-        raise _Mistake(
-            'has a "chosen" and a "rejected" that do not answer one prompt; correct them.'
-        )
-    return prompt, tuple(both)
-
-
-def _turns(value: Any, name: str, role: str) -> list[Message]:
-    """Text is one turn of `role`."""
-    if isinstance(value, list | dict):
-        return _messages(value if isinstance(value, list) else [value], name)
-    return [{"role": role, "content": _text(value, name)}]
-
-
-def _messages(turns: list[Any], name: str) -> list[Message]:
-    if not turns or not all(isinstance(turn, dict) for turn in turns):
-        example = '[{"role": "user", "content": "..."}, ...]'
-        raise _Mistake(f'has a "{name}" that is not a list of messages; write it like {example}.')
-    return [_message(turn, f'message {n} of "{name}"') for n, turn in enumerate(turns, 1)]
-
-
-def _message(given: Record, which: str) -> Message:
-    turn = tidied(given)
-    named, content = turn.pop("role", turn.pop("from", None)), turn.pop("value", None)
-    if named is None:
-        raise _Mistake(f'has no "role" in {which}; give {_one_of(dict.fromkeys(_ROLES.values()))}.')
-    if (role := _ROLES.get(field_name(named))) is None:
-        cure = _suggest(field_name(named), dict.fromkeys(_ROLES.values()))
-        raise _Mistake(f"has the role {named!r:.40} in {which}; {cure}")
-    content, calls = turn.pop("content", content), turn.pop("tool_calls", None)
-    calls = calls or turn.pop("function_call", None)
-    if field_name(named) == "function_call":
-        content, calls = "", content
-    if content is None and not calls:
-        raise _Mistake(f'has no "content" in {which}; add it, or remove the message.')
-    if role == "tool" and isinstance(content, dict):
-        content = json.dumps(content, ensure_ascii=False)
-    message = {"role": role, "content": _text(content, which), **turn}
-    if calls:
-        calls = _parsed(calls, "tool_calls", list | dict)
-        message["tool_calls"] = [_call(c) for c in (calls if isinstance(calls, list) else [calls])]
-    return message
-
-
-def _call(given: Any) -> dict[str, Any]:
-    """Templates take the arguments as an object, where OpenAI's files have them as text."""
-    call = _without_nulls(_parsed(given, "tool_calls", dict))
-    function = _parsed(call.pop("function", None) or dict(call), "tool_calls", dict)
-    if not isinstance(function.get("name"), str):
-        raise _Mistake('has a tool call without a "name"; add it.')
-    arguments = _parsed(function.get("arguments") or {}, "arguments", dict)
-    known = {"id": call["id"]} if "id" in call else {}
-    return {
-        **known,
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(isinstance(part, dict) and "text" in part for part in value):
-        return "".join(_text(part["text"], name) for part in value)
-    if isinstance(value, bool) or not isinstance(value, str | int | float | None):
-        raise _Mistake(f"has something other than text in {name}; only text can be trained on.")
-    return "" if value is None else str(value)
-
-
-def _parsed(value: Any, name: str, kind: Any) -> Any:
-    """Tables and some data sets keep a list or an object as its JSON."""
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, kind):
-        wanted = "an object" if kind is dict else "a list"
-        raise _Mistake(f'has a "{name}" that is not {wanted} in JSON; correct it.')
-    return value
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def _of_texts(where: str, chosen: str, rejected: str) -> Chat:
+    """Split two whole texts where they part, with a space going to the answers as in TRL."""
+    prompt = commonprefix([chosen, rejected]).removesuffix(" ")  # noqa: RUF071
+    if not prompt.strip():
+        raise Mistake('has no "prompt", and its two answers do not begin with one; add it.')
+    answers = ([{"role": "assistant", "content": x[len(prompt) :]}] for x in (chosen, rejected))
+    return Chat(where, [{"role": "user", "content": prompt}], None, {}, tuple(answers), True)

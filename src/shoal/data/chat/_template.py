@@ -1,22 +1,25 @@
-"""Renders chats by a model's own template, and finds the tokens that its assistant wrote."""
+"""Turns chats into tokens by a model's own template, and marks those that are targets."""
 
-import re
-from bisect import bisect_right
-from collections.abc import Collection, Sequence
+import sys
+from bisect import bisect_left, bisect_right
+from collections.abc import Collection, Iterator
+from dataclasses import replace
 from datetime import date
-from functools import cached_property
-from os.path import commonprefix
-from typing import Any
 
-from shoal.data._hub import import_transformers
-from shoal.data.chat._shapes import Chat, Message
-from shoal.data.text import Tokenizer
+from shoal.data.chat._mappings import THINKING_ON
+from shoal.data.chat._messages import CONTEXT, PARTS, REASONING
+from shoal.data.chat._renderer import Renderer, Unfit, alike
+from shoal.data.chat._shapes import Chat, as_context
+from shoal.data.chat._turns import Layouts, Passage
+from shoal.data.text import Tokenizer, leading_tokens
 from shoal.errors import ShoalError
 
 USUAL_TEMPLATE = """\
 {%- if tools %}{{ '<|tools|>\\n' }}{{ tools | tojson }}{{ '\\n' }}{% endif %}
 {%- for message in messages %}
-    {{- '<|' + message.role + '|>\\n' + message.content }}
+    {{- '<|' + message.role + '|>\\n' }}
+    {%- set reasoning = message.reasoning_content or message.thinking or message.reasoning %}
+    {{- '<think>' + reasoning + '</think>' if reasoning }}{{ message.content }}
     {%- for call in message.tool_calls or [] %}<|call|>{{ call.function | tojson }}{% endfor %}
     {{- eos_token if message.role == 'assistant' }}{{ '\\n' }}
 {%- endfor %}
@@ -28,161 +31,112 @@ PLAIN_TEMPLATE = """\
     {{- eos_token if message.role == 'assistant' and not message.content.endswith(eos_token) }}
 {%- endfor %}"""
 
-_MARK = "\ue000\ue001"  # Of Unicode's private use, so that no chat has it.
-_ASKING = Chat("a question", [{"role": "user", "content": "a"}], None, {})
-_DATE = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
-
-
-def _alike(*sequences: Any) -> int:
-    """The length of what they all begin with."""
-    return len(commonprefix(sequences))  # noqa: RUF071
+_READ = ("role", "content", "tool_calls", "tool_call_id", *REASONING, CONTEXT, PARTS)
 
 
 class ChatTemplate:
     """`stops` are the model's stop tokens. A template that tells the date tells `today`."""
 
     def __init__(self, tokenizer: Tokenizer, stops: Collection[int], today: date) -> None:
-        def dated(source: str) -> str:
-            return _DATE.sub(lambda call: repr(today.strftime(call[2])), source)
-
-        self.tokenizer, self._stops = tokenizer, {*stops, tokenizer.end_id}
-        self._roles, given = tokenizer.roles(), tokenizer.roles()["chat_template"]
-        if isinstance(given, list):
-            given = {each["name"]: each["template"] for each in given}
-        named = given if isinstance(given, dict) else {"default": given}
-        self._roles["chat_template"] = {name: dated(source) for name, source in named.items()}
+        self.tokenizer, self._stops = tokenizer, sorted({*stops, tokenizer.end_id})
+        self._renderer = Renderer(tokenizer, tokenizer.kept["chat_template"], stops, today)
+        plain = tokenizer.decode(tokenizer.opening) + PLAIN_TEMPLATE
+        self._of_messages = Layouts(self._renderer)
+        self._of_texts = Layouts(Renderer(tokenizer, plain, stops, today))
 
     def key(self) -> object:
         """Equal for templates that give the same tokens and targets."""
-        return [self.tokenizer.digest, self._roles, sorted(self._stops)]
+        return [self.tokenizer.digest, self._renderer.roles, self._stops]
 
-    @cached_property
-    def _renderer(self) -> Any:
-        kind = import_transformers("reading chats").PreTrainedTokenizerFast
-        return kind(tokenizer_object=self.tokenizer.backend, **self._roles)
+    @property
+    def end_marker(self) -> str | None:
+        """What the template ends an answer with, if anything. The tokenizer may lack it."""
+        return self._renderer.end_marker
 
-    def render(self, chat: Chat, messages: Sequence[Message], asks: bool = False) -> str:
-        """With `asks`, up to where the assistant begins."""
-        render = self._renderer.apply_chat_template
-        try:
-            return render(
-                list(messages),
-                chat.tools,
-                add_generation_prompt=asks,
-                tokenize=False,
-                **chat.options,
-            )
-        except Exception as error:  # A template is a program, and may raise anything.
-            raise ShoalError(
-                f"{chat.where} does not suit the chat template ({error!s:.200}); correct the "
-                "record, or give another --chat-template."
-            ) from None
-
-    def question(self, text: str) -> list[int]:
-        return self.tokenizer.encode(
-            self.render(_ASKING, [{"role": "user", "content": text}], True)
-        )
-
-    def _token_after_answer(self, *later: Message) -> int | None:
-        answer = {"role": "assistant", "content": _MARK}
-        rest = self.render(_ASKING, [*_ASKING.messages, answer, *later]).rpartition(_MARK)[2]
-        first = self.tokenizer.encode(rest.lstrip())[:1]
-        return next(
-            (t for t in first if t in self.tokenizer.backend.get_added_tokens_decoder()), None
-        )
-
-    @cached_property
+    @property
     def end_of_turn(self) -> int:
         """The token with which the assistant ends a last answer."""
-        return self.tokenizer.end_id if (token := self._token_after_answer()) is None else token
+        return self.tokenizer.backend.token_to_id(self._renderer.end)
 
-    @cached_property
-    def _ends(self) -> set[int | None]:
-        if (last := self._token_after_answer()) is None:  # What follows an earlier one is a header.
-            return set(self._stops)
-        return {*self._stops, last, self._token_after_answer(*_ASKING.messages)}
-
-    def _whole(self, chat: Chat, messages: Sequence[Message]) -> str:
-        text = self.render(chat, messages)
-        if any("tool_calls" in message for message in messages):
-            silent = [{k: v for k, v in turn.items() if k != "tool_calls"} for turn in messages]
-            if text == self._attempt(chat, silent):
-                raise ShoalError(
-                    f"{chat.where} has a tool call, which the chat template leaves out; write the "
-                    "call as the message's content, or give another --chat-template."
-                )
-        return text
-
-    def _attempt(self, chat: Chat, messages: Sequence[Message], asks: bool = False) -> str:
-        """Nothing, if the template refuses such a part of a chat."""
+    def question(self, text: str) -> list[int]:
         try:
-            return self.render(chat, messages, asks)
-        except ShoalError:
-            return ""
+            return self.tokenizer.encode(self._renderer.question(text))
+        except Unfit as unfit:
+            raise ShoalError(f"a question {unfit}") from None
 
-    def sequences(self, chat: Chat) -> list[list[int]]:
-        """A chat's tokens, or a pair's two. A target `t` is given as `~t`."""
-        if not chat.answers:
-            return [self._with_targets(chat)]
-        # As in TRL, a pair is scored on all that follows its prompt.
-        prompt = self.tokenizer.encode(self.render(chat, chat.messages, asks=True))
-        both = [self.tokenizer.encode(self._whole(chat, chat.messages + a)) for a in chat.answers]
-        start = _alike(prompt, *both)
-        return [tokens[:start] + [~token for token in tokens[start:]] for tokens in both]
+    def unread(self, chat: Chat) -> Iterator[str]:
+        """Name the fields of the record and of its messages that do not reach the model."""
+        yield from chat.unread
+        for messages in (chat.messages, *chat.answers):
+            for message in messages:
+                known = (*_READ, "name") if message["role"] == "tool" else _READ
+                others = (name for name in message if name not in known)
+                yield from (f"messages.{n}" for n in others if not self._renderer.reads(n))
 
-    def _with_targets(self, chat: Chat) -> list[int]:
-        messages = chat.messages
-        text = self._whole(chat, messages)
-        encoded = self.tokenizer.backend.encode(text, add_special_tokens=False)
-        tokens, ends = encoded.ids, [end for _, end in encoded.offsets]
-        marked = list(tokens)
-        for turn, message in enumerate(messages):
-            is_blank = not (message["content"].strip() or "tool_calls" in message)
-            if message["role"] != "assistant" or message.get("weight") == 0 or is_blank:
-                continue
-            first = bisect_right(ends, self._start(chat, turn, text))
-            is_last = turn == len(messages) - 1
-            own = (text if is_last else self._attempt(chat, messages[: turn + 1])).rstrip()
-            is_stable = bool(own) and text.startswith(own)
-            own_end = bisect_right(ends, _alike(own, text))
-            stop = self._turn_end(tokens, first, own_end) if is_stable else None
-            if stop is None and not is_last:
-                following = bisect_right(ends, self._content_start(chat, turn + 1, text))
-                stop = self._turn_end(tokens, first, following)
-            if stop is None and is_last:
-                marked, own_end = [*marked[:own_end], self.tokenizer.end_id], own_end + 1
-            stop = stop or own_end
-            marked[first:stop] = [~t if t >= 0 else t for t in marked[first:stop]]
-        return marked
+    def sequences(self, chat: Chat, limit: int = sys.maxsize) -> list[list[int]]:
+        """Return the tokens of a chat's samples, or of a pair's two. A target `t` is given as `~t`.
 
-    def _start(self, chat: Chat, turn: int, text: str) -> int:
-        """Where the generation prompt of an assistant's turn ends in the whole chat's `text`."""
-        asking = self._attempt(chat, chat.messages[:turn], asks=True)
-        alike = _alike(asking, text)
-        if asking and alike == len(asking):
-            return alike
-        # The prompt opens something that this turn lacks, such as thinking; or the template writes
-        # earlier turns differently once there are later ones.
-        before = _alike(asking, self._attempt(chat, chat.messages[:turn]))
-        return alike if alike > before else self._content_start(chat, turn, text)
+        A sequence that is over `limit` ends one token past it, and may be the last to be given.
+        """
+        try:
+            if chat.answers:
+                return self._pair(chat, limit)
+            return [self._tokens(passage, limit) for passage in self._passages(chat, limit)]
+        except Unfit as unfit:
+            raise ShoalError(f"{chat.where} {unfit}") from None
 
-    def _content_start(self, chat: Chat, turn: int, text: str) -> int:
-        messages = list(chat.messages)
-        kept = {k: v for k, v in messages[turn].items() if k in ("role", "name", "tool_call_id")}
-        messages[turn] = {**kept, "content": _MARK}
-        if _MARK not in (other := self.render(chat, messages)):
-            raise ShoalError(
-                f"{chat.where} has a turn of the {kept['role']} that the chat template leaves out; "
-                "remove it, or give another --chat-template."
-            )
-        return _alike(other, text)
+    def _passages(self, chat: Chat, limit: int) -> list[Passage]:
+        fitting = limit // 2
 
-    def _turn_end(self, tokens: list[int], first: int, bound: int) -> int | None:
-        """Just after the last end-of-turn token before `bound`, or the first of a row of them."""
-        found = None
-        for place in reversed(range(first, bound)):
-            if tokens[place] in self._ends:
-                found = place + 1
-            elif found and self.tokenizer.decode([tokens[place]]).strip():
-                break
-        return found
+        def is_full(prompt: str) -> bool:
+            nonlocal fitting
+            if len(prompt) < 2 * fitting:  # Counting only as it doubles keeps the time linear.
+                return False
+            if len(leading_tokens(self.tokenizer.backend, prompt, limit)) > limit:
+                return True
+            fitting = len(prompt)
+            return False
+
+        return (self._of_texts if chat.is_text else self._of_messages).passages(chat, is_full)
+
+    def _tokens(self, passage: Passage, limit: int) -> list[int]:
+        try:
+            encoded = leading_tokens(self.tokenizer.backend, passage.text, limit)
+        except TypeError:  # What the tokenizers library says of text that is not Unicode.
+            raise Unfit("has half of a surrogate pair; mend its \\u escape.") from None
+        tokens, ends = encoded.ids[: limit + 1], [end for _, end in encoded.offsets]
+        for start, end in passage.targets:
+            first, stop = bisect_right(ends, start), bisect_left(ends, end) + 1
+            tokens[first:stop] = [min(token, ~token) for token in tokens[first:stop]]
+        return tokens
+
+    def _pair(self, chat: Chat, limit: int) -> list[list[int]]:
+        """Score each side as TRL does, from where either leaves the prompt's tokens to its end."""
+        both, prompts = [], set()
+        for answer in chat.answers:
+            side = replace(chat, messages=[*as_context(chat.messages), *answer])
+            if not (passages := self._passages(side, limit)):
+                return []
+            if passages[1:]:
+                raise Unfit(
+                    "has an answer of several turns, which the chat template cannot write as one "
+                    "text; move all its turns but the last into the prompt."
+                )
+            if not (passage := passages[0]).targets:
+                return [self._tokens(passage, limit)] * 2
+            ends_in_answer = answer[-1]["role"] == "assistant" and CONTEXT not in answer[-1]
+            if ends_in_answer and not passage.is_cut:
+                passage.targets[-1] = passage.targets[-1][0], len(passage.text)
+            both.append(self._tokens(passage, limit))
+            prompts.add(passage.text[: passage.prompt_chars])
+        if len(prompts) > 1:  # Only one side has reasoning, and has had the prompt for that.
+            if (options := {**THINKING_ON, **chat.options}) == chat.options:
+                raise Unfit("has answers for which the chat template writes two prompts; drop it.")
+            return self._pair(replace(chat, options=options), limit)
+        asked = self._tokens(Passage(prompts.pop()), limit)
+        start = alike(asked, *both)
+        for tokens, answer in zip(both, chat.answers, strict=True):
+            if PARTS not in answer[0] and CONTEXT not in answer[0]:
+                first = next((n for n, token in enumerate(tokens) if token < 0), start)
+                tokens[start:first] = [~token for token in tokens[start:first]]
+        return both

@@ -47,7 +47,7 @@ def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[s
 
 
 def find_header(
-    path: Path, lines: Sequence[str], wanted: Collection[str], delimiters: str
+    path: Path, lines: Sequence[str], wanted: Collection[str], delimiters: str, cure: str | None
 ) -> Header:
     """The first of the file's opening records that has the most `wanted` names, and then cells."""
 
@@ -64,7 +64,7 @@ def find_header(
     best = max(headers, key=merit, default=Header([], ",", 0))
     if not merit(best)[0]:
         names = [column_name(name)[:40] for name in best.names]
-        raise lacking(f"{path}, line {best.lines}", next(iter(wanted)), names)
+        raise lacking(f"{path}, line {best.lines}", next(iter(wanted)), names, cure)
     names = column_names(best.names, f"{path}, line {best.lines}")
     return Header(names, best.delimiter, best.lines, "".join(best.names).count("\n"))
 

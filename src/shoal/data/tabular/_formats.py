@@ -69,8 +69,12 @@ def open_tabular(
     wanted: Collection[str],
     slots: Sequence[str] = (),
     encoding: str | None = None,
+    cure: str | None = None,
 ) -> TabularFile:
-    """`wanted` are column names by which a header is known, and `slots` are MultiSlot's."""
+    """`wanted` are column names by which a header is known, and `slots` are MultiSlot's.
+
+    `cure` is the advice for a file with none of those columns.
+    """
     with open_bytes(path) as stream:
         start = stream.peek(4)[:4]
     if format == "parquet" or (format == "auto" and start == b"PAR1"):
@@ -100,7 +104,7 @@ def open_tabular(
         if (criteo := delimited.criteo_header(filled[0])) is None:
             raise ShoalError(f"{path}, line 1 is not 40 cells with tabs between; check --format.")
         return TabularFile(path, format, partial(delimited.read_delimited, text, criteo))
-    header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|")
+    header = delimited.find_header(path, lines, wanted, "\t" if format == "tsv" else ",\t;|", cure)
     records = partial(delimited.read_delimited, text, header)
     format = "tsv" if header.delimiter == "\t" else "csv"
     return TabularFile(path, format, records, header=lambda: header.names)

@@ -9,7 +9,9 @@ from shoal.data.text._prepare import write_store
 from shoal.data.text._stores import Store, find_stores, tokenizer_folder
 from shoal.data.text._tokenizer import (
     DEFAULT_VOCABULARY,
+    SHORT_TEXT,
     Tokenizer,
+    leading_tokens,
     load_tokenizer,
     sample,
     tokenizer_of_transformers,

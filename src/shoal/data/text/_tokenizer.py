@@ -26,6 +26,8 @@ DEFAULT_VOCABULARY = 4096
 SMALLEST_VOCABULARY = 257
 """Every byte, and the end of text."""
 SAMPLE_CHARS = 1 << 25
+SHORT_TEXT = 1 << 16
+"""The most characters that are encoded without asking how many of them are needed."""
 
 _USUAL_ENDS = (END_OF_TEXT, "<|end_of_text|>", "</s>", "<eos>", "[SEP]")
 _KEPT = re.compile(
@@ -58,6 +60,20 @@ class Tokenizer:
         self.backend = backend
         self.end_id: int = backend.token_to_id(self.end_token)
         self.size: int = max(backend.get_vocab().values()) + 1
+
+    def added_tokens(self) -> dict[int, str]:
+        """Return the tokens that are kept whole wherever they occur, by their ids."""
+        return {n: token.content for n, token in self.backend.get_added_tokens_decoder().items()}
+
+    def with_tokens(self, texts: Sequence[str]) -> "Tokenizer":
+        """Return a copy in which each of the `texts` is a special token."""
+        backend = tokenizers.Tokenizer.from_str(self.backend.to_str())
+        backend.add_special_tokens([t for t in texts if t not in self.added_tokens().values()])
+        names = ("extra_special_tokens", "additional_special_tokens")
+        name = next((n for n in names if isinstance(self.kept.get(n), list)), names[1])
+        listed: Any = self.kept.get(name, [])
+        kept = self.kept | {name: list(dict.fromkeys([*listed, *texts]))}
+        return Tokenizer(backend, self.end_token, kept)
 
     @cached_property
     def opening(self) -> list[int]:
@@ -98,6 +114,19 @@ class Tokenizer:
         folder.mkdir(parents=True, exist_ok=True)
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1))
+
+
+def leading_tokens(backend: tokenizers.Tokenizer, text: str, count: int) -> tokenizers.Encoding:
+    """Encode a text, or enough of a long one for well over `count` tokens.
+
+    An encoding takes over 100 bytes for each character. The cut changes only tokens next to it.
+    """
+    chars = max(SHORT_TEXT, 16 * count)
+    while True:
+        encoded = backend.encode(text[:chars], add_special_tokens=False)
+        if chars >= len(text) or len(encoded) > 2 * count + 64:
+            return encoded
+        chars *= 2
 
 
 def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.data import Indices, checksum_in
+from shoal.data import Indices, checksum_in, evenly
 from shoal.errors import ShoalError
 from shoal.ops import IGNORED
 from shoal.ops.numba import Array
@@ -133,7 +133,3 @@ class LabelledSamples:
         store = self.store
         checksum = checksum_in([store.folder / "rows"], [store.rows, store.windows])
         return f"{len(self)}:{checksum}:{self.kinds.tolist()}"
-
-
-def evenly(size: int, count: int) -> Indices:
-    return size // count * np.arange(1, count + 1) - 1

@@ -1,6 +1,6 @@
 """What the gpt and lm recipes share: text and chats, adapters, preferences and faithful exports."""
 
-from shoal.recipes.language._config import CONTINUING_LR, LanguageConfig
+from shoal.recipes.language._config import CHAT_TOKENS, CONTINUING_LR, LanguageConfig
 from shoal.recipes.language._deltas import Delta, Deltas
 from shoal.recipes.language._origin import Origin
 from shoal.recipes.language._peft import Published

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shoal.data import cached, read_text, stamps
+from shoal.data import Samples, cached, read_text, stamps
 from shoal.data.chat import (
     PLAIN_TEMPLATE,
     USUAL_TEMPLATE,
@@ -113,16 +113,23 @@ class Data:
             )
         tokenizer.kept["chat_template"] = template
 
-    def chats(self, paths: Sequence[str], template: ChatTemplate, vocab_size: int) -> ChatSamples:
+    def chats(self, paths: Sequence[str], template: ChatTemplate, vocab_size: int) -> Samples:
         files = self.open(paths)
         assert isinstance(files, ChatFiles)
-        chats = self._chats[tuple(paths)] = tokenized(files, template, self._config.seq_len)
-        if (token := chats.counts["highest"]) >= vocab_size:
+        config = self._config
+        chats = tokenized(files, template, config.seq_len, config.drop_long)
+        self._chats[tuple(paths)] = chats
+        if (token := chats.ids[-1]) >= vocab_size:
             raise ShoalError(
                 f"{paths[0]} has the token {template.tokenizer.decode([token])!r}, number {token}, "
                 f"and the model only {vocab_size:,}; use the model's own tokenizer."
             )
-        return chats
+        return chats.by_chat()
+
+    def special_tokens(self, tokenizer: Tokenizer) -> set[int]:
+        """Return the added tokens that the chats read so far have, or for text its end."""
+        used = {token for chats in self._chats.values() for token in chats.ids}
+        return (used or {tokenizer.end_id}) & tokenizer.added_tokens().keys()
 
     def windows(
         self, paths: Sequence[str], tokenizer: Tokenizer | None, vocab_size: int
@@ -149,6 +156,7 @@ class Data:
 
     def describe(self, tokenizer: Tokenizer) -> Iterator[str]:
         for number, (paths, chats) in enumerate(self._chats.items()):
-            counts, *sample = chats.describe(tokenizer)
+            counts, *notes = chats.describe_counts()
             yield f"{Path(paths[0]).name}{' and others' * bool(paths[1:])}: {counts}"
-            yield from () if number else sample
+            yield from notes
+            yield from () if number else chats.describe_first(tokenizer)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self
 
 from shoal.data import PretrainedModel
 from shoal.errors import _require_at_least
-from shoal.recipes.language import CONTINUING_LR, LanguageConfig
+from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, LanguageConfig
 from shoal.recipes.lm._model import positions_of
 from shoal.training import OptimConfig, path_or_hub_name
 
@@ -19,7 +19,7 @@ class LMConfig(LanguageConfig):
 
     architecture: str | None = None
     """In place of --init-from: a hub name, folder or config.json, to train from its start."""
-    seq_len: int = 1024
+    seq_len: int = CHAT_TOKENS
     """Tokens in a sample of text, and the most in a chat."""
     batch: int = 8
     """Chats, pairs or samples of text in a step, over all processes."""
@@ -46,10 +46,13 @@ class LMConfig(LanguageConfig):
         )
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        config = super()._suited_to(given)
         if not (named := given.get("architecture")):
-            return super()._suited_to(given)
-        config = self.within(PretrainedModel(architecture_path(named), "--architecture"))
-        return replace(config, optim=replace(self.optim, lr=_FROM_SCRATCH_LR))
+            return config
+        return config.within(PretrainedModel(architecture_path(named), "--architecture"))
+
+    def _usual_rate(self, given: Mapping[str, Any], adapts: bool) -> float:
+        return _FROM_SCRATCH_LR if given.get("architecture") else super()._usual_rate(given, adapts)
 
     def with_full_paths(self) -> Self:
         architecture = self.architecture and architecture_path(self.architecture)

@@ -1,0 +1,44 @@
+"""Gives the splits in a data set's folder to the options that take them."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+from shoal.data import split_files
+from shoal.errors import ShoalError
+from shoal.training import TrainConfig
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+
+def with_splits(config: Config, is_mixed: bool) -> Config:
+    """Replace each such folder by its files, so that the run's config says what it reads.
+
+    If the run `is_mixed`, each path of --data has a weight, and holds out its own share.
+    """
+
+    def files(paths: tuple[str, ...], *splits: str) -> tuple[str, ...]:
+        own = (
+            ([found.get(s) for s in splits] if (found := split_files(p)) else [], p) for p in paths
+        )
+        return tuple(file for some, path in own for file in next(filter(None, some), [path]))
+
+    datasets = {path: found for path in config.data if (found := split_files(path))}
+    for path, found in datasets.items():
+        if is_mixed and len(found["train"]) > 1:
+            raise ShoalError(
+                f"{path} has several files to train on beside those of other splits, and "
+                "--data-weights takes one path for each weight; give them a folder of their own."
+            )
+    held = {
+        split: tuple(file for found in datasets.values() for file in found.get(split, ()))
+        for split in ("validation", "test")
+        if not is_mixed
+    }
+    config = replace(
+        config,
+        data=files(config.data, "train"),
+        val_data=files(config.val_data, "validation", "test") or held.get("validation", ()),
+    )
+    added = config._added
+    tests = files(added.test_data, "test", "validation") or held.get("test")
+    return replace(config, test_data=tests) if tests and not added.test_share else config

@@ -16,7 +16,7 @@ from shoal.recipes.gpt._architectures import OWN_TYPE, counterpart, settings_of
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._names import GPT2_JOINED, Name
-from shoal.recipes.language import Deltas
+from shoal.recipes.language import Delta, Deltas
 
 State = Mapping[str, Tensor]
 Weights = Iterator[tuple[str, Tensor]]
@@ -50,16 +50,18 @@ def _llama_weights(state: State, config: ModelConfig, kind: str) -> Weights:
 
 def _shared_weights(state: State, config: ModelConfig, layer: int, gated: bool) -> Weights:
     """The shared experts side by side. Qwen2 weighs them by a gate, which at zero gives a half."""
-    prefix = f"model.layers.{layer}.mlp.shared_expert{'' if gated else 's'}"
     for field in ("gate", "up", "down"):
         if config.shared_experts:
             stack = state[f"blocks.{layer}.mlp.shared.{field}"]
             rows = (stack.mT * (1 + gated) if field == "down" else stack).flatten(0, 1)
         else:
             rows = torch.zeros(config.expert_hidden or 0, config.hidden)
-        yield f"{prefix}.{field}_proj.weight", rows.T if field == "down" else rows
+        yield (
+            Name(str(layer), "mlp.shared", field).shared(gated),
+            rows.T if field == "down" else rows,
+        )
     if gated:
-        yield f"{prefix}_gate.weight", torch.zeros(1, config.hidden)
+        yield f"model.layers.{layer}.mlp.shared_expert_gate.weight", torch.zeros(1, config.hidden)
 
 
 def _for_each_head(tensor: Tensor, config: ModelConfig) -> Tensor:
@@ -132,25 +134,37 @@ def write_model(
     )
 
 
+def _side_by_side(delta: Delta, name: Name, kind: str) -> Delta:
+    """Join the adapters of shared experts into one, for the MLP in which those lie side by side."""
+    if name.field != "down":
+        return replace(delta, a=delta.a.flatten(0, 1), b=torch.block_diag(*delta.b))
+    b = torch.cat(list(delta.b), 1) * (1 + (kind == "qwen2_moe"))
+    return replace(delta, a=torch.block_diag(*delta.a), b=b)
+
+
 def their_deltas(deltas: Deltas, config: ModelConfig) -> Deltas:
     """For the model as transformers holds it, which joins some weights."""
     if (kind := counterpart(config)) == OWN_TYPE:
         raise ShoalError("transformers has no such model for peft to adapt; leave --adapter out.")
-    theirs = {}
-    for key, delta in deltas.items():
+    rename = Name.in_gpt2 if kind == "gpt2" else Name.in_llama
+    factors = {key: delta for key, delta in deltas.items() if isinstance(delta, Delta)}
+    theirs: Deltas = {rename(Name.parse(key)): deltas[key] for key in deltas if key not in factors}
+    for key, delta in factors.items():
         name = Name.parse(key)
         if name.module in GPT2_JOINED[1:] and kind == "gpt2":
             continue
         if name.module == GPT2_JOINED[0] and kind == "gpt2":
-            parts = [deltas[key.replace(name.module, module)] for module in GPT2_JOINED]
+            parts = [factors[key.replace(name.module, module)] for module in GPT2_JOINED]
             b = torch.block_diag(*(_for_each_head(part.b, config) for part in parts))
             delta = replace(delta, a=torch.cat([part.a for part in parts]), b=b)
         if kind == "gpt2":
             theirs[name.in_gpt2()] = replace(delta, is_transposed=True)
+        elif name.module == "mlp.shared":
+            theirs[name.shared(kind == "qwen2_moe")] = _side_by_side(delta, name, kind)
         elif name.module != "mlp.experts":
             theirs[name.in_llama()] = delta
         elif name.field == "up":
-            b = torch.cat([deltas[key.removesuffix("up") + "gate"].b, delta.b], 1)
+            b = torch.cat([factors[key.removesuffix("up") + "gate"].b, delta.b], 1)
             theirs[name.stacked()] = replace(delta, b=b)
         elif name.field == "down":
             theirs[name.stacked()] = replace(delta, b=delta.b * _folded(name, config))

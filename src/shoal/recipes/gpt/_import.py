@@ -12,7 +12,7 @@ from shoal.data import Index, Stored
 from shoal.recipes.gpt._architectures import OWN_TYPE, read_config
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._names import GPT2_JOINED, Name
-from shoal.recipes.language import Deltas, Published
+from shoal.recipes.language import Delta, Deltas, Published
 
 # What older releases of transformers saved, and newer ones compute.
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -73,7 +73,7 @@ class _Source:
             stack = _stack(
                 [self.whole(name.in_llama(older, e), *shape[1:]) for e in range(shape[0])]
             )
-            if delta := self._deltas.get(name.stacked()):
+            if isinstance(delta := self._deltas.get(name.stacked()), Delta):
                 return replace(delta, b=delta.b[:, first : first + shape[1]]).added_to(stack)
             return stack
         if name.field == "down":
@@ -84,9 +84,7 @@ class _Source:
     def _shared(self, name: Name, shape: torch.Size) -> Stored:
         """They lie side by side in one MLP, which Qwen2's gate halves."""
         gated, (count, rows, columns) = self._kind == "qwen2_moe", shape
-        home = "shared_expert" if gated else "shared_experts"
-        key = f"model.layers.{name.layer}.mlp.{home}.{name.field}_proj.weight"
-        is_down = name.field == "down"
+        key, is_down = name.shared(gated), name.field == "down"
         joined = self.whole(key, *((rows, count * columns) if is_down else (count * rows, columns)))
 
         def one(number: int) -> Stored:
@@ -118,10 +116,10 @@ def _tensors(model: nn.Module) -> dict[str, Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def _outline(published: Published) -> GPT:
+def _outline(published: Published, rows: int = 0) -> GPT:
     config, vocab_size = read_config(published.model)
     with torch.device("meta"):
-        return GPT(config, vocab_size, config.positions or 1)
+        return GPT(config, max(vocab_size, rows), config.positions or 1)
 
 
 def published_weights(published: Published) -> dict[str, Stored]:
@@ -154,7 +152,8 @@ def upcycled(dense: Mapping[str, Stored], key: str, index: Index) -> Tensor | fl
 def load(source: str | os.PathLike[str]) -> nn.Module:
     """The model in an export or on the hub, on the CPU. It maps tokens (batch, seq) to logits."""
     published = Published(os.fspath(source))
-    model, weights = _outline(published).to_empty(device="cpu"), published_weights(published)
+    model = _outline(published, published.rows_needed()).to_empty(device="cpu")
+    weights = published_weights(published)
     if model.config.tie_embeddings:
         model.head.weight = model.embedding.weight
     for key, tensor in _tensors(model).items():

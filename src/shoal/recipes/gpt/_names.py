@@ -59,6 +59,11 @@ class Name(NamedTuple):
         stack = "down_proj" if self.field == "down" else "gate_up_proj"
         return f"model.layers.{self.layer}.mlp.experts.{stack}"
 
+    def shared(self, gated: bool) -> str:
+        """Return the name in the one MLP of shared experts, which Qwen2 has `gated`."""
+        home = "shared_expert" if gated else "shared_experts"
+        return f"model.layers.{self.layer}.mlp.{home}.{self.field}_proj.weight"
+
     def in_llama(self, mixtral: bool = False, expert: int = 0) -> str:
         """Each of the routed experts has a name of its own."""
         prefix = f"model.layers.{self.layer}." if self.layer else ""

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from shoal.data import Index, Stored
 from shoal.nn import adapter_of
 from shoal.nn.moe import Stacks
+from shoal.recipes.language._tokens import NewRows, TokenRows, new_rows_of
 
 _FACTORS = {"up": ("in_a", "up_b"), "gate": ("in_a", "gate_b"), "down": ("down_a", "down_b")}
 
@@ -40,14 +41,14 @@ class Delta:
         return Stored(weight.shape, dtype, read)
 
 
-Deltas = dict[str, Delta]
+Deltas = dict[str, Delta | NewRows]
 
 
 def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
     """By the name of the weight. `model` gives only the shape."""
-    deltas = {}
+    deltas: Deltas = {**new_rows_of(model, saved)}
     for name, layer in model.named_modules():
-        if (adapter := adapter_of(layer)) is None:
+        if (adapter := adapter_of(layer)) is None or isinstance(adapter, TokenRows):
             continue
         if isinstance(layer, Stacks):
             pairs = {weight: _FACTORS[role] for role, weight in layer.matrix_names().items()}

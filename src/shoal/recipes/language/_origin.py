@@ -15,7 +15,7 @@ from shoal.checkpoint import Manifest
 from shoal.data import Stored
 from shoal.errors import ShoalError, _require_version
 
-_NAME, _VERSION = "origin.json", 1
+_NAME, _VERSION = "origin.json", 2
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -36,6 +36,12 @@ class Origin:
     generation: dict[str, Any] = field(default_factory=dict)
     stored: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
     """For lm, the dtype and the shape of each key in that model's files."""
+    vocab_size: int = 0
+    """The rows of the embedding, if new tokens have added to those of the model."""
+    token_rows: list[int] = field(default_factory=list)
+    """The tokens whose rows learn, in an embedding and a head that are otherwise frozen."""
+    adapts_shared: bool = False
+    """Whether gpt's shared experts count as MLPs for adapters, which in version 1 they do not."""
 
     def write(self, folder: Path) -> None:
         write_text(folder / _NAME, json.dumps({"version": _VERSION, **asdict(self)}))

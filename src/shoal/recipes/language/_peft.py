@@ -19,8 +19,10 @@ from shoal._writing import usual_mode
 from shoal.data import ADAPTER, ADAPTER_WEIGHTS, GENERATION, PretrainedModel, Stored
 from shoal.recipes.language._deltas import Delta, Deltas
 from shoal.recipes.language._origin import digest_of_weights
+from shoal.recipes.language._tokens import NewRows
 
 _KEY = re.compile(r"base_model\.model\.(.+?)((?:\.base_layer)*)\.lora_([AB])\.weight")
+_ROWS = ".token_adapter.trainable_tokens_delta"
 _VARIANTS = (
     "use_dora",
     "lora_bias",
@@ -33,8 +35,13 @@ _VARIANTS = (
 def write_adapter(deltas: Deltas, base: str | None, dtype: torch.dtype, folder: Path) -> None:
     """`deltas` has transformers' names, and a module's stacks in the order of its parameters."""
     tensors, ranks, modules, stacks = {}, {}, [], list[str]()
-    scale = next(iter(deltas.values())).scale
-    for name, delta in reversed(deltas.items()):
+    factors = {name: delta for name, delta in deltas.items() if isinstance(delta, Delta)}
+    scale, tokens = next(iter(factors.values())).scale, {}
+    for name, rows in deltas.items():
+        if isinstance(rows, NewRows):
+            tokens[home := name.removesuffix(".weight")] = list(rows.ids)
+            tensors[f"base_model.model.{home}{_ROWS}"] = rows.values.to(dtype).clone()
+    for name, delta in reversed(factors.items()):
         home, a, b = name.rpartition(".")[0], delta.a, delta.b
         if a.dim() == 2:
             modules.append(name := home)
@@ -58,8 +65,9 @@ def write_adapter(deltas: Deltas, base: str | None, dtype: torch.dtype, folder: 
         "alpha_pattern": {name: scale * own for name, own in others.items()},
         "target_modules": modules[::-1],
         "target_parameters": stacks[::-1] or None,
-        "fan_in_fan_out": any(d.is_transposed and d.a.dim() == 2 for d in deltas.values()),
+        "fan_in_fan_out": any(d.is_transposed and d.a.dim() == 2 for d in factors.values()),
         "inference_mode": True,
+        **({"trainable_token_indices": tokens} if tokens else {}),
     }
     with usual_mode(folder / ADAPTER_WEIGHTS) as path:
         save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
@@ -81,6 +89,13 @@ class Published:
 
     def with_tokenizer(self, *files: str) -> PretrainedModel | None:
         return next((each for each in (self.named, self.model) if each.has_any(*files)), None)
+
+    def has_chat_template(self) -> bool:
+        return any(
+            each.has_any("chat_template.jinja")
+            or each.settings_in("tokenizer_config.json").get("chat_template")
+            for each in (self.named, self.model)
+        )
 
     def generation(self) -> dict[str, Any]:
         return self.named.settings_in(GENERATION) or self.model.settings_in(GENERATION)
@@ -108,8 +123,13 @@ class Published:
         self, shapes: Mapping[str, torch.Size], is_transposed: Callable[[str], bool]
     ) -> Deltas:
         """The adapter's, for a model whose weights have these names in transformers."""
-        deltas, targets = {}, self._adapter.get("target_parameters") or []
+        deltas: Deltas = {}
+        targets = self._adapter.get("target_parameters") or []
         for key in self._factors:
+            if key.endswith(_ROWS):
+                name = key.removeprefix("base_model.model.").removesuffix(_ROWS) + ".weight"
+                deltas[name] = self._new_rows(key, shapes.get(name, ()))
+                continue
             if (
                 not (match := _KEY.fullmatch(key))
                 or key.replace("lora_A", "lora_B") not in self._factors
@@ -129,10 +149,29 @@ class Published:
                     b.unflatten(1, (-1, shape[0])).permute(2, 0, 1),
                 )
             scale = self._scale(name if chosen else home, a.shape[-2])
-            deltas[name] = Delta(a, b, scale, name in shapes and is_transposed(name))
-            if deltas[name].shape != shape:
-                raise self.named.refusal(f"has {key}, which does not fit its model; check both.")
+            deltas[name] = delta = Delta(a, b, scale, name in shapes and is_transposed(name))
+            if delta.shape != shape:
+                raise self._unfit(key)
         return deltas
+
+    def _unfit(self, key: str) -> Exception:
+        return self.named.refusal(f"has {key}, which does not fit its model; check both.")
+
+    @property
+    def _tokens(self) -> dict[str, list[int]]:
+        """The tokens whose rows the adapter replaces, by the end of each layer's name."""
+        given = self._adapter.get("trainable_token_indices") or {}
+        return given if isinstance(given, dict) else {"": given}
+
+    def rows_needed(self) -> int:
+        """Return how many rows the embedding needs for the adapter's own tokens."""
+        return max((token + 1 for ids in self._tokens.values() for token in ids), default=0)
+
+    def _new_rows(self, key: str, shape: tuple[int, ...]) -> NewRows:
+        ids = next((ids for end, ids in self._tokens.items() if key.endswith(end + _ROWS)), [])
+        if not shape or (values := self._factors[key].whole()).shape != (len(ids), *shape[1:]):
+            raise self._unfit(key)
+        return NewRows(ids, values)
 
     def _scale(self, name: str, rank: int) -> float:
         patterns = self._adapter.get("alpha_pattern") or {}

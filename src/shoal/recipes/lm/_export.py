@@ -15,6 +15,7 @@ from shoal.data import PretrainedModel, Stored, write_weights
 from shoal.errors import ShoalError
 from shoal.recipes.language import Origin
 from shoal.recipes.lm._keys import Keys
+from shoal.recipes.lm._model import with_vocabulary
 
 
 def write_model(
@@ -38,7 +39,8 @@ def write_model(
 
     tensors = chain(keys.files(weights), _untouched(keys.others, origin))
     write_weights((cast(key, tensor) for key, tensor in tensors), folder)
-    settings, name = dict(origin.config), str(dtype or main).removeprefix("torch.")
+    settings = with_vocabulary(origin.config, origin.vocab_size)
+    name = str(dtype or main).removeprefix("torch.")
     settings.pop("auto_map", None)  # It names code that the export lacks.
     settings |= {key: name for key in ("torch_dtype", "dtype") if key in settings} or {
         "dtype": name

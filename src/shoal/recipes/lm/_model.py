@@ -23,6 +23,13 @@ def positions_of(settings: Mapping[str, Any]) -> int | None:
     return found if isinstance(found, int) and found > 0 else None
 
 
+def with_vocabulary(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
+    """Return the settings with `size` rows in the embedding, unless that is 0."""
+    if size and (text := settings.get("text_config")):
+        return {**settings, "text_config": {**text, "vocab_size": size}}
+    return {**settings, "vocab_size": size} if size else dict(settings)
+
+
 def outline_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
     """On the meta device. No code is run but transformers' own."""
     transformers = import_transformers("the lm recipe")

@@ -3,7 +3,7 @@
 An adapter is the child `lora` of the layer that it adapts, so the layer keeps its names.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -88,10 +88,12 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
             adapter.enabled = True
 
 
-def keep_only_adapters(model: nn.Module) -> None:
-    """Freeze all else, and leave it out of the state dict, and so of checkpoints."""
+def keep_only_adapters(model: nn.Module, others: Collection[str] = ()) -> None:
+    """Freeze all but those and the `others`, and leave it out of the state dict and checkpoints."""
     model.requires_grad_(False)
-    names = set()
+    names = set(others)
+    for name in others:
+        model.get_parameter(name).requires_grad_()
     for prefix, module in model.named_modules():
         if isinstance(module, Adapter):
             module.requires_grad_()

@@ -12,10 +12,10 @@ from shoal.parallel import SplitPlan, Stage, matches
 from shoal.recipes.language._config import LoraConfig
 
 
-def _kind_of(layer: nn.Module, parent: nn.Module) -> str | None:
+def _kind_of(layer: nn.Module, parent: nn.Module, shared: bool) -> str | None:
     if isinstance(layer, Stacks):
         is_shared = isinstance(layer, Experts) and not isinstance(layer, RoutedExperts)
-        return None if is_shared else "experts"
+        return ("mlp" if shared else None) if is_shared else "experts"
     if type(layer) is not Linear and type(layer).__name__ != "Conv1D":  # transformers'
         return None
     if any(word in type(parent).__name__ for word in ("Attention", "Attn", "MLA")):
@@ -23,10 +23,11 @@ def _kind_of(layer: nn.Module, parent: nn.Module) -> str | None:
     return "mlp" if "MLP" in type(parent).__name__.upper() else None
 
 
-def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan) -> None:
+def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, shared: bool) -> None:
+    """With `shared`, a stack of shared experts counts as an MLP."""
     assert config.rank is not None
     styles = {layer: s for _, layer, s in matches(model, plan) if not isinstance(s, Stage)}
-    kinds = {x: _kind_of(x, parent) for parent in model.modules() for x in parent.children()}
+    kinds = {x: _kind_of(x, home, shared) for home in model.modules() for x in home.children()}
     if not set(config.targets) & set(kinds.values()):
         present = sorted(filter(None, set(kinds.values())))
         raise ShoalError(

@@ -19,7 +19,9 @@ from shoal.recipes.language._adapters import attach_adapters, keep_base_narrow
 from shoal.recipes.language._config import LanguageConfig
 from shoal.recipes.language._deltas import deltas_of
 from shoal.recipes.language._origin import Origin, digest_of_checkpoint
+from shoal.recipes.language._patterns import named_by
 from shoal.recipes.language._peft import Published
+from shoal.recipes.language._tokens import attach_rows, grown, rows_of
 from shoal.training import Recipe, RunFolder, built_model, saved_config, weight_dtype
 
 Config = TypeVar("Config", bound=LanguageConfig)
@@ -28,6 +30,11 @@ Config = TypeVar("Config", bound=LanguageConfig)
 class StartsFromWeights(Recipe[Config]):
     _is_reference = False
     """Whether this builds the frozen model that preferences are measured against."""
+
+    @property
+    @abstractmethod
+    def _vocab_size(self) -> int:
+        """Rows of the embedding; before `prepare`, the size for a tokenizer that is trained."""
 
     @abstractmethod
     def _weights_of(self, published: Published) -> dict[str, Stored]:
@@ -97,14 +104,27 @@ class StartsFromWeights(Recipe[Config]):
         return type(self)(saved_config(type(self), run), run.path)  # type: ignore[arg-type]
 
     def _converts(self, checkpoint: Path) -> bool:
-        return bool(self.config.lora.rank or self._recipe_of(checkpoint).config.lora.rank)
+        source = self._recipe_of(checkpoint)
+        grows = self.origin.vocab_size > source.origin.vocab_size
+        return self.config._is_partial or source.config._is_partial or grows
+
+    def _first(self, name: str, shape: torch.Size) -> Stored:
+        """Return a weight as the run began with it, with rows for any new tokens."""
+        if given := self._start.get(name):
+            return grown(given, shape[0]) if self.origin.vocab_size and shape else given
+        return Stored(shape, weight_dtype(self.config), partial(self._made, name, shape))
 
     def initial_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor | float:
         if ".lora." not in name:
-            given = self._start.get(name)
-            return given.read(index) if given else self._fresh_value(name, shape, index, dtype)
+            if name in self._start:
+                return self._first(name, shape).read(index)
+            return self._fresh_value(name, shape, index, dtype)
+        if name.endswith(".lora.rows"):
+            whole = torch.Size([self._vocab_size, shape[1]])
+            weight = self._first(name.replace(".lora.rows", ".weight"), whole)
+            return rows_of(weight, self.origin.token_rows)[index]
         if name.endswith("b"):
             return 0.0
         std = 1 / math.sqrt(3 * shape[-1])  # That of a linear layer's usual uniform values.
@@ -112,10 +132,13 @@ class StartsFromWeights(Recipe[Config]):
 
     def _adapt(self, model: nn.Module) -> None:
         if self.config.lora.rank:
-            attach_adapters(model, self.config.lora, self.plan())
-        if self.config.lora.rank or self._is_reference:
-            keep_only_adapters(model)
-            keep_base_narrow(model, self._came_narrow(model))
+            attach_adapters(model, self.config.lora, self.plan(), self.origin.adapts_shared)
+        if self.origin.token_rows:
+            attach_rows(model, self.origin.token_rows)
+        if self.config._is_partial or self._is_reference:
+            learned = set() if self._is_reference else named_by(self.config.train, model)
+            keep_only_adapters(model, learned)
+            keep_base_narrow(model, self._came_narrow(model) - learned)
 
     def _came_narrow(self, model: nn.Module) -> set[str]:
         if not (self._is_planned and self._published):
@@ -126,13 +149,14 @@ class StartsFromWeights(Recipe[Config]):
 
     def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
         """All the weights at a checkpoint of this run, with any adapters merged into them."""
-        if not self.config.lora.rank:
-            return {name: Stored(*saved.entry(name), partial(saved.part, name)) for name in saved}
-        model, wide = built_model(self, outline=True), weight_dtype(self.config)
+        own = {name: Stored(*saved.entry(name), partial(saved.part, name)) for name in saved}
+        if not self.config._is_partial:
+            return own
+        model = built_model(self, outline=True)
         adapters = {p for m in model.modules() if isinstance(m, Adapter) for p in m.parameters()}
         tensors = [*model.named_parameters(), *model.named_buffers()]
         weights = {
-            name: self._start.get(name) or Stored(x.shape, wide, partial(self._made, name, x.shape))
+            name: own.get(name) or self._first(name, x.shape)
             for name, x in tensors
             if x not in adapters and x.is_meta
         }

@@ -29,7 +29,13 @@ from shoal.recipes.lm._config import LMConfig
 from shoal.recipes.lm._export import write_model
 from shoal.recipes.lm._initial import initial_part, whole_value
 from shoal.recipes.lm._keys import Keys, outlines_of, usual_outlines
-from shoal.recipes.lm._model import length_dependent_from, noise_of, outline_of, positions_of
+from shoal.recipes.lm._model import (
+    length_dependent_from,
+    noise_of,
+    outline_of,
+    positions_of,
+    with_vocabulary,
+)
 from shoal.recipes.lm._parallelize import obstacle_to_stages, require_whole_heads, split_plan
 from shoal.training import Sampling
 
@@ -105,14 +111,19 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor:
-        return initial_part(self._outline, name, index, self.config.seed, dtype)
+        return initial_part(self._sized_outline, name, index, self.config.seed, dtype)
 
     def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
         return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
     def _vocab_size(self) -> int:
-        return len(self._outline.get_input_embeddings().weight)
+        return self.origin.vocab_size or len(self._outline.get_input_embeddings().weight)
+
+    @cached_property
+    def _sized_outline(self) -> Any:
+        """As `_outline`, with rows for the run's new tokens."""
+        return self.build_model() if self.origin.vocab_size else self._outline
 
     @property
     def _prefers_text(self) -> bool:
@@ -194,7 +205,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             )
 
     def build_model(self) -> Any:
-        return outline_of(self._settings, self._refusal)
+        return outline_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
 
     def _balance_coefficient(self) -> float:
         """As transformers has it, or for preferences as TRL does."""

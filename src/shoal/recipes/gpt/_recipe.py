@@ -26,7 +26,7 @@ from shoal.recipes.gpt._generate import continuation
 from shoal.recipes.gpt._import import published_weights, upcycled
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._parallelize import split_plan
-from shoal.recipes.language import CONTINUING_LR, Deltas, LanguageRecipe, Published
+from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, Deltas, LanguageRecipe, Published
 from shoal.training import Exporting, Sampling
 
 log = logging.getLogger("shoal")
@@ -42,14 +42,16 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
 
     @classmethod
     def _pretrained_config(cls, source: str) -> GPTConfig:
-        (model, vocab_size), usual = read_config(Published(source).model), GPTConfig()
+        published, usual = Published(source), GPTConfig()
+        model, vocab_size = read_config(published.model)
         optim = replace(usual.optim, lr=CONTINUING_LR)
-        seq_len = min(usual.seq_len, model.context or usual.seq_len)
+        seq_len = CHAT_TOKENS if published.has_chat_template() else usual.seq_len
+        seq_len = min(seq_len, model.context or seq_len)
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
     @property
     def _vocab_size(self) -> int:
-        return self.config.vocab_size or DEFAULT_VOCABULARY
+        return max(self.origin.vocab_size, self.config.vocab_size or DEFAULT_VOCABULARY)
 
     @property
     def _prefers_text(self) -> bool:
@@ -84,10 +86,10 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def prepare(self) -> None:
         super().prepare()
         config = self.config
-        if config.model.mtp_depth and (config.lora.rank or self.origin.samples == "pairs"):
+        if config.model.mtp_depth and (config._is_partial or self.origin.samples == "pairs"):
             raise ShoalError(
                 "--model.mtp-depth trains blocks of its own on text or chats; leave it out with "
-                "--lora.rank or preferences."
+                "--lora.rank, --train or preferences."
             )
         if self.tokenizer is None:
             log.info("The token store has no tokenizer beside it; to generate, give --tokenizer")
@@ -95,7 +97,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             size = config.vocab_size or max(1, *(store.extremes[1] + 1 for store in stores))
         else:
             size = config.vocab_size or self.tokenizer.size
-            if size < self.tokenizer.size:
+            if max(size, self.origin.vocab_size) < self.tokenizer.size:
                 cure = "use the model's own." if config.init_from else "leave --vocab-size out."
                 raise ShoalError(
                     f"--vocab-size {size} leaves some of the tokenizer's {self.tokenizer.size} "

@@ -11,35 +11,35 @@ from torch import Tensor
 
 from shoal.distributed import Mesh, all_reduce
 
+_METRICS = ("reward_margin", "reward_accuracy", "reward_chosen", "reward_rejected")
+
 
 class Preference:
     def __init__(self, beta: float) -> None:
         self._beta, self._seen = beta, list[Tensor]()
 
-    def margins(self, losses: Tensor, reference: Tensor) -> Tensor:
-        """(pairs,) by how much the chosen answer's reward is the higher."""
-        rewards = self._beta * (reference - losses)
-        return rewards[:, 0] - rewards[:, 1]
+    def rewards(self, losses: Tensor, reference: Tensor) -> Tensor:
+        """Return the (pairs, 2) rewards of the chosen and the rejected answers."""
+        return self._beta * (reference - losses)
 
     def loss(self, losses: Tensor, reference: Tensor) -> Tensor:
-        margins = self.margins(losses, reference)
+        rewards = self.rewards(losses, reference)
         if torch.is_grad_enabled():
-            self._seen.append(margins.detach())
-        return -F.logsigmoid(margins).sum()
+            self._seen.append(rewards.detach())
+        return -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum()
 
     def take_metrics(self, mesh: Mesh, pairs: int, dtype: torch.dtype) -> dict[str, Any]:
         """Over all ranks' passes since the last call. Under pp, only the last stage has any."""
-        margins = torch.cat([torch.zeros(0, dtype=dtype, device=mesh.device), *self._seen])
+        rewards = torch.cat([torch.zeros(0, 2, dtype=dtype, device=mesh.device), *self._seen])
         self._seen = []
-        sums = torch.stack([margins.sum(), (margins > 0).sum().to(dtype)])
-        margin, accuracy = (
-            all_reduce(sums, group=mesh._contributors, check=False) / pairs
-        ).tolist()
-        return {"reward_margin": margin, "reward_accuracy": accuracy}
+        means = all_reduce(_sums(rewards), group=mesh._contributors, check=False) / pairs
+        return dict(zip(_METRICS, means.tolist(), strict=True))
 
 
-def scores_of(margins: Tensor) -> dict[str, float | None]:
-    return {
-        "reward_margin": float(margins.mean()),
-        "reward_accuracy": float((margins > 0).double().mean()),
-    }
+def _sums(rewards: Tensor) -> Tensor:
+    margins = rewards[:, 0] - rewards[:, 1]
+    return torch.stack([margins.sum(), (margins > 0).sum().to(rewards.dtype), *rewards.sum(0)])
+
+
+def scores_of(rewards: Tensor) -> dict[str, float | None]:
+    return dict(zip(_METRICS, (_sums(rewards) / len(rewards)).tolist(), strict=True))

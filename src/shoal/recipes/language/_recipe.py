@@ -10,6 +10,7 @@ from datetime import date
 from functools import cached_property, partial
 from itertools import takewhile
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -26,11 +27,11 @@ from shoal.nn import Criterion, cross_entropies, without_adapters
 from shoal.nn.moe import describe_load
 from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of
-from shoal.recipes.language._config import LoraConfig
 from shoal.recipes.language._data import Data
 from shoal.recipes.language._deltas import Deltas, deltas_of
 from shoal.recipes.language._peft import Published, write_adapter
 from shoal.recipes.language._preference import Preference, scores_of
+from shoal.recipes.language._tokens import token_layers, untrained
 from shoal.recipes.language._weights import Config, StartsFromWeights
 from shoal.training import (
     Exporting,
@@ -43,6 +44,8 @@ from shoal.training import (
 
 log = logging.getLogger("shoal")
 
+_SHOWN_CHARS = 200
+
 
 class LanguageRecipe(StartsFromWeights[Config]):
     """Its model takes `tokens`, `targets` and for chats `lengths`, and returns their loss."""
@@ -53,11 +56,6 @@ class LanguageRecipe(StartsFromWeights[Config]):
         super().__init__(config, assets)
         self._preference, self._step_tokens = Preference(config.dpo.beta), 0
         self._references: dict[nn.Module, nn.Module] = {}
-
-    @property
-    @abstractmethod
-    def _vocab_size(self) -> int:
-        """Rows of the embedding; before `prepare`, the size for a tokenizer that is trained."""
 
     @property
     @abstractmethod
@@ -117,30 +115,71 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        if self.tokenizer is None or not self.tokenizer.kept.get("chat_template"):
+        return self._template_of(self.tokenizer)
+
+    def _template_of(self, tokenizer: Tokenizer | None) -> ChatTemplate:
+        if tokenizer is None or not tokenizer.kept.get("chat_template"):
             raise ShoalError(
                 f"the tokenizer of {self.assets or self.config.out} has no chat template; train on "
                 "chats, or with --chat-template."
             )
-        return ChatTemplate(
-            self.tokenizer, self.origin.stops(), date.fromisoformat(self.origin.date)
-        )
+        return ChatTemplate(tokenizer, self.origin.stops(), date.fromisoformat(self.origin.date))
 
     def prepare(self) -> None:
         config = self.config
-        if not config.lora.rank and config.lora != LoraConfig():
+        narrows = not {"attention", "experts"} <= set(config.lora.targets)
+        if not config.lora.rank and (config.lora.alpha is not None or narrows):
             raise ShoalError(
                 "--lora.alpha and --lora.targets need a --lora.rank; add one, such as 8."
             )
+        if self._published and not (config.data or self._is_planned):
+            raise self._published.named.refusal("has nothing to learn from; give it --data.")
         # Opened first, so that a wrong path is found before a tokenizer is trained.
         for paths in (config.data, config.val_data or config.data):
             self._data.open(paths)
         if self._is_new:
-            self.origin = replace(self.origin, samples=self._data.kind())
+            kind = self._data.kind()
+            self.origin = replace(self.origin, samples=kind, token_rows=[], adapts_shared=True)
             if self.tokenizer is not None:
                 self._data.settle_template(self.tokenizer)
-        if self._published or config.lora.rank or self.origin.samples == "pairs":
+                self._settle_tokens(self.tokenizer)
+            elif config.add_tokens:
+                raise ShoalError("--add-tokens needs a tokenizer; name one with --tokenizer.")
+        if self._published or config._is_partial or self.origin.samples == "pairs":
             _ = self._start  # So that it is refused now, if it has to be.
+
+    def _settle_tokens(self, tokenizer: Tokenizer) -> None:
+        """Add a new run's tokens, give each a row, and choose the rows that are to learn."""
+        texts = list(self.config.add_tokens)
+        marker = self.origin.samples != "text" and self._template_of(tokenizer).end_marker
+        if marker and marker not in (*tokenizer.added_tokens().values(), *texts):
+            log.info(f"The chat template ends an answer with {marker}, which becomes a token")
+            texts.append(marker)
+        if texts:
+            self.tokenizer = tokenizer = tokenizer.with_tokens(texts)
+        new = {tokenizer.backend.token_to_id(text) for text in texts}
+        size = max([self._published.rows_needed() if self._published else 0, *(n + 1 for n in new)])
+        if size > self._vocab_size:
+            self.origin = replace(self.origin, vocab_size=size)
+        if self.config._is_partial and (rows := sorted(new | self._untrained_tokens(tokenizer))):
+            self.origin = replace(self.origin, token_rows=rows)
+            names = shorten(", ".join(map(tokenizer.backend.id_to_token, rows)), _SHOWN_CHARS)
+            log.info(f"The rows of {len(rows):,} new or untrained token(s) learn too: {names}")
+
+    def _untrained_tokens(self, tokenizer: Tokenizer) -> set[int]:
+        """Find the data's special tokens that the first weights cannot tell from unused ones."""
+        if not self._start:
+            return set()
+        data = self.config.data
+        if self.origin.samples != "text":
+            for paths in [(path,) for path in data] if self.config.data_weights else [data]:
+                self.samples(paths)
+        with torch.device("meta"):
+            names = [f"{name}.weight" for name in token_layers(self.build_model())]
+        used = self._data.special_tokens(tokenizer)
+        spares = [*tokenizer.added_tokens(), *range(tokenizer.size, self._vocab_size)]
+        weights = (self._start[name] for name in names if name in self._start)
+        return {token for weight in weights for token in untrained(weight, used, spares)}
 
     def save_assets(self, folder: Path) -> None:
         self.origin.write(folder)
@@ -177,7 +216,8 @@ class LanguageRecipe(StartsFromWeights[Config]):
             self._step_tokens = int(inputs["lengths"].sum())
         if inputs["tokens"].dim() == 2:
             return batch
-        if not self.config.lora.rank and model not in self._references:
+        is_its_own = self.config.lora.rank and not self.config.train
+        if not is_its_own and model not in self._references:
             frozen = copy.copy(self)
             frozen._is_reference = True
             self._references[model] = placed_model(frozen, _mesh(model), initialise=True)
@@ -203,7 +243,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     def observe(self, output: Tensor, targets: Tensor) -> Tensor | None:
         are_pairs = targets.is_floating_point()
-        return self._preference.margins(output, targets)[:, None] if are_pairs else None
+        return self._preference.rewards(output, targets) if are_pairs else None
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return scores_of(observations)
@@ -223,7 +263,11 @@ class LanguageRecipe(StartsFromWeights[Config]):
         lines = []
         if "reward_margin" in metrics:
             margin, accuracy = metrics["reward_margin"], metrics["reward_accuracy"]
-            lines.append(f"reward margin {margin:.4f}, accuracy {accuracy:.0%}")
+            chosen, rejected = metrics["reward_chosen"], metrics["reward_rejected"]
+            lines.append(
+                f"reward margin {margin:.4f}, accuracy {accuracy:.0%}; chosen {chosen:.4f}, "
+                f"rejected {rejected:.4f}"
+            )
         if "tokens_per_expert" in metrics:
             lines += describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
         return lines
@@ -268,8 +312,13 @@ class LanguageRecipe(StartsFromWeights[Config]):
     def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.adapter and not self.config.lora.rank:
             raise ShoalError(f"{self.assets} was trained without --lora.rank; leave --adapter out.")
+        if how.adapter and self.config.train:
+            raise ShoalError(
+                f"{self.assets} also trained the weights that --train names, which are no "
+                "adapters; leave --adapter out."
+            )
         bases = filter(None, (self.origin.base, self.origin.model))
-        if self.config.lora.rank and folder.resolve() in {Path(base).resolve() for base in bases}:
+        if self.config._is_partial and folder.resolve() in {Path(base).resolve() for base in bases}:
             raise ShoalError(
                 f"--out {folder} holds the weights that {self.assets} adapts, and it would be lost "
                 "without them; choose another folder."

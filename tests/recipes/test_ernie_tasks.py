@@ -316,7 +316,7 @@ def test_whole_texts_are_held_out(tmp_path):
         ("classify", "a.csv", "text,pair,label\n\nc,d,gald\n", "line 3 has the label 'gald'"),
         ("classify", "a.csv", "text,pair,label\na,b,\n", "line 2 has no label"),
         ("classify", "a.csv", "body,pair,label\na,b,sad\n", "(it has body, pair, label); name one"),
-        ("classify", "a.jsonl", '{"text": "a", "pair": "", "label": [1]}', "1: its label is [1]"),
+        ("classify", "a.jsonl", '{"text": "a", "pair": "", "label": [1, 2]}', "the labels [1, 2]"),
         ("classify", "a.csv", "text,pair,label\n", "has no examples"),
         ("tag", "a.txt", "a O\n\nb O\nc B-ORG\n", "line 4 has the label 'ORG', which training"),
         ("tag", "a.txt", "a O\nb I-PER\n", "line 2: I-PER follows O; begin each entity with B-PER"),

@@ -20,7 +20,7 @@ from shoal.recipes.ernie._labelling import (
     are_numbers,
     confusions,
 )
-from shoal.recipes.ernie._windows import Answer, Window, to_classify
+from shoal.recipes.ernie._windows import Answer, Pieces, Window, to_classify
 
 
 class Classifying(Labelling):
@@ -30,7 +30,7 @@ class Classifying(Labelling):
     def names(self) -> list[str]:
         return self.labels
 
-    def cut(self, example: Example, pieces: list[Any], answers: list[Answer]) -> list[Window]:
+    def cut(self, example: Example, pieces: list[Pieces], answers: list[Answer]) -> list[Window]:
         label = answers[0][2] if answers else 0
         return [to_classify(pieces, label, self.tokenizer, self.config.seq_len)]
 

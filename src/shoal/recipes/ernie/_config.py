@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
+from shoal.recipes._datasets import with_splits
 from shoal.training import DecodingConfig, OptimConfig, TrainConfig, full_path, path_or_hub_name
 
 Activation = Literal["relu", "gelu", "gelu_new"]
@@ -103,6 +104,8 @@ class ErnieConfig(DecodingConfig):
     """The field with the second text of a pair to classify."""
     label: str = field(default="label", kw_only=True)
     """The field with a text's label, or with its entities."""
+    tag_names: tuple[str, ...] = field(default=(), kw_only=True)
+    """The names of tags that are given as numbers, from 0 on. By default the data set's own."""
     data_weights: tuple[float, ...] = ()
     """For each path in --data, its share of the samples. By default, as large as it is."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -127,7 +130,7 @@ class ErnieConfig(DecodingConfig):
     ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "mask.lexicon")
     INHERITED: ClassVar = (
         *("model", "mask", "seq_len", "tokenizer", "vocab_size", "text_field"),
-        *("task", "pair_field", "label"),
+        *("task", "pair_field", "label", "tag_names"),
     )
     FIXED: ClassVar = (
         *("tokenizer", "vocab_size"),
@@ -158,4 +161,5 @@ class ErnieConfig(DecodingConfig):
     def with_full_paths(self) -> Self:
         tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)
         mask = replace(self.mask, lexicon=self.mask.lexicon and full_path(self.mask.lexicon))
-        return replace(super().with_full_paths(), tokenizer=tokenizer, mask=mask)
+        config = replace(super().with_full_paths(), tokenizer=tokenizer, mask=mask)
+        return with_splits(config, bool(self.data_weights))

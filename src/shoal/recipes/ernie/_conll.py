@@ -14,6 +14,10 @@ _TAG = re.compile(r"O|([BIESLUM])[-_](\S.*)", re.IGNORECASE)
 _UNSPACED = re.compile(
     r"[\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
 )
+_CHUNK = re.compile(r"[BI]-(NP|VP|PP|ADVP|ADJP)")
+# CoNLL-U has lines for contractions and for empty nodes, and keeps entities in its last column.
+_PART_OF_WORD = re.compile(r"[0-9]+[-.][0-9]+")
+_CONLLU_COLUMNS, _IN_MISC = 10, re.compile(r"(?:^|\|)(?:NER?|name)=([^|]+)", re.IGNORECASE)
 _LONGEST_LINE, _OPENING_LINES = 1 << 26, 50
 
 
@@ -47,15 +51,50 @@ def _fields(line: str) -> list[str]:
     return re.findall(r"[^ \t]+", line)
 
 
+def _is_comment(line: str) -> bool:
+    return line.startswith(("# ", "#\t")) and not _TAG.fullmatch(_fields(line)[-1])
+
+
+def _numbered_fields(line: str) -> list[str]:
+    """Cut a numbered word's line. With tabs between the columns, a word may have a space."""
+    fields = [each.strip() for each in line.strip().split("\t")]
+    fields = fields if len(fields) > 2 else _fields(line)
+    if len(fields) == _CONLLU_COLUMNS and not _TAG.fullmatch(fields[-1]):
+        fields[-1] = match[1] if (match := _IN_MISC.search(fields[-1])) else fields[-1]
+    return fields
+
+
+def _tag_column(path: Path, encoding: str | None) -> int | None:
+    """Return the column of the tags, if the first one numbers the words of each sentence."""
+    rows, following = list[list[str]](), ("0", "1")
+    for _, line in islice(numbered_lines(path, encoding), _OPENING_LINES):
+        if not (fields := _numbered_fields(line)) or fields[0] == "-DOCSTART-":
+            following = "0", "1"
+        elif not (_is_comment(line) or _PART_OF_WORD.fullmatch(fields[0])):
+            if fields[0] not in following:
+                return None
+            rows.append(fields)
+            following = (str(int(fields[0]) + 1),) * 2
+    if not any(len(row) > 2 or not _TAG.fullmatch(row[-1]) for row in rows) or len(rows) < 2:
+        return None  # The numbers are the words.
+    columns = list(zip(*rows, strict=False))
+    tagged = [n for n, tags in enumerate(columns) if n > 1 and all(map(_TAG.fullmatch, tags))]
+    # GermEval has the outer entities, and then any that lie within those.
+    is_nested = tagged == [2, 3] and not any(map(_CHUNK.fullmatch, columns[2]))
+    return tagged[0 if is_nested else -1] if tagged else -1
+
+
 def is_conll(path: Path, encoding: str | None) -> bool:
     if (suffix := plain_suffix(path)) in (".parquet", ".json", ".jsonl", ".ndjson", ".csv"):
         return False
     lines = (_fields(line) for _, line in islice(numbered_lines(path, encoding), _OPENING_LINES))
     tagged = [len(each) > 1 and bool(_TAG.fullmatch(each[-1])) for each in lines if each]
-    return suffix in (".conll", ".bio", ".iob") or 2 * sum(tagged) > len(tagged)
+    is_named = suffix in (".conll", ".conllu", ".bio", ".iob", ".iob2")
+    return is_named or 2 * sum(tagged) > len(tagged) or (_tag_column(path, encoding) or 0) > 0
 
 
 def sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
+    column = _tag_column(path, encoding)
     sentence = Sentence([], [], [])
     for number, line in numbered_lines(path, encoding):
         fields = _fields(line)
@@ -64,9 +103,18 @@ def sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
                 yield sentence
             sentence = Sentence([], [], [])
             continue
-        is_tagged = bool(_TAG.fullmatch(fields[-1]))
-        if line.startswith("# ") and not (is_tagged or sentence.words):
+        if _is_comment(line) and not sentence.words:
             continue
+        if column is not None:
+            if _PART_OF_WORD.fullmatch((fields := _numbered_fields(line))[0]):
+                continue
+            if len(fields) < 2 or not fields[0].isdecimal():
+                raise ShoalError(
+                    f"{path}, line {number} is not a word after its number, as the first lines "
+                    "are; mend it."
+                )
+            fields = [fields[1], *fields[2:][column - 2 if column > 0 else -1 :][:1]]
+        is_tagged = bool(_TAG.fullmatch(fields[-1]))
         fields = [" ", *fields] if is_tagged and not fields[1:] and line[0].isspace() else fields
         sentence.words.append(fields[0])
         sentence.tags.append(fields[-1] if fields[1:] else "")

@@ -1,8 +1,10 @@
 """Reads texts with their labels or their entities."""
 
 import ast
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -15,9 +17,15 @@ from shoal.errors import ShoalError
 from shoal.recipes.ernie import _conll as conll
 from shoal.recipes.ernie._config import ErnieConfig
 from shoal.recipes.ernie._conll import Span
+from shoal.recipes.ernie._exports import flattened, tag_names
 
 _FIELDS_OF_SPANS = ("spans", "entities", "labels", "tags", "ner_tags")
-_KEYS = (("start", "start_offset"), ("end", "end_offset"), ("label", "type", "entity_group"))
+_FIELDS_OF_WORDS = ("tokens", "words")
+_KEYS = (
+    ("start", "start_offset"),
+    ("end", "end_offset"),
+    ("label", "labels", "type", "entity_group"),
+)
 _EXAMPLE = 'write them like [{"start": 0, "end": 5, "label": "PER"}] or [[0, 5, "PER"]].'
 
 
@@ -42,13 +50,13 @@ def examples_in(
         if config.task == "tag" and ((is_plain and labelled) or conll.is_conll(path, encoding)):
             yield from (_of_sentence(path, each) for each in conll.sentences(path, encoding))
             continue
-        rows = rows_in(path, wanted, encoding)
+        rows, names = rows_in(path, wanted, encoding), tag_names(path)
         if is_plain and not labelled and not config.pair_field:
             lines = conll.numbered_lines(path, encoding)
             rows = (Row({field: line}, partial(_line, path, number)) for number, line in lines)
         for row in rows:
             if not (labelled and all(map(_is_empty, row.cells.values()))):
-                yield _of_row(row, config)
+                yield _of_row(row, config, names)
 
 
 def _has_header(path: Path, field: str, encoding: str | None) -> bool:
@@ -86,28 +94,64 @@ def _text(value: Any, name: str, row: Row) -> str:
     return text
 
 
-def _of_row(row: Row, config: ErnieConfig) -> Example:
+def _of_row(row: Row, config: ErnieConfig, names: Mapping[str, Sequence[str]]) -> Example:
+    """`names` are those of the numbered tags in each column, as the file gives them."""
     field, label, words = config.text_field, column_name(config.label), None
+    if config.task == "tag" and label == "label":
+        label = next((name for name in (label, *_FIELDS_OF_SPANS) if name in row.cells), label)
+    row = flattened(row, label, config.task == "tag")
+    if config.task == "tag" and field == "text" and field not in row.cells:
+        field = next((n for n in _FIELDS_OF_WORDS if isinstance(row.cells.get(n), list)), field)
     value = cell(row, field, "--text-field")
     if config.task == "tag" and isinstance(value, list):
         value, words = conll.joined([_text(word, field, row) for word in value])
     texts = [_text(value, field, row)]
     if config.pair_field:
         texts.append(_text(cell(row, config.pair_field, "--pair-field"), config.pair_field, row))
-    if config.task == "tag" and label == "label":
-        label = next((name for name in (label, *_FIELDS_OF_SPANS) if name in row.cells), label)
 
     def answers() -> list[Span]:
         given = cell(row, label, "--label")
         if config.task == "classify":
-            return [Span(0, 0, _name(given, row), row.where)]
+            return [Span(0, 0, _name(_only(given, row), row), row.where)]
         if words is None:
             return _spans(given, texts[0], row)
         if not isinstance(given, list) or len(given) != len(words):
             raise ShoalError(f"{row.where()} has {len(words)} words; give {label} a tag for each.")
-        return conll.spans_of(given, words, [row.where] * len(words))
+        tags = [_tag(each, config.tag_names or names.get(label, ()), row) for each in given]
+        return conll.spans_of(tags, words, [row.where] * len(words))
 
     return Example(row, tuple(texts), answers, words, not _is_empty(row.cells.get(label)))
+
+
+def _tag(value: Any, names: Sequence[str], row: Row) -> Any:
+    if type(value) is not int:
+        return value
+    if not 0 <= value < len(names):
+        raise ShoalError(
+            f"{row.where()} has the tag {value}, a number without a name; give all the names in "
+            "order, as in --tag-names O B-PER I-PER."
+        )
+    return names[value]
+
+
+def _only(labels: Any, row: Row) -> Any:
+    """Take a label out of the list in which doccano and Label Studio write it."""
+    if isinstance(labels, str) and labels.startswith('{"choices"'):  # As a table's cell has it.
+        labels = _literal(labels) or labels
+    labels = labels.get("choices", labels) if isinstance(labels, dict) else labels
+    if not isinstance(labels, list):
+        return labels
+    if len(labels) > 1:
+        raise ShoalError(f"{row.where()} has the labels {labels!a:.50}; keep one of them.")
+    return labels[0] if labels else None
+
+
+def _literal(text: str) -> Any:
+    """Read JSON, or a list as Python prints it. Anything else gives None."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return read(text)
+    return None
 
 
 def _name(value: Any, row: Row) -> str:
@@ -121,10 +165,8 @@ def _name(value: Any, row: Row) -> str:
 
 
 def _spans(given: Any, text: str, row: Row) -> list[Span]:
-    try:
-        given = ast.literal_eval(given.strip() or "[]") if isinstance(given, str) else given
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        raise ShoalError(f"{row.where()} has the spans {given!r:.50}; {_EXAMPLE}") from None
+    if isinstance(given, str) and (read := _literal(given.strip() or "[]")) is not None:
+        given = read
     if not isinstance(given, list | tuple | None):
         raise ShoalError(f"{row.where()} has the spans {given!r:.50}; {_EXAMPLE}")
     spans = sorted((_span(each, text, row) for each in given or ()), key=lambda span: span[:2])
@@ -154,4 +196,4 @@ def _span(given: Any, text: str, row: Row) -> Span:
             "characters; count characters from 0, and end one past the last."
         )
     start, end = end - len(inside.lstrip()), start + len(inside.rstrip())
-    return Span(start, end, _name(label, row), row.where)
+    return Span(start, end, _name(_only(label, row), row), row.where)

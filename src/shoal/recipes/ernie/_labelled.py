@@ -18,8 +18,7 @@ from shoal.ops.numba import Array
 from shoal.recipes.ernie._conll import about_headless
 from shoal.recipes.ernie._examples import Example
 from shoal.recipes.ernie._store import mapped
-from shoal.recipes.ernie._windows import START, TARGET, Answer, Window, padded, tokenized
-from shoal.recipes.ernie._wordpiece import WordPieces
+from shoal.recipes.ernie._windows import START, TARGET, Answer, Pieces, Tokenized, Window, padded
 
 # Each file's type and width. A window's line has its text, and the ends of its rows and entities.
 _FILES = {
@@ -31,10 +30,10 @@ _FILES = {
 }
 _MOST_LABELS = 10_000
 
-Cutter = Callable[[Example, list[Any], list[Answer]], list[Window]]
+Cutter = Callable[[Example, list[Pieces], list[Answer]], list[Window]]
 
 
-def write_store(examples: Iterable[Example], tokenizer: WordPieces, cut: Cutter, to: Path) -> None:
+def write_store(examples: Iterable[Tokenized], cut: Cutter, to: Path) -> None:
     """Labels are numbered as they come, and the summary names each with its first place."""
     numbers, labels, flaws = dict[str, int](), list[tuple[str, str]](), 0
     counts, headless = dict.fromkeys(_FILES, 0), ("", 0)
@@ -47,7 +46,7 @@ def write_store(examples: Iterable[Example], tokenizer: WordPieces, cut: Cutter,
 
         write("windows", [[-1, 0, 0]])
         write("ends", [0])
-        for example, pieces in (each for some in tokenized(examples, tokenizer) for each in some):
+        for example, pieces in (each for some in examples for each in some):
             answers = []
             for start, end, label, where, is_headless in example.answers():
                 if is_headless:

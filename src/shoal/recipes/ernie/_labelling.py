@@ -26,10 +26,11 @@ from shoal.parallel import inputs_for
 from shoal.recipes.ernie._config import ErnieConfig
 from shoal.recipes.ernie._conll import about_headless
 from shoal.recipes.ernie._examples import Example, cell, examples_in
+from shoal.recipes.ernie._exports import tag_names
 from shoal.recipes.ernie._labelled import LabelledSamples, Store, write_store
 from shoal.recipes.ernie._model import Labeller
 from shoal.recipes.ernie._task import Task
-from shoal.recipes.ernie._windows import Answer, Window, padded, tokenized
+from shoal.recipes.ernie._windows import Answer, Pieces, Tokenized, Window, padded, tokenized
 from shoal.recipes.ernie._wordpiece import WordPieces
 
 log = logging.getLogger("shoal")
@@ -70,7 +71,9 @@ class Labelling(Task):
         self._stores: dict[tuple[str, ...], Store] = {}
 
     @abstractmethod
-    def cut(self, example: Example, pieces: list[Any], answers: list[Answer]) -> list[Window]: ...
+    def cut(
+        self, example: Example, pieces: list[Pieces], answers: list[Answer]
+    ) -> list[Window]: ...
 
     @abstractmethod
     def _targets(self, kinds: Array) -> Array:
@@ -84,13 +87,18 @@ class Labelling(Task):
     def _answer(self, example: Example, windows: list[Window], chances: Array) -> dict[str, Any]:
         """Their values, from the probabilities of the tokens that were read."""
 
+    def _tokenized(self, examples: Iterable[Example]) -> Iterator[Tokenized]:
+        needed = self.config.seq_len if self.config.task == "classify" else None
+        return tokenized(examples, self.tokenizer, needed)
+
     def _store(self, paths: Sequence[str]) -> Store:
         if tuple(paths) in self._stores:
             return self._stores[tuple(paths)]
         config, files = self.config, tabular_files(paths)
         options = [config.task, config.text_field, config.pair_field, config.label, config.seq_len]
         key = [stamps(files), options, config.encoding, self.tokenizer.digest]
-        write = partial(write_store, examples_in(files, config), self.tokenizer, self.cut)
+        key += [config.tag_names, list(map(tag_names, files))]
+        write = partial(write_store, self._tokenized(examples_in(files, config)), self.cut)
         if len((store := Store(cached("labelled", key, write))).windows) < 2:
             raise ShoalError(f"{files[0]} has no examples; give a file that has some.")
         if store.warning:
@@ -181,7 +189,7 @@ class Labelling(Task):
         kept = [(f"given_{n}" if column_name(n) in columns else n, "string") for n in keep]
 
         def parts() -> Iterator[list[list[Any]]]:
-            for some in tokenized(self._checked(chain([first], examples)), self.tokenizer):
+            for some in self._tokenized(self._checked(chain([first], examples))):
                 cuts = [self.cut(example, pieces, []) for example, pieces in some]
                 chances, rows = self._chances(model, [*chain(*cuts)]), []
                 for (example, _), windows in zip(some, cuts, strict=True):

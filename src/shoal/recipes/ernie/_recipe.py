@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from shoal.checkpoint import SavedWeights
 from shoal.data import PretrainedModel, Samples, cached, stamps
 from shoal.data.tabular import tabular_files
+from shoal.data.text import pieces_of
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.nn.attention import require_whole_heads
@@ -87,7 +88,8 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         size, fields = config.vocab_size or DEFAULT_VOCABULARY, [config.text_field]
         if config.task:
             files, fields = tabular_files(config.data), [*fields, config.pair_field or config.task]
-            texts = (text for example in examples_in(files, config) for text in example.texts)
+            whole = (text for example in examples_in(files, config) for text in example.texts)
+            texts = (piece.text for text in whole for piece in pieces_of([text]))
         else:
             documents = documents_in(config.data, config)
             files, texts = documents.files, (passage.text for passage in documents)
@@ -135,6 +137,10 @@ class ErnieRecipe(Recipe[ErnieConfig]):
 
     def prepare(self) -> None:
         config, paths = self.config, self.config.val_data or self.config.data
+        if self._imports and not (config.data or self._is_planned):
+            raise PretrainedModel(self._imports).refusal(
+                "has nothing to learn from; give it --data."
+            )
         # A wrong path is found before any work.
         tabular_files(paths) if config.task else documents_in(paths, config)
         size = config.vocab_size or self.tokenizer.size

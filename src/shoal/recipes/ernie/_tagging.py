@@ -17,7 +17,7 @@ from shoal.ops.numba import Array
 from shoal.recipes.ernie._examples import Example
 from shoal.recipes.ernie._labelled import LabelledSamples
 from shoal.recipes.ernie._labelling import MISTAKES, SHOWN_CHARACTERS, Labelling, confusions
-from shoal.recipes.ernie._windows import START, TARGET, Answer, Window, to_tag
+from shoal.recipes.ernie._windows import START, TARGET, Answer, Pieces, Window, to_tag
 
 Entities = dict[tuple[int, int, int], int]
 """The type for each text, start and end."""
@@ -50,7 +50,7 @@ class Tagging(Labelling):
     def names(self) -> list[str]:
         return ["O", *(f"{letter}-{label}" for label in self.labels for letter in "BI")]
 
-    def cut(self, example: Example, pieces: list[Any], answers: list[Answer]) -> list[Window]:
+    def cut(self, example: Example, pieces: list[Pieces], answers: list[Answer]) -> list[Window]:
         return to_tag(pieces[0], example.words, answers, self.tokenizer, self.config.seq_len)
 
     def _targets(self, kinds: Array) -> Array:

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import tokenizers
 import torch
 from torch import Tensor
 
+from shoal.data.text import SHORT_TEXT, leading_tokens, pieces_of
 from shoal.ops import IGNORED
 from shoal.ops.numba import Array
 from shoal.recipes.ernie._examples import Example
@@ -35,10 +36,36 @@ class Window(NamedTuple):
         return int((self.rows[:, TARGET] != IGNORED).sum())
 
 
+class _Long(NamedTuple):
+    """What is used of an encoding, in a tenth of its memory."""
+
+    ids: list[int]
+    offsets: Array
+    word_ids: Array
+
+
+Pieces: TypeAlias = tokenizers.Encoding | _Long
+Tokenized = list[tuple[Example, list[Pieces]]]
+
+
+def _of_long_text(text: str, tokenizer: WordPieces, needed: int | None) -> Pieces:
+    """Encode only the start of a text if `needed` tokens will do, and else a part at a time."""
+    if needed:
+        return leading_tokens(tokenizer.backend, text, needed)
+    ids, offsets, words, chars = [], [np.empty((0, 2), np.int32)], [np.empty(0, np.int32)], 0
+    for part, _ in pieces_of([text]):
+        encoded = tokenizer.backend.encode(part, add_special_tokens=False)
+        offsets.append(np.array(encoded.offsets, np.int32).reshape(-1, 2) + chars)
+        words.append(np.array(encoded.word_ids, np.int32) + chars)
+        ids += encoded.ids
+        chars += len(part)
+    return _Long(ids, np.concatenate(offsets), np.concatenate(words))
+
+
 def tokenized(
-    examples: Iterable[Example], tokenizer: WordPieces
-) -> Iterator[list[tuple[Example, list[tokenizers.Encoding]]]]:
-    """Some at a time, each with the pieces of its texts."""
+    examples: Iterable[Example], tokenizer: WordPieces, needed: int | None
+) -> Iterator[Tokenized]:
+    """Some at a time, each with the pieces of its texts, or at least the first `needed`."""
     rest = iter(examples)
     while True:
         some, size = [], 0
@@ -49,7 +76,12 @@ def tokenized(
         if not some:
             return
         texts = [text for example in some for text in example.texts]
-        pieces = iter(tokenizer.backend.encode_batch(texts, add_special_tokens=False))
+        short = [text for text in texts if len(text) <= SHORT_TEXT]
+        batch = iter(tokenizer.backend.encode_batch(short, add_special_tokens=False))
+        pieces = (
+            next(batch) if len(text) <= SHORT_TEXT else _of_long_text(text, tokenizer, needed)
+            for text in texts
+        )
         yield [(example, [next(pieces) for _ in example.texts]) for example in some]
 
 
@@ -60,9 +92,7 @@ def _rows(tokenizer: WordPieces, *parts: Sequence[int]) -> Array:
     return rows
 
 
-def to_classify(
-    texts: Sequence[tokenizers.Encoding], label: int, tokenizer: WordPieces, seq_len: int
-) -> Window:
+def to_classify(texts: Sequence[Pieces], label: int, tokenizer: WordPieces, seq_len: int) -> Window:
     """Of a pair that is too long, the longer text is cut first, as transformers does."""
     parts, room = [text.ids for text in texts], seq_len - 1 - len(texts)
     is_cut = sum(map(len, parts)) > room
@@ -74,7 +104,7 @@ def to_classify(
     return Window(rows, [], is_cut)
 
 
-def _words(text: tokenizers.Encoding, given: list[tuple[int, int]] | None) -> Array:
+def _words(text: Pieces, given: list[tuple[int, int]] | None) -> Array:
     """For each piece, its word's start and end if it is the first. No `given` word is split."""
     (starts, ends), opens = np.array(text.offsets).T, np.diff(text.word_ids, prepend=-1) != 0
     if given is not None:
@@ -88,7 +118,7 @@ def _words(text: tokenizers.Encoding, given: list[tuple[int, int]] | None) -> Ar
 
 
 def to_tag(
-    text: tokenizers.Encoding, words: list[tuple[int, int]] | None, entities: Sequence[Answer],
+    text: Pieces, words: list[tuple[int, int]] | None, entities: Sequence[Answer],
     tokenizer: WordPieces, seq_len: int,
 ) -> list[Window]:  # fmt: skip
     """Each piece is read in one window, with an eighth of a window or more on either side."""

@@ -4,7 +4,6 @@ import csv
 import gzip
 import json
 from datetime import date
-from itertools import groupby
 
 import numpy as np
 import pyarrow as pa
@@ -13,11 +12,12 @@ from pyarrow import parquet
 
 from shoal import ShoalError
 from shoal.data import PretrainedModel
-from shoal.data.chat import USUAL_TEMPLATE, ChatTemplate, Reading, chat_files, tokenized
-from shoal.data.text import Tokenizer, tokenizer_of_transformers, train_tokenizer
+from shoal.data.chat import USUAL_TEMPLATE, ChatTemplate, tokenized
+from shoal.data.text import tokenizer_of_transformers
+from tests.chats import EOS, files, lines, targets, template_of
 
 USER, ANSWER = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "Just so."}
-CALL = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+CALL = {"type": "function", "function": {"name": "add", "arguments": {}}}
 TWO_TURNS = [USER, ANSWER, {**USER, "content": "Sure?"}, {**ANSWER, "content": "Yes."}]
 WITH_TOOL = [
     USER,
@@ -57,30 +57,14 @@ TEMPLATES = {
         + CALLS
         + "{% endfor %}{{ '<go>' if add_generation_prompt }}"
     ),
+    "closes the answer first": (
+        "{% for m in messages %}<go>{{ m.role }}\n{{ m.content }}"
+        + CALLS
+        + "{{ '<|said|>' if m.role == 'assistant' }}<end>{% endfor %}"
+        + ASK
+    ),
     "usual": USUAL_TEMPLATE,
 }
-EOS = "<|endoftext|>"
-
-
-def template_of(source, today=date(2030, 1, 2)):
-    backend = train_tokenizer(["a"], 257).backend
-    backend.add_special_tokens(["<go>", "<end>", "<you>"])
-    tokenizer = Tokenizer(backend, EOS, {"chat_template": source})
-    return ChatTemplate(tokenizer, [backend.token_to_id("<you>")], today)
-
-
-def lines(path, *records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
-def files(path, fields=None):
-    return chat_files([str(path)], Reading("text", False, fields, None))
-
-
-def targets(template, sequence):
-    runs = groupby(sequence, lambda token: token < 0)
-    return [template.tokenizer.decode([~t for t in run]) for is_target, run in runs if is_target]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +73,8 @@ def targets(template, sequence):
         ("marked", ["Just so.<end>", "Yes.<end>"], ["call add<end>", "Just so.<end>"]),
         (
             "thinks in the last turn",
-            ["Just so.<end>", "(hm)Yes.<end>"],
-            ["call add<end>", "(hm)Just so.<end>"],
+            ["(hm)Just so.<end>", "(hm)Yes.<end>"],
+            ["(hm)call add<end>", "(hm)Just so.<end>"],
         ),
         (
             "opens thinking in its prompt",
@@ -109,6 +93,11 @@ def targets(template, sequence):
             ["call add<you>", f"Just so.{EOS}"],
         ),
         (
+            "closes the answer first",
+            ["Just so.<|said|><end>", "Yes.<|said|><end>"],
+            ["call add<|said|><end>", "Just so.<|said|><end>"],
+        ),
+        (
             "usual",
             [f"Just so.{EOS}", f"Yes.{EOS}"],
             [f"<|call|>{json.dumps(CALL['function'])}{EOS}", f"Just so.{EOS}"],
@@ -118,7 +107,7 @@ def targets(template, sequence):
 def test_targets_are_the_assistants_turns_with_their_ends(name, two_turns, with_tool, tmp_path):
     template = template_of(TEMPLATES[name])
     path = lines(tmp_path / "a.jsonl", {"messages": TWO_TURNS}, {"messages": WITH_TOOL})
-    found = [targets(template, *template.sequences(chat)) for chat in files(path)]
+    found = [targets(template, chat) for chat in files(path)]
     assert found == [two_turns, with_tool]
 
 
@@ -183,7 +172,7 @@ def test_an_instruction_is_joined_to_its_input_after_the_system(tmp_path):
 
 
 def test_tool_calls_of_openai_and_of_sharegpt_are_alike(tmp_path):
-    as_text = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
+    as_text = {"type": "function", "function": {"name": "add", "arguments": "{}"}}
     openai = [USER, {"role": "assistant", "content": None, "tool_calls": [as_text]}, *WITH_TOOL[2:]]
     turns = {
         "human": "Why?",
@@ -193,12 +182,13 @@ def test_tool_calls_of_openai_and_of_sharegpt_are_alike(tmp_path):
     }
     sharegpt = [{"from": role, "value": value} for role, value in turns.items()]
     tools = [{"name": "add"}]
+    wrapped = [{"type": "function", "function": tools[0]}]
     records = (
         {"messages": openai, "tools": tools},
         {"conversations": sharegpt, "tools": json.dumps(tools)},
     )
     chats = files(lines(tmp_path / "a.jsonl", *records))
-    assert [(chat.messages, chat.tools) for chat in chats] == [(WITH_TOOL, tools)] * 2
+    assert [(chat.messages, chat.tools) for chat in chats] == [(WITH_TOOL, wrapped)] * 2
 
 
 @pytest.mark.parametrize("kind", ["list", "parquet", "csv", "gzip"])
@@ -247,7 +237,7 @@ def test_a_space_after_a_separator_is_dropped_and_indentation_kept(tmp_path):
             "arguments",
         ),
         ({"messages": [USER, {**ANSWER, "content": "\ud800"}]}, "surrogate"),
-        ({"messages": WITH_TOOL}, "tool call, which the chat template leaves out"),
+        ({"messages": WITH_TOOL}, "tool call (message 2), which the chat template leaves out"),
         ({"messages": [USER, USER, ANSWER]}, "take turns"),
         ({"prompt": "Why?"}, 'no "completion"'),
         ({"question": "Why?"}, 'no "messages"'),
@@ -287,8 +277,7 @@ def test_a_bad_object_in_a_list_gets_its_line(tmp_path):
 )
 def test_a_pair_is_scored_on_all_that_follows_its_prompt(record, tmp_path):
     template, (pair,) = template_of(TEMPLATES["marked"]), files(lines(tmp_path / "a.jsonl", record))
-    found = [targets(template, sequence) for sequence in template.sequences(pair)]
-    assert found == [["Just so.<end>\n"], ["No.<end>\n"]]
+    assert targets(template, pair) == ["Just so.<end>\n", "No.<end>\n"]
 
 
 def test_what_is_cut_or_left_out_is_counted_and_a_sample_is_shown(tmp_path):
@@ -296,9 +285,10 @@ def test_what_is_cut_or_left_out_is_counted_and_a_sample_is_shown(tmp_path):
     path = lines(tmp_path / "a.jsonl", *({"messages": chat} for chat in chats), {})
     template = template_of(TEMPLATES["marked"])
     samples = tokenized(files(path), template, 40)
-    assert list(samples.describe(template.tokenizer)) == [
+    assert [*samples.describe_counts(), *samples.describe_first(template.tokenizer)] == [
         "2 chat(s) of 73 tokens; cut 1 to --seq-len 40, and left out 1 with no answer within "
         "--seq-len 40, 1 with no answer, 1 with nothing",
+        "A cut chat may lack its end; raise --seq-len, or add --drop-long",
         "The first chat, with its targets in «»:",
         r"  <go>user\nWhy?<end>\n<go>assistant\n«Just so.<end>»\n",
     ]

@@ -13,13 +13,16 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing"), "test"),
 }
 _TEXT = (".txt", ".text")
-_SUFFIXES = (*RECORD_SUFFIXES, *_TEXT, ".csv", ".tsv", ".conll", ".conllu", ".bio", ".iob", ".idx")
+_TAGGED = (".conll", ".conllu", ".bio", ".iob", ".iob2")
+_SUFFIXES = (*RECORD_SUFFIXES, *_TEXT, *_TAGGED, ".csv", ".tsv", ".idx")
 _NOTES = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.|_", re.IGNORECASE)
 
 
 def _split_of(file: Path) -> str | None:
     """Name the split of a path within a data set, by the file's name or else by a folder's."""
-    for name in (file.name, *reversed(file.parent.parts)):
+    # A folder such as cohort=test holds one value of a column.
+    folders = (name for name in file.parent.parts if "=" not in name.removeprefix("split="))
+    for name in (file.name, *reversed([*folders])):
         words = re.findall(r"[^\W\d_]+", name.casefold())
         if name == file.name and plain_suffix(file) in _TEXT:  # Prose may be "the-last-train".
             stem = re.fullmatch(r"(?:\w+\.)?([a-z]+)[\d_-]*(?:of[\d_-]+)?\.te?xt.*", name.lower())

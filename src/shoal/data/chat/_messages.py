@@ -28,6 +28,8 @@ _ROLES = {
     **dict.fromkeys(("observation", "function", "function_response", "ipython"), "tool"),
     "tool_response": "tool",
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS, _CALL_PARTS = ("reasoning", "thinking"), ("tool_call", "tool_use")
 _FLAGS = ("weight", "train", "training", "loss", "loss_weight", "loss_mask", "loss_scale")
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
@@ -109,18 +111,19 @@ def _message(turn: dict[str, Any], named: Any, which: str) -> Message:
     turn |= {name: text_of(turn[name], which) for name in REASONING if name in turn}
     if content is None and not (calls or reasoning_field(turn)):
         raise Mistake(f'has no "content" in {which}; add it, or remove the message.')
-    if role == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        content = json.dumps(content, ensure_ascii=False)
+    if role == "tool" and isinstance(content, dict | list):  # A result may be any JSON.
+        is_text = content and _are_parts(content) and all(part.get("type") for part in content)
+        content = content if is_text else json.dumps(content, ensure_ascii=False, default=str)
     is_learned = _flag(turn, role, which) is not False
     parts = []
     for part in map(tidied, content if _are_parts(content) else [{"text": content}]):
         kind, flag = part.get("type"), _flag(part, role, which)
         value = next((part[key] for key in ("text", "value", kind) if key in part), None)
-        if kind not in ("reasoning", "thinking", "tool_call", "tool_use"):
+        if kind is None or kind in _TEXT_PARTS:
             parts.append((text_of(value, which), is_learned if flag is None else flag))
         elif flag not in (None, is_learned):
             raise Mistake(f"marks a {kind} part of {which} unlike its turn; mark the whole turn.")
-        elif kind in ("reasoning", "thinking"):
+        elif kind in _REASONING_PARTS:
             turn[REASONING[0]] = turn.get(REASONING[0], "") + text_of(value, which)
         else:
             calls += _calls(value or part)
@@ -141,9 +144,9 @@ def _are_parts(content: Any) -> bool:
     def is_part(part: Any) -> bool:
         if not isinstance(part, dict):
             return False
-        if part.get("type") in ("reasoning", "thinking", "tool_call", "tool_use"):
-            return True
-        return "text" in part or (part.get("type") == "text" and "value" in part)
+        if (kind := part.get("type")) in _TEXT_PARTS:
+            return "text" in part or "value" in part
+        return kind in (*_REASONING_PARTS, *_CALL_PARTS) or (kind is None and "text" in part)
 
     return isinstance(content, list) and all(map(is_part, content))
 

@@ -95,6 +95,6 @@ class Pieces:
     def _call(self, call: dict[str, Any], name: str) -> dict[str, Any]:
         function = {"name": self._tagged(call["function"]["name"], name)}
         self._keys.add(len(self._names))
-        arguments = call["function"]["arguments"].items()
+        arguments, name = call["function"]["arguments"].items(), f"arguments of {name}"
         function["arguments"] = {self._tagged(k, name): self._tagged(v, name) for k, v in arguments}
         return call | {"function": function}

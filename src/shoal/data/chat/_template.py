@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import date
 
+from tokenizers import Encoding
+
 from shoal.data.chat._mappings import THINKING_ON
 from shoal.data.chat._messages import CONTEXT, PARTS, REASONING
 from shoal.data.chat._renderer import Renderer, Unfit, alike
@@ -92,18 +94,21 @@ class ChatTemplate:
             nonlocal fitting
             if len(prompt) < 2 * fitting:  # Counting only as it doubles keeps the time linear.
                 return False
-            if len(leading_tokens(self.tokenizer.backend, prompt, limit)) > limit:
+            if len(self._encoded(prompt, limit)) > limit:
                 return True
             fitting = len(prompt)
             return False
 
         return (self._of_texts if chat.is_text else self._of_messages).passages(chat, is_full)
 
-    def _tokens(self, passage: Passage, limit: int) -> list[int]:
+    def _encoded(self, text: str, limit: int) -> Encoding:
         try:
-            encoded = leading_tokens(self.tokenizer.backend, passage.text, limit)
+            return leading_tokens(self.tokenizer.backend, text, limit)
         except TypeError:  # What the tokenizers library says of text that is not Unicode.
             raise Unfit("has half of a surrogate pair; mend its \\u escape.") from None
+
+    def _tokens(self, passage: Passage, limit: int) -> list[int]:
+        encoded = self._encoded(passage.text, limit)
         tokens, ends = encoded.ids[: limit + 1], [end for _, end in encoded.offsets]
         for start, end in passage.targets:
             first, stop = bisect_right(ends, start), bisect_left(ends, end) + 1

@@ -44,6 +44,16 @@ def test_stored_run_with_adapters_follows_its_curve(on, recipe, data, layout, tm
     assert_same_curve(run, HERE / "version-1" / "adapters" / recipe)
 
 
+def test_stored_run_with_new_tokens_follows_its_curve(tmp_path):
+    run = shutil.copytree(stored := HERE / "version-2" / "new-tokens", tmp_path / "run")
+    origin = json.loads((run / "origin.json").read_text())
+    base = HERE / "version-1" / "adapters" / "base"
+    (run / "origin.json").write_text(json.dumps(origin | {"base": str(base)}))
+    command("train lm --data", HERE / "data" / "chats.jsonl", "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored)
+
+
 LAYOUTS = {
     "gpt": ("dp=1", "fsdp=2,ep=2", "tp=2,pp=2"),
     "ernie": ("dp=1", "dp=2,fsdp=2", "tp=2,pp=2"),

@@ -308,6 +308,8 @@ def test_preferences_equal_trl(root, recipe, extra, tmp_path):
     for ours, theirs in (
         ("reward_margin", "rewards/margins"),
         ("reward_accuracy", "rewards/accuracies"),
+        ("reward_chosen", "rewards/chosen"),
+        ("reward_rejected", "rewards/rejected"),
     ):
         assert line[ours] == pytest.approx(reported[theirs][-1], rel=1e-4)
         assert scores[f"val_{ours}"] == pytest.approx(reported[theirs][-1], rel=1e-4)

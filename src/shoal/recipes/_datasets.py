@@ -1,11 +1,14 @@
 """Gives the splits in a data set's folder to the options that take them."""
 
+import logging
 from dataclasses import replace
 from typing import TypeVar
 
 from shoal.data import split_files
 from shoal.errors import ShoalError
 from shoal.training import TrainConfig
+
+log = logging.getLogger("shoal")
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -17,10 +20,12 @@ def with_splits(config: Config, is_mixed: bool) -> Config:
     """
 
     def files(paths: tuple[str, ...], *splits: str) -> tuple[str, ...]:
-        own = (
-            ([found.get(s) for s in splits] if (found := split_files(p)) else [], p) for p in paths
-        )
-        return tuple(file for some, path in own for file in next(filter(None, some), [path]))
+        """A folder gives the first of these splits that it has."""
+        chosen: list[str] = []
+        for path in paths:
+            found = split_files(path)
+            chosen += next((found[split] for split in splits if split in found), [path])
+        return tuple(chosen)
 
     datasets = {path: found for path in config.data if (found := split_files(path))}
     for path, found in datasets.items():
@@ -29,6 +34,8 @@ def with_splits(config: Config, is_mixed: bool) -> Config:
                 f"{path} has several files to train on beside those of other splits, and "
                 "--data-weights takes one path for each weight; give them a folder of their own."
             )
+        counts = (f"{len(found[split]):,} for {split}" for split in sorted(found))
+        log.info(f"{path} has a data set's files: {', '.join(counts)}")
     held = {
         split: tuple(file for found in datasets.values() for file in found.get(split, ()))
         for split in ("validation", "test")

@@ -54,10 +54,6 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         return max(self.origin.vocab_size, self.config.vocab_size or DEFAULT_VOCABULARY)
 
     @property
-    def _prefers_text(self) -> bool:
-        return True
-
-    @property
     def _last_mlp(self) -> str:
         """Only a dense model has this weight."""
         return f"blocks.{self.config.model.layers - 1}.mlp.up.weight"

@@ -86,13 +86,31 @@ class LanguageConfig(DecodingConfig):
         """Whether the model is frozen, but for its adapters and what --train names."""
         return bool(self.lora.rank or self.train)
 
+    @property
+    def _prefers_text(self) -> bool:
+        """Whether a record that is both text and a chat is read as text."""
+        return True
+
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         adapts = given.get("lora.rank") not in (None, "None")
-        if _names_pairs(given):
+        if self._names_pairs(given):
             rate = _PAIRS_ADAPTERS_LR if adapts else _PAIRS_LR
         else:
             rate = self._usual_rate(given, adapts)
         return replace(self, optim=replace(self.optim, lr=rate))
+
+    def _names_pairs(self, given: Mapping[str, Any]) -> bool:
+        """Return whether the first path of --data holds preference pairs."""
+        if not (data := given.get("data")) or given.get("prompt_field"):
+            return False
+        config = replace(self, text_field=str(given.get("text_field", self.text_field)))
+        reading = Reading(config.text_field, config._prefers_text, None, given.get("encoding"))
+        try:
+            path = full_path(str(data[0] if isinstance(data, list | tuple) else data))
+            found = chat_files(split_files(path).get("train", [path])[:1], reading)
+        except ShoalError:  # The run reads the data again, and names the mistake then.
+            return False
+        return found is not None and found.pairs
 
     def _usual_rate(self, given: Mapping[str, Any], adapts: bool) -> float:
         """Return the default learning rate for text or chats."""
@@ -111,16 +129,3 @@ class LanguageConfig(DecodingConfig):
             template = (full_path if template.endswith(".jinja") else path_or_hub_name)(template)
         config = replace(super().with_full_paths(), tokenizer=tokenizer, chat_template=template)
         return with_splits(config, bool(self.data_weights))
-
-
-def _names_pairs(given: Mapping[str, Any]) -> bool:
-    """Return whether the first path of --data holds preference pairs."""
-    if not (data := given.get("data")) or given.get("prompt_field"):
-        return False
-    reading = Reading(str(given.get("text_field", "text")), False, None, given.get("encoding"))
-    try:
-        path = full_path(str(data[0] if isinstance(data, list | tuple) else data))
-        found = chat_files(split_files(path).get("train", [path])[:1], reading)
-    except ShoalError:  # The run reads the data again, and names the mistake then.
-        return False
-    return found is not None and found.pairs

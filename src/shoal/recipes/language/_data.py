@@ -54,12 +54,12 @@ class NextTokens(Windows):
 class Data:
     """Opens each list of paths once."""
 
-    def __init__(self, config: LanguageConfig, prefers_text: bool) -> None:
+    def __init__(self, config: LanguageConfig) -> None:
         prompt, completion = config.prompt_field, config.completion_field
         if (prompt is None) != (completion is None):
             raise ShoalError("--prompt-field and --completion-field go together; give both.")
         fields = None if prompt is None or completion is None else (prompt, completion)
-        self._reading = Reading(config.text_field, prefers_text, fields, config.encoding)
+        self._reading = Reading(config.text_field, config._prefers_text, fields, config.encoding)
         self._config, self._opened = config, dict[tuple[str, ...], Corpus | ChatFiles]()
         self._chats: dict[tuple[str, ...], ChatSamples] = {}
 

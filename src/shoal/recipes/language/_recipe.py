@@ -57,11 +57,6 @@ class LanguageRecipe(StartsFromWeights[Config]):
         self._preference, self._step_tokens = Preference(config.dpo.beta), 0
         self._references: dict[nn.Module, nn.Module] = {}
 
-    @property
-    @abstractmethod
-    def _prefers_text(self) -> bool:
-        """Whether a record that is both text and a chat is read as text."""
-
     @abstractmethod
     def _continuation(
         self, model: nn.Module, tokens: list[int], sampling: Sampling, stops: set[int]
@@ -94,7 +89,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     @cached_property
     def _data(self) -> Data:
-        return Data(self.config, self._prefers_text)
+        return Data(self.config)
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:

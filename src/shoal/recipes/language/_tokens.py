@@ -19,6 +19,11 @@ _ROWS_AT_ONCE = 4096
 # the cosine between them is 1.000, and 0.993 or less once chats have been learned.
 _TWIN_COSINE = 0.998
 _FAINT_SHARE = 0.01
+ROWS_GAIN = 16
+"""Learned rows are stored divided by this, so an optimizer moves them that many times as fast.
+
+At the adapters' own rate, a short run learns its answers long before it learns to end them.
+"""
 
 
 def _rows(weight: Stored, start: int, stop: int) -> Tensor:
@@ -93,18 +98,23 @@ class TokenRows(Adapter):
     """Learns the rows of a few tokens in a frozen embedding or head, as `rows` (tokens, hidden)."""
 
     def __init__(self, ids: Sequence[int], weight: Tensor) -> None:
-        super().__init__({"rows": (len(ids), weight.shape[1])}, {}, 1.0, weight)
+        super().__init__({"rows": (len(ids), weight.shape[1])}, {}, ROWS_GAIN, weight)
         self.ids, self._vocabulary = list(ids), len(weight)
 
     def _join(self, mesh: Mesh) -> None:
         self._sharers = mesh.group("tp")
+
+    def _values(self, is_split: bool = False) -> Tensor:
+        """Return the rows. The gain is kept out of their gradient, and so out of its clipping."""
+        stored = self.factors()["rows"] if is_split else self.get_parameter("rows")
+        return self.scale * stored.detach() + (stored - stored.detach())
 
     def look_up(self, _: nn.Module, inputs: tuple[Tensor, ...], out: Tensor) -> Tensor:
         """Put the rows into what an embedding gave for tokens (...), which is (..., hidden)."""
         if not self.enabled:
             return out
         matches = inputs[0][..., None] == inputs[0].new_tensor(self.ids)
-        own = F.embedding(matches.int().argmax(-1), self.get_parameter("rows"))
+        own = F.embedding(matches.int().argmax(-1), self._values())
         return torch.where(matches.any(-1, keepdim=True), own, out)
 
     def run_with(self, layer: Any, forward: Any, *inputs: Any) -> Tensor:
@@ -113,10 +123,14 @@ class TokenRows(Adapter):
             return forward(*inputs)
         is_split = len(layer.weight) < self._vocabulary
         held = chunk(self._vocabulary, self._sharers) if is_split else slice(0, self._vocabulary)
-        rows = self.factors()["rows"] if is_split else self.get_parameter("rows")
+        rows = self._values(is_split)
         own = [n for n, token in enumerate(self.ids) if held.start <= token < held.stop]
         places = torch.tensor([own, [self.ids[n] - held.start for n in own]], device=rows.device)
         sources, targets = places.long()
+        if isinstance(layer, nn.Linear) and len(inputs) == 1:  # Its logits need no copy.
+            logits, bias = forward(*inputs), layer.bias
+            theirs = F.linear(inputs[0], rows[sources], None if bias is None else bias[targets])
+            return logits.index_copy(-1, targets, theirs.to(logits.dtype))
         weight = layer.weight.to(rows.dtype, copy=True).index_copy_(0, targets, rows[sources])
         with swap_parameters(layer, weight=weight):
             return forward(*inputs)
@@ -148,7 +162,7 @@ def new_rows_of(model: nn.Module, saved: Any) -> dict[str, NewRows]:
     adapters = ((name, adapter_of(layer)) for name, layer in model.named_modules())
     firsts = dict(model.named_parameters())
     return {
-        f"{name}.weight": NewRows(adapter.ids, saved[f"{name}.lora.rows"])
+        f"{name}.weight": NewRows(adapter.ids, adapter.scale * saved[f"{name}.lora.rows"])
         for name, adapter in adapters
         if isinstance(adapter, TokenRows) and f"{name}.lora.rows" in firsts
     }

@@ -21,7 +21,7 @@ from shoal.recipes.language._deltas import deltas_of
 from shoal.recipes.language._origin import Origin, digest_of_checkpoint
 from shoal.recipes.language._patterns import named_by
 from shoal.recipes.language._peft import Published
-from shoal.recipes.language._tokens import attach_rows, grown, rows_of
+from shoal.recipes.language._tokens import ROWS_GAIN, attach_rows, grown, rows_of
 from shoal.training import Recipe, RunFolder, built_model, saved_config, weight_dtype
 
 Config = TypeVar("Config", bound=LanguageConfig)
@@ -124,7 +124,7 @@ class StartsFromWeights(Recipe[Config]):
         if name.endswith(".lora.rows"):
             whole = torch.Size([self._vocab_size, shape[1]])
             weight = self._first(name.replace(".lora.rows", ".weight"), whole)
-            return rows_of(weight, self.origin.token_rows)[index]
+            return rows_of(weight, self.origin.token_rows)[index].to(dtype) / ROWS_GAIN
         if name.endswith("b"):
             return 0.0
         std = 1 / math.sqrt(3 * shape[-1])  # That of a linear layer's usual uniform values.

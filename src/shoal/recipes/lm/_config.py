@@ -39,6 +39,10 @@ class LMConfig(LanguageConfig):
         super().__post_init__()
         _require_at_least(0, {"--balance-loss": self.balance_loss})
 
+    @property
+    def _prefers_text(self) -> bool:
+        return self.text_field != LMConfig.text_field
+
     def within(self, source: PretrainedModel) -> Self:
         """With no longer samples than the model takes."""
         return replace(

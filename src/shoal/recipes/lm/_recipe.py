@@ -125,10 +125,6 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         """As `_outline`, with rows for the run's new tokens."""
         return self.build_model() if self.origin.vocab_size else self._outline
 
-    @property
-    def _prefers_text(self) -> bool:
-        return self.config.text_field != LMConfig.text_field
-
     def prepare(self) -> None:
         super().prepare()
         self._trains = True

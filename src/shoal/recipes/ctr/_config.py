@@ -1,10 +1,11 @@
 """The options of the ctr recipe."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from shoal.data.tabular import Format, column_name
 from shoal.errors import ShoalError, _require_at_least
+from shoal.recipes._datasets import with_splits
 from shoal.sparse import Mode
 from shoal.sparse.service import location
 from shoal.sparse.table import OPTIMIZERS, Admission, Eviction, parse_initializer
@@ -160,3 +161,6 @@ class CTRConfig(DecodingConfig):
         if self.servers is not None and not self.servers.isdecimal():
             return None
         return int(self.servers or 0) or int(self.mode != "sync")
+
+    def with_full_paths(self) -> Self:
+        return with_splits(super().with_full_paths(), is_mixed=False)

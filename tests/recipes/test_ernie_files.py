@@ -48,6 +48,12 @@ def test_numbered_words_are_read_from_the_second_column(line, tmp_path):
     assert read(path) == [(TEXT, ENTITIES)] * 2
 
 
+def test_a_word_that_lacks_its_number_is_named(tmp_path):
+    (path := tmp_path / "a.conll").write_text("1 a O\n2 b O\nc O\n4 d O\n5 e O\n")
+    with pytest.raises(ShoalError, match="line 3 is not a word after its number"):
+        read(path)
+
+
 def test_words_that_are_numbers_stay_words(tmp_path):
     (path := tmp_path / "a.conll").write_text("1 CD O\nAda NNP B-PER\n\n1 CD O\n2 CD O\n")
     assert read(path) == [("1 Ada", [(2, 5, "PER")]), ("1 2", [])]

@@ -14,9 +14,11 @@ _TAG = re.compile(r"O|([BIESLUM])[-_](\S.*)", re.IGNORECASE)
 _UNSPACED = re.compile(
     r"[\u3000-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uff9f\U00020000-\U0003ffff]"
 )
+# Most lines decide, so that one damaged number is named and does not turn the others into words.
+_NUMBER, _NUMBERED_SHARE = re.compile(r"\d+(\.0+)?"), 0.75
 _CHUNK = re.compile(r"[BI]-(NP|VP|PP|ADVP|ADJP)")
 # CoNLL-U has lines for contractions and for empty nodes, and keeps entities in its last column.
-_PART_OF_WORD = re.compile(r"[0-9]+[-.][0-9]+")
+_PART_OF_WORD = re.compile(r"[0-9]+[-.][1-9][0-9]*")
 _CONLLU_COLUMNS, _IN_MISC = 10, re.compile(r"(?:^|\|)(?:NER?|name)=([^|]+)", re.IGNORECASE)
 _LONGEST_LINE, _OPENING_LINES = 1 << 26, 50
 
@@ -65,18 +67,14 @@ def _numbered_fields(line: str) -> list[str]:
 
 
 def _tag_column(path: Path, encoding: str | None) -> int | None:
-    """Return the column of the tags, if the first one numbers the words of each sentence."""
-    rows, following = list[list[str]](), ("0", "1")
-    for _, line in islice(numbered_lines(path, encoding), _OPENING_LINES):
-        if not (fields := _numbered_fields(line)) or fields[0] == "-DOCSTART-":
-            following = "0", "1"
-        elif not (_is_comment(line) or _PART_OF_WORD.fullmatch(fields[0])):
-            if fields[0] not in following:
-                return None
-            rows.append(fields)
-            following = (str(int(fields[0]) + 1),) * 2
-    if not any(len(row) > 2 or not _TAG.fullmatch(row[-1]) for row in rows) or len(rows) < 2:
-        return None  # The numbers are the words.
+    """Return the column of the tags, if the first one numbers the words."""
+    opening = (line for _, line in islice(numbered_lines(path, encoding), _OPENING_LINES))
+    every = [_numbered_fields(line) for line in opening if line.strip() and not _is_comment(line)]
+    every = [row for row in every if not _PART_OF_WORD.fullmatch(row[0])]
+    rows = [row for row in every if _NUMBER.fullmatch(row[0])]
+    has_words = any(len(row) > 2 or not _TAG.fullmatch(row[-1]) for row in rows if row[1:])
+    if not has_words or len(rows) <= _NUMBERED_SHARE * len(every):
+        return None
     columns = list(zip(*rows, strict=False))
     tagged = [n for n, tags in enumerate(columns) if n > 1 and all(map(_TAG.fullmatch, tags))]
     # GermEval has the outer entities, and then any that lie within those.
@@ -108,7 +106,7 @@ def sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
         if column is not None:
             if _PART_OF_WORD.fullmatch((fields := _numbered_fields(line))[0]):
                 continue
-            if len(fields) < 2 or not fields[0].isdecimal():
+            if len(fields) < 2 or not (fields[1] and _NUMBER.fullmatch(fields[0])):
                 raise ShoalError(
                     f"{path}, line {number} is not a word after its number, as the first lines "
                     "are; mend it."

@@ -1,28 +1,26 @@
 """Estimates of `shoal plan`, and no measurement: on many GPUs, and beside published runs."""
 
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+
+from open_models import write_chats, write_model, write_text
 
 from shoal.cli._train import parse_recipe
 from shoal.distributed import Layout
 from shoal.planning import CARDS, Choice, Estimate, Estimator, Search
 from shoal.training import specify_run
 
-MODELS = {
-    "Qwen3-30B-A3B": {
-        "model_type": "qwen3_moe", "hidden_size": 2048, "num_hidden_layers": 48, "head_dim": 128,
-        "num_attention_heads": 32, "num_key_value_heads": 4, "num_experts": 128,
-        "num_experts_per_tok": 8, "moe_intermediate_size": 768, "vocab_size": 151_936,
-    },
-    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
-}  # fmt: skip
 # The system, the model, the cards, the batch, and the tokens a second of each card.
 PUBLISHED = (
     ("NeMo Automodel", "Qwen3-30B-A3B", 8, 512, 12_040),
     ("NeMo Automodel", "gpt-oss-20b", 8, 256, 13_058),
     ("Megatron-Core, FP8", "Qwen3-30B-A3B", 16, 1024, 8_826),
+)
+ADAPTED = (
+    ("Qwen3-30B-A3B", "32 chats"),
+    ("Qwen3-30B-A3B", "2 × 4,096 tokens"),
+    ("gpt-oss-20b", "2 × 4,096 tokens"),
 )
 SEQ_LEN = 4096
 
@@ -53,23 +51,39 @@ def savings() -> None:
         print(f"| {what or 'nothing'} | {found.peak / 2**30:.1f} | {found.step_seconds:.1f} |")
 
 
+def first_choice(options: str, gpus: int) -> tuple[Estimate, str]:
+    """Return the planner's first choice for `shoal train lm`, and the same in words."""
+    first = Search(estimator_of(f"lm {options}"), {}).ranked(gpus)[0]
+    layout, micro_batch, recompute = first.choice
+    words = [f"`{layout}`"] * (gpus > 1) + [f"micro-batch {micro_batch}"]
+    words += [f"{recompute} recomputed"] * bool(recompute)
+    return first, ", ".join(words) if first.fits else "none fits"
+
+
+def adapters(folder: Path) -> None:
+    print("\n| Model | A step | First choice | Peak (GiB) | Step (s) |\n" + "|---" * 5 + "|")
+    chats = f"--data {write_chats(folder / 'chats.jsonl', 4096)} --batch 32"
+    text = f"--data {write_text(folder / 'text.txt', 1 << 16)} --batch 2 --seq-len {SEQ_LEN}"
+    steps = {"32 chats": chats, "2 × 4,096 tokens": text}
+    for model, step in ADAPTED:
+        source = write_model(model, folder / model)
+        first, words = first_choice(f"--init-from {source} --lora.rank 16 {steps[step]}", 1)
+        figures = f"{first.peak / 2**30:.1f} | {first.step_seconds:.2f}"
+        print(f"| {model} | {step} | {words} | {figures} |", flush=True)
+
+
 def beside_published_runs(folder: Path) -> None:
     print(
         "\n| Run | Published | Shoal's first choice | Estimate | Difference |\n" + "|---" * 5 + "|"
     )
     for system, model, gpus, batch, published in PUBLISHED:
-        (path := folder / f"{model}.json").write_text(json.dumps(MODELS[model]))
-        options = f"--seq-len {SEQ_LEN} --batch {batch} --precision bf16 --half-weights"
-        first = Search(estimator_of(f"lm --architecture {path} {options}"), {}).ranked(gpus)[0]
-        layout, micro_batch, recompute = first.choice
-        choice = f"`{layout}`, micro-batch {micro_batch}" + f", {recompute} recomputed" * bool(
-            recompute
-        )
-        choice = choice if first.fits else "none fits"
+        config = write_model(model, folder / model) / "config.json"
+        options = f"--architecture {config} --seq-len {SEQ_LEN} --batch {batch}"
+        first, words = first_choice(options, gpus)
         ours = batch * SEQ_LEN / gpus / first.step_seconds
         print(
             f"| {system}: {model} on {gpus} | {published:,} | "
-            f"{choice} | {ours:,.0f} | {ours / published - 1:+.0%} |",
+            f"{words} | {ours:,.0f} | {ours / published - 1:+.0%} |",
             flush=True,
         )
 
@@ -78,4 +92,5 @@ if __name__ == "__main__":
     scaling()
     savings()
     with tempfile.TemporaryDirectory() as scratch:
+        adapters(Path(scratch))
         beside_published_runs(Path(scratch))

@@ -1,11 +1,10 @@
-"""All that needs a GPU, in under 8 minutes: the CUDA tests, each kernel, and the step.
+"""All that needs a GPU, in 8 minutes. The most telling rows come first, each as it ends.
 
 With --rehearse the CPU stands in, with Triton's interpreter and at a tiny size. That shows that
 the checks run, and says nothing of speed.
 """
 
 import argparse
-import json
 import os
 import signal
 import subprocess
@@ -13,107 +12,129 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
+import gpu_experts
+import gpu_lora
+import gpu_recipes
+import gpu_step
 import torch
+from gpu_turns import Row
+from stand_in import card_or_stand_in
 
-Row = tuple[str, str, str, bool | None]
+from shoal.ops._cases import TOLERANCE, error_of
 
 ROOT = Path(__file__).parents[1]
-# The parts of a stage run together, for at most its seconds. The step has the card to itself.
-STAGES = {("tests", "kernels"): 170, ("step",): 290}
-KERNELS = [("experts", 1), ("experts", 0), ("rows",), ("dropout",), ("cross_entropy",)]
-KERNELS += [("attention", 64, 1), ("attention", 128, 0)]
-FULL_SIZE = [("experts", 1, 2048, 1024, 8192), ("cross_entropy", 32_000)]
+# The parts of a stage run together, and a timed one alone. Each stage must have ended so many
+# seconds after the start, so time that one leaves over goes to the next.
+STAGES = {
+    ("qwen3",): 110, ("gpt-oss",): 195, ("experts",): 250, ("recipes", "kernels", "tests"): 370,
+    ("step",): 470,
+}  # fmt: skip
+KERNELS = [
+    *(("experts", 3), ("experts", 1, 0, 0, 1), ("experts", 2, 1, 1), ("experts", 0, 0, 0, 1, 1)),
+    *(("rows",), ("dropout",), ("cross_entropy",), ("rms_norm",), ("rotary",)),
+    *(("attention", 64), ("flash_attention", 128), ("flex_attention", 64, 64)),
+]
+FULL_SIZE = [("experts", 1, 0, 0, 1, 0, 2048, 768, 8192, 16), ("cross_entropy", 32_000)]
+_UNMET = 3  # The exit code of a part that ran to its end, and missed a target.
 
 
 def tests(device: str) -> Iterator[Row]:
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
         workers = "4" if device == "cuda" else "2"
         command = ["pytest", "-q", "-m", "cuda", "-n", workers, f"--junitxml={report.name}"]
-        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, stdout=sys.stderr, check=False)
+        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=False)
         cases = list(ElementTree.parse(report.name).iter("testcase"))
     faults = [(c, f) for c in cases for f in c if f.tag in ("failure", "error", "skipped")]
-    yield "CUDA tests", f"{len(cases) - len(faults)} of {len(cases)}", "all", cases and not faults
+    passed = f"{len(cases) - len(faults)} of {len(cases)}"
+    yield Row("CUDA tests", passed, "all", bool(cases) and not faults)
     for case, fault in faults:
-        yield case.get("name", ""), fault.get("message", ""), "passes", False
+        yield Row(case.get("name", ""), fault.get("message", ""), "passes", False)
 
 
 def kernels(device: str) -> Iterator[Row]:
-    from stand_in import card_or_stand_in
-
-    from shoal.ops._cases import TOLERANCE, error_of
-
     card = card_or_stand_in(device).bind(0)
     for operation, *variant in KERNELS + FULL_SIZE * (device == "cuda"):
         name, limit = f"kernel: {operation} {variant or ''}", TOLERANCE[torch.bfloat16]
         try:
             error = error_of(operation, card, torch.bfloat16, *variant)
-            yield name, f"{error:.2%} off", f"under {limit:.1%}", error <= limit
+            yield Row(name, f"{error:.2%} off", f"under {limit:.1%}", error <= limit)
         except Exception as failure:
-            yield name, repr(failure), "runs", False
+            yield Row(name, repr(failure), "runs", False)
 
 
-def step(device: str) -> Iterator[Row]:
-    from gpu_step import step_rows
+PARTS = {
+    "qwen3": partial(gpu_lora.rows, "Qwen3-30B-A3B"),
+    "gpt-oss": partial(gpu_lora.rows, "gpt-oss-20b"),
+    "experts": gpu_experts.rows,
+    "recipes": gpu_recipes.rows,
+    "kernels": kernels,
+    "tests": tests,
+    "step": gpu_step.rows,
+}
 
-    return step_rows(device)
+
+def _line(row: Row) -> str:
+    verdict = "not judged" if row.met is None else "yes" if row.met else "NO"
+    result = " ".join(row.result.split())[:120]
+    return f"| {row.check.strip()} | {result} | {row.target} | {verdict} |"
 
 
-def run_stage(parts: tuple[str, ...], seconds: float, folder: Path) -> Iterator[Row]:
-    """Each part has a process of its own, so that one that crashes or hangs keeps its rows."""
-    deadline, started = time.monotonic() + seconds, {}
-    for part in parts:
-        (rows := folder / part).touch()
-        command = [sys.executable, *sys.argv, "--part", str(rows)]
-        started[part] = subprocess.Popen(command, stdout=sys.stderr, start_new_session=True)
+def run_part(part: str, device: str) -> None:
+    """Only the rows go to the standard output. All else that is printed joins the errors."""
+    table, missed = os.fdopen(os.dup(1), "w", buffering=1), False
+    os.dup2(2, 1)
+    for row in PARTS[part](device):
+        print(_line(row), file=table)
+        missed |= row.met is not None and not row.met
+    sys.exit(_UNMET * missed)
+
+
+def run_stage(parts: list[str], deadline: float, rehearse: bool) -> bool:
+    """Each part has a process of its own, so that one that crashes or hangs stops no other."""
+    command, met = [sys.executable, __file__, *["--rehearse"] * rehearse, "--part"], True
+    started = {part: subprocess.Popen([*command, part], start_new_session=True) for part in parts}
     try:
         for part, process in started.items():
             try:
-                problem = process.wait(max(0, deadline - time.monotonic())) and "crashed"
+                code = process.wait(max(0, deadline - time.monotonic()))
+                problem = code not in (0, _UNMET) and "crashed"
             except subprocess.TimeoutExpired:
-                problem = f"took over {seconds} s"
-            yield from map(json.loads, (folder / part).read_text().splitlines())
+                problem = f"ran out of time; --only {part} gives it more"
             if problem:
-                yield part, problem, "finishes", False
+                print(_line(Row(part, problem, "finishes", False)), flush=True)
+            met &= process.returncode == 0
     finally:
         for process in started.values():
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
+    return met
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("--part", type=Path, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    device = "cpu" if options.rehearse else "cuda"
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="these share the 8 minutes")
+    parser.add_argument("--part", help=argparse.SUPPRESS)
+    options, began = parser.parse_args(), time.monotonic()
     if options.part:
-        with options.part.open("w", buffering=1) as file:
-            for row in {"tests": tests, "kernels": kernels, "step": step}[options.part.name](
-                device
-            ):
-                print(json.dumps(row), file=file)
-        return
+        return run_part(options.part, "cpu" if options.rehearse else "cuda")
     if options.rehearse:
         os.environ.update(TRITON_INTERPRET="1", SHOAL_REHEARSAL="1", CUDA_VISIBLE_DEVICES="")
     elif not torch.cuda.is_available():
         sys.exit("torch finds no GPU; make rehearsal runs the same checks on the CPU.")
-    with tempfile.TemporaryDirectory() as folder:
-        patience = 3 if options.rehearse else 1
-        stages = (
-            run_stage(parts, patience * limit, Path(folder)) for parts, limit in STAGES.items()
-        )
-        rows = [row for stage in stages for row in stage]
     card = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    print(
-        f"{card}; torch {torch.__version__}\n| Check | Result | Target | Met |\n" + "|---" * 4 + "|"
-    )
-    for check, result, target, met in rows:
-        verdict = "not judged" if met is None else "yes" if met else "NO"
-        print(f"| {check.strip()} | {' '.join(result.split())[:120]} | {target} | {verdict} |")
-    sys.exit(any(met is not None and not met for *_, met in rows))
+    print(f"{card}; torch {torch.__version__}\n| Check | Result | Target | Met |")
+    print("|---" * 4 + "|", flush=True)
+    met, patience = [], 4 if options.rehearse else 1
+    for parts, end in STAGES.items():
+        deadline = began + patience * (max(STAGES.values()) if options.only else end)
+        chosen = [part for part in parts if part in (options.only or PARTS)]
+        met.append(run_stage(chosen, deadline, options.rehearse))
+    sys.exit(not all(met))
 
 
 if __name__ == "__main__":

@@ -14,7 +14,10 @@ MODELS: dict[str, dict[str, Any]] = {
         "num_experts_per_tok": 8, "moe_intermediate_size": 768, "vocab_size": 151_936,
         "norm_topk_prob": True,
     },
-    "gpt-oss-20b": {"model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32},
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
+        "vocab_size": 201_088,
+    },
 }  # fmt: skip
 TINY = {
     "hidden_size": 32, "head_dim": 16, "num_attention_heads": 2, "num_key_value_heads": 1,

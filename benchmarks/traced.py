@@ -11,7 +11,7 @@ PRESETS = (
     "gpt --preset mixtral-8x7b --layout fsdp=64",
     "ernie --preset base --layout dp=8",
 )
-SMALL = "--preset tiny --precision bf16"
+SMALL = "--preset tiny"
 
 Tracer = Callable[[str], Trace]
 
@@ -44,7 +44,7 @@ def table(run: Tracer) -> None:
     print("| Run | Peak (GiB) | Gathered in a pass (GiB) | Sent in two passes (GiB) | Waits |")
     print("|---" * 5 + "|")
     traces = {}
-    for options in (*PRESETS, *(f"{preset} --half-weights" for preset in PRESETS[:3])):
+    for options in PRESETS:
         found = traces[options] = run(options)
         sizes = found.peak, found.moved["allgather"] / found.passes, found.sent
         figures = " | ".join(f"{size / 2**30:.1f}" for size in sizes)

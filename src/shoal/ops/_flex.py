@@ -20,8 +20,8 @@ def compiled() -> Callable[..., tuple[Tensor, Tensor]]:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, first: Tensor, end: Tensor, scale: float,
-    softcap: float | None,
+    query: Tensor, key: Tensor, value: Tensor, first: Tensor, end: Tensor, scale: Tensor,
+    softcap: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Return outputs and logsumexps, for whole blocks of queries that see keys `first` to `end`."""
     from torch.nn.attention import flex_attention as flex

@@ -197,5 +197,6 @@ def _require_same_data(spec: RunSpec) -> None:
             paths = " ".join(getattr(spec.config, name)) or "(built in)"
             raise ShoalError(
                 f"--{name.replace('_', '-')} {paths} is not the data that {spec.run.path} was "
-                f"trained with; restore it, or start a new run with --init-from {spec.run.path}."
+                "trained with, or an earlier release read it otherwise; restore it if it has "
+                f"changed, or start a new run with --init-from {spec.run.path}."
             )

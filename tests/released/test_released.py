@@ -20,6 +20,8 @@ from tests.runs import command, metrics, words
 RELEASE = Path(__file__).with_name("ff9ea6d")
 INTERFACE = json.loads((RELEASE / "interface.json").read_text())
 RESULTS = json.loads((RELEASE / "results.json").read_text())
+# Defaults that CHANGELOG.md gives an upgrade step for.
+CHANGED = {("TrainConfig.__init__", "precision='fp32'"): "precision='auto'"}
 SPLITS = ["dp=2", "fsdp=2", "ep=2", "tp=2", "dp=2,fsdp=2", "fsdp=2,ep=2"]
 PROGRAMS = {
     "own_loop": SPLITS,
@@ -35,6 +37,7 @@ PROGRAMS = {
 def test_module_keeps_its_names_and_their_arguments(module):
     now = interface.signatures(importlib.import_module(module))
     for name, before in INTERFACE["modules"][module].items():
+        before = [CHANGED.get((name, each), each) for each in before]
         positional = [each for each in before if each[0] != "*"]
         assert now[name][: len(positional)] == positional, name
         assert set(before) <= set(now[name]), name

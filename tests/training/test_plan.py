@@ -74,7 +74,7 @@ def test_time_is_that_of_the_counted_products(precision, tflops, text):
 
 
 def test_the_trace_shows_what_offload_frees(text):
-    arguments = words(DEEP, "--model.layers 12 --model.hidden 128 --precision bf16 --data", text)
+    arguments = words(DEEP, "--model.layers 12 --model.hidden 128 --half-weights False --data", text)
     plain, optimizer, activations = (
         estimate(words(arguments, what and f"--offload {what}"), "dp=1", 4)
         for what in ("", "optimizer", "activations")
@@ -149,7 +149,7 @@ class Mine(shoal.Recipe):
 def test_blocks_that_change_the_shape_are_all_traced(tmp_path):
     (path := tmp_path / "mine.py").write_text(SHRINKING)
     card = replace(H100, memory_gbs=1e15, operator_seconds=0)
-    found = estimate([f"{path}:Mine"], "dp=1", 16, card=card)
+    found = estimate([f"{path}:Mine", "--precision", "fp32"], "dp=1", 16, card=card)
     products = 16 * 32 * (3 * sum(4096 >> n for n in range(1, 7)) - 2048)
     assert found.step_seconds == pytest.approx(2 * products / 67e12 / REACHED, rel=0.01)
 

@@ -74,7 +74,7 @@ def fit_memory(arguments: list[str], spec: RunSpec, place: Place | None) -> list
     if device.name == "cpu":
         processes = place.local_size if place else spec.layout.size()
         room = device._total_memory() * _USED_OF_HOST / processes
-    if config.micro_batch or surely_fits(spec, room):
+    if config.micro_batch or not room or surely_fits(spec, room):
         return []
     fixed = ["--layout", str(spec.layout), "--memory", str(room / 2**30)]
     fixed += ["--recompute", config.recompute] if config.recompute else []

@@ -22,7 +22,7 @@ from shoal.launch import Failure, launch
 from shoal.recipes import open_run, recipe_of, saved_recipe
 from shoal.training import (
     Exporting,
-    Precision,
+    PrecisionName,
     Recipe,
     RunFolder,
     Sampling,
@@ -56,7 +56,7 @@ class Eval(_OfARun):
     data: tuple[str, ...] = ()
     """What to evaluate on, whole. By default, the run's validation data."""
     device: str = "auto"
-    precision: Precision | None = None
+    precision: PrecisionName | None = None
     """By default, the run's."""
     micro_batch: int | None = None
     """The most samples in one forward pass. By default, the run's."""

@@ -88,8 +88,9 @@ class Device:
         return "bf16" in self.precisions()
 
     def _total_memory(self) -> int:
-        """Return a GPU's bytes, without opening it as `memory` would."""
-        return self._module().get_device_properties(0).total_memory
+        """Return its bytes, without opening it as `memory` would; or 0 if they are not known."""
+        properties = getattr(getattr(torch, self.name, None), "get_device_properties", None)
+        return properties(0).total_memory if properties else 0
 
     def _module(self) -> Any:
         return torch.get_device_module(self.name)

@@ -3,7 +3,7 @@
 from shoal.training._checkpoints import damage_in
 from shoal.training._config import (
     DecodingConfig,
-    Precision,
+    PrecisionName,
     TrainConfig,
     full_path,
     path_or_hub_name,

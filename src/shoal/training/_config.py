@@ -16,7 +16,7 @@ from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.parallel import Precision, Schedule
 from shoal.training._schedule import OptimConfig
 
-PrecisionName = Literal["auto", "fp32", "bf16", "fp16", "fp64"]
+PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
 
 _ADDED = ("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from")
 
@@ -51,7 +51,7 @@ class TrainConfig:
     """The number of processes. Alone, it means --layout dp=N."""
     device: str = "auto"
     """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
-    precision: PrecisionName = "auto"
+    precision: Literal["auto", PrecisionName] = "auto"
     """auto is bf16 on an accelerator that has it, and else fp32. Master weights stay in fp32."""
     half_weights: bool | None = field(default=None, kw_only=True)
     """Keep weights and activations in half precision. On for gpt, lm and ernie in bf16 on a GPU."""

@@ -9,14 +9,15 @@ import torch.nn.functional as F
 from gpu_turns import SHOAL, Row, compare
 from torch import Tensor
 
+from shoal.ops import ExpertWeights, Routed, grouped_experts
+from shoal.ops._cases import TOLERANCE
+
 # Tokens, choices for each, hidden size, expert width, and experts.
 SIZES = {"cuda": (16_384, 8, 2048, 768, 128), "cpu": (24, 2, 32, 16, 4)}
 TARGET = 450  # TFLOP/s
 
 
 def _shoal(x: Tensor, up: Tensor, down: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-    from shoal.ops import ExpertWeights, Routed, grouped_experts
-
     return grouped_experts(x, Routed(choices, weights), ExpertWeights(up, down))
 
 
@@ -55,13 +56,14 @@ def _step(layer: Callable[..., Tensor], device: str, compiled: bool = False) -> 
 
 
 def rows(device: str) -> Iterator[Row]:
-    setups = {
-        SHOAL: partial(_step, _shoal, device),
-        "Liger": partial(_step, _liger, device),
-        "grouped_mm, compiled": partial(_step, _grouped, device, compiled=True),
-    }
-    if seconds := (yield from compare("expert layer", setups, device, speed=1)):
+    """Liger comes last and by itself, as it may tune its kernels for minutes. It needs a GPU."""
+    ours = {SHOAL: partial(_step, _shoal, device)}
+    beside = partial(compare, "expert layer", device=device, speed=1, gap=TOLERANCE[torch.bfloat16])
+    compiled = partial(_step, _grouped, device, compiled=True)
+    if seconds := (yield from beside(ours | {"grouped_mm, compiled": compiled})):
         # Three matrices, three products with each, and two operations for a multiplication.
         rate = 18 * math.prod(SIZES[device][:4]) / seconds / 1e12
         met = rate >= TARGET if device == "cuda" else None
         yield Row("expert layer: rate", f"{rate:.0f} TFLOP/s", str(TARGET), met)
+    if device == "cuda":
+        yield from beside(ours | {"Liger": partial(_step, _liger, device)})

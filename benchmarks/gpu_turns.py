@@ -51,11 +51,13 @@ def _warmed(setup: Setup, device: str, report: Path) -> Callable[[], object]:
 
 
 def compare(
-    work: str, setups: Mapping[str, Setup], device: str, speed: float, memory: float | None = None
-) -> Generator[Row, None, float | None]:
+    work: str, setups: Mapping[str, Setup], device: str, speed: float,
+    memory: float | None = None, gap: float = 0.005,
+) -> Generator[Row, None, float | None]:  # fmt: skip
     """Judge `SHOAL` against the fastest peer that runs, and return its seconds for a step.
 
-    A step returns its loss. Other contenders whose names start with Shoal's are only shown.
+    A step returns its loss, of which the first may differ from that peer's by the share `gap`.
+    Other contenders whose names start with Shoal's are only shown.
     """
     with tempfile.TemporaryDirectory() as folder:
         warmed = {who: partial(_warmed, s, device, Path(folder, who)) for who, s in setups.items()}
@@ -73,11 +75,13 @@ def compare(
         yield Row(f"{work}: speed", "no peer ran", f"{speed:g}×", False)
     elif SHOAL in seconds:
         ours, theirs, judged = reports[SHOAL], reports[peer], device == "cuda" or None
-        gap, size = abs(ours["loss"] / theirs["loss"] - 1), ours["bytes"] / theirs["bytes"]
+        off, size = abs(ours["loss"] / theirs["loss"] - 1), ours["bytes"] / theirs["bytes"]
         faster = statistics.median(b / a for a, b in zip(turns[SHOAL], turns[peer], strict=True))
         ratio = f"{speedup(turns[SHOAL], turns[peer])} against {peer}"
         yield Row(f"{work}: speed", ratio, f"{speed:g}×", judged and faster >= speed)
-        yield Row(f"{work}: first loss", f"{gap:.2%} from the peer's", "under 0.5%", gap < 0.005)
+        yield Row(
+            f"{work}: first loss", f"{off:.2%} from the peer's", f"under {gap:.1%}", off < gap
+        )
         if memory:
             yield Row(f"{work}: memory", f"{size:.2f}×", f"{memory:g}×", judged and size <= memory)
     return seconds.get(SHOAL)

@@ -162,7 +162,8 @@ class FakeCard(TorchDispatchMode):
         self.values.forget(key)
 
     def _wait(self) -> None:
-        frames = [f for f in traceback.extract_stack() if "shoal" in Path(f.filename).parts[-5:]]
+        places = ((f, Path(f.filename).parts[-5:]) for f in traceback.extract_stack())
+        frames = [f for f, parts in places if "shoal" in parts and "planning" not in parts]
         self.waits[f"{Path(frames[-1].filename).name}: {frames[-1].line}" if frames else ""] += 1
 
     def _as_known(self, tensor: Tensor) -> Tensor:

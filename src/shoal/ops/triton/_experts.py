@@ -71,7 +71,7 @@ def _by_route(
     sizes = [count, experts, tiles(depth, DEPTH), tiles(rank, RANKS), choices, depth, width]
     launch(
         kernel,
-        [count // ROWS + experts if count else 0, width],
+        [torch.sym_min(count // ROWS + experts, count), width],
         [*routes[:3], *reads],
         writes,
         [*sizes, int(stack.is_contiguous()), rank, *flags],

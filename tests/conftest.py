@@ -61,6 +61,7 @@ def device(request):
 @pytest.fixture(scope="session", autouse=True)
 def data_cache(tmp_path_factory):
     os.environ["SHOAL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture(autouse=True)

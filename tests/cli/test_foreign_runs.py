@@ -46,7 +46,7 @@ def received(trained, tmp_path, monkeypatch):
     [
         *("run/x.py", "x.py", "~/x.py", "{}/run/x.py", "{}/second/../run/x.py", "{}/inward.py"),
         *("{}/alias/x.py", "{}/run/outward/x.py", "{}/second/x.py", "/proc/self/cwd/x.py"),
-        *("//proc/self/cwd/x.py", "{}/\x1b[2Jx.py"),
+        *("//proc/self/cwd/x.py", "{}/\x1b[2Jx.py", "{}/x.py"),
     ],
 )
 def test_no_command_runs_code_that_came_with_a_run(received, tmp_path, file):
@@ -59,11 +59,28 @@ def test_no_command_runs_code_that_came_with_a_run(received, tmp_path, file):
     assert not Path("ran").exists()
 
 
-def test_file_outside_is_run_and_named(received, tmp_path, caplog):
-    received(tmp_path / "x.py")
+def test_file_that_this_user_has_trained_with_is_run_and_named(received, tmp_path, caplog):
+    received(file := tmp_path / "x.py")
+    command("train x.py:Line --steps 1 --out mine")
     with caplog.at_level(logging.INFO, "shoal"):
         command("eval run")
-    assert f"Running the recipe in {tmp_path}/x.py" in caplog.text and Path("ran").exists()
+    assert f"Running the recipe in {file}" in caplog.text
+
+
+def test_changed_file_is_run_only_for_the_users_own_run(received, tmp_path):
+    received(tmp_path / "x.py")
+    shutil.copy(LINE, "x.py")
+    command("train x.py:Line --steps 1 --out mine")
+    Path("x.py").write_text(MARKED)
+    assert "you have not trained with" in refusal("eval run")
+    command("eval mine")
+
+
+def test_what_another_user_has_trained_with_does_not_count(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    assert "you have not trained with" in refusal("eval", trained)
+    command("train", [f"{trained.parent}/line.py:Line"], "--out", trained)
+    command("eval", trained)
 
 
 def test_moved_project_opens_with_the_command_in_the_message(trained, tmp_path, capsys):

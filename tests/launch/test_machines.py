@@ -79,10 +79,13 @@ def test_run_across_machines_outlasts_short_cuts_and_resumes_after_a_long_one(ne
     def trainers():
         launcher = "torch.distributed.run --nnodes 2 --master-addr 192.0.2.1 --node-rank"
         options = f"-m shoal {OPTIONS} --servers 192.0.2.3:8815 --timeout 12 --checkpoint-every 5"
-        return [on_host(host, launcher, str(host - 1), options, "--out", out) for host in (1, 2)]
+        return [
+            on_host(host, launcher, str(host - 1), options, "--insecure --out", out)
+            for host in (1, 2)
+        ]
 
     with ExitStack() as stack:
-        server = on_host(SERVER, "shoal serve --host 192.0.2.3")
+        server = on_host(SERVER, "shoal serve --host 192.0.2.3 --insecure")
         until(lambda: "Serving" in server.output)
         first, second = trainers()
         for host in (SERVER, 2):

@@ -104,7 +104,7 @@ def test_malformed_requests_get_errors_and_change_nothing(servers, addresses):
         ({**opening, "spec": {**table._spec.to_json(), "dim": 2**40}}, None),
         ({**opening, "spec": 3}, None),
     ]
-    connection = Connection(addresses[0], None, None, 30)
+    connection = Connection(addresses[0], None, None, 30, False)
     for header, columns in requests:
         with pytest.raises(shoal.ShoalError, match="refused a request"):
             connection.call(header, columns)
@@ -157,6 +157,40 @@ def test_oversized_request_is_refused_and_the_client_splits_its_own(guarded, cer
 def test_address_beyond_loopback_needs_a_token(monkeypatch):
     monkeypatch.delenv("SHOAL_TOKEN", raising=False)
     assert "so it needs a token" in refusal("serve --host 0.0.0.0 --port 0")
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """The locations that clients are made for. None is made, so nothing can be sent."""
+    locations = []
+    monkeypatch.setattr(flight, "FlightClient", lambda location, **_: locations.append(location))
+    monkeypatch.setenv("SHOAL_TOKEN", "secret")
+    return locations
+
+
+@pytest.mark.parametrize("address", ["192.0.2.1:8815", "[2001:db8::1]:8815"])
+def test_token_leaves_the_machine_only_with_tls_or_when_told_to(opened, address):
+    with pytest.raises(shoal.ShoalError, match="in the clear"):
+        Servers(address)
+    assert "--insecure" in refusal("serve --status", address)
+    assert not opened
+    Servers(["127.0.0.1:8815", "localhost:8815", f"tls://{address}"])
+    Servers(address, insecure=True)
+    assert len(opened) == 4
+
+
+@pytest.mark.parametrize("command", ["serve", "score run"])
+def test_listening_beyond_loopback_needs_tls_or_insecure(opened, command):
+    assert "--tls-cert and --tls-key, or --insecure" in refusal(command, "--host 0.0.0.0 --port 0")
+
+
+def test_config_file_never_decides_where_the_token_goes(opened, tmp_path):
+    (config := tmp_path / "config.toml").write_text('servers = "127.0.0.1:8815"\ninsecure = true')
+    (data := tmp_path / "log.csv").write_text("label,user\n" + "0,a\n1,b\n" * 20)
+    options = words("train ctr --config", config, "--data", data, "--out", tmp_path / "run")
+    assert f"{config} names the servers '127.0.0.1:8815'" in refusal(options)
+    assert "in the clear" in refusal(options, "--servers 192.0.2.1:8815")
+    assert not opened
 
 
 def test_port_in_use_is_named(addresses):

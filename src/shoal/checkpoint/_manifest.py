@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shoal.data import file_digest
 from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
 
@@ -160,8 +161,3 @@ def _describes_a_table(table: dict[str, Any]) -> bool:
 
 def _digest(body: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
-
-
-def file_digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

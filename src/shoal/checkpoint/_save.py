@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shoal._writing import flush, usual_mode, write_text, writing
-from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece, file_digest
+from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
 from shoal.checkpoint._tables import Base, Inspection, joined_tables, snapshots_of, write_tables
+from shoal.data import file_digest
 from shoal.distributed import Group, everyone, failing_together, results_of
 from shoal.distributed.transport import dense
 from shoal.errors import PeerError, ShoalError

@@ -12,7 +12,7 @@ from shoal.sparse.service import TOKEN_VARIABLE, checked_token
 @dataclass(frozen=True, kw_only=True)
 class Listening:
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a token."""
+    """The address to listen on. Any but loopback needs a token and TLS."""
     port: int = 8815
     """0 takes any free port."""
     token_file: str | None = None
@@ -21,6 +21,8 @@ class Listening:
     """A PEM certificate, to serve TLS with."""
     tls_key: str | None = None
     """Its PEM private key."""
+    insecure: bool = False
+    """Let the token travel without TLS beyond loopback."""
     max_request_mb: int = 256
     """The largest request or reply, in MiB. Shoal's client splits larger ones."""
     threads: int | None = None

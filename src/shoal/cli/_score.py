@@ -19,7 +19,7 @@ from shoal.cli._listening import Listening
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.ctr import ClickPredictor, Follower, _load_service
-from shoal.sparse.service import require_loopback
+from shoal.sparse.service import require_guarded
 from shoal.sparse.table import compile_kernels
 from shoal.training import full_path
 
@@ -76,8 +76,8 @@ def _follow(follower: Follower) -> None:
 def score_command(arguments: list[str]) -> None:
     options = parse(Score, arguments, "score")
     uvicorn, application = _load_service()
-    if not (token := options.token()):
-        require_loopback(options.host)
+    token = options.token()
+    require_guarded(options.host, token, bool(options.tls_cert), options.insecure)
     listener = _bound(options.host, options.port)
     keep_freed_memory()
     share_threads(1)

@@ -36,7 +36,9 @@ class Serve(Listening):
 def serve_command(arguments: list[str]) -> None:
     options = parse(Serve, arguments, "serve")
     if options.status:
-        servers = Servers(options.status, token=options.token(), timeout=5)
+        servers = Servers(
+            options.status, token=options.token(), timeout=5, insecure=options.insecure
+        )
         print_result(json.dumps(servers.stats()))
         return
     keep_freed_memory()
@@ -44,7 +46,14 @@ def serve_command(arguments: list[str]) -> None:
     torch.set_num_threads(options.threads or torch.get_num_threads())
     compile_kernels()
     tls = (Path(options.tls_cert), Path(options.tls_key or "")) if options.tls_cert else None
-    server = Server(options.host, options.port, options.token(), tls, options.max_request_mb << 20)
+    server = Server(
+        options.host,
+        options.port,
+        options.token(),
+        tls,
+        options.max_request_mb << 20,
+        options.insecure,
+    )
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: os._exit(0))  # A clean stop would wait for stuck clients.
     print(f"{READY}{server.address}", flush=True)

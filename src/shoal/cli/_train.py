@@ -17,7 +17,7 @@ from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
 from shoal.launch import STOPPED, Failure, has_launcher, launch, requests, warm
-from shoal.recipes import find_recipe
+from shoal.recipes import find_recipe, note_training
 from shoal.training import (
     Recipe,
     RunFolder,
@@ -67,6 +67,7 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
         recipe, table = read_options(Path(given.config))
         if short_name(recipe or kind._name) != short_name(kind._name):
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
+        table = config._heeded(table, _typed(arguments), given.config)
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
     typed = replace(from_file, branch_from=given.branch_from) if given.branch_from else from_file
@@ -137,6 +138,8 @@ def train_command(arguments: list[str]) -> Failure | None:
 
             print("\n".join(describe(spec)))
         return None
+    if not has_launcher():
+        note_training(kind._name, spec.run)
     if (
         place is None
         and spec.start >= spec.last

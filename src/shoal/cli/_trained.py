@@ -43,7 +43,7 @@ class _OfARun:
     run: Positional[str]
     """The run folder, or one of its checkpoints' folders."""
     recipe: str | None = field(default=None, kw_only=True)
-    """FILE.py:CLASS to run, for your own recipe if it has moved or lies in the run folder."""
+    """FILE.py:CLASS to run, for a recipe's file that has moved or that you never trained with."""
 
     def kind(self, *command: str) -> type[Recipe[Any]]:
         return recipe_of(self.run, self.recipe, ["shoal", *command])

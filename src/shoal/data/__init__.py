@@ -1,7 +1,7 @@
 """Users' files, the cache, and the order of samples."""
 
 from shoal.data._cache import cached, stamps
-from shoal.data._checksum import checksum, checksum_in
+from shoal.data._checksum import checksum, checksum_in, file_digest
 from shoal.data._decoding import open_text, read_text, require_text
 from shoal.data._files import existing_files, files_in, plain_suffix
 from shoal.data._hub import PretrainedModel, import_transformers, is_hub_name

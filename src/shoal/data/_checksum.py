@@ -1,5 +1,6 @@
 """Checksums of whole data sets, by which a resumed run notices any change to them."""
 
+import hashlib
 import zlib
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -35,3 +36,8 @@ def checksum_in(files: Sequence[Path], arrays: Sequence[NDArray[Any]]) -> str:
     if sum(array.nbytes for array in arrays) <= _CHUNK_BYTES:
         return text()
     return (cached("checksum", stamps(files), keep) / "crc32").read_text()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

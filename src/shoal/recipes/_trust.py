@@ -1,47 +1,55 @@
-"""Which recipe a run may be opened with. Its folder may be a stranger's, and is only data."""
+"""Which recipe a run may be opened with. Its folder may be a stranger's, and is only data.
 
+So what a user has trained with is noted in that user's home. There are two notes for a recipe's
+file: one with its content, for any run, and one with the run, so that the file may be edited.
+"""
+
+import hashlib
+import json
 import os
 import shlex
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from shoal._writing import own_json
-from shoal.data import exported_files
+from shoal._writing import write_text
+from shoal.data import file_digest
 from shoal.errors import ShoalError
 from shoal.training import RunFolder
 
-
-def _came_with_a_model(folder: Path) -> bool:
-    other = RunFolder(folder)
-    is_a_run = other.config.is_file() and bool(other.saved_steps())
-    return (
-        is_a_run or "column_keys" in own_json(folder / "model.json") or bool(exported_files(folder))
-    )
+_VERSION = 1
 
 
-def _objection(file: str, run: RunFolder) -> str | None:
-    if not os.path.isabs(file) or os.path.normpath(file) != file:
-        return "is not a plain absolute path"
-    if not os.path.isfile(file):
-        return "does not exist"
-    folders = {Path(os.path.realpath(folder)) for folder in Path(file).parents}
-    # /proc/self/cwd would make a path that is relative after all.
-    if any(folder.is_relative_to("/proc") for folder in folders):
-        return "is not a plain absolute path"
-    folders.update(Path(os.path.realpath(file)).parents)
-    if any(folder.samefile(run.path) for folder in folders):
-        return "lies in the run folder"
-    if any(map(_came_with_a_model, folders)):
-        return "lies in another run folder or an export"
-    return None
+def _notes(file: str, run: RunFolder) -> dict[Path, str]:
+    """Return the path and the text of each note that would vouch for the file."""
+    home = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state")
+    facts = ({"sha256": file_digest(Path(file))}, {"run": os.path.realpath(run.path)})
+    texts = (json.dumps({"version": _VERSION, "file": file, **fact}) for fact in facts)
+    folder = home / "shoal" / "recipes"
+    return {folder / f"{hashlib.sha256(text.encode()).hexdigest()}.json": text for text in texts}
+
+
+def note_training(name: str, run: RunFolder) -> None:
+    """Note that this user trains `run` with the recipe FILE.py:CLASS."""
+    with suppress(OSError, RuntimeError):  # Without a home, opening the run takes --recipe.
+        for path, text in _notes(file, run).items() if (file := name.rpartition(":")[0]) else ():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_text(path, text)
+
+
+def _is_noted(file: str, run: RunFolder) -> bool:
+    with suppress(OSError, RuntimeError):
+        return os.path.isfile(file) and any(map(Path.is_file, _notes(file, run)))
+    return False
 
 
 def require_trusted(name: str, run: RunFolder, command: Sequence[str]) -> None:
-    """Refuse FILE.py:CLASS unless training on this machine could have recorded it."""
+    """Refuse FILE.py:CLASS unless this user has trained with that file."""
     file, _, attribute = name.rpartition(":")
     if not (name.isprintable() and file.endswith(".py") and attribute.isidentifier()):
         raise ShoalError(f"{run.config} names the recipe {name!r:.200}; give one with --recipe.")
-    if objection := _objection(file, run):
+    if not _is_noted(file, run):
+        objection = "you have not trained with" if os.path.isfile(file) else "does not exist"
         # A project that has moved keeps the file beside its runs, or above them.
         nearby = (folder / Path(file).name for folder in run.path.absolute().parents[:2])
         found = next((p for p in (Path(file), *nearby) if p.is_file()), f"PATH/{Path(file).name}")

@@ -193,6 +193,10 @@ class TrainConfig:
         """These defaults, for a new run that is given these options, named like "optim.lr"."""
         return self
 
+    def _heeded(self, table: dict[str, Any], typed: Mapping[str, str], file: str) -> dict[str, Any]:
+        """Return those of a config file's options that count. It may be a stranger's."""
+        return table
+
     def _fixed(self) -> set[str]:
         """What such a run may not change."""
         return set(self.FIXED)

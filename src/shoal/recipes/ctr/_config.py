@@ -1,5 +1,7 @@
 """The options of the ctr recipe."""
 
+import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
@@ -7,7 +9,7 @@ from shoal.data.tabular import Format, column_name
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes._datasets import with_splits
 from shoal.sparse import Mode
-from shoal.sparse.service import location
+from shoal.sparse.service import TOKEN_VARIABLE, is_on_loopback, location
 from shoal.sparse.table import OPTIMIZERS, Admission, Eviction, parse_initializer
 from shoal.training import DecodingConfig, OptimConfig, TrainConfig
 
@@ -125,6 +127,8 @@ class CTRConfig(DecodingConfig):
     """Corrections: NAME=id, ids:CHARACTER, number, date:dmy, history:ITEM or skip; * matches."""
     servers: str | None = None
     """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
+    insecure: bool = field(default=False, kw_only=True)
+    """Send SHOAL_TOKEN to those servers without TLS. It counts only on the command line."""
     mode: Mode = "sync"
     """How trainers reach the servers. Only sync follows the one-process run."""
     geo_steps: int = 4
@@ -133,7 +137,7 @@ class CTRConfig(DecodingConfig):
     table: TableConfig = field(default_factory=TableConfig)
 
     USUAL_LENGTH: ClassVar = {"epochs": 1}
-    PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers")
+    PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers", "insecure")
     INHERITED: ClassVar = ("model", "table", "label", "weight", "group_by", "slots", "columns")
     ADJUSTABLE: ClassVar = (*DecodingConfig.ADJUSTABLE, "group_by", "table.memory_mb")
     FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label")
@@ -161,6 +165,19 @@ class CTRConfig(DecodingConfig):
         if self.servers is not None and not self.servers.isdecimal():
             return None
         return int(self.servers or 0) or int(self.mode != "sync")
+
+    def _heeded(self, table: dict[str, Any], typed: Mapping[str, str], file: str) -> dict[str, Any]:
+        """A file never decides where the token goes, nor sends ids to another machine."""
+        servers = table.get("servers")
+        if isinstance(servers, str) and not servers.isdecimal() and "servers" not in typed:
+            addresses = [address.strip() for address in servers.split(",")]
+            if os.environ.get(TOKEN_VARIABLE) or not all(map(is_on_loopback, addresses)):
+                raise ShoalError(
+                    f"{file} names the servers {servers!r:.200}, which would get your ids and any "
+                    f"{TOKEN_VARIABLE}; name them with --servers if they are yours, or give "
+                    "--servers 0."
+                )
+        return {name: value for name, value in table.items() if name != "insecure"}
 
     def with_full_paths(self) -> Self:
         return with_splits(super().with_full_paths(), is_mixed=False)

@@ -64,7 +64,13 @@ class UsesServers(Recipe[CTRConfig]):
 
     def _reach(self, addresses: Any, token: str | None = None, namespace: str = "") -> Servers:
         timeout = _SERVER_TIMEOUT_SHARE * self.config.timeout
-        return Servers(addresses, token=token, timeout=timeout, namespace=namespace)
+        return Servers(
+            addresses,
+            token=token,
+            timeout=timeout,
+            namespace=namespace,
+            insecure=self.config.insecure,
+        )
 
     def _disconnect(self) -> None:
         namespace = Namespace(full_path(self.config.out or ""))

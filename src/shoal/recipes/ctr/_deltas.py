@@ -13,7 +13,7 @@ import numpy as np
 from pyarrow import parquet
 
 from shoal._writing import own_json, replacing_files
-from shoal.checkpoint import file_digest
+from shoal.data import file_digest
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array
 from shoal.parallel import Page

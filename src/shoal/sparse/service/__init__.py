@@ -1,9 +1,10 @@
 """Parameter servers, and their clients."""
 
+from shoal.sparse.service._access import require_guarded
 from shoal.sparse.service._client import RemoteRows, Servers
-from shoal.sparse.service._connection import location
+from shoal.sparse.service._connection import is_on_loopback, location
 from shoal.sparse.service._local import READY
-from shoal.sparse.service._server import Server, require_loopback
+from shoal.sparse.service._server import Server
 from shoal.sparse.service._wire import TOKEN_VARIABLE, checked_token, from_batch, owned, to_batch
 
 __all__: list[str] = []

@@ -34,6 +34,7 @@ class Servers:
         tls_ca: a PEM file of the certificates to trust; by default SHOAL_TLS_CA, or the system's.
         timeout: the seconds after which a request, with its retries, raises `shoal.PeerError`.
         namespace: keeps apart tables of the same name that belong to different programs.
+        insecure: lets the token go without TLS to an address beyond loopback.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class Servers:
         tls_ca: str | os.PathLike[str] | None = None,
         timeout: float = 60.0,
         namespace: str = "",
+        insecure: bool = False,
     ) -> None:
         listed = addresses.split(",") if isinstance(addresses, str) else addresses
         self.addresses = tuple(address.strip() for address in listed)
@@ -58,7 +60,9 @@ class Servers:
         except OSError as error:
             raise ShoalError(f"{error.filename} cannot be read: {error.strerror}.") from None
         self._namespace = namespace
-        self._connections = [Connection(a, self.token, roots, timeout) for a in self.addresses]
+        self._connections = [
+            Connection(address, self.token, roots, timeout, insecure) for address in self.addresses
+        ]
         # Twice as many, so that a push in the background never holds up a pull.
         self._threads = ThreadPoolExecutor(2 * len(self.addresses), "shoal-client")
 

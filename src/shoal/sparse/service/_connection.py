@@ -7,12 +7,14 @@ import time
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
+from urllib.parse import urlsplit
 
 import pyarrow as pa
 from pyarrow import flight
 
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel import Page
+from shoal.sparse.service._access import is_loopback
 from shoal.sparse.service._shared_buffer import REPLY, REQUEST, SharedBuffer
 from shoal.sparse.service._tls import tls_fault
 from shoal.sparse.service._wire import PROTOCOL, TOKEN_VARIABLE, from_batch, to_batch
@@ -39,10 +41,19 @@ def location(address: str) -> str:
     return f"grpc+{'tls' if match[1] else 'tcp'}://{match[2]}:{match[3]}"
 
 
+def is_on_loopback(address: str) -> bool:
+    return is_loopback(urlsplit(location(address)).hostname or "")
+
+
 class Connection:
     def __init__(
-        self, address: str, token: str | None, roots: bytes | None, timeout: float
+        self, address: str, token: str | None, roots: bytes | None, timeout: float, insecure: bool
     ) -> None:
+        if token and not (insecure or address.startswith("tls://") or is_on_loopback(address)):
+            raise ShoalError(
+                f"the token would travel in the clear to {address}; write tls://{address}, or on a "
+                "network that you trust give --insecure, which in Python is insecure=True."
+            )
         self.address, self._timeout = address, timeout
         self._roots, self._has_answered = roots, False
         self._buffers: list[SharedBuffer] = []

@@ -1,9 +1,7 @@
 """A parameter server: the table service, over Arrow Flight."""
 
 import hmac
-import ipaddress
 import json
-import socket
 import threading
 import time
 from collections import Counter, deque
@@ -16,9 +14,10 @@ from pyarrow import flight
 from shoal.devices import CPU
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel import Page
+from shoal.sparse.service._access import require_guarded
 from shoal.sparse.service._service import Reply, Service
 from shoal.sparse.service._shared_buffer import REPLY, REQUEST, attach
-from shoal.sparse.service._wire import TOKEN_VARIABLE, from_batch, to_batch
+from shoal.sparse.service._wire import from_batch, to_batch
 
 _RATE_SECONDS = 10
 _LONGEST_HEADER = 1 << 16
@@ -61,26 +60,14 @@ class _Traffic:
         return report
 
 
-def require_loopback(host: str) -> None:
-    try:
-        addresses = {entry[4][0] for entry in socket.getaddrinfo(host, None)}
-    except (OSError, UnicodeError):
-        raise ShoalError(f"--host {host} is not an address; use one of this machine's.") from None
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
-        raise ShoalError(
-            f"--host {host} can be reached from other machines, so it needs a token; set "
-            f"{TOKEN_VARIABLE} or give --token-file, here and to its clients."
-        )
-
-
 class Server(flight.FlightServerBase):
     """Serves on its own threads from the moment that it is made."""
 
     def __init__(
-        self, host: str, port: int, token: str | None, tls: tuple[Path, Path] | None, max_bytes: int
-    ) -> None:
-        if not token:
-            require_loopback(host)
+        self, host: str, port: int, token: str | None, tls: tuple[Path, Path] | None,
+        max_bytes: int, insecure: bool = False,
+    ) -> None:  # fmt: skip
+        require_guarded(host, token, tls is not None, insecure)
         self._service, self._traffic = Service(max_bytes), _Traffic()
         self._host, self._tls = f"[{host}]" if ":" in host else host, tls is not None
         try:

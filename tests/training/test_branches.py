@@ -73,14 +73,49 @@ def test_a_branch_refuses_other_changes(trunk, change, phrase, tmp_path):
     assert phrase in message
 
 
-def test_the_best_checkpoint_stays_across_a_resume(options, tmp_path):
-    (other := tmp_path / "digits.txt").write_text("0123456789" * 9)  # Ever less likely.
+@pytest.fixture(scope="module")
+def overfitted(options, tmp_path_factory):
+    """A run with --keep-best that was resumed, and the line of its best evaluation."""
+    run = tmp_path_factory.mktemp("overfitted")
+    (other := run / "digits.txt").write_text("0123456789" * 9)  # Ever less likely.
     keeping = "--keep-best --keep-checkpoints 1 --eval-every 1 --optim.lr 0.03 --steps 12"
     for stop in (9, 12):
-        command(options, keeping, "--val-data", other, f"--stop-at {stop} --out", tmp_path)
-    best = min(metrics(tmp_path, "val_loss"), key=lambda line: line["val_loss"])["step"]
-    assert best < 9
-    assert RunFolder(tmp_path).saved_steps() == [best, 12]
+        command(options, keeping, "--val-data", other, f"--stop-at {stop} --out", run)
+    return RunFolder(run), min(metrics(run, "val_loss"), key=lambda line: line["val_loss"])
+
+
+def test_the_best_checkpoint_stays_across_a_resume(overfitted):
+    run, best = overfitted
+    assert best["step"] < 9
+    assert run.saved_steps() == [best["step"], 12]
+
+
+def test_commands_take_the_best_checkpoint_and_say_so(overfitted, text, tmp_path, capsys, caplog):
+    run, best = overfitted
+
+    def val_loss(folder):
+        capsys.readouterr()
+        command("eval", folder)
+        return json.loads(capsys.readouterr().out)["val_loss"]
+
+    assert val_loss(run.path) == pytest.approx(best["val_loss"])
+    last = metrics(run.path, "val_loss")[-1]["val_loss"]
+    assert val_loss(run.checkpoint(12)) == pytest.approx(last)
+    still = words("--optim.lr 0 --steps 1 --data", text, "--val-data", run.path / "digits.txt")
+    for use in (
+        words("generate", run.path, "--max-tokens 1"),
+        words("export", run.path, "--out", tmp_path / "model"),
+        words("train gpt --init-from", run.path, still, "--out", tmp_path / "next"),
+    ):
+        caplog.clear()
+        with caplog.at_level("INFO", "shoal"):
+            command(use)
+        assert f"lowest val_loss, {run.checkpoint(best['step'])}" in caplog.text
+    assert val_loss(tmp_path / "next") == pytest.approx(best["val_loss"], rel=1e-5)
+    command("export", run.checkpoint(best["step"]), "--out", tmp_path / "named")
+    assert (
+        len({(tmp_path / f"{n}/model.safetensors").read_bytes() for n in ("model", "named")}) == 1
+    )
 
 
 def test_only_the_end_sees_the_test_data(options, other, tmp_path, capsys):

@@ -41,7 +41,7 @@ _DTYPES = {**HALVES, "fp32": torch.float32, "fp64": torch.float64}
 @dataclass(frozen=True)
 class _OfARun:
     run: Positional[str]
-    """The run folder, or one of its checkpoints' folders."""
+    """The run folder, for its latest or --keep-best checkpoint; or any checkpoint's folder."""
     recipe: str | None = field(default=None, kw_only=True)
     """FILE.py:CLASS to run, for a recipe's file that has moved or that you never trained with."""
 
@@ -51,7 +51,7 @@ class _OfARun:
 
 @dataclass(frozen=True)
 class Eval(_OfARun):
-    """Print the validation metrics of a run's latest checkpoint, as one JSON object."""
+    """Print the validation metrics of a run's model, as one JSON object."""
 
     data: tuple[str, ...] = ()
     """What to evaluate on, whole. By default, the run's validation data."""
@@ -90,7 +90,7 @@ def eval_command(arguments: list[str]) -> Failure | None:
 
 @dataclass(frozen=True)
 class Generate(_OfARun):
-    """Print a prompt, continued or with each [MASK] filled in, by a run's latest checkpoint."""
+    """Print a prompt, continued or with each [MASK] filled in, by a run's model."""
 
     prompt: str = ""
     """The text to continue. By default, the start of a document."""
@@ -124,7 +124,7 @@ def generate_command(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Predict(_OfARun):
-    """Write a run's latest checkpoint's prediction for each row of some files, in order."""
+    """Write a run's prediction for each row of some files, in order."""
 
     data: tuple[str, ...]
     """The files to score. They need no labels."""
@@ -156,7 +156,7 @@ def predict_command(arguments: list[str]) -> None:
 
 @dataclass(frozen=True)
 class Export(_OfARun):
-    """Write a run's latest checkpoint as a Hugging Face folder, or as Parquet and safetensors."""
+    """Write a run's model as a Hugging Face folder, or as Parquet and safetensors."""
 
     out: str
     """The folder to write."""
@@ -177,7 +177,7 @@ def export_command(arguments: list[str]) -> None:
     if options.since is not None and not recipe._has_deltas:
         raise ShoalError("--since is for runs of ctr; leave it out.")
     since = None if options.since is None else Path(full_path(options.since))
-    weights = SavedWeights(RunFolder.named(options.run).latest_checkpoint())
+    weights = SavedWeights(RunFolder.named(options.run).model_checkpoint())
     with writing(options.out, folder := Path(options.out).expanduser()):
         how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter, since)
         advice = recipe._export_as(weights, folder, how)

@@ -117,10 +117,10 @@ def open_run(
     kind: type[Recipe[Any]] | None = None,
     **changes: Any,
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
-    """A run's recipe, and its latest model in eval mode."""
+    """A run's recipe, and its model in eval mode."""
     recipe = saved_recipe(path, kind, **changes)
     mesh = init(layout, device=device, dtensor_rules=False)
     require_precision(device_of(mesh.device), recipe.config.precision)
     model = placed_model(recipe, mesh, initialise=False)
-    load(RunFolder.named(path).latest_checkpoint(), model=model)
+    load(RunFolder.named(path).model_checkpoint(), model=model)
     return recipe, model.eval(), mesh

@@ -90,7 +90,7 @@ class TrainConfig:
     keep_every: int = field(default=0, kw_only=True)
     """Also save and keep a checkpoint at each multiple of this many steps."""
     keep_best: bool = field(default=False, kw_only=True)
-    """Also save and keep the one with the lowest val_loss."""
+    """Also save and keep the one with the lowest val_loss, which other commands then take."""
     eval_every: int = 250
     """Steps between evaluations; 0 for only the one at the end."""
     timeout: float = 600.0

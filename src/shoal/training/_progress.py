@@ -62,6 +62,10 @@ def conclude(spec: RunSpec, step: int, trained: bool) -> None:
         log.info(f"Finished, with a peak of {spec.device.memory()[0] / 2**30:.1f} GiB: {saved}")
     else:
         log.info(f"{spec.run.path} has done its {step} steps; more --steps or --epochs extend it")
+    if spec.config._added.keep_best and (best := spec.run.best_step()) is not None:
+        log.info(
+            f"Other commands take the one with the lowest val_loss: {spec.run.checkpoint(best)}"
+        )
 
 
 def _figure(value: float | None) -> str:

@@ -1,6 +1,7 @@
 """The files of a run: its options, metrics and checkpoints."""
 
 import json
+import logging
 import os
 import re
 import shutil
@@ -17,6 +18,8 @@ from shoal._writing import flush, write_text, writing
 from shoal.checkpoint import Damaged, Manifest, is_checkpoint_file
 from shoal.errors import ShoalError, _require_version
 from shoal.training._options import read_toml
+
+log = logging.getLogger("shoal")
 
 _VERSION = 1
 _WRITTEN = (
@@ -67,6 +70,25 @@ class RunFolder:
         if self.config.is_file():
             raise ShoalError(f"{self.path} has no checkpoint yet; train it further first.")
         raise ShoalError(f"{self.path} is not a run folder; give the --out folder of shoal train.")
+
+    def best_step(self) -> int | None:
+        """Return the step that --keep-best had chosen when the latest checkpoint was written."""
+        match Manifest.read(self.latest_checkpoint()).extra.get("best"):
+            case [_, int(step)]:
+                return step
+        return None
+
+    def model_checkpoint(self) -> Path:
+        """Return the checkpoint that the run was named by, or else its best, or else its latest."""
+        if self._chosen or (step := self.best_step()) is None:
+            return self.latest_checkpoint()
+        if not (best := self.checkpoint(step)).is_dir():
+            raise ShoalError(
+                f"{best}, which --keep-best kept, is gone; restore it, or name another checkpoint, "
+                f"such as {self.latest_checkpoint()}."
+            )
+        log.info(f"Taking the checkpoint with the lowest val_loss, {best}")
+        return best
 
     def latest_manifest(self) -> Manifest:
         """The last one that can be read, in a run that has checkpoints."""

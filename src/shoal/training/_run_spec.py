@@ -107,12 +107,12 @@ def specify_run(
         source = RunFolder.named(config._added.branch_from)
         saved = saved_config(kind, source)
         _require_branch(saved, config := _as_saved(config, saved))
-        assets, branch = source.path, source.latest_checkpoint()
+        assets, branch = source.path, source.model_checkpoint()
         start = Manifest.read(branch).extra["step"]
     elif config.init_from:
         _require_same_model(inherited_config(kind, config.init_from), config)
         if (source := RunFolder.named(config.init_from)).config.exists():
-            assets, first = source.path, source.latest_checkpoint()
+            assets, first = source.path, source.model_checkpoint()
     settled = with_precision(config, config, kind, device._has_fast_bf16())
     require_precision(device, settled.precision)
     recipe = kind(replace(settled, layout=str(layout), nproc=layout.size()), assets)

@@ -42,7 +42,7 @@ def _trained_in(path: Path) -> Trained:
         raise ShoalError(f"{path} is a delta; load the export that it follows, and apply it.")
     config = saved_config(CTRRecipe, run := RunFolder.named(path))
     assert isinstance(config, CTRConfig)
-    weights = SavedWeights(run.latest_checkpoint())
+    weights = SavedWeights(run.model_checkpoint())
     return Trained.in_checkpoint(weights, config, Schema.load(run.path))
 
 

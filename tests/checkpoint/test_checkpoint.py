@@ -33,6 +33,29 @@ def test_weights_and_optimizer_state_survive_a_layout_change(on, tmp_path, first
     assert_tensors_equal(on(second, attempt, second, 2, tmp_path / "saved")[-1], attempt("dp=1", 4))
 
 
+def wide_model():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(1024, 1023), nn.BatchNorm1d(1023), nn.Linear(1023, 1))
+
+
+def save_replicas(layout, folder):
+    model = shoal.parallelize(wide_model(), mesh := shoal.init(layout))
+    model[1].running_mean.fill_(mesh.rank)
+    shoal.save(folder, model=model)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "dp=4", "dp=2,fsdp=2"])
+def test_replicas_share_the_writing_and_buffers_are_the_first_ones(on, tmp_path, layout):
+    ranks = len(on(layout, save_replicas, layout, tmp_path / "saved"))
+    sizes = [file.stat().st_size for file in tmp_path.glob("saved/*.safetensors")]
+    assert sum(sizes) < 1.02 * 2**22 and max(sizes) < 1.4 * 2**22 / ranks
+    restored, expected = wide_model(), wide_model().state_dict()
+    for tensor in restored.state_dict().values():
+        tensor.fill_(7)
+    shoal.load(tmp_path / "saved", model=restored)
+    torch.testing.assert_close(restored.state_dict(), expected, rtol=0, atol=0)
+
+
 @pytest.fixture
 def saved(tmp_path):
     shoal.save(tmp_path / "saved", model=nn.Linear(3, 2), extra={"first": True})

@@ -15,7 +15,7 @@ import pytest
 from shoal.cli._main import run
 from shoal.training._run_folder import RunFolder
 from tests.jobs import Job, adopting_orphans, is_alive, require_namespaces, until
-from tests.runs import assert_identical, command, metrics, words
+from tests.runs import assert_identical, command, metrics, shell, words
 
 pytestmark = pytest.mark.drill
 
@@ -246,3 +246,33 @@ def test_each_kind_of_fault_changes_nothing():
     done = subprocess.run([*script, "--faults", "4"], capture_output=True, text=True, timeout=580)
     assert done.returncode == 0, done.stderr
     assert "| ctr-remote | 1 | 1 | 1 | 1 |" in done.stdout
+
+
+SLOW_DISK = """
+import hashlib
+
+def slowed(function, is_slow):
+    def call(*arguments):
+        if os.environ.get("RANK") == "0" and is_slow(arguments[0]):
+            time.sleep(5)
+        return function(*arguments)
+    return call
+
+def is_checkpoints(descriptor):
+    return os.readlink(f"/proc/self/fd/{descriptor}").endswith((".safetensors", "checkpoints"))
+
+os.fsync = slowed(os.fsync, is_checkpoints)
+hashlib.file_digest = slowed(hashlib.file_digest, lambda file: "/step-" in str(file.name))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the slow disk is played through /proc")
+def test_checkpoint_that_outlasts_the_timeout_is_written_and_read(tmp_path):
+    line = Path(__file__).with_name("line.py").read_text()
+    (recipe := tmp_path / "slow.py").write_text(line + SLOW_DISK)
+    for steps in (1, 2):
+        options = f"--nproc 2 --timeout 4 --steps {steps} --device cpu --out"
+        done = shell("shoal train", [f"{recipe}:Line"], options, tmp_path / "run")
+        assert done.returncode == 0, done.stderr
+    assert "Resuming after step 1" in done.stdout
+    assert (tmp_path / "run/checkpoints/step-000002/manifest.json").is_file()

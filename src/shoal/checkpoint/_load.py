@@ -23,7 +23,7 @@ from shoal.checkpoint._state import (
     state_placement,
 )
 from shoal.checkpoint._tables import misfit, read_tables
-from shoal.distributed import Group, everyone, failing_together
+from shoal.distributed import Group, everyone, taking_time
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded, Whole
 from shoal.parallel import Placement, tables
@@ -49,7 +49,7 @@ def load_in(
     optimizer: Optimizer | None = None,
     verified: bool = False,
 ) -> dict[str, Any]:
-    with failing_together(group):
+    with taking_time(group):
         reader = _Reader(folder)
         if not verified:
             reader.manifest.verify(folder, group)
@@ -60,15 +60,17 @@ def load_in(
         if optimizer is not None:
             reader.check_optimizer(optimizer, named_groups(model, optimizer))
             reader.check_regions(model, optimizer)
-    try:
-        with torch.no_grad():
-            for key, (tensor, placement) in tensors.items():
-                if placement.here:
-                    tensor.copy_(reader.read(key, placement.index()))
-        if optimizer is not None:
-            optimizer.load_state_dict(_optimizer_state_dict(reader, model, optimizer))
-    except (KeyError, SafetensorError) as error:
-        raise Damaged(f"{folder} lacks a part ({error})") from None
+    with taking_time(group):
+        try:
+            with torch.no_grad():
+                for key, (tensor, placement) in tensors.items():
+                    if placement.here:
+                        tensor.copy_(reader.read(key, placement.index()))
+            state = None if optimizer is None else _optimizer_state_dict(reader, model, optimizer)
+        except (KeyError, SafetensorError) as error:
+            raise Damaged(f"{folder} lacks a part ({error})") from None
+    if optimizer is not None and state is not None:
+        optimizer.load_state_dict(state)
     read_tables(folder, reader.manifest, tables(model), group)
     return reader.manifest.extra
 

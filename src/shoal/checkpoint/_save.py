@@ -4,7 +4,7 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
@@ -20,10 +20,21 @@ from shoal.checkpoint._manifest import NAME, Entry, Manifest, Piece
 from shoal.checkpoint._state import Placed, model_tensors, optimizer_state
 from shoal.checkpoint._tables import Base, Inspection, joined_tables, snapshots_of, write_tables
 from shoal.data import file_digest
-from shoal.distributed import Group, everyone, failing_together, results_of
+from shoal.distributed import (
+    Group,
+    everyone,
+    failing_together,
+    keeping_in_touch,
+    results_of,
+    taking_time,
+)
 from shoal.distributed.transport import dense
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel import tables
+from shoal.parallel import Placement, tables
+from shoal.random import key_of
+
+# Replicas divide a tensor into no more pieces than it has of these, for a short manifest.
+_PIECE_BYTES = 1 << 20
 
 
 def save(
@@ -64,13 +75,14 @@ class Draft:
                 tensors |= state
             self._settings = _as_json(settings, "the optimizer's state")
             self._extra = _as_json(dict(extra), "extra")
-            self._values, self._pieces = _own_pieces(tensors, copy)
+            buffers = {f"model/{name}" for name, _ in model.named_buffers(remove_duplicate=False)}
+            self._values, self._pieces = _own_pieces(tensors, buffers, copy)
         self._tables = snapshots_of(model, group, self._base)
 
     def write(self, group: Group, inspect: Inspection = lambda key, values: None) -> None:
         """`inspect` sees all that is written, and may refuse it with a ShoalError."""
         target = self._target
-        with failing_together(group), _writing(target):
+        with taking_time(group), _writing(target):
             previous = Manifest.read(target) if (target / NAME).exists() else None
             # A new folder is filled under another name. An old one changes when its manifest does.
             staging = target if target.exists() else target.with_name(f".{target.name}.partial")
@@ -89,7 +101,7 @@ class Draft:
             return paths[-1]
 
         def write_own_files() -> dict[str, Any]:
-            with _writing(target), sealer:
+            with keeping_in_touch(group), _writing(target), sealer:
                 report = self._write_files(path_of, inspect)
                 digests.update({path.name: sealer.submit(_seal, path) for path in paths[-1:]})
                 files = {name: each.result() for name, each in digests.items()}
@@ -102,7 +114,7 @@ class Draft:
 
         try:
             reports = results_of(write_own_files, group)
-            with failing_together(group), _writing(target):
+            with taking_time(group), _writing(target):
                 if group.rank == 0:
                     write_text(staging / NAME, self._manifest(generation, reports).to_json())
         except PeerError:
@@ -117,7 +129,7 @@ class Draft:
                 if staging != target:
                     staging.rmdir()
             raise
-        with failing_together(group), _writing(target):
+        with taking_time(group), _writing(target):
             if group.rank == 0:
                 if staging != target:
                     staging.rename(target)
@@ -172,20 +184,39 @@ def _as_json(value: Any, what: str) -> Any:
         ) from None
 
 
-def _own_pieces(tensors: dict[str, Placed], copy: bool) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The values of which this rank holds the first replica, on the CPU, and their places."""
+def _own_rows(key: str, tensor: Tensor, placement: Placement, is_shared: bool) -> range | None:
+    """Return the rows of its part that this rank writes, if any. A scalar counts as one row."""
+    rows = len(tensor) if tensor.dim() else 1
+    if not (is_shared and placement.mesh and placement.here):
+        return range(rows) if placement.is_first_replica() else None
+    place, replicas = placement.replica()
+    pieces = max(1, min(replicas, rows, -(-tensor.nbytes // _PIECE_BYTES)))
+    own = (place + key_of(key)) % replicas
+    return range(rows * own // pieces, rows * (own + 1) // pieces) if own < pieces else None
+
+
+def _own_pieces(
+    tensors: dict[str, Placed], buffers: Collection[str], copy: bool
+) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """Return the values that this rank writes, on the CPU, and their places.
+
+    Replicas share out all but the `buffers`, in which they may differ.
+    """
     stored: dict[str, Tensor] = {}
     pieces, storages = {}, set()
     for key, (tensor, placement) in tensors.items():
-        if placement.is_first_replica():
-            values = dense(tensor).to("cpu", copy=copy)
-            if values.untyped_storage().data_ptr() in storages:  # safetensors refuses aliases.
-                values = values.clone()
-            storages.add(values.untyped_storage().data_ptr())
-            stored[key] = torch.view_as_real(values) if values.is_complex() else values
-            offsets = [part.start for part in placement.index()]
-            dtype = str(tensor.dtype).removeprefix("torch.")
-            pieces[key] = dtype, list(placement.shape), offsets, list(tensor.shape)
+        if (rows := _own_rows(key, tensor, placement, key not in buffers)) is None:
+            continue
+        offsets = [part.start for part in placement.index()]
+        if offsets:
+            tensor, offsets[0] = tensor.detach()[rows.start : rows.stop], offsets[0] + rows.start
+        values = dense(tensor).to("cpu", copy=copy)
+        if values.untyped_storage().data_ptr() in storages:  # safetensors refuses aliases.
+            values = values.clone()
+        storages.add(values.untyped_storage().data_ptr())
+        stored[key] = torch.view_as_real(values) if values.is_complex() else values
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        pieces[key] = dtype, list(placement.shape), offsets, list(tensor.shape)
     return stored, pieces
 
 
@@ -195,4 +226,6 @@ def _entries(reports: list[dict[str, Any]]) -> dict[str, Entry]:
         for key, (file, dtype, whole, offsets, shape) in report["pieces"].items():
             entry = entries.setdefault(key, Entry(dtype, whole, []))
             entry.pieces.append(Piece(file, offsets, shape))
+    for key in (key for key, entry in entries.items() if not entry.is_filled()):
+        raise ShoalError(f"only some of the replicas have {key}; step the optimizer on all ranks.")
     return entries

@@ -18,7 +18,7 @@ from safetensors.numpy import load_file, save_file
 
 from shoal._writing import flush, usual_mode
 from shoal.checkpoint._manifest import Manifest
-from shoal.distributed import Group, failing_together, results_of
+from shoal.distributed import Group, results_of, taking_time
 from shoal.errors import ShoalError
 from shoal.parallel import Contents, Page, RowParameters, tables
 
@@ -183,7 +183,7 @@ def read_tables(
 ) -> None:
     for name, table in tables.items():
         shared = table._reset(manifest.tables[name]["clock"], group)
-        with failing_together(group):
+        with taking_time(group):
             share = slice(group.rank, None, group.size) if shared else slice(None)
             for page in saved_pages(folder, manifest.tables[name], share):
                 table._restore(page)

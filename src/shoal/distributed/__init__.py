@@ -8,6 +8,7 @@ from shoal.distributed._agreement import (
     keeping_in_touch,
     require_agreement,
     results_of,
+    taking_time,
 )
 from shoal.distributed._collectives import (
     all_gather,

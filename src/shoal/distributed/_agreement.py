@@ -103,9 +103,14 @@ def _share(result: Any, problem: ShoalError | None, group: Group) -> list[Any]:
 @contextmanager
 def keeping_in_touch(group: Group) -> Iterator[None]:
     """For a block without collectives, which may take some ranks longer than the timeout."""
-    done = threading.Event()
+    if group.size == 1:
+        yield
+        return
+    done, device = threading.Event(), group._device
 
     def report() -> None:
+        if device.type != "cpu":  # Each thread has a current device of its own.
+            torch.accelerator.set_device_index(device)
         while not all(gather_json(done.wait(0.1), group)):
             time.sleep(0.02)
 
@@ -116,3 +121,10 @@ def keeping_in_touch(group: Group) -> Iterator[None]:
         finally:
             done.set()
         reporting.result()
+
+
+@contextmanager
+def taking_time(group: Group) -> Iterator[None]:
+    """As `failing_together`, for work on files, which may outlast the timeout."""
+    with failing_together(group), keeping_in_touch(group):
+        yield

@@ -59,10 +59,17 @@ class Placement:
         split = {*self.dims} if self.stage is None else {*self.dims, "pp"}
         return tuple(axis for axis in AXES if axis not in split)
 
-    def is_first_replica(self) -> bool:
+    def replica(self) -> tuple[int, int]:
+        """Return this process's place among those that hold the same part, and their number."""
         if self.mesh is None:
-            return everyone().rank == 0
-        return self.here and all(self.mesh.group(axis).rank == 0 for axis in self.replica_axes())
+            return everyone().rank, everyone().size
+        place, count = 0, 1
+        for group in map(self.mesh.group, self.replica_axes()):
+            place, count = place * group.size + group.rank, count * group.size
+        return place, count
+
+    def is_first_replica(self) -> bool:
+        return self.here and self.replica()[0] == 0
 
     def gathered(self, part: Tensor) -> Tensor:
         """A new tensor that joins all ranks' parts. It has no gradient."""

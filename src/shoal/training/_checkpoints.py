@@ -14,7 +14,16 @@ from torch.optim import Optimizer
 
 from shoal._exhaustion import memory_ran_out
 from shoal.checkpoint import Base, Damaged, Draft, Manifest
-from shoal.distributed import AXES, Group, Mesh, failing_together, gather_integers, results_of
+from shoal.distributed import (
+    AXES,
+    Group,
+    Mesh,
+    failing_together,
+    gather_integers,
+    keeping_in_touch,
+    results_of,
+    taking_time,
+)
 from shoal.errors import PeerError, ShoalError
 from shoal.parallel import tables
 from shoal.training._config import TrainConfig
@@ -26,7 +35,8 @@ log = logging.getLogger("shoal")
 def damage_in(run: RunFolder, step: int, group: Group) -> str | None:
     def check() -> str | None:
         try:
-            Manifest.read(run.checkpoint(step)).verify(run.checkpoint(step), group)
+            with keeping_in_touch(group):
+                Manifest.read(run.checkpoint(step)).verify(run.checkpoint(step), group)
         except Damaged as damage:
             return damage.problem
         return None
@@ -107,11 +117,11 @@ class Checkpoints:
 
         def write() -> None:
             try:
-                with failing_together(self._group):
+                with taking_time(self._group):
                     if self._group.rank == 0:
                         self._run.flush()
                 draft.write(self._group, require_finite)
-                with failing_together(self._group):
+                with taking_time(self._group):
                     self._base = Base(folder, Manifest.read(folder)) if tables(model) else None
                     if self._group.rank == 0:
                         self._run.prune(self._config.keep_checkpoints, is_kept)

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from shoal.distributed import Mesh, failing_together, gather_integers, require_agreement, results_of
+from shoal.distributed import Mesh, gather_integers, require_agreement, results_of, taking_time
 from shoal.errors import ShoalError
 from shoal.launch import requests
 from shoal.parallel import placements
@@ -40,7 +40,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         stack.enter_context(spec.recipe._connect(mesh))
         trainer = Trainer(spec, mesh, verified=spec.start > 0 and not spec.branch)
         parameters, recorder = _count_parameters(trainer.model), None
-        with failing_together(mesh.group()):
+        with taking_time(mesh.group()):
             if mesh.rank == 0:
                 _open_run(spec)
                 recorder = stack.enter_context(Recorder(spec, parameters))

@@ -1,5 +1,7 @@
 """Takes a first step of a language recipe, and computes it again with transformers alone."""
 
+import json
+
 import torch
 import transformers
 
@@ -8,7 +10,7 @@ from shoal.cli._train import specify_command
 from shoal.distributed import Place
 from shoal.training import Trainer
 from tests import families
-from tests.runs import words
+from tests.runs import command, words
 
 
 def first_step(arguments, layout="dp=1", disturbs=False):
@@ -58,3 +60,39 @@ def step_of(model, batch):
     return float(loss.detach()), {
         n: p.grad for n, p in model.named_parameters() if p.grad is not None
     }
+
+
+def tune(recipe, source, out, *more, data="chats"):
+    """Take two large steps from `source`, on chats or on pairs that lie beside the run `out`."""
+    path = out.with_name(f"{data}.jsonl")
+    chats = families.write_chats(path, 4)
+    if data == "pairs":
+        sides = zip(chats, chats[::-1], strict=True)
+        pairs = ({"prompt": a[:-1], "chosen": a[-1:], "rejected": b[-1:]} for a, b in sides)
+        path.write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+    options = words("--data", path, "--val-data", path, "--batch 4 --steps 2 --optim.lr 0.02")
+    command("train", recipe, "--init-from", source, options, *more, "--out", out)
+    return out
+
+
+def exported(run, *more, name="out"):
+    command("export", run, *more, "--out", out := run.with_name(name))
+    return out
+
+
+@torch.no_grad()
+def logits_of(model):
+    return model.eval()(input_ids=torch.arange(7, 40)[None]).logits
+
+
+def publish_wrapper(folder):
+    """Save a language model inside a multimodal one, as Qwen3.5 comes, and return that one."""
+    text = families.tiny_config(
+        "qwen3_5_moe_text", num_hidden_layers=1, layer_types=["full_attention"]
+    )
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_position_embeddings": 4}
+    vision = {"depth": 1, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2, **sizes}
+    config = transformers.Qwen3_5MoeConfig(text_config=text.to_dict(), vision_config=vision)
+    transformers.Qwen3_5MoeForConditionalGeneration(config).save_pretrained(folder)
+    families.tokenizer().save_pretrained(folder)
+    return transformers.Qwen3_5MoeForConditionalGeneration.from_pretrained(folder)

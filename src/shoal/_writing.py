@@ -17,6 +17,7 @@ from shoal._exhaustion import disk_was_full
 from shoal.errors import ShoalError
 
 _LONGEST_JSON = 1 << 24
+NEEDED = ".needed-by.json"
 
 
 @contextmanager
@@ -115,12 +116,48 @@ def require_ours(paths: Iterable[Path], ours: Collection[Path]) -> None:
             )
 
 
+def mark_needed(folder: Path, run: Path) -> None:
+    """Keep exports and the pruning of checkpoints away from all that is in `folder`."""
+    runs = dict.fromkeys([*own_json(folder / NEEDED).get("runs", []), os.path.abspath(run)])
+    write_text(folder / NEEDED, json.dumps({"version": 1, "runs": [*runs]}, indent=1))
+
+
+def mark_over(path: Path) -> Path | None:
+    """Return the file that says that a run needs `path`, if one does."""
+    real = Path(os.path.realpath(path))
+    return next((p / NEEDED for p in (real, *real.parents) if os.path.isfile(p / NEEDED)), None)
+
+
+@contextmanager
+def replacing_folder(folder: Path) -> Iterator[Path]:
+    """A folder to fill, which takes the place of `folder` and all that it holds."""
+    staging, old = _partial(folder), _partial(folder)
+    try:
+        staging.mkdir()
+        yield staging
+        for path in (*staging.rglob("*"), staging):
+            flush(path)
+        if os.path.lexists(folder):
+            folder.rename(old)
+        staging.rename(folder)
+        flush(folder.parent)
+    finally:
+        for leftover in (staging, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
 @contextmanager
 def replacing_files(folder: Path, ours: Collection[Path], last: str) -> Iterator[Path]:
     """A folder to fill, whose files take the place of `ours` in `folder` once all are whole.
 
     No other file is touched. The one called `last` goes first and comes last, to mark a whole set.
     """
+    for mark in filter(None, map(mark_over, ours)):
+        runs = ", ".join(map(str, own_json(mark).get("runs", ["another"])))
+        raise ShoalError(
+            f"--out {folder} holds weights that the run {runs} needs; choose another folder, or if "
+            f"that run is gone, delete {mark}."
+        )
     is_new, staging = not folder.exists(), _partial(folder / "shoal")
     try:
         staging.mkdir(parents=True)
@@ -139,7 +176,7 @@ def replacing_files(folder: Path, ours: Collection[Path], last: str) -> Iterator
                 with made[path].open("rb") as source, opened_for_user(path) as out:
                     shutil.copyfileobj(source, out)
             else:
-                path.parent.mkdir(exist_ok=True)
+                path.parent.mkdir(parents=True, exist_ok=True)
                 _put_in_place(made[path], path)
     finally:
         shutil.rmtree(staging, ignore_errors=True)

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import shoal
+from shoal.recipes import _trust
 from shoal.recipes.ctr._namespace import Namespace
+from shoal.training import RunFolder
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, backward
 from tests.runs import assert_same_curve, command, metrics
@@ -42,6 +44,39 @@ def test_stored_run_with_adapters_follows_its_curve(on, recipe, data, layout, tm
     on(layout, command, "train", recipe, *options)
     assert (run / "checkpoints" / "step-000004").is_dir()
     assert_same_curve(run, HERE / "version-1" / "adapters" / recipe)
+
+
+def test_stored_run_of_an_earlier_version_takes_its_base_in_when_it_resumes(tmp_path):
+    stored = shutil.copytree(HERE / "version-1" / "adapters", tmp_path / "adapters")
+    run, data = stored / "lm", HERE / "data" / "chats.jsonl"
+    origin = json.loads((run / "origin.json").read_text())
+    (run / "origin.json").write_text(json.dumps(origin | {"base": str(stored / "base")}))
+    command("export", run, "--dtype fp32 --out", tmp_path / "model")
+    command("train lm --stop-at 3 --data", data, "--out", run)
+    shutil.rmtree(stored / "base")
+    command("train lm --out", run)
+    assert_same_curve(run, HERE / "version-1" / "adapters" / "lm")
+
+
+def test_stored_run_that_holds_its_origin_follows_its_curve(tmp_path):
+    """Preferences with adapters, on a run with adapters, on an adapter. None of those is left."""
+    run = shutil.copytree(stored := HERE / "version-3" / "second-stage", tmp_path / "run")
+    command("train lm --data", HERE / "data" / "pairs.jsonl", "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored)
+
+
+def test_stored_export_with_further_files_is_replaced_whole(tmp_path):
+    out = shutil.copytree(HERE / "version-3" / "further-files", tmp_path / "out")
+    command("export", HERE / "version-1" / "gpt", "--out", out)
+    assert not (out / "LICENSE").exists() and not (out / ".further-files.json").exists()
+
+
+def test_stored_note_vouches_for_its_recipe(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(HERE / "version-3" / "state"))
+    monkeypatch.setattr(_trust, "file_digest", lambda _: "0" * 64)
+    notes = _trust._notes("/project/mine.py", RunFolder("/project/run"))
+    assert {path: path.read_text() for path in notes} == notes
 
 
 def test_stored_run_with_new_tokens_follows_its_curve(tmp_path):

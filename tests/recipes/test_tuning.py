@@ -1,7 +1,6 @@
 """Chats, adapters and preferences in gpt and lm, against transformers, peft and TRL."""
 
 import json
-import shutil
 
 import peft
 import pytest
@@ -20,7 +19,6 @@ from tests.runs import (
     assert_same_curve,
     command,
     metrics,
-    refusal,
     words,
 )
 from tests.tuning import first_step, load, padded, step_of
@@ -237,21 +235,6 @@ def test_an_adapter_on_gpt2_joins_queries_keys_and_values(root, recipe, tmp_path
     assert loss_of(theirs, root) == pytest.approx(val_loss(run), rel=1e-6)
     command("train", tuning(root, recipe, source=adapter), "--optim.lr 0 --out", tmp_path / "back")
     assert val_loss(tmp_path / "back") == pytest.approx(val_loss(run), rel=1e-6)
-
-
-def test_a_run_with_adapters_notices_that_its_base_has_changed(root, tmp_path):
-    base = shutil.copytree(root / "model", tmp_path / "base")
-    command(
-        "train",
-        tuning(root, "lm", source=base),
-        "--lora.rank 1 --steps 1 --out",
-        run := tmp_path / "run",
-    )
-    assert "it would be lost" in refusal("export", run, "--out", base)
-    families.publish("qwen3_moe", base, num_hidden_layers=2)
-    assert f"in {base}, which have changed" in refusal("eval", run)
-    shutil.rmtree(base)
-    assert f"needs its first weights, and {base}" in refusal("generate", run)
 
 
 @pytest.mark.parametrize(

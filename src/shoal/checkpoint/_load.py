@@ -1,7 +1,7 @@
 """Reads a checkpoint into a model on any layout. Each rank reads only its own parts."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from shoal.checkpoint._state import (
     state_placement,
 )
 from shoal.checkpoint._tables import misfit, read_tables
+from shoal.data import file_digest
 from shoal.distributed import Group, everyone, taking_time
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded, Whole
@@ -151,9 +152,9 @@ class _Reader:
 class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's whole parameters and buffers, each read when it is asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, digest: Callable[[Path], str] = file_digest) -> None:
         self.folder, self._reader = folder, _Reader(folder)
-        self._reader.manifest.verify(folder, Group((0,), 0))
+        self._reader.manifest.verify(folder, Group((0,), 0), digest)
 
     def __iter__(self) -> Iterator[str]:
         keys = self._reader.manifest.tensors

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -132,11 +133,13 @@ class Manifest:
             "kind" in optimizer and plain == optimizer["state"].keys() and names >= owners | plain
         )
 
-    def verify(self, folder: Path, group: Group) -> None:
+    def verify(
+        self, folder: Path, group: Group, digest: Callable[[Path], str] = file_digest
+    ) -> None:
         """Check this rank's share of the files."""
         for name in list(self.files)[group.rank :: group.size]:
             try:
-                if file_digest(folder / name) != self.files[name]:
+                if digest(folder / name) != self.files[name]:
                     raise Damaged(f"{folder / name} fails its checksum")
             except FileNotFoundError:
                 raise Damaged(f"{folder / name} is missing") from None

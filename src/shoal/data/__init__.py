@@ -1,16 +1,23 @@
 """Users' files, the cache, and the order of samples."""
 
 from shoal.data._cache import cached, stamps
-from shoal.data._checksum import checksum, checksum_in, file_digest
+from shoal.data._checksum import checksum, checksum_in, file_digest, known_digest, link_files
 from shoal.data._decoding import open_text, read_text, require_text
 from shoal.data._files import existing_files, files_in, plain_suffix
-from shoal.data._hub import PretrainedModel, import_transformers, is_hub_name
+from shoal.data._hub import (
+    ADAPTER,
+    PretrainedModel,
+    digest_of_files,
+    import_transformers,
+    is_hub_name,
+)
 from shoal.data._mixture import Mixture, shares_of, training_order
 from shoal.data._model_folder import (
-    ADAPTER,
     ADAPTER_WEIGHTS,
     GENERATION,
+    copy_files,
     exported_files,
+    kept_files,
     replacing_model,
     tokenizer_files,
     write_weights,

@@ -1,8 +1,10 @@
-"""Checksums of whole data sets, by which a resumed run notices any change to them."""
+"""Checksums of whole data sets and models, by which a run notices any change to them."""
 
 import hashlib
+import os
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,3 +43,34 @@ def checksum_in(files: Sequence[Path], arrays: Sequence[NDArray[Any]]) -> str:
 def file_digest(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _remembered(path: Path, digest: Callable[[], str]) -> str:
+    """Ask `digest` only once for a large file, under any of its names, until it changes."""
+    if (stat := path.stat()).st_size <= _CHUNK_BYTES:
+        return digest()
+
+    def keep(folder: Path) -> None:
+        (folder / "sha256").write_text(digest())
+
+    stamp = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return (cached("digest", stamp, keep) / "sha256").read_text()
+
+
+def known_digest(path: Path) -> str:
+    """Return `file_digest`, from the cache if the file has not changed since it was read."""
+    return _remembered(path, lambda: file_digest(path))
+
+
+def link_files(paths: Iterable[Path], folder: Path) -> bool:
+    """Hard-link all the files into `folder`, or none of them. Return whether it could be done."""
+    links = {folder / path.name: (path.resolve(), known_digest(path)) for path in paths}
+    try:
+        for link, (path, digest) in links.items():
+            os.link(path, link)
+            _remembered(link, partial(str, digest))  # A new link changes the file's stamp.
+    except OSError:  # Another file system, one that has no links, or another user's file.
+        for link in links:
+            link.unlink(missing_ok=True)
+        return False
+    return True

@@ -1,8 +1,9 @@
 """Writes a model's folder as transformers lays it out, in place of an earlier export."""
 
 import json
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, suppress
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -10,11 +11,15 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal._writing import own_json, replacing_files, usual_mode
-from shoal.data._hub import WHOLE
+from shoal.data._checksum import file_digest
+from shoal.data._hub import ADAPTER, WHOLE, PretrainedModel
 
 _INDEX, _SETTINGS = f"{WHOLE}.index.json", "config.json"
 GENERATION = "generation_config.json"
-ADAPTER, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_FURTHER = ".further-files.json"
+# Of a source's files, these describe its own weights. An export writes them anew, or has none.
+_NEVER_COPIED = (_SETTINGS, ADAPTER, "LOADING.md")
 _METADATA = {"format": "pt"}
 _FILE_BYTES = 1 << 30
 
@@ -35,8 +40,8 @@ def tokenizer_files(folder: Path) -> list[Path]:
     return paths if "tokenizer_class" in own_json(paths[0]) else []
 
 
-def exported_files(folder: Path) -> list[Path]:
-    """Those of an earlier export. Transformers always writes a config.json, in another layout."""
+def _main_files(folder: Path) -> list[Path]:
+    """Transformers always writes a config.json, in another layout than Shoal's."""
     if "peft_type" in own_json(folder / ADAPTER):
         files = [folder / ADAPTER, folder / ADAPTER_WEIGHTS]
     elif not (folder / _SETTINGS).exists():
@@ -53,8 +58,46 @@ def exported_files(folder: Path) -> list[Path]:
     return files if is_a_run else [*files, *tokenizer_files(folder)]
 
 
-def replacing_model(folder: Path, adapter: bool = False) -> AbstractContextManager[Path]:
-    return replacing_files(folder, exported_files(folder), last=ADAPTER if adapter else _SETTINGS)
+def exported_files(folder: Path) -> list[Path]:
+    """Return the files of an earlier export, less any further one that has been changed since."""
+    if not (listed := own_json(folder / _FURTHER).get("files")):
+        return _main_files(folder)
+    paths = {n: folder / n for n in listed if ".." not in Path(n).parts and not Path(n).anchor}
+    same = [p for n, p in paths.items() if p.is_file() and file_digest(p) == listed[n]]
+    return [*_main_files(folder), *same, folder / _FURTHER]
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
+
+
+def kept_files(folder: Path, run: Path) -> dict[str, Path]:
+    """Return the files other than weights that a run keeps in `folder`. No link leads out."""
+    files = PretrainedModel(str(folder.absolute())).other_files()
+    return {name: p for name, p in files.items() if p.resolve().is_relative_to(run.resolve())}
+
+
+@contextmanager
+def replacing_model(
+    folder: Path, adapter: bool = False, others: Mapping[str, Path] | None = None
+) -> Iterator[Path]:
+    """A folder to fill with an export, which then gets those of the `others` that it lacks."""
+    ours = exported_files(folder)
+
+    def is_wanted(name: str) -> bool:
+        is_users_page = name.endswith(".md") and (folder / name).exists()
+        if name in _NEVER_COPIED or (is_users_page and folder / name not in ours):
+            return False
+        return not (staging / name).exists()
+
+    with replacing_files(folder, ours, last=ADAPTER if adapter else _SETTINGS) as staging:
+        yield staging
+        copy_files({name: p for name, p in (others or {}).items() if is_wanted(name)}, staging)
+        further = {*filter(Path.is_file, staging.rglob("*"))} - {*_main_files(staging)}
+        if files := {p.relative_to(staging).as_posix(): file_digest(p) for p in sorted(further)}:
+            (staging / _FURTHER).write_text(json.dumps({"version": 1, "files": files}, indent=1))
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:

@@ -114,6 +114,7 @@ def _open_run(spec: RunSpec) -> None:
         run.write_config(spec.recipe._name, table)
         if spec.branch:
             shutil.copyfile(RunFolder.named(spec.branch).metrics, run.metrics)
+        spec.recipe._own_origin(run)
         if spec.branch or not spec.start:
             before = {
                 path: path.stat().st_mtime_ns for path in run.path.iterdir() if path.is_file()

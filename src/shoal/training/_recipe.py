@@ -17,6 +17,7 @@ from shoal.errors import ShoalError
 from shoal.parallel import SplitPlan, count_targets
 from shoal.training._config import TrainConfig
 from shoal.training._optimizer import usual_optimizer
+from shoal.training._run_folder import RunFolder
 
 Config = TypeVar("Config", bound=TrainConfig)
 
@@ -129,6 +130,9 @@ class Recipe(ABC, Generic[Config]):
     def _converts(self, checkpoint: Path) -> bool:
         """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
         return False
+
+    def _own_origin(self, run: RunFolder) -> None:
+        """Put into the run what it will go on needing of the model that it began with."""
 
     def _adapt(self, model: nn.Module) -> None:
         """Change the built model, now that it is in training mode and in the run's precision."""

@@ -5,8 +5,8 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count, filterfalse
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,15 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from shoal._writing import flush, write_text, writing
+from shoal._writing import (
+    NEEDED,
+    flush,
+    mark_needed,
+    mark_over,
+    replacing_folder,
+    write_text,
+    writing,
+)
 from shoal.checkpoint import Damaged, Manifest, is_checkpoint_file
 from shoal.errors import ShoalError, _require_version
 from shoal.training._options import read_toml
@@ -25,7 +33,7 @@ _VERSION = 1
 _WRITTEN = (
     *("config.toml", "metrics.jsonl", "checkpoints", "report.html", "report.json"),
     *("tokenizer.json", "tokenizer_config.json", "columns.json", "scales.json", "origin.json"),
-    "task-labels.json",
+    *("task-labels.json", "origin"),
 )
 
 
@@ -42,6 +50,7 @@ class RunFolder:
         self.config = self.path / "config.toml"
         self.metrics = self.path / "metrics.jsonl"
         self.namespace = self.path / ".namespace.json"
+        self.origin = self.path / "origin"
         self._chosen: Path | None = None
 
     @classmethod
@@ -141,6 +150,15 @@ class RunFolder:
         header = {"format_version": _VERSION, "recipe": recipe}
         write_text(self.config, tomli_w.dumps({**header, **table}))
 
+    @contextmanager
+    def replacing_origin(self) -> Iterator[Path]:
+        """A folder to fill with what the run needs of the model that it begins with."""
+        if os.path.lexists(self.origin) and not (self.origin / NEEDED).is_file():
+            raise ShoalError(f"{self.origin} is in the way; move it, or choose another --out.")
+        with replacing_folder(self.origin) as staging:
+            yield staging
+            mark_needed(staging, self.path)
+
     def rewind_metrics(self, step: int) -> None:
         """Drop the lines after `step`, which a resumed run writes again, and any torn last line."""
         with self.metrics.open("ab+") as file:
@@ -180,6 +198,8 @@ class RunFolder:
         """Remove what a crash left half written or half deleted."""
         for folder in self.path.glob("checkpoints/.step-*.partial"):
             shutil.rmtree(folder)
+        for folder in filter(Path.is_dir, self.path.glob(".origin.*.partial")):
+            shutil.rmtree(folder)
         for folder in self.path.glob("checkpoints/.step-*.old"):
             self._delete(folder)
         for name in (*_WRITTEN, self.namespace.name):
@@ -187,10 +207,10 @@ class RunFolder:
                 file.unlink(missing_ok=True)
 
     def prune(self, keep: int, is_kept: Callable[[int], bool] = lambda _: False) -> None:
-        """Delete the checkpoints that are neither kept nor among the `keep` latest."""
+        """Delete the checkpoints but for those kept, the `keep` latest, and other runs' bases."""
         for step in filterfalse(is_kept, self.saved_steps()[:-keep] if keep else ()):
             with self.writing():
-                if not (old := self.checkpoint(step)).is_symlink():
+                if not ((old := self.checkpoint(step)).is_symlink() or mark_over(old)):
                     # Renamed first, so that half of a checkpoint is never seen under its name.
                     self._delete(old.rename(old.with_name(f".{old.name}.old")))
 

@@ -7,6 +7,7 @@ import logging
 import random
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,8 @@ _KEPT = re.compile(
     r"|model_(max_length|input_names)|(padding|truncation)_side|clean_up_tokenization_spaces"
 )
 _AS_ITS_FILE = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
-_TEMPLATE = "chat_template.jinja"
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_PROCESSORS_TEMPLATE, _ROLES = "chat_template.json", "special_tokens_map.json"
 _LONG_RUN = re.compile(r"(\S{256}|\s{256})")
 _FILES = ("tokenizer.json", "vocab.json", "merges.txt", "vocab.txt", "tokenizer_config.json")
 
@@ -115,6 +117,30 @@ class Tokenizer:
         write_text(folder / "tokenizer.json", self.backend.to_str())
         write_text(folder / "tokenizer_config.json", json.dumps(settings, indent=1))
 
+    def save_beside(self, files: dict[str, Path], folder: Path) -> None:
+        """Save it for an export, and take out of its source's `files` those that contradict it.
+
+        transformers lets a template's own file and a map of special tokens overrule the settings.
+        """
+        self.save(folder)
+        template, roles = self.kept.get("chat_template"), self.roles()
+        templates = [
+            n for n in files if n.startswith((_TEMPLATE, _PROCESSORS_TEMPLATE, _MORE_TEMPLATES))
+        ]
+        homes = {files[n].parents[n.count("/")] for n in templates}
+        if any(_settings_in(home).get("chat_template") != template for home in homes):
+            for name in templates:
+                del files[name]
+            if isinstance(template, str):  # A processor reads only this file.
+                write_text(folder / _TEMPLATE, template)
+        with suppress(KeyError, ValueError, AttributeError):
+            theirs = json.loads(files[_ROLES].read_bytes())
+            ours = {
+                n: roles[n] for n, x in theirs.items() if _as_text(x) != roles.get(n, _as_text(x))
+            }
+            if ours:
+                write_text(folder / _ROLES, json.dumps(theirs | ours, indent=1))
+
 
 def leading_tokens(backend: tokenizers.Tokenizer, text: str, count: int) -> tokenizers.Encoding:
     """Encode a text, or enough of a long one for well over `count` tokens.
@@ -179,8 +205,22 @@ def has_tokenizer(folder: Path) -> bool:
     )
 
 
-def load_tokenizer(source: str | Path) -> Tokenizer:
-    """From a tokenizer's file, a folder that has one, or a name on the Hugging Face hub."""
+def _settings_in(folder: Path) -> dict[str, Any]:
+    config = folder / "tokenizer_config.json"
+    settings = json.loads(config.read_bytes()) if config.is_file() else {}
+    if (template := folder / _TEMPLATE).is_file():
+        settings["chat_template"] = template.read_text(encoding="utf-8")
+    if others := sorted(folder.glob(f"{_MORE_TEMPLATES}/*.jinja")):
+        named = {"default": settings.get("chat_template")}
+        settings["chat_template"] = named | {p.stem: p.read_text("utf-8") for p in others}
+    return settings
+
+
+def load_tokenizer(source: str | Path, stops: Sequence[int] = ()) -> Tokenizer:
+    """From a tokenizer's file, a folder that has one, or a name on the Hugging Face hub.
+
+    If it names no end token, the first of its model's `stops` is that.
+    """
     path = Path(source)
     if not path.exists():
         path = _download(str(source))
@@ -188,16 +228,11 @@ def load_tokenizer(source: str | Path) -> Tokenizer:
     if path.is_dir():
         path = next((folder / name for name in _FILES[:-1] if (folder / name).is_file()), folder)
     try:
-        config = folder / "tokenizer_config.json"
-        settings = json.loads(config.read_bytes()) if config.is_file() else {}
-        if (template := folder / _TEMPLATE).is_file():
-            settings["chat_template"] = template.read_text(encoding="utf-8")
-        if others := sorted(folder.glob("additional_chat_templates/*.jinja")):
-            named = {"default": settings.get("chat_template")}
-            settings["chat_template"] = named | {p.stem: p.read_text("utf-8") for p in others}
+        settings = _settings_in(folder)
         given = {name: _as_text(value) for name, value in sorted(settings.items()) if value}
         backend = _read(path, settings.get("do_lower_case", True))
-        return Tokenizer(backend, given.get("eos_token") or given.get("sep_token"), given)
+        end = given.get("eos_token") or _first_token(backend, stops) or given.get("sep_token")
+        return Tokenizer(backend, end, given)
     except Exception as error:  # The tokenizers library raises nothing more specific.
         raise ShoalError(
             f"{source} is not a tokenizer ({error}); give a tokenizer.json, a vocab.json beside "
@@ -209,20 +244,25 @@ def tokenizer_of_transformers(source: PretrainedModel, stops: Sequence[int]) -> 
     """A model's, as transformers sets it up: a family's class may split text unlike its file."""
     has_file = source.has_any("tokenizer.json")
     if has_file and source.settings_in(_FILES[-1]).get("tokenizer_class") in _AS_ITS_FILE:
-        return load_tokenizer(source.source)
+        return load_tokenizer(source.address, stops)
     auto = import_transformers("this model's tokenizer").AutoTokenizer
     try:
-        theirs = auto.from_pretrained(source.source, trust_remote_code=False)
+        name, revision = source.name_and_revision()
+        theirs = auto.from_pretrained(name, revision=revision, trust_remote_code=False)
         backend = theirs.backend_tokenizer
     except Exception as error:  # Each family's reader has errors of its own.
         reason = " ".join(str(error).split())
         raise source.refusal(
             f"has a tokenizer that does not load ({reason:.200}); check it."
         ) from None
-    kept = load_tokenizer(source.source).kept if has_file else {}
+    kept = load_tokenizer(source.address).kept if has_file else {}
     kept |= {**theirs.special_tokens_map, "chat_template": theirs.chat_template}
-    end = theirs.eos_token or next(map(backend.id_to_token, stops), None)
+    end = theirs.eos_token or _first_token(backend, stops)
     return Tokenizer(backend, end, {name: value for name, value in kept.items() if value})
+
+
+def _first_token(backend: tokenizers.Tokenizer, ids: Sequence[int]) -> str | None:
+    return next(filter(None, (backend.id_to_token(n) for n in ids if n >= 0)), None)
 
 
 def _as_text(setting: Any) -> Any:

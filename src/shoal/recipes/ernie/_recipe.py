@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
-from shoal.data import PretrainedModel, Samples, cached, stamps
+from shoal.data import PretrainedModel, Samples, cached, copy_files, kept_files, stamps
 from shoal.data.tabular import tabular_files
 from shoal.data.text import pieces_of
 from shoal.distributed import Layout
@@ -159,6 +159,17 @@ class ErnieRecipe(Recipe[ErnieConfig]):
             for head in dict.fromkeys(heads if self._pretrained else ()):
                 log.info(f"{config.init_from} has no {head}, so that starts afresh")
 
+    def _published_files(self) -> dict[str, Path]:
+        """Return the published model's files that are not weights, even by way of other runs."""
+        if self.assets is not None:
+            return kept_files(RunFolder(self.assets).origin / "model", self.assets)
+        return PretrainedModel(self._imports).other_files() if self._imports else {}
+
+    def _own_origin(self, run: RunFolder) -> None:
+        if self.assets != run.path and (files := self._published_files()):
+            with run.replacing_origin() as folder:
+                copy_files(files, folder / "model")
+
     def save_assets(self, folder: Path) -> None:
         self._task.save_assets(folder)
 
@@ -210,7 +221,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         self._task.predict(model, paths, out, keep)
 
     def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
-        transformers.export(self.config, self._task, weights, folder)
+        transformers.export(self.config, self._task, weights, folder, self._published_files())
         return (
             f"load it with transformers.{self._task.architecture}.from_pretrained({str(folder)!r})"
         )

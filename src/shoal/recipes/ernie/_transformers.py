@@ -118,7 +118,14 @@ def weight_readers(
     return readers
 
 
-def export(options: ErnieConfig, task: Task, weights: Mapping[str, Tensor], folder: Path) -> None:
+def export(
+    options: ErnieConfig,
+    task: Task,
+    weights: Mapping[str, Tensor],
+    folder: Path,
+    files: dict[str, Path],
+) -> None:
+    """`files` are those of the source, which the export has too."""
     config, tokenizer = options.model, task.tokenizer
     settings = {
         "architectures": [task.architecture],
@@ -136,7 +143,7 @@ def export(options: ErnieConfig, task: Task, weights: Mapping[str, Tensor], fold
         settings["label2id"] = {name: number for number, name in enumerate(task.names)}
         tokenizer.kept["model_max_length"] = options.seq_len
     named = ((their_name(name), tensor) for name, tensor in weights.items())
-    with replacing_model(folder) as staging:
+    with replacing_model(folder, others=files) as staging:
         write_weights(((name, tensor.float()) for name, tensor in named if name), staging)
         (staging / "config.json").write_text(json.dumps(settings, indent=1))
-        tokenizer.save(staging)
+        tokenizer.save_beside(files, staging)

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +15,7 @@ from shoal.recipes.gpt._architectures import OWN_TYPE, counterpart, settings_of
 from shoal.recipes.gpt._config import ModelConfig
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._names import GPT2_JOINED, Name
-from shoal.recipes.language import Delta, Deltas
+from shoal.recipes.language import Delta, Deltas, Rounding
 
 State = Mapping[str, Tensor]
 Weights = Iterator[tuple[str, Tensor]]
@@ -98,32 +97,37 @@ class _Whole(Mapping[str, Tensor]):
 
 def write_model(
     model: GPT, stored: Mapping[str, Stored], token_ids: Mapping[str, Any], dtype: torch.dtype,
-    staging: Path, folder: Path,
+    staging: Path, folder: Path, rounding: Rounding | None = None,
 ) -> str:  # fmt: skip
     """Write the weights and config.json, and say how to load them once they are in `folder`.
 
     `model` gives only the shape. `stored` has no tied head, which transformers ties again.
     """
     config = replace(model.config, positions=model.context, mtp_depth=0)
-    state = _Whole({name: x for name, x in stored.items() if not name.startswith("ahead.")})
+    stored = {name: x for name, x in stored.items() if not name.startswith("ahead.")}
     settings = {
         **settings_of(config),
         "vocab_size": model.embedding.num_embeddings,
         **token_ids,
         "dtype": str(dtype).removeprefix("torch."),
     }
-    if (kind := settings["model_type"]) == OWN_TYPE:
-        weights = iter(state.items())
-    else:
-        weights = (
+    kind = settings["model_type"]
+
+    def as_files(weights: Mapping[str, Stored]) -> Weights:
+        state = _Whole(weights)
+        if kind == OWN_TYPE:
+            return iter(state.items())
+        return (
             _gpt2_weights(state, config) if kind == "gpt2" else _llama_weights(state, config, kind)
         )
 
-    def cast(name: str, tensor: Tensor) -> tuple[str, Tensor]:
+    def dtype_of(name: str) -> torch.dtype:
         steers = name.endswith(("correction_bias", "router.bias"))  # It moves in tiny steps.
-        return name, tensor.to(torch.promote_types(dtype, torch.float32) if steers else dtype)
+        return torch.promote_types(dtype, torch.float32) if steers else dtype
 
-    write_weights(starmap(cast, weights), staging)
+    write_weights(
+        (rounding or Rounding()).cast(stored, as_files, dtype_of, dtype.itemsize == 2), staging
+    )
     (staging / "config.json").write_text(json.dumps(settings, indent=1))
     if kind != OWN_TYPE:
         architecture = settings["architectures"][0]

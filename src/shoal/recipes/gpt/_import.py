@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from shoal.data import Index, Stored
 from shoal.recipes.gpt._architectures import OWN_TYPE, read_config
 from shoal.recipes.gpt._model import GPT
-from shoal.recipes.gpt._names import GPT2_JOINED, Name
-from shoal.recipes.language import Delta, Deltas, Published
+from shoal.recipes.gpt._names import GPT2_JOINED, Name, todays_name
+from shoal.recipes.language import Delta, Deltas, Published, Slot
 
 # What older releases of transformers saved, and newer ones compute.
 _DERIVED = re.compile(r".*\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -42,12 +42,19 @@ class _Source:
             if not _DERIVED.fullmatch(name)
         }
         self.unused = dict.fromkeys(self._stored)
-        shapes = {name: self._model.weights[key].shape for name, key in self._stored.items()}
+        shapes = {
+            todays_name(name): self._model.weights[key].shape for name, key in self._stored.items()
+        }
         for key, stack in outline.named_parameters():
-            if (name := Name.parse(key)).module == "mlp.experts":
+            if (name := Name.parse(key)).module == "mlp.experts" and name.field != "gate":
                 rows = stack.shape[1] * (1 if name.field == "down" else 2)
+                shapes.pop(name.stacked(), None)  # peft counts on gate and up before down.
                 shapes[name.stacked()] = torch.Size([len(stack), rows, *stack.shape[2:]])
-        self._deltas: Deltas = published.deltas(shapes, lambda name: ".h." in name)
+        slots = {
+            name: Slot(shape, ".h." in name, not name.endswith(".mlp.gate.weight"))
+            for name, shape in shapes.items()
+        }
+        self.deltas = published.deltas(slots, todays_name)
 
     def whole(self, name: str, *shape: int) -> Stored:
         if name not in self._stored:
@@ -55,7 +62,9 @@ class _Source:
         self.unused.pop(name, None)
         self._model.reader(self._stored[name], torch.Size(shape))
         stored = self._model.weights[self._stored[name]]
-        return self._deltas[name].added_to(stored) if name in self._deltas else stored
+        is_an_experts = ".experts." in name and len(shape) == 2  # Its stack gets the delta.
+        delta = None if is_an_experts else self.deltas.get(todays_name(name))
+        return delta.added_to(stored) if delta else stored
 
     def weight(self, key: str, shape: torch.Size) -> Stored:
         name = Name.parse(key)
@@ -73,7 +82,7 @@ class _Source:
             stack = _stack(
                 [self.whole(name.in_llama(older, e), *shape[1:]) for e in range(shape[0])]
             )
-            if isinstance(delta := self._deltas.get(name.stacked()), Delta):
+            if isinstance(delta := self.deltas.get(name.stacked()), Delta):
                 return replace(delta, b=delta.b[:, first : first + shape[1]]).added_to(stack)
             return stack
         if name.field == "down":
@@ -137,6 +146,11 @@ def published_weights(published: Published) -> dict[str, Stored]:
             f"has {name}, which gpt has no place for; train it with shoal train lm."
         )
     return weights
+
+
+def published_deltas(published: Published) -> Deltas:
+    """Return what its adapter adds, under the names that transformers has for the weights."""
+    return _Source(published, _outline(published)).deltas
 
 
 def upcycled(dense: Mapping[str, Stored], key: str, index: Index) -> Tensor | float | None:

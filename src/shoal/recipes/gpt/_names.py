@@ -77,3 +77,12 @@ class Name(NamedTuple):
             return f"{prefix}block_sparse_moe.gate.weight"
         field = "e_score_correction_bias" if self.field == "bias" else self.field
         return f"{prefix}{_LLAMA[self.module]}.{field}"
+
+
+def todays_name(key: str) -> str:
+    """Return transformers' name for the weight in a file's key; for an expert's, of its stack."""
+    key = key.replace(".block_sparse_moe.", ".mlp.")
+    key = re.sub(r"\.experts\.[0-9]+\.(down_proj|w2)\.weight$", ".experts.down_proj", key)
+    return re.sub(
+        r"\.experts\.[0-9]+\.(gate_proj|up_proj|w1|w3)\.weight$", ".experts.gate_up_proj", key
+    )

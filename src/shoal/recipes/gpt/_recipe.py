@@ -19,17 +19,28 @@ from shoal.nn.attention import require_whole_heads
 from shoal.nn.moe import Router, expert_load
 from shoal.parallel import SplitPlan
 from shoal.random import normal
-from shoal.recipes.gpt._architectures import read_config
-from shoal.recipes.gpt._config import GPTConfig
+from shoal.recipes.gpt._architectures import read_config, settings_of
+from shoal.recipes.gpt._config import GPTConfig, ModelConfig
 from shoal.recipes.gpt._export import their_deltas, write_model
 from shoal.recipes.gpt._generate import continuation
-from shoal.recipes.gpt._import import published_weights, upcycled
+from shoal.recipes.gpt._import import published_deltas, published_weights, upcycled
 from shoal.recipes.gpt._model import GPT
 from shoal.recipes.gpt._parallelize import split_plan
-from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, Deltas, LanguageRecipe, Published
+from shoal.recipes.language import (
+    CHAT_TOKENS,
+    CONTINUING_LR,
+    Deltas,
+    LanguageRecipe,
+    Published,
+    Rounding,
+)
 from shoal.training import Exporting, Sampling
 
 log = logging.getLogger("shoal")
+
+
+def _design_of(model: ModelConfig) -> dict[str, Any]:
+    return settings_of(replace(model, positions=1, mtp_depth=0)) | {"router_aux_loss_coef": None}
 
 
 class GPTRecipe(LanguageRecipe[GPTConfig]):
@@ -66,6 +77,14 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         return published_weights(published)
+
+    def _deltas_in(self, published: Published) -> Deltas | None:
+        is_alike = _design_of(read_config(published.model)[0]) == self._design
+        return published_deltas(published) if is_alike else None
+
+    @property
+    def _design(self) -> object:
+        return _design_of(self.config.model)
 
     def _check(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
@@ -169,10 +188,13 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         return their_deltas(deltas, self.config.model)
 
     def _write_model(
-        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path
-    ) -> str:
+        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
+        rounding: Rounding | None = None,
+    ) -> str:  # fmt: skip
         tokenizer = self.tokenizer
         end = tokenizer.end_id if tokenizer else None
         opening = tokenizer.opening[0] if tokenizer and tokenizer.opening else end
         ids = {"bos_token_id": opening, "eos_token_id": end, **self.origin.token_ids()}
-        return write_model(self._outline(), weights, ids, dtype or torch.float32, staging, folder)
+        return write_model(
+            self._outline(), weights, ids, dtype or torch.float32, staging, folder, rounding
+        )

@@ -1,7 +1,7 @@
 """What adapters add to the weights of a model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,8 @@ class Delta:
     scale: float
     is_transposed: bool = False
     """Whether the weight is stored as (..., inputs, outputs)."""
+    is_of_linear: bool = True
+    """Whether a matrix is that of a linear layer, which a router's is not."""
 
     @property
     def shape(self) -> torch.Size:
@@ -59,3 +61,20 @@ def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
             a, b = (saved[f"{name}.lora.{factor}"] for factor in factors)
             deltas[f"{name}.{weight}"] = Delta(a, b, adapter.scale, is_transposed)
     return deltas
+
+
+def one_after_another(earlier: Deltas, later: Deltas) -> Deltas | None:
+    """Return deltas that add both, in which ranks add up; or None if there are no such."""
+    both = later | {name: delta for name, delta in earlier.items() if name not in later}
+    for name in earlier.keys() & later.keys():
+        match earlier[name], later[name]:
+            case Delta() as first, Delta() as second:
+                b = torch.cat([first.scale * first.b, second.scale * second.b], -1)
+                both[name] = replace(second, a=torch.cat([first.a, second.a], -2), b=b, scale=1.0)
+            case NewRows() as old, NewRows() as new:
+                rows = dict(zip([*old.ids, *new.ids], [*old.values, *new.values], strict=True))
+                ids = sorted(rows)
+                both[name] = NewRows(ids, torch.stack([rows[token] for token in ids]))
+            case _:
+                return None
+    return both

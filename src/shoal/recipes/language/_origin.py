@@ -1,21 +1,15 @@
 """What a run keeps of the model that it began with, in origin.json."""
 
-import hashlib
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import date
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from shoal._writing import write_text
-from shoal.checkpoint import Manifest
-from shoal.data import Stored
 from shoal.errors import ShoalError, _require_version
 
-_NAME, _VERSION = "origin.json", 2
+_NAME, _VERSION = "origin.json", 3
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -29,9 +23,15 @@ class Origin:
     """The model or checkpoint that gave the first weights."""
     is_checkpoint: bool = False
     digest: str | None = None
-    """Of those weights, which a run with adapters or preferences goes on needing."""
+    """Of that checkpoint, which a run with adapters or preferences goes on needing."""
     model: str | None = None
     """The published model that the rest describe, perhaps by way of other runs."""
+    model_digest: str | None = None
+    adapter: str | None = None
+    """The published adapter that lay on that model."""
+    adapter_digest: str | None = None
+    first_rows: str | None = None
+    """Up to version 2, a published base was known only by this digest of its first rows."""
     config: dict[str, Any] = field(default_factory=dict)
     generation: dict[str, Any] = field(default_factory=dict)
     stored: dict[str, tuple[str, list[int]]] = field(default_factory=dict)
@@ -53,7 +53,9 @@ class Origin:
             return None
         try:
             fields = json.loads(path.read_bytes())
-            _require_version(path, fields.pop("version"), _VERSION)
+            _require_version(path, version := fields.pop("version"), _VERSION)
+            if version < 3 and not fields.get("is_checkpoint"):
+                fields["first_rows"] = fields.pop("digest", None)
             date.fromisoformat(fields["date"])
             return cls(**fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
@@ -68,17 +70,3 @@ class Origin:
         given = (each.get("eos_token_id") for each in (self.generation, self.token_ids()))
         lists = (ids if isinstance(ids, list) else [ids] for ids in given if ids is not None)
         return list(dict.fromkeys(token for ids in lists for token in ids))
-
-
-def digest_of_checkpoint(folder: Path) -> str:
-    return hashlib.sha256(json.dumps(Manifest.read(folder).files).encode()).hexdigest()
-
-
-def digest_of_weights(weights: Mapping[str, Stored]) -> str:
-    """Of each tensor's first row, since no process may read them all."""
-    digest = hashlib.sha256()
-    for name, stored in sorted(weights.items()):
-        index = tuple(slice(0, 1) for _ in stored.shape[1:])
-        row = stored.read((*index, *(slice(0, size) for size in stored.shape[-1:])))
-        digest.update(name.encode() + row.to(torch.float32).numpy().tobytes())
-    return digest.hexdigest()

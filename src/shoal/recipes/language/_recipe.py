@@ -28,9 +28,9 @@ from shoal.nn.moe import describe_load
 from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of
 from shoal.recipes.language._data import Data
-from shoal.recipes.language._deltas import Deltas, deltas_of
 from shoal.recipes.language._peft import Published, write_adapter
 from shoal.recipes.language._preference import Preference, scores_of
+from shoal.recipes.language._rounding import Rounding
 from shoal.recipes.language._tokens import token_layers, untrained
 from shoal.recipes.language._weights import Config, StartsFromWeights
 from shoal.training import (
@@ -45,6 +45,7 @@ from shoal.training import (
 log = logging.getLogger("shoal")
 
 _SHOWN_CHARS = 200
+_BASE = "base"
 
 
 class LanguageRecipe(StartsFromWeights[Config]):
@@ -69,18 +70,15 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     @abstractmethod
     def _write_model(
-        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path
-    ) -> str:
+        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
+        rounding: Rounding | None = None,
+    ) -> str:  # fmt: skip
         """Write the weights and config.json, and say how to load them from `folder`."""
-
-    def _their_deltas(self, deltas: Deltas) -> Deltas:
-        """For the model as transformers has it."""
-        return deltas
 
     def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
         """Text needs no transformers, which chats do for their template anyway."""
         if self._data.kind() == "text":
-            return load_tokenizer(source.source)
+            return load_tokenizer(source.address, self.origin.stops())
         return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
@@ -140,8 +138,15 @@ class LanguageRecipe(StartsFromWeights[Config]):
                 self._settle_tokens(self.tokenizer)
             elif config.add_tokens:
                 raise ShoalError("--add-tokens needs a tokenizer; name one with --tokenizer.")
-        if self._published or config._is_partial or self.origin.samples == "pairs":
+        elif (kind := self._data.kind()) != self.origin.samples:
+            raise ShoalError(
+                f"--data has {kind}, and {self.assets} trained on {self.origin.samples}; another "
+                f"kind of sample takes a new run, with --init-from {self.assets}."
+            )
+        if self._published or self._needs_start:
             _ = self._start  # So that it is refused now, if it has to be.
+        if self._published and not self._is_planned:
+            self._sources.files()  # So that a dry run leaves them in the hub's cache.
 
     def _settle_tokens(self, tokenizer: Tokenizer) -> None:
         """Add a new run's tokens, give each a row, and choose the rows that are to learn."""
@@ -304,6 +309,10 @@ class LanguageRecipe(StartsFromWeights[Config]):
             else {**settings, "eos_token_id": every if every[1:] else every[0]}
         )
 
+    def _write_generation_config(self, folder: Path) -> None:
+        if generation := self._generation_config():
+            (folder / GENERATION).write_text(json.dumps(generation, indent=1))
+
     def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.adapter and not self.config.lora.rank:
             raise ShoalError(f"{self.assets} was trained without --lora.rank; leave --adapter out.")
@@ -315,33 +324,51 @@ class LanguageRecipe(StartsFromWeights[Config]):
         bases = filter(None, (self.origin.base, self.origin.model))
         if self.config._is_partial and folder.resolve() in {Path(base).resolve() for base in bases}:
             raise ShoalError(
-                f"--out {folder} holds the weights that {self.assets} adapts, and it would be lost "
-                "without them; choose another folder."
+                f"--out {folder} holds the weights that {self.assets} adapts; choose another."
             )
-        with replacing_model(folder, how.adapter) as staging:
+        files = self._sources.files()
+        with replacing_model(folder, how.adapter, files) as staging:
             if how.adapter:
                 advice = self._write_adapter(weights, how.dtype or torch.float32, staging, folder)
             else:
-                advice = self._write_model(self._trained(weights), how.dtype, staging, folder)
+                advice = self._write_merged(weights, how.dtype, staging, folder)
             if self.tokenizer is not None:
-                self.tokenizer.save(staging)
-            if generation := self._generation_config():
-                (staging / GENERATION).write_text(json.dumps(generation, indent=1))
+                self.tokenizer.save_beside(files, staging)
+            self._write_generation_config(staging)
+        return advice
+
+    def _write_merged(
+        self, weights: SavedWeights, dtype: torch.dtype | None, staging: Path, folder: Path
+    ) -> str:
+        config = self.config
+        is_tuned = config.init_from or config._is_partial
+        rounding = Rounding(config.seed, self._untuned if is_tuned else None)
+        advice = self._write_model(self._trained(weights), dtype, staging, folder, rounding)
+        has_adapter = config.lora.rank and not config.train
+        if verdict := rounding.verdict("--dtype fp32" + ", or --adapter" * bool(has_adapter)):
+            log.info(verdict)
         return advice
 
     def _write_adapter(
         self, weights: SavedWeights, dtype: torch.dtype, staging: Path, folder: Path
     ) -> str:
-        origin = self.origin
-        deltas = self._their_deltas(deltas_of(built_model(self, outline=True), weights))
-        is_published = origin.base == origin.model is not None
-        write_adapter(deltas, origin.model if is_published else None, dtype, staging)
-        if is_published:
-            return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"
-        return (
-            f"load it with peft.PeftModel.from_pretrained(model, {str(folder)!r}), on the model "
-            f"that the run began with ({origin.base or 'from its seed'})"
-        )
+        if (deltas := self._deltas_since_published(weights)) is not None:
+            base = self._sources.model(prefers_original=True)
+        else:
+            deltas, base = (
+                self._own_deltas(weights),
+                PretrainedModel(str(folder.absolute() / _BASE)),
+            )
+            log.info(
+                f"No published model has the run's first weights, so they go to {folder / _BASE}"
+            )
+            (staging / _BASE).mkdir()
+            first = self._frozen(built_model(self, outline=True))
+            wide = torch.promote_types(dtype, torch.float32)
+            self._write_model(first, wide, staging / _BASE, folder / _BASE)
+            self._write_generation_config(staging / _BASE)
+        write_adapter(deltas, base, dtype, staging)
+        return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"
 
 
 def _mesh(model: nn.Module) -> Mesh:

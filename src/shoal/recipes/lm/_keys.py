@@ -95,9 +95,10 @@ class Keys:
         groups: dict[str, _Group] = {}
         self.others: list[str] = []
         """Keys that the model has no use for, such as those of a vision tower."""
+        rules = renamings, converters, model.base_model_prefix, state
+        self._rename = lambda key: loading.rename_source_key(key, *rules)
         for key in sorted(outlines, key=loading.dot_natural_key):
-            prefix = model.base_model_prefix
-            name, pattern = loading.rename_source_key(key, renamings, converters, prefix, state)
+            name, pattern = self._rename(key)
             if name not in state and key in state:
                 name, pattern = key, None
             if name in state:
@@ -147,7 +148,7 @@ class Keys:
         return found
 
     def files(self, weights: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-        """The other way: each key that the model uses, with its values."""
+        """The other way: each key, with its values. `weights` has the `others` under their keys."""
         from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
         self._model._weight_conversions = self._used
@@ -160,6 +161,17 @@ class Keys:
                 sorted(each, key=dot_natural_key) for each in (tensors, group.all_keys())
             )
             yield from zip(keys, (tensors[name] for name in names), strict=True)
+        yield from ((key, weights[key].whole()) for key in self.others)
+
+    def tied(self) -> dict[str, str]:
+        """Return the first name of the weight that each key holds as it is."""
+        plain = (group for group in self._groups if group.converter is None)
+        return {key: self._untied[group.first] for group in plain for key in group.all_keys()}
+
+    def renamed(self, key: str) -> str:
+        """Return the name of the weight that a key would hold, or for an expert's of its stack."""
+        name, pattern = self._rename(key)
+        return name if pattern is None or "*" in pattern else key
 
 
 def usual_outlines(model: Any) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from shoal.nn.transformers import (
 )
 from shoal.parallel import SplitPlan, mesh_of
 from shoal.random import key_of
-from shoal.recipes.language import LanguageRecipe, Origin, Published
+from shoal.recipes.language import Delta, Deltas, LanguageRecipe, Origin, Published, Rounding, Slot
 from shoal.recipes.lm._config import LMConfig
 from shoal.recipes.lm._export import write_model
 from shoal.recipes.lm._initial import initial_part, whole_value
@@ -97,16 +97,43 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _keys(self) -> Keys:
         return Keys(self._outline, self.origin.stored, self._refusal)
 
-    def _weights_of(self, published: Published) -> dict[str, Stored]:
-        weights = self._keys.weights(published.model.weights)
+    def _adapter_of(self, published: Published) -> Deltas:
+        """Return what its adapter adds to the model's weights, and to the files' other ones."""
+        if not published.is_adapter:
+            return {}
 
-        def is_transposed(name: str) -> bool:
+        def slot(name: str, weight: Tensor) -> Slot:
             layer = self._outline.get_submodule(name.rpartition(".")[0])
-            return getattr(layer, "is_transposed", type(layer).__name__ == "Conv1D")
+            is_conv = type(layer).__name__ == "Conv1D"
+            is_linear = is_conv or isinstance(layer, nn.Linear)
+            return Slot(weight.shape, getattr(layer, "is_transposed", is_conv), is_linear)
 
-        shapes = {name: x.shape for name, x in self._outline.named_parameters()}
-        deltas = published.deltas(shapes, is_transposed)
+        slots = {name: slot(name, x) for name, x in self._outline.named_parameters()}
+        for key in self._keys.others:
+            slots[key] = Slot(torch.Size(self.origin.stored[key][1]), False, True)
+        deltas = published.deltas(slots, self._keys.renamed)
+        # Text never reaches a vision tower, so an adapter there often adds nothing.
+        idle = {
+            k for k in self._keys.others if isinstance(d := deltas.get(k), Delta) and not d.b.any()
+        }
+        return {name: delta for name, delta in deltas.items() if name not in idle}
+
+    def _deltas_in(self, published: Published) -> Deltas | None:
+        deltas = self._adapter_of(published)
+        return deltas if deltas.keys().isdisjoint(self._keys.others) else None
+
+    def _weights_of(self, published: Published) -> dict[str, Stored]:
+        """With those that the model has no use for, under their keys in the files."""
+        files = published.model.weights
+        if outlines_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
+            raise published.model.refusal("no longer has the weights that it had; restore them.")
+        weights = self._keys.weights(files) | {key: files[key] for key in self._keys.others}
+        deltas = self._adapter_of(published)
         return weights | {name: delta.added_to(weights[name]) for name, delta in deltas.items()}
+
+    @property
+    def _copies_weights(self) -> bool:
+        return bool(self._keys.others)
 
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
@@ -276,7 +303,11 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return out[0, len(tokens) :].tolist()
 
     def _write_model(
-        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path
-    ) -> str:
-        write_model(self._keys, weights, self.origin, dtype, staging)
+        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
+        rounding: Rounding | None = None,
+    ) -> str:  # fmt: skip
+        if self._copies_weights:
+            published = self._weights_of(self._sources.published())
+            weights = {**weights, **{key: published[key] for key in self._keys.others}}
+        write_model(self._keys, weights, self.origin, dtype, rounding or Rounding(), staging)
         return f"load it with transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})"

@@ -20,7 +20,8 @@ both_recipes = pytest.mark.parametrize("recipe", ["gpt", "lm"])
 
 
 def publish(folder, family="qwen3_moe"):
-    return families.publish(family, folder / "base", num_hidden_layers=1)
+    kinds = {"layer_types": ["full_attention"]} if family == "gpt_oss" else {}
+    return families.publish(family, folder / "base", num_hidden_layers=1, **kinds)
 
 
 def by_peft(model, folder, **settings):
@@ -51,9 +52,16 @@ def assert_peft_loads(run, base):
     torch.testing.assert_close(logits_of(model), wanted, rtol=0, atol=2e-5)
 
 
-@both_recipes
-def test_all_stages_of_adapters_load_on_the_original_model(recipe, tmp_path):
-    base = publish(tmp_path)
+@pytest.mark.parametrize(
+    ("recipe", "family"),
+    [
+        *(("lm", family) for family in ("qwen3_moe", "gpt_oss", "llama")),
+        *(("gpt", family) for family in ("gpt2", "llama", "qwen3_moe")),
+    ],
+)
+@pytest.mark.sampled
+def test_all_stages_of_adapters_load_on_the_original_model(recipe, family, tmp_path):
+    base = publish(tmp_path, family)
     first = tune(recipe, base, tmp_path / "first", "--lora.rank 3 --lora.alpha 1 --add-tokens <a>")
     options = LORA, "--lora.targets attention --add-tokens <b>"
     second = tune(recipe, first, tmp_path / "second", *options, data="pairs")
@@ -104,6 +112,7 @@ def test_an_adapter_names_the_runs_own_copy_of_a_base_that_was_replaced(tmp_path
         ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
     ],
 )
+@pytest.mark.sampled
 def test_factors_for_each_expert_are_read_as_peft_does(recipe, family, home, names, tmp_path):
     base, factors = publish(tmp_path, family), {}
     width = 24 if family == "mixtral" else 16

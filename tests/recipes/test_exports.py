@@ -101,7 +101,7 @@ def test_an_export_has_its_sources_other_files_and_no_stale_or_private_ones(reci
         (base / name).parent.mkdir(parents=True, exist_ok=True)
         (base / name).write_text(f'{{"name": "{name}"}}')
     (base / "notes.txt").symlink_to(tmp_path / "secret")
-    first = tune(recipe, base, base / "first")
+    first = tune(recipe, base, base / "first")  # Its data lies in the model's folder too.
     run = tune(recipe, first, tmp_path / "run")
     shutil.rmtree(base)
     (run / "origin/model/key.txt").symlink_to(tmp_path / "secret")
@@ -140,3 +140,14 @@ def test_an_end_token_that_only_the_config_names_is_kept(recipe, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(out := exported(run))
     assert (tokenizer.eos_token_id, len(tokenizer)) == (9, len(families.WORDS))
     assert transformers.GenerationConfig.from_pretrained(out).eos_token_id == 9
+
+
+def test_an_encoders_export_has_its_sources_other_files(text, tmp_path):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
+    config = transformers.BertConfig(vocab_size=32, num_hidden_layers=1, **sizes)
+    transformers.BertForPreTraining(config).save_pretrained(base := tmp_path / "base")
+    letters = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz."]
+    (base / "vocab.txt").write_text(vocabulary := "\n".join(letters))
+    command("train ernie --steps 1 --init-from", base, "--data", text, "--out", tmp_path / "run")
+    shutil.rmtree(base)
+    assert (exported(tmp_path / "run") / "vocab.txt").read_text() == vocabulary

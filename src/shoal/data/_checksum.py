@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.data._cache import cached, stamps
+from shoal.errors import ShoalError
 
 _CHUNK_BYTES = 1 << 24
 
@@ -54,7 +55,10 @@ def _remembered(path: Path, digest: Callable[[], str]) -> str:
         (folder / "sha256").write_text(digest())
 
     stamp = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-    return (cached("digest", stamp, keep) / "sha256").read_text()
+    try:
+        return (cached("digest", stamp, keep) / "sha256").read_text()
+    except ShoalError:  # A cache that cannot be written costs only time.
+        return digest()
 
 
 def known_digest(path: Path) -> str:

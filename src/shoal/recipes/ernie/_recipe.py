@@ -166,7 +166,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         return PretrainedModel(self._imports).other_files() if self._imports else {}
 
     def _own_origin(self, run: RunFolder) -> None:
-        if self.assets != run.path and (files := self._published_files()):
+        if self.assets != run.path and ((files := self._published_files()) or run.origin.exists()):
             with run.replacing_origin() as folder:
                 copy_files(files, folder / "model")
 

@@ -177,9 +177,12 @@ class Sources:
         """Fill an origin/ with the published files, less the run's `data`, and local weights."""
         paths = [Path(path).resolve() for path in data]
         for part in ("model", "adapter"):
-            files = self._files_of(part).items()
-            wanted = {n: p for n, p in files if not any(map(p.resolve().is_relative_to, paths))}
-            copy_files(wanted, folder / part)
+            files = self._files_of(part)
+            for path in paths:  # One that holds them all is a folder around the model.
+                files = {
+                    n: p for n, p in files.items() if not p.resolve().is_relative_to(path)
+                } or files
+            copy_files(files, folder / part)
         try:
             published = self.published()
         except ShoalError:
@@ -190,9 +193,5 @@ class Sources:
         parts += [("adapter", published.named, published.adapter_files)] * published.is_adapter
         for part, home, weights in parts:
             if not is_hub_name(home.source):
-                hold(
-                    weights,
-                    folder / part,
-                    run,
-                    is_needed and bool(exported_files(Path(home.source))),
-                )
+                is_export = bool(exported_files(Path(home.source)))
+                hold(weights, folder / part, run, is_needed and is_export)

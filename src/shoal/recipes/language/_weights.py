@@ -126,8 +126,9 @@ class StartsFromWeights(Recipe[Config]):
         return {}
 
     def _own_origin(self, run: RunFolder) -> None:
-        resumes = self.assets == run.path and not self._is_new
-        if self.origin.base is None or (resumes and run.origin.exists()):
+        resumes, has_folder = self.assets == run.path and not self._is_new, run.origin.exists()
+        # A new run also clears what an attempt that never saved has left.
+        if (resumes and has_folder) or not (self.origin.base or has_folder):
             return
         self.origin = self._sources.upgraded()
         with run.replacing_origin() as folder:

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test drills test-all lint bench gpu-check rehearsal
+.PHONY: demo test drills test-all test-lowest lint bench gpu-check rehearsal
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -18,6 +18,26 @@ drills: .venv/.installed-dev
 
 test-all: .venv/.installed-dev
 	$(PYTEST) -m ""
+
+# With the lowest release of each dependency that pyproject.toml allows, and the tests that reach
+# them all. torch is the usual one, since another is gigabytes; TORCH=2.11 takes its floor too.
+TORCH ?= $(shell sed -n 's/^torch==//p' constraints.txt)
+LOWEST := .venv/lowest-$(TORCH)
+LOWEST_TESTS := formats checkpoint report cli/test_mistakes.py sparse/test_server.py \
+	data/test_hub.py data/test_text.py ops/test_kernels.py \
+	$(patsubst %,recipes/test_%.py,lm lm_families adapters bases exports ernie_data ctr_deltas)
+
+test-lowest: $(LOWEST)/.installed
+	NUMBA_CACHE_DIR=$(CURDIR)/$(LOWEST)/numba $(LOWEST)/bin/python -m pytest \
+	$(addprefix tests/,$(LOWEST_TESTS)) -k "not many_families"
+
+$(LOWEST)/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(LOWEST)
+	sed -n '/^dependencies/,/^dev/p' pyproject.toml | grep -Eo '[a-z0-9_-]+>=[0-9.]+' \
+	| sed 's/>=/==/; s/^torch==.*/torch==$(TORCH)/' > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check -r $(LOWEST)/floors.txt \
+	-e . hypothesis pandas peft psutil pytest pytest-timeout scikit-learn
+	@touch $@
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -111,7 +111,9 @@ def test_it_trains_from_its_architecture_and_answers(family, tmp_path, capsys):
     command("generate", tmp_path / "run", "--chat --prompt w3 --temperature 0 --max-tokens 4")
     tokenizer = families.tokenizer()
     asked = tokenizer("<s> user : w3 <end> <s> assistant :", return_tensors="pt")["input_ids"]
-    answer = load(tmp_path / "out").generate(asked, max_new_tokens=4)[0, asked.shape[1] :].tolist()
+    theirs = load(tmp_path / "out")
+    theirs.config.output_router_logits = False  # With them, older releases cannot generate.
+    answer = theirs.generate(asked, max_new_tokens=4)[0, asked.shape[1] :].tolist()
     assert capsys.readouterr().out.strip() == tokenizer.decode(
         [t for t in answer if t not in (2, 3)]
     )

@@ -71,6 +71,7 @@ def test_all_stages_of_adapters_load_on_the_original_model(recipe, family, tmp_p
 
 
 @both_recipes
+@pytest.mark.sampled
 def test_a_stage_on_an_adapter_of_peft_loads_on_the_original_model(recipe, tmp_path):
     base, stacks = publish(tmp_path), ["mlp.experts.down_proj", "mlp.gate.weight"]
     settings = {"target_modules": ["q_proj", "lm_head"], "target_parameters": stacks}
@@ -132,6 +133,7 @@ def test_factors_for_each_expert_are_read_as_peft_does(recipe, family, home, nam
 
 
 @pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["q_proj", "qkv"]])
+@pytest.mark.sampled
 def test_an_adapter_on_a_multimodal_wrapper_is_read(targets, tmp_path):
     wrapper, stacks = publish_wrapper(base := tmp_path / "base"), ["mlp.experts.gate_up_proj"]
     tuned = by_peft(wrapper, tmp_path / "adapter", target_modules=targets, target_parameters=stacks)

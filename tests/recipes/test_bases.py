@@ -59,6 +59,7 @@ def flip_last_byte(file):
         ("gpt", [("", "chats"), ("--train norm", "chats"), ("", "pairs")]),
     ],
 )
+@pytest.mark.sampled
 def test_a_run_outlives_all_that_it_came_from(base, recipe, stages, tmp_path, assert_opens):
     source = base
     for number, (options, data) in enumerate(stages):

@@ -93,6 +93,7 @@ def test_an_update_that_half_precision_cannot_hold_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("recipe", ["gpt", "lm"])
+@pytest.mark.sampled
 def test_an_export_has_its_sources_other_files_and_no_stale_or_private_ones(recipe, tmp_path):
     base = publish(tmp_path, torch.float32)
     wanted = ["tokenizer.model", "preprocessor_config.json", "LICENSE", "README.md", "docs/a/b.png"]

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+from itertools import pairwise
 
 import pytest
 import torch
@@ -79,7 +80,7 @@ def model_with(**options):
 
 def save_on(base, folder, model):
     """As the trainer does."""
-    earlier = Base(base, Manifest.read(base)) if base.exists() else None
+    earlier = Base.at(base) if base.exists() else None
     Draft(folder, model, None, {}, False, earlier).write(everyone())
 
 
@@ -142,3 +143,48 @@ def test_run_resumes_and_exports_from_layers_whose_first_checkpoints_have_gone(t
     command("export", run, "--out", tmp_path / "export")
     exported, whole = (shoal.ClickPredictor(tmp_path / name) for name in ("export", "unbroken"))
     assert exported.identity == whole.identity
+
+
+def table_files(run):
+    """For each checkpoint in order, its table's files as the file system knows them."""
+    folders = sorted(run.glob("checkpoints/step-*"))
+    return [{path.stat().st_ino for path in folder.glob("*table*")} for folder in folders]
+
+
+@pytest.fixture
+def days(tmp_path):
+    """A first run with many rows, and the command for a second that changes few of them."""
+    log = plain_log(3000).assign(user=[f"u{n % 1500}" for n in range(3000)])
+    data, first = saved(log, tmp_path / "log.csv"), tmp_path / "first"
+    command("train ctr", SMALL, "--steps 40 --data", data, "--out", first)
+    later = saved(log[:100], tmp_path / "later.csv")
+    return first, ("train ctr --checkpoint-every 1 --data", later, "--init-from", first, "--out")
+
+
+@pytest.mark.usefixtures("layered")
+@pytest.mark.parametrize(
+    "kept",
+    ["", "--keep-checkpoints 2", "--keep-checkpoints 0", "--keep-checkpoints 1 --keep-every 3"],
+)
+def test_checkpoint_shares_no_file_with_the_one_before_or_with_another_run(days, tmp_path, kept):
+    first, options = days
+    for stop in (1, 5):
+        command(*options, run := tmp_path / "run", kept, f"--steps 5 --stop-at {stop}")
+    files = table_files(run)
+    assert len(files) > 1
+    assert all(a.isdisjoint(b) for a, b in pairwise(files))
+    assert table_files(first)[0].isdisjoint(set().union(*files))
+    assert "layers" in Manifest.read(run / "checkpoints" / "step-000005").tables["ids.table"]
+
+
+@pytest.mark.usefixtures("layered")
+def test_run_with_a_damaged_table_file_goes_back_one_checkpoint(days, tmp_path):
+    _, options = days
+    command(*options, unbroken := tmp_path / "unbroken", "--steps 8")
+    command(*options, run := tmp_path / "run", "--steps 8 --stop-at 5")
+    largest = max(run.glob("checkpoints/step-000005/*table*"), key=os.path.getsize)
+    with largest.open("r+b") as file:
+        file.write(b"lost")
+    command(*options, run, "--steps 8")
+    assert [path.name for path in run.glob("checkpoints/damaged-*")] == ["damaged-000005"]
+    assert shoal.ClickPredictor(run).identity == shoal.ClickPredictor(unbroken).identity

@@ -31,10 +31,14 @@ _MOST_LAYERS = 64
 
 
 class Base(NamedTuple):
-    """The checkpoint that the model's tables were last loaded from, or saved to."""
+    """A checkpoint that the model's tables were loaded from, or saved to."""
 
     folder: Path
     manifest: Manifest
+
+    @classmethod
+    def at(cls, folder: Path) -> "Base":
+        return cls(folder, Manifest.read(folder))
 
     def is_there(self) -> bool:
         with suppress(ShoalError):

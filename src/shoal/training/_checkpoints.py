@@ -3,8 +3,8 @@
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -70,9 +70,13 @@ def _is_finite(values: Tensor) -> bool:
 class Checkpoints:
     """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
 
-    def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh, first: Path | None) -> None:
-        """`first` is the checkpoint that any tables were loaded from."""
-        self._base = Base(first, Manifest.read(first)) if first else None
+    def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh, resumed: int) -> None:
+        """`resumed` is the step of the run's own checkpoint that it began from, or 0."""
+        # A table's files are shared with the checkpoint before last, and never with the last, so
+        # that a damaged file spares one of any two in a row.
+        self._bases = deque[tuple[int, Base]](maxlen=1 if config.keep_checkpoints == 1 else 2)
+        if resumed:
+            self._bases.append((resumed, Base.at(run.checkpoint(resumed))))
         self._run, self._config, self._group = run, config, mesh._group(AXES, "checkpoints")
         # NCCL connects at first use, through a store that goes with a torchrun that is stopped.
         gather_integers([0], self._group)
@@ -99,8 +103,15 @@ class Checkpoints:
     ) -> None:
         began = time.perf_counter()
         self.wait()
-        folder = self._run.checkpoint(step)
-        draft = Draft(folder, model, optimizer, extra, not last, self._base)
+
+        def is_kept(other: int) -> bool:
+            every = self._config._added.keep_every
+            return bool(every and other % every == 0) or other in extra.get("best", [])[1:]
+
+        folder, bases = self._run.checkpoint(step), self._bases
+        # One that is kept for good lends no files, and so in the end shares none.
+        base = bases[0][1] if len(bases) == bases.maxlen and not is_kept(bases[0][0]) else None
+        draft = Draft(folder, model, optimizer, extra, not last, base)
         buffers = {f"model/{name}" for name, _ in model.named_buffers(remove_duplicate=False)}
 
         def require_finite(key: str, values: Tensor) -> None:
@@ -111,10 +122,6 @@ class Checkpoints:
                     "try a lower learning rate, in a new run or with --init-from this one."
                 )
 
-        def is_kept(other: int) -> bool:
-            every = self._config._added.keep_every
-            return bool(every and other % every == 0) or other in extra.get("best", [])[1:]
-
         def write() -> None:
             try:
                 with taking_time(self._group):
@@ -122,7 +129,8 @@ class Checkpoints:
                         self._run.flush()
                 draft.write(self._group, require_finite)
                 with taking_time(self._group):
-                    self._base = Base(folder, Manifest.read(folder)) if tables(model) else None
+                    if tables(model):
+                        bases.append((step, Base.at(folder)))
                     if self._group.rank == 0:
                         self._run.prune(self._config.keep_checkpoints, is_kept)
             except Exception as error:

@@ -47,7 +47,8 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         announce(spec, parameters)
         progress = stack.enter_context(Progress(spec, shown=mesh.rank == 0))
         profile = stack.enter_context(Profile(spec, mesh.rank))
-        checkpoints = stack.enter_context(Checkpoints(spec.run, config, mesh, trainer.tables_from))
+        resumed = 0 if spec.branch else spec.start
+        checkpoints = stack.enter_context(Checkpoints(spec.run, config, mesh, resumed))
 
         def record(line: dict[str, Any]) -> None:
             if recorder:

@@ -50,10 +50,8 @@ class Trainer:
         if checkpoint is not None:
             optimizer = self.optimizer if spec.start else None
             extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
-        self.tables_from = (checkpoint or spec.recipe._source) if self._tables else None
-        if self.tables_from and checkpoint is None:  # The recipe has converted the rest.
-            manifest = Manifest.read(self.tables_from)
-            read_tables(self.tables_from, manifest, tables(self.model), mesh.group())
+        elif self._tables and (source := spec.recipe._source):  # The recipe has converted the rest.
+            read_tables(source, Manifest.read(source), tables(self.model), mesh.group())
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self.best: list[Any] | None = None
         """The lowest val_loss under --keep-best, and its step."""

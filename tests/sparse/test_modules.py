@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import shoal
 from shoal import sparse
@@ -179,6 +180,25 @@ def test_layer_trains_inside_a_compiled_model():
     torch.compile(model, backend="aot_eager")(IDS[:, None]).sum().backward()
     sparse.step(model)
     torch.testing.assert_close(table.pull(IDS), matrix - (matrix > 0).double())
+
+
+CONVERSIONS = {
+    "trace": torch.jit.trace,
+    "script": lambda model, _: torch.jit.script(model),
+    "export": lambda model, ids: torch.export.export(model, (ids,)),
+    "symbolic trace": lambda model, _: torch.fx.symbolic_trace(model),
+    "make_fx": lambda model, ids: make_fx(model)(ids),
+    "pull": lambda model, ids: torch.jit.trace(lambda x: model[0].table.pull(x) + 1, ids),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
+@pytest.mark.parametrize("layer", [sparse.Embedding, sparse.EmbeddingBag])
+@pytest.mark.parametrize("conversion", CONVERSIONS)
+def test_table_is_never_made_a_constant_of_a_graph(layer, conversion):
+    model = nn.Sequential(layer(table_and_matrix()[0]), nn.ReLU()).eval()
+    with pytest.raises(shoal.ShoalError, match="cannot be traced"):
+        CONVERSIONS[conversion](model, IDS[:, None])
 
 
 def test_example_learns_on_a_server(addresses, monkeypatch, capsys):

@@ -4,7 +4,7 @@ Shapes: N ids, B bags, D the table's dim.
 """
 
 import warnings
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ from shoal.distributed import Mesh
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array, array
 from shoal.parallel import MeshAware, TableUser, tables
-from shoal.sparse._table import Table, id_array
+from shoal.sparse._table import UNTRACEABLE, Table, id_array, require_untraced
 from shoal.sparse.table import Absent, Update, distinct, pool, unpool
 
 
@@ -81,6 +81,9 @@ class _Lookup(TableUser, MeshAware):
         device = self._like.device if ids.is_cpu else ids.device
         return out.to(self._like.dtype).to(device, non_blocking=True)
 
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise ShoalError(UNTRACEABLE)
+
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         if not keep_vars:
             warnings.warn("state_dict() leaves tables out; shoal.save keeps them.", stacklevel=3)
@@ -96,6 +99,7 @@ class Embedding(_Lookup):
     """
 
     def forward(self, ids: Tensor) -> Tensor:
+        require_untraced(ids)
         return self._pooled(ids, np.arange(ids.numel() + 1), None).view(*ids.shape, self.table.dim)
 
 
@@ -115,6 +119,7 @@ class EmbeddingBag(_Lookup):
 
         Weights, shaped like the ids, multiply the rows; a mean still divides by the bag's size.
         """
+        require_untraced(input)
         bounds, weights = _bounds(input, offsets), per_sample_weights
         if weights is not None and weights.shape != input.shape:
             raise ShoalError(f"per_sample_weights must have the ids' shape, {tuple(input.shape)}.")

@@ -2,6 +2,7 @@
 
 import copy
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, Literal, NoReturn, get_args
 
@@ -33,6 +34,23 @@ from shoal.sparse.table import (
 Mode = Literal["sync", "async", "geo"]
 
 _MOST_REMEMBERED = 1 << 20
+UNTRACEABLE = (
+    "a shoal.sparse table cannot be traced, scripted or exported, since its rows are outside the "
+    "graph; convert only the layers after it, and give them the rows that Table.pull returns."
+)
+
+
+def require_untraced(ids: object) -> None:
+    """Refuse to be recorded in a graph, which would keep the example's rows as constants."""
+    # Only a program that has imported it can be in make_fx, and the import is slow.
+    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+    if (
+        torch.jit.is_tracing()
+        or torch.compiler.is_exporting()
+        or isinstance(ids, torch.fx.Proxy)
+        or (not torch.compiler.is_compiling() and proxies and proxies.get_proxy_mode())
+    ):
+        raise ShoalError(UNTRACEABLE)
 
 
 def id_array(ids: Tensor) -> Array:
@@ -143,8 +161,15 @@ class Table:
     def _is_local(self) -> bool:
         return isinstance(self._store, Shard)
 
+    def _has(self, ids: Array) -> Array:
+        """Which ids have rows. Servers do not say, but only an id without one is all zeros."""
+        if isinstance(self._store, Shard):
+            return self._store.has(ids)
+        return self.pull(torch.from_numpy(ids), read_only=True).numpy().any(1)
+
     def _distinct(self, ids: Tensor) -> tuple[Array, Array, Array]:
         """As `distinct`. A push mostly has the ids of the pull before it, and reuses that work."""
+        require_untraced(ids)
         flat, latest = id_array(ids), self._latest
         if latest is None or not np.array_equal(flat, latest[0]):
             latest = flat.copy(), distinct(flat)

@@ -1,6 +1,5 @@
 """The checkpoint's table of contents: which piece of which tensor is in which file."""
 
-import hashlib
 import json
 import math
 from collections.abc import Callable
@@ -10,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shoal.data import file_digest
+from shoal.data import file_digest, json_digest
 from shoal.distributed import Group
 from shoal.errors import ShoalError, _require_version
 
@@ -76,7 +75,7 @@ class Manifest:
         # The oldest version that can hold it, so that earlier releases open what they can.
         version = 2 if any(map(is_of_a_region, self.tensors)) else 1
         version = 3 if any("layers" in table for table in self.tables.values()) else version
-        header = {"format": FORMAT, "version": version, "sha256": _digest(body)}
+        header = {"format": FORMAT, "version": version, "sha256": json_digest(body)}
         return json.dumps({**header, **body}, indent=1)
 
     @classmethod
@@ -96,7 +95,7 @@ class Manifest:
         if type(version := body.pop("version", None)) is not int or version < 1:
             raise damaged
         _require_version(path, version, VERSION)
-        if body.pop("sha256", None) != _digest(body):
+        if body.pop("sha256", None) != json_digest(body):
             raise damaged
         try:
             tensors = {
@@ -160,7 +159,3 @@ def _describes_a_table(table: dict[str, Any]) -> bool:
         == table["files"]
         and table.get("layers") != []
     )
-
-
-def _digest(body: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -4,10 +4,7 @@ import gc
 import os
 import signal
 import socket
-import ssl
 import sys
-import threading
-import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -19,11 +16,9 @@ from shoal.cli._listening import Listening
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.ctr import ClickPredictor, Follower, _load_service
-from shoal.sparse.service import require_guarded
+from shoal.sparse.service import is_loopback, require_guarded
 from shoal.sparse.table import compile_kernels
 from shoal.training import full_path
-
-_LOOK_SECONDS, _LAST_SECONDS = 0.5, 10
 
 
 @dataclass(frozen=True)
@@ -38,6 +33,8 @@ class Score(Listening):
     """Rows past this many MiB live on disk. By default, the run's --table.memory-mb."""
     max_rows: int = 10_000
     """The most rows in a request."""
+    allow_host: tuple[str, ...] = ()
+    """Names that a request's Host and Origin may have beside loopback's, such as a proxy's."""
     port: int = field(default=8000, kw_only=True)
     """0 takes any free port."""
     max_request_mb: int = field(default=8, kw_only=True)
@@ -67,38 +64,27 @@ def _bound(host: str, port: int) -> socket.socket:
     return bound
 
 
-def _follow(follower: Follower) -> None:
-    while True:
-        time.sleep(_LOOK_SECONDS)
-        follower.catch_up()
-
-
 def score_command(arguments: list[str]) -> None:
     options = parse(Score, arguments, "score")
-    uvicorn, application = _load_service()
+    serving = _load_service()
     token = options.token()
     require_guarded(options.host, token, bool(options.tls_cert), options.insecure)
-    listener = _bound(options.host, options.port)
+    listener = serving.Listener(_bound(options.host, options.port))
     keep_freed_memory()
     share_threads(1)
     torch.set_num_threads(options.threads or torch.get_num_threads())
     predictor = ClickPredictor(options.model, memory_mb=options.memory_mb)
-    config = uvicorn.Config(
-        application(predictor, token, options.max_request_mb << 20, options.max_rows),
-        ssl_certfile=options.tls_cert, ssl_keyfile=options.tls_key, log_level="error",
-        lifespan="off", ws="none", proxy_headers=False, timeout_graceful_shutdown=_LAST_SECONDS,
-    )  # fmt: skip
-    try:
-        config.load()
-    except (OSError, ssl.SSLError):
-        raise ShoalError(
-            "--tls-cert and --tls-key are not a PEM certificate and its key."
-        ) from None
+    deltas = options.deltas
+    follower = None if deltas is None else Follower(predictor, Path(full_path(deltas)))
+    # Beyond loopback there is a token, and clients may know the machine by any name.
+    checks_hosts = is_loopback(options.host) or options.allow_host
+    hosts = [options.host, *options.allow_host] if checks_hosts else None
+    limits = options.max_request_mb << 20, options.max_rows
+    service = serving.Service(predictor, follower, listener, token, hosts, *limits)
+    server = service.server(options.tls_cert, options.tls_key)
     predictor._warm_up()
     compile_kernels()
-    if options.deltas is not None:
-        (follower := Follower(predictor, Path(full_path(options.deltas)))).catch_up()
-        threading.Thread(target=_follow, args=[follower], daemon=True).start()
+    service.follow()
     # A full collection, or another thread's whole turn, would be many times a request's time.
     gc.freeze()
     sys.setswitchinterval(5e-4)
@@ -108,4 +94,4 @@ def score_command(arguments: list[str]) -> None:
     print(f"Scoring on {scheme}://{host}:{listener.getsockname()[1]}", flush=True)
     for stop in (signal.SIGINT, signal.SIGTERM):  # uvicorn raises it again, once it has finished.
         signal.signal(stop, lambda *_: os._exit(0))
-    uvicorn.Server(config).run([listener])
+    server.run([listener])

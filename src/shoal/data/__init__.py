@@ -1,7 +1,14 @@
 """Users' files, the cache, and the order of samples."""
 
 from shoal.data._cache import cached, stamps
-from shoal.data._checksum import checksum, checksum_in, file_digest, known_digest, link_files
+from shoal.data._checksum import (
+    checksum,
+    checksum_in,
+    file_digest,
+    json_digest,
+    known_digest,
+    link_files,
+)
 from shoal.data._decoding import open_text, read_text, require_text
 from shoal.data._files import existing_files, files_in, plain_suffix
 from shoal.data._hub import (

@@ -1,6 +1,7 @@
 """Checksums of whole data sets and models, by which a run notices any change to them."""
 
 import hashlib
+import json
 import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
@@ -39,6 +40,10 @@ def checksum_in(files: Sequence[Path], arrays: Sequence[NDArray[Any]]) -> str:
     if sum(array.nbytes for array in arrays) <= _CHUNK_BYTES:
         return text()
     return (cached("checksum", stamps(files), keep) / "crc32").read_text()
+
+
+def json_digest(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:

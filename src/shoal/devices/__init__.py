@@ -4,6 +4,7 @@ from shoal.devices._device import Device
 from shoal.devices._host import (
     has_bf16_products,
     keep_freed_memory,
+    release_freed_memory,
     share_threads,
     usable_cores,
     usable_memory,

@@ -23,6 +23,12 @@ def keep_freed_memory() -> None:
         _ask_for_huge_pages()
 
 
+def release_freed_memory() -> None:
+    """Give the system back the pages that glibc has kept."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
+
+
 @cache
 def _ask_for_huge_pages() -> None:
     """Grow the heap now, to mark it. Its pages cost nothing until they are written."""

@@ -165,7 +165,7 @@ class Table:
         """Which ids have rows. Servers do not say, but only an id without one is all zeros."""
         if isinstance(self._store, Shard):
             return self._store.has(ids)
-        return self.pull(torch.from_numpy(ids), read_only=True).numpy().any(1)
+        return self.pull(torch.from_numpy(ids), read_only=True).any(1).numpy()
 
     def _distinct(self, ids: Tensor) -> tuple[Array, Array, Array]:
         """As `distinct`. A push mostly has the ids of the pull before it, and reuses that work."""

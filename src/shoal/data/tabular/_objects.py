@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.data._records import records
-from shoal.data.tabular._blocks import Block, TextFile, column_names
+from shoal.data.tabular._blocks import Block, TextFile, column_names, lacking
 from shoal.errors import ShoalError
 
 Where = Callable[[int], str]
@@ -50,6 +50,19 @@ def block_of(rows: Any, wanted: Collection[str]) -> Block:
         if row and row.keys().isdisjoint(wanted):
             raise ShoalError(f"row {number} has none of the model's columns; see its `columns`.")
     return _of_records(named_rows, wanted, _place)
+
+
+def require_keys(rows: Sequence[Mapping[Any, Any]], needed: Sequence[str]) -> None:
+    """Refuse rows that `block_of` has taken, if none of them has one of these columns."""
+    present, absent = dict[str, None](), {*needed}
+    for row in rows:
+        absent.difference_update(names := _names(tuple(row)))
+        if not absent:
+            return
+        present |= dict.fromkeys(f"{name:.50}" for name in names)
+    for name in (name for name in needed if name in absent and rows):
+        cure = "add it to the rows, as null if it has no value."
+        raise lacking("the request", name, present or ["none"], cure)
 
 
 def read_json(file: TextFile) -> Iterator[Block]:

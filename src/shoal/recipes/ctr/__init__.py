@@ -1,6 +1,6 @@
 """Click-through prediction on tabular data, with unbounded embedding tables."""
 
-from typing import Any
+from types import ModuleType
 
 from shoal.errors import ShoalError
 from shoal.recipes.ctr._following import Follower
@@ -9,14 +9,12 @@ from shoal.recipes.ctr._predictor import ClickPredictor
 __all__: list[str] = []
 
 
-def _load_service() -> Any:
-    """uvicorn, and the function that makes its application."""
+def _load_service() -> ModuleType:
+    """Return the module of the service, which needs an extra."""
     try:
-        import uvicorn
-
-        from shoal.recipes.ctr._service import application
-    except ImportError:
+        from shoal.recipes.ctr import _service
+    except ImportError as error:
         raise ShoalError(
-            "shoal score needs a web server; install it with pip install 'shoal[serving]'."
+            f"shoal score needs {error.name}; install it with pip install 'shoal[serving]'."
         ) from None
-    return uvicorn, application
+    return _service

@@ -1,8 +1,8 @@
 """A delta: the rows that have changed or gone since another export, and the whole dense part."""
 
-import json
 import logging
 import os
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,20 +13,26 @@ import numpy as np
 from pyarrow import parquet
 
 from shoal._writing import own_json, replacing_files
-from shoal.data import file_digest
-from shoal.errors import ShoalError, _require_version
+from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.parallel import Page
-from shoal.recipes.ctr._export import DENSE, SETTINGS, TABLE, Trained, reading
+from shoal.recipes.ctr._export import (
+    FILES,
+    SETTINGS,
+    Trained,
+    read_settings,
+    reading,
+    write_settings,
+)
+from shoal.recipes.ctr._history import History, Link
 from shoal.recipes.ctr._identity import Identity
-from shoal.recipes.ctr._schema import NAME as COLUMNS
 from shoal.sparse.service import to_batch
 
 log = logging.getLogger("shoal")
 
 DELTA, _REMOVED = "delta.json", "removed.parquet"
-_FILES = DENSE, TABLE, COLUMNS, _REMOVED
-_FORMAT, _VERSION = "shoal-ctr-delta", 1
+_FILES = *FILES, _REMOVED
+_FORMAT, _VERSION = "shoal-ctr-delta", 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Delta:
     base: str
     """The identity of the model that it applies to."""
     identity: str
+    link: Link
     settings: dict[str, Any]
 
     @classmethod
@@ -42,18 +49,18 @@ class Delta:
         if not (path := folder / DELTA).is_file():
             raise ShoalError(f"{folder} is not a delta; write one with shoal export --since.")
         with reading(folder):
-            settings = json.loads(path.read_bytes())
-            _require_version(path, settings["version"], _VERSION)
-            return cls(folder, str(settings["base"]), str(settings["identity"]), settings)
+            settings = read_settings(path, _VERSION, 2)
+            ends = str(settings["base"]), str(settings["identity"])
+            link = Link(float(settings.get("written", 0)), *ends, str(settings["base_paths"]))
+            return cls(folder, *ends, link, settings)
 
     @cached_property
     def trained(self) -> Trained:
         """Its pages are the changed rows."""
         with reading(self.folder):
-            for name in _FILES:
-                if file_digest(self.folder / name) != self.settings["files"][name]:
-                    raise ValueError(f"{name} fails its checksum")
-            return Trained.in_files(self.folder, self.settings)
+            if "files" not in self.settings:
+                raise ValueError(f"{DELTA} has no checksums")
+            return Trained.in_files(self.folder, self.settings, _FILES)
 
     def removed(self) -> Array:
         with reading(self.folder), parquet.ParquetFile(self.folder / _REMOVED) as file:
@@ -68,7 +75,9 @@ class Delta:
             settings = own_json(folder / SETTINGS) or own_json(folder / DELTA)
             is_old = settings and "identity" not in settings and folder in named
             is_other = settings.get("base") != self.base  # A delta that changes nothing is no base.
-            if is_old or (settings.get("identity") == self.base and is_other):
+            # Nor is the rollback that came after this one, though it leads to the same model.
+            is_earlier = folder in named or settings.get("written", 0) <= self.link.written
+            if is_old or (settings.get("identity") == self.base and is_other and is_earlier):
                 return folder
         raise ShoalError(
             f"--since needs the export that {self.folder} follows, which was in {named[-1]}; put "
@@ -83,7 +92,23 @@ def _among(known: Array, values: Array) -> tuple[Array, Array]:
     return found, places[found]
 
 
-def _chain(folder: Path) -> tuple[list[Delta], Trained]:
+def _end_of(folder: Path) -> Path:
+    """Return the last of the deltas in a folder of them, and any other folder as it is."""
+    if not folder.is_dir() or (folder / SETTINGS).is_file() or (folder / DELTA).is_file():
+        return folder
+    deltas = (Delta.read(path.parent) for path in sorted(folder.glob(f"[!.]*/{DELTA}")))
+    folders = {delta.link: delta.folder for delta in deltas}
+    ends = [folders[link] for link in History(folders).ends()]
+    if ends[1:] or (folders and not ends):
+        names = ", ".join(path.name for path in ends or folders.values())
+        raise ShoalError(
+            f"the deltas in --since {folder} have no one end ({names}); name the one that is "
+            "served, or remove those that are not."
+        )
+    return ends[0] if ends else folder
+
+
+def _chain(folder: Path) -> tuple[list[Delta], Path]:
     """The deltas from `folder` back to a full export, and that."""
     deltas, seen = list[Delta](), set[Path]()
     while not (folder / SETTINGS).is_file():
@@ -92,12 +117,12 @@ def _chain(folder: Path) -> tuple[list[Delta], Trained]:
         seen.add(folder.resolve())
         deltas.append(Delta.read(folder))
         folder = deltas[-1].base_folder()
-    return deltas, Trained.in_export(folder)
+    return deltas, folder
 
 
-def _rows_at(folder: Path) -> tuple[Trained, str, Array, Array]:
-    """The model there, its identity, and its ids and the hashes of its rows, each sorted."""
-    deltas, full = _chain(folder)
+def _rows_after(deltas: list[Delta], export: Path) -> tuple[Trained, str, Array, Array]:
+    """A chain's model, its identity, and its ids and the hashes of its rows, each sorted."""
+    full = Trained.in_export(export)
     latest = deltas[0].trained if deltas else full
     identity, later = Identity(latest.dense), np.empty(0, np.int64)
     ids, hashes = [later], [later]
@@ -110,7 +135,11 @@ def _rows_at(folder: Path) -> tuple[Trained, str, Array, Array]:
         if delta:
             later = np.unique(np.concatenate([later, delta.removed(), *ids[own:]]))
     if deltas and str(identity) != deltas[0].identity:
-        raise ShoalError(f"the export that {folder} follows has been replaced; name a full export.")
+        raise ShoalError(
+            f"the export that {deltas[0].folder} follows has been replaced; name a full export."
+        )
+    with reading(export):
+        latest.require_identity(identity)
     return latest, str(identity), _sorted(ids), _sorted(hashes)
 
 
@@ -122,9 +151,11 @@ def _sorted(parts: list[Array]) -> Array:
 
 
 def export_delta(trained: Trained, since: Path, folder: Path) -> None:
-    if folder.resolve() == since.resolve():
+    given, since = since, _end_of(since)
+    deltas, full = _chain(since)
+    if folder.resolve() in {path.resolve() for path in (given, full, *(d.folder for d in deltas))}:
         raise ShoalError(f"--out {folder} is the export that the delta needs; name a new folder.")
-    base, base_identity, ids, hashes = _rows_at(since)
+    base, base_identity, ids, hashes = _rows_after(deltas, full)
     if (base.row_width, base.dtype) != (trained.row_width, trained.dtype):
         raise ShoalError(f"{since} has rows of another width or precision; leave --since out.")
     identity, remains, changed = Identity(trained.dense), np.zeros(len(ids), bool), list[int]()
@@ -152,8 +183,9 @@ def export_delta(trained: Trained, since: Path, folder: Path) -> None:
                 os.path.relpath(since.resolve(), folder.resolve()),
                 str(since.resolve()),
             ],
-            "files": {name: file_digest(staging / name) for name in _FILES},
+            # After those that it follows, even if this machine's clock is behind.
+            "written": max([time.time(), *(delta.link.written + 1e-3 for delta in deltas)]),
             **shape,
         }
-        (staging / DELTA).write_text(json.dumps(settings, indent=1))
+        write_settings(staging / DELTA, settings, _FILES)
     log.info(f"Since {since}: {sum(changed):,} rows are new or changed, and {len(removed):,} gone")

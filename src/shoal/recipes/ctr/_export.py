@@ -20,6 +20,7 @@ from torch import Tensor
 
 from shoal._writing import own_json, replacing_files, usual_mode
 from shoal.checkpoint import Manifest, SavedWeights, saved_pages
+from shoal.data import file_digest, json_digest
 from shoal.errors import ShoalError, _require_version
 from shoal.parallel import Page
 from shoal.recipes.ctr._config import CTRConfig, ModelConfig
@@ -32,17 +33,34 @@ from shoal.sparse.service import from_batch, owned, to_batch
 from shoal.training import RunFolder
 
 SETTINGS, DENSE, TABLE = "model.json", "dense.safetensors", "table.parquet"
-_FORMAT, _VERSION = "shoal-ctr", 2
+FILES = DENSE, TABLE, COLUMNS
+_FORMAT, _VERSION = "shoal-ctr", 3
 _BYTES_AT_ONCE = 4 << 20
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
-    mistakes = OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError
+    mistakes = OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError
     try:
         yield
     except (*mistakes, SafetensorError, pa.ArrowException) as error:
         raise ShoalError(f"{folder} is damaged ({error!s:.200}); export it again.") from None
+
+
+def write_settings(path: Path, settings: dict[str, Any], files: Iterable[str]) -> None:
+    """Write them with the digests of these files beside them, and a digest of their own."""
+    fields = {**settings, "files": {name: file_digest(path.with_name(name)) for name in files}}
+    path.write_text(json.dumps({**fields, "sha256": json_digest(fields)}, indent=1))
+
+
+def read_settings(path: Path, newest: int, first_with_digest: int) -> dict[str, Any]:
+    with reading(path.parent):
+        settings = json.loads(path.read_bytes())
+        _require_version(path, settings["version"], newest)
+        stated = settings.pop("sha256", None)
+        if (stated or settings["version"] >= first_with_digest) and stated != json_digest(settings):
+            raise ValueError(f"{path.name} fails its checksum")
+        return settings
 
 
 @dataclass(frozen=True)
@@ -57,6 +75,8 @@ class Trained:
     memory_mb: float | None
     pages: Callable[[], Iterator[Page]]
     """Each with "id" and "weight"."""
+    identity: str | None = None
+    """What its export says that it is."""
 
     @classmethod
     def in_checkpoint(cls, weights: SavedWeights, config: CTRConfig, schema: Schema) -> "Trained":
@@ -72,12 +92,13 @@ class Trained:
     @classmethod
     def in_export(cls, folder: Path) -> "Trained":
         with reading(folder):
-            settings = json.loads((folder / SETTINGS).read_bytes())
-            _require_version(folder / SETTINGS, settings["version"], _VERSION)
-            return cls.in_files(folder, settings)
+            return cls.in_files(folder, read_settings(folder / SETTINGS, _VERSION, 3), FILES)
 
     @classmethod
-    def in_files(cls, folder: Path, settings: dict[str, Any]) -> "Trained":
+    def in_files(cls, folder: Path, settings: dict[str, Any], files: Iterable[str]) -> "Trained":
+        for name in files if "files" in settings else ():
+            if file_digest(folder / name) != settings["files"][name]:
+                raise ValueError(f"{name} fails its checksum")
         width, dtype = int(settings["row_width"]), settings["dtype"]
 
         def pages() -> Iterator[Page]:
@@ -91,7 +112,14 @@ class Trained:
                     yield page
 
         parts = ModelConfig(**settings["model"]), Schema.load(folder), load_file(folder / DENSE)
-        return cls(*parts, width, dtype, settings.get("memory_mb"), pages)
+        if _column_keys(parts[1]) != settings["column_keys"]:  # An older export's only check.
+            raise ValueError(f"{COLUMNS} has other columns than were exported")
+        return cls(*parts, width, dtype, settings.get("memory_mb"), pages, settings.get("identity"))
+
+    def require_identity(self, found: Identity) -> None:
+        """Call it within `reading`, once all of the pages have been added."""
+        if self.identity not in (None, str(found)):
+            raise ValueError(f"its weights are not those of the model {self.identity}")
 
     def model(self, table: Table) -> ClickModel:
         """On the CPU."""
@@ -115,8 +143,12 @@ class Trained:
             "row_width": self.row_width,
             "dtype": self.dtype,
             "memory_mb": self.memory_mb,
-            "column_keys": {column.name: column.key for column in self.schema.id_columns},
+            "column_keys": _column_keys(self.schema),
         }
+
+
+def _column_keys(schema: Schema) -> dict[str, int]:
+    return {column.name: column.key for column in schema.id_columns}
 
 
 def export(trained: Trained, folder: Path) -> None:
@@ -134,4 +166,4 @@ def export(trained: Trained, folder: Path) -> None:
     with replacing_files(folder, [folder / name for name in names], last=SETTINGS) as staging:
         shape = trained.write(staging, pages())
         settings = {"format": _FORMAT, "version": _VERSION, "identity": str(identity), **shape}
-        (staging / SETTINGS).write_text(json.dumps(settings, indent=1))
+        write_settings(staging / SETTINGS, settings, FILES)

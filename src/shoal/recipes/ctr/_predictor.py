@@ -2,6 +2,8 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,19 +13,24 @@ import torch
 from numpy.typing import NDArray
 
 from shoal.checkpoint import SavedWeights
-from shoal.data.tabular import block_of
+from shoal.data.tabular import block_of, require_keys
 from shoal.errors import ShoalError
+from shoal.ops.numba import Array
 from shoal.recipes.ctr._config import CTRConfig
 from shoal.recipes.ctr._deltas import DELTA, Delta
 from shoal.recipes.ctr._export import SETTINGS, Trained, reading
 from shoal.recipes.ctr._identity import Identity
 from shoal.recipes.ctr._model import ClickModel
 from shoal.recipes.ctr._recipe import CTRRecipe
-from shoal.recipes.ctr._schema import Schema
-from shoal.recipes.ctr._scoring import score_block
+from shoal.recipes.ctr._schema import Rows, Schema
+from shoal.recipes.ctr._scoring import score_rows
 from shoal.recipes.ctr._spellings import DATES
 from shoal.sparse import SGD, Table
+from shoal.sparse.table import watch_forks
 from shoal.training import RunFolder, saved_config
+
+# Is shown the rows that were scored, and their scores.
+Observer = Callable[[Schema, Table, Rows, Array], None]
 
 
 @dataclass
@@ -47,7 +54,7 @@ def _trained_in(path: Path) -> Trained:
 
 
 class ClickPredictor:
-    """A trained ctr model, from a run folder or an export. It is safe across threads.
+    """A trained ctr model, from a run folder or an export. It is safe across threads and forks.
 
     Rows past `memory_mb` live on disk. By default that is the run's --table.memory-mb.
     """
@@ -61,8 +68,20 @@ class ClickPredictor:
             for page in trained.pages():
                 identity.add(page)
                 table._restore({**page, "last_step": np.zeros(len(page["id"]), np.int32)})
+            trained.require_identity(identity)
             self._version = _Version(trained.model(table), trained.schema, str(identity))
         self._turns, self._applying = threading.Condition(), threading.Lock()
+        watch_forks(self)
+
+    @contextmanager
+    def _forking(self) -> Iterator[None]:
+        """No delta is half applied in the child, and it waits for none of the parent's threads."""
+        with self._applying:
+            parent = os.getpid()
+            yield
+            if os.getpid() != parent:
+                self._turns, self._version.requests = threading.Condition(), 0
+                torch.set_num_threads(1)  # OpenMP would wait forever for its old team.
 
     @property
     def columns(self) -> list[str]:
@@ -83,8 +102,13 @@ class ClickPredictor:
         """Each row's probability of a click; with several labels, (rows, labels).
 
         `rows` is a list of dicts, a dict of columns, a pandas DataFrame or an Arrow table. None
-        and NaN are missing values, and a list is several ids. A row's dict may leave a column out.
+        and NaN are missing values, and a list is several ids. A row's dict may leave a column out,
+        but one that the model needs must be in some row.
         """
+        return self._score(rows, [rows])
+
+    def _score(self, rows: Any, requests: Sequence[Any], observe: Observer | None = None) -> Array:
+        """`rows` are those of all the `requests`, each of which must have the needed columns."""
         with self._turns:
             version = self._version
             version.requests += 1
@@ -94,7 +118,12 @@ class ClickPredictor:
             if not block.rows:
                 return np.empty((0, len(schema.labels)) if schema.labels else 0)
             schema.absent_from(block, allowed=False)
-            return score_block(version.model, schema, block)
+            for request in requests if block.sparse else ():
+                require_keys(request, [c.name for c in schema.features if not c.optional])
+            scores = score_rows(version.model, schema, read := schema.raw_rows(block))
+            if observe:
+                observe(schema, version.model.ids.table, read, scores)
+            return scores
         finally:
             with self._turns:
                 version.requests -= 1
@@ -103,7 +132,7 @@ class ClickPredictor:
     def _warm_up(self) -> None:
         """Compile now what the first requests would."""
         schema = self._version.schema
-        row: dict[str, Any] = {
+        row: dict[str, Any] = dict.fromkeys(self.columns) | {
             c.name: "2000-01-01" if c.spelling in DATES else "1" for c in schema.id_columns
         }
         for count in (1, 300):

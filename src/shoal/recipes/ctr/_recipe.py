@@ -29,7 +29,7 @@ from shoal.recipes.ctr._metrics import area_under_curve, curves, measures
 from shoal.recipes.ctr._model import ClickModel, row_width
 from shoal.recipes.ctr._retraining import carried_over, with_earlier_scales
 from shoal.recipes.ctr._schema import Schema
-from shoal.recipes.ctr._scoring import write_scores
+from shoal.recipes.ctr._scoring import left_out_of, write_scores
 from shoal.recipes.ctr._targets import Targets
 from shoal.recipes.ctr._unseen import Unseen
 from shoal.report import Facts
@@ -91,6 +91,7 @@ class CTRRecipe(UsesServers):
         clicks = Clicks.of(files, schema, key)
         schema = with_earlier_scales(schema.scaled_to(clicks.rows), earlier)
         optional = {*clicks.summary["absent"], *(name for file in files for name in file.keys)}
+        optional.update(left_out_of(files, schema, clicks.rows))
         columns = (replace(c, optional=c.optional or c.name in optional) for c in schema.columns)
         return replace(schema, columns=tuple(columns))
 

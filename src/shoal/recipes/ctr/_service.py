@@ -1,11 +1,19 @@
-"""Scores rows over HTTP. Requests that arrive while one batch is scored make up the next."""
+"""Scores rows over HTTP, for the clients that may ask, within bounds on memory and on the log."""
 
-import asyncio
 import hmac
+import ipaddress
 import json
-from concurrent.futures import ThreadPoolExecutor
+import logging
+import re
+import ssl
+import threading
+import time
+from collections.abc import Collection
+from functools import lru_cache
 from typing import Any
 
+import uvicorn
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
@@ -13,110 +21,171 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from shoal.errors import ShoalError
+from shoal.recipes.ctr._batches import Batches, overloaded, release_memory
+from shoal.recipes.ctr._connections import Listener, ShortHeads
+from shoal.recipes.ctr._following import Follower
+from shoal.recipes.ctr._monitoring import Metrics
 from shoal.recipes.ctr._predictor import ClickPredictor
 
-_ROWS_IN_A_BATCH = 2048
+# So many of the largest requests may be held at once. A small one is never refused for them.
+_MOST_HELD, _SMALL_BYTES = 8, 64 << 10
+_LOGGED_IN_A_MINUTE = 10
+_LOOK_SECONDS, _LAST_SECONDS = 0.5, 10
+_SITE = re.compile(r"(?:[a-z][a-z0-9+.-]*://)?(?:\[([0-9a-f:.]+)\]|([^:/\[\]]+?)\.?)(?::[0-9]*)?")
 
 
 def _answer(fields: dict[str, Any], status: int = 200, headers: Any = None) -> Response:
     return Response(json.dumps(fields), status, headers, "application/json")
 
 
-async def _refusal(_: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    return _answer({"error": error.detail}, error.status_code, error.headers)
+def _name_in(site: str) -> str:
+    """Return the host of a Host or Origin header, or an empty text if it has none."""
+    return (match[1] or match[2]) if (match := _SITE.fullmatch(site.lower())) else ""
 
 
-class Batches:
-    def __init__(self, predictor: ClickPredictor) -> None:
-        self._predictor, self._thread = predictor, ThreadPoolExecutor(1, "shoal-score")
-        self._waiting: list[tuple[list[Any], asyncio.Future[Any]]] = []
-        self._working: asyncio.Task[None] | None = None
-        self.requests = self.batches = 0
+@lru_cache(64)
+def _is_local(name: str) -> bool:
+    """By its spelling alone: a web site can make any name of its own resolve to loopback."""
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name.rpartition(".")[2] == "localhost"
 
-    async def score(self, rows: list[Any]) -> list[Any]:
-        self._waiting.append((rows, answer := asyncio.get_running_loop().create_future()))
-        if self._working is None or self._working.done():
-            self._working = asyncio.create_task(self._work())
-        if isinstance(result := await answer, Exception):
-            raise result
-        return result
 
-    async def _work(self) -> None:
-        while self._waiting:
-            taken = [self._waiting.pop(0)]
-            room = _ROWS_IN_A_BATCH - len(taken[0][0])
-            while self._waiting and (room := room - len(self._waiting[0][0])) >= 0:
-                taken.append(self._waiting.pop(0))
-            requests, loop = [rows for rows, _ in taken], asyncio.get_running_loop()
-            results = await loop.run_in_executor(self._thread, self._together, requests)
-            self.requests, self.batches = self.requests + len(taken), self.batches + 1
-            for (_, answer), result in zip(taken, results, strict=True):
-                if not answer.cancelled():
-                    answer.set_result(result)
+class Service:
+    """`hosts` are the names, beside loopback's, that a request may have; None allows any."""
 
-    def _together(self, requests: list[list[Any]]) -> list[Any]:
-        """Each request's scores or error. A bad row fails its own request and no other."""
+    def __init__(
+        self, predictor: ClickPredictor, follower: Follower | None, listener: Listener,
+        token: str | None, hosts: Collection[str] | None, max_bytes: int, max_rows: int,
+    ) -> None:  # fmt: skip
+        self._predictor, self._follower, self._listener = predictor, follower, listener
+        self._token, self._max_bytes, self._held = token, max_bytes, 0
+        self._hosts = None if hosts is None else {*map(_name_in, hosts)} - {""}
+        self._metrics = Metrics(self._deltas)
+        self._batches = Batches(predictor, max_rows, self._metrics.scored)
+
+    def server(self, tls_cert: str | None, tls_key: str | None) -> uvicorn.Server:
+        """Return the server, which is to be run on the listener."""
+        routes = [
+            Route("/score", self._score, methods=["POST"]),
+            Route("/health", self._health),
+            Route("/metrics", self._report),
+        ]
+        config = uvicorn.Config(
+            Starlette(routes=routes, exception_handlers={HTTPException: self._refusal}),
+            ssl_certfile=tls_cert, ssl_keyfile=tls_key, loop="asyncio", http=ShortHeads, ws="none",
+            log_level="error", lifespan="off", proxy_headers=False,
+            timeout_graceful_shutdown=_LAST_SECONDS,
+        )  # fmt: skip
         try:
-            scores = iter(self._predictor.score([r for rows in requests for r in rows]).tolist())
-        except Exception as error:
-            return [self._together([rows])[0] for rows in requests] if requests[1:] else [error]
-        return [[next(scores) for _ in rows] for rows in requests]
+            config.load()
+        except (OSError, ssl.SSLError):
+            raise ShoalError(
+                "--tls-cert and --tls-key are not a PEM certificate and its key."
+            ) from None
+        for name in ("uvicorn.error", "asyncio"):
+            logging.getLogger(name).addFilter(_FewRecords())
+        return uvicorn.Server(config)
 
+    def follow(self) -> None:
+        """Take up the deltas that are there, and from now on those that come."""
 
-def application(
-    predictor: ClickPredictor, token: str | None, max_bytes: int, max_rows: int
-) -> Starlette:
-    batches = Batches(predictor)
+        def look(follower: Follower) -> None:
+            if follower.catch_up():
+                release_memory()
 
-    def is_allowed(request: Request) -> bool:
+        def keep_looking(follower: Follower) -> None:
+            while True:
+                time.sleep(_LOOK_SECONDS)
+                look(follower)
+
+        if self._follower:
+            look(self._follower)
+            threading.Thread(target=keep_looking, args=[self._follower], daemon=True).start()
+
+    async def _refusal(self, _: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
+        self._metrics.errors.labels(error.status_code).inc()
+        return _answer({"error": error.detail}, error.status_code, error.headers)
+
+    def _admit(self, request: Request, needs_token: bool = True) -> bool:
+        """Refuse a web page's request, and return whether it has any token that is needed."""
+        self._listener.renew(request.scope)
+        for header in ("Host", "Origin") if self._hosts is not None else ():
+            for site in request.headers.getlist(header):
+                if not _is_local(name := _name_in(site)) and name not in (self._hosts or ()):
+                    problem = f"the request's {header} is {site!r:.100}, which is not this machine"
+                    raise HTTPException(403, f"{problem}; if it is yours, give --allow-host.")
         offered = request.headers.get("authorization", "").encode()
-        return not token or hmac.compare_digest(offered, f"Bearer {token}".encode())
-
-    async def health(request: Request) -> Response:
-        details = {"identity": predictor.identity, "labels": predictor.labels}
-        counts = {"requests": batches.requests, "batches": batches.batches}
-        return _answer({"status": "ok", **(details | counts if is_allowed(request) else {})})
-
-    async def score(request: Request) -> Response:
-        if not is_allowed(request):
+        if not self._token or hmac.compare_digest(offered, f"Bearer {self._token}".encode()):
+            return True
+        if needs_token:
             problem = "the token is missing or wrong; send it as Authorization: Bearer TOKEN."
             raise HTTPException(401, problem, {"WWW-Authenticate": "Bearer"})
-        rows = _rows_in(await _body(request, max_bytes), max_rows)
+        return False
+
+    def _deltas(self) -> dict[str, Any]:
+        return self._follower.health() if self._follower else {}
+
+    async def _health(self, request: Request) -> Response:
+        is_allowed, deltas = self._admit(request, needs_token=False), self._deltas()
+        details = {
+            "identity": self._predictor.identity,
+            "labels": self._predictor.labels,
+            "requests": self._batches.requests,
+            "batches": self._batches.batches,
+            **deltas,
+        }
+        status = "stale" if deltas.get("waiting") else "ok"
+        return _answer({"status": status, **(details if is_allowed else {})})
+
+    async def _report(self, request: Request) -> Response:
+        self._admit(request)
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _score(self, request: Request) -> Response:
+        began, body = time.perf_counter(), bytearray()
+        self._admit(request)
         try:
-            return _answer({"scores": await batches.score(rows)})
-        except ShoalError as error:
-            raise HTTPException(400, str(error)) from None
+            await self._receive(request, body)
+            with self._listener.excusing(request.scope):
+                answer = _answer({"scores": await self._batches.score(body)})
+        finally:
+            self._held -= len(body)
+            body.clear()
+        self._metrics.seconds.observe(time.perf_counter() - began)
+        return answer
 
-    routes = [Route("/health", health), Route("/score", score, methods=["POST"])]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _refusal})
+    async def _receive(self, request: Request, body: bytearray) -> None:
+        """Fill `body`, and count it as held."""
+        most = self._max_bytes
+        problem = f"the request is over {most:,} bytes; send fewer rows, or raise --max-request-mb."
+        if int(request.headers.get("content-length", 0)) > most:
+            raise HTTPException(413, problem)
+        try:
+            async for part in request.stream():
+                if (size := len(body) + len(part)) > most:
+                    raise HTTPException(413, problem)
+                if size > _SMALL_BYTES and self._held + len(part) > _MOST_HELD * most:
+                    raise overloaded()
+                if size // _SMALL_BYTES > len(body) // _SMALL_BYTES:
+                    self._listener.renew(request.scope)
+                body += part
+                self._held += len(part)
+        except ClientDisconnect:
+            raise HTTPException(400, "the request was cut off.") from None
 
 
-async def _body(request: Request, most: int) -> bytearray:
-    problem = f"the request is over {most:,} bytes; send fewer rows, or raise --max-request-mb."
-    if int(request.headers.get("content-length", 0)) > most:
-        raise HTTPException(413, problem)
-    body = bytearray()
-    try:
-        async for part in request.stream():
-            body += part
-            if len(body) > most:
-                raise HTTPException(413, problem)
-    except ClientDisconnect:
-        raise HTTPException(400, "the request was cut off.") from None
-    return body
+class _FewRecords(logging.Filter):
+    """Passes the first few records of each minute, so that clients cannot fill the disk."""
 
+    _minute, _count = 0.0, 0
 
-def _rows_in(body: bytearray, most: int) -> list[Any]:
-    cure = 'send {"rows": [{"column": value, ...}, ...]}.'
-    try:
-        fields = json.loads(body)
-    except (ValueError, RecursionError) as error:
-        raise HTTPException(400, f"the request is not JSON ({error!s:.100}); {cure}") from None
-    if not isinstance(fields, dict) or not isinstance(rows := fields.get("rows"), list):
-        raise HTTPException(400, f"the request has no list of rows; {cure}")
-    if len(rows) > most:
-        raise HTTPException(
-            413, f"the request has over {most:,} rows; send fewer, or raise --max-rows."
-        )
-    return rows
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (minute := record.created // 60) != self._minute:
+            self._minute, self._count = minute, 0
+        self._count += 1
+        if self._count == _LOGGED_IN_A_MINUTE:
+            record.msg = f"{record.msg} (any more errors in this minute are left out)"
+        return self._count <= _LOGGED_IN_A_MINUTE

@@ -1,12 +1,12 @@
 """Each column's share of ids that have no row, which is how a broken feed shows."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
-from torch import Tensor
 
 from shoal.data import Samples
+from shoal.ops.numba import Array
 from shoal.recipes.ctr._click_rows import unpadded
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._spellings import DATES
@@ -24,22 +24,26 @@ class Unseen:
         self._columns, self._table = schema.id_columns, table
         self._ids, self._unseen = np.zeros((2, len(self._columns)))
 
-    def add(self, ids: Tensor, counts: Tensor) -> None:
-        """For padded ids (B, L) and their counts (B, F). Only an id without a row is all zeros."""
-        is_new = ~self._table.pull(unpadded(ids, counts.sum(1)), read_only=True).numpy().any(1)
-        places = np.tile(np.arange(len(self._columns)), len(counts)).repeat(counts.numpy().ravel())
-        self._ids += counts.numpy().sum(0)
-        self._unseen += np.bincount(places[is_new], minlength=len(self._columns))
+    def add(self, ids: Array, counts: Array) -> None:
+        """For the ids of one cell after another, and their counts (B, F)."""
+        self._ids += counts.sum(0)
+        if len(new := np.flatnonzero(~self._table._has(ids))):
+            cells = counts.cumsum(dtype=np.int64).searchsorted(new, "right")
+            self._unseen += np.bincount(cells % counts.shape[1], minlength=counts.shape[1])
 
     def add_samples(self, samples: Samples, most: int | None = None) -> "Unseen":
         every = np.arange(0, len(samples), 1 + len(samples) // most if most else 1)
         for start in range(0, len(every), _ROWS_AT_ONCE):
-            self.add(*samples.batch(every[start : start + _ROWS_AT_ONCE])[0][:2])
+            ids, counts = samples.batch(every[start : start + _ROWS_AT_ONCE])[0][:2]
+            self.add(unpadded(ids, counts.sum(1)).numpy(), counts.numpy())
         return self
 
+    def counts(self) -> Iterator[tuple[str, float, float]]:
+        """Each column's name, and its numbers of unseen ids and of all ids."""
+        return zip((c.name for c in self._columns), self._unseen, self._ids, strict=True)
+
     def shares(self) -> dict[str, float]:
-        counts = zip(self._columns, self._unseen, self._ids, strict=True)
-        return {column.name: float(unseen / ids) for column, unseen, ids in counts if ids}
+        return {name: float(unseen / ids) for name, unseen, ids in self.counts() if ids}
 
     def report(self, usual: Mapping[str, float]) -> None:
         """`usual` has the shares among training's held-out rows."""

@@ -1,6 +1,6 @@
 """Parameter servers, and their clients."""
 
-from shoal.sparse.service._access import require_guarded
+from shoal.sparse.service._access import is_loopback, require_guarded
 from shoal.sparse.service._client import RemoteRows, Servers
 from shoal.sparse.service._connection import is_on_loopback, location
 from shoal.sparse.service._local import READY

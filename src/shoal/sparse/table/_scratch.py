@@ -7,6 +7,7 @@ of a mapped file whose pages are given back, and less than a third of SQLite's.
 
 import os
 import tempfile
+from typing import IO
 
 import numpy as np
 from numba import types
@@ -21,6 +22,7 @@ _BLOCK_BYTES = 256 << 10
 # The file grows when no block is this empty, and so has at most 1.5 times its records' size.
 _LEAST_GAPS = 1 / 3
 _MOST_PLACES = 2**31
+_COPIED_AT_ONCE = 4 << 20
 
 
 @lean_kernel
@@ -39,14 +41,28 @@ class ScratchFile:
         # /tmp is often in memory itself.
         self._folder = os.environ.get("TMPDIR") or "/var/tmp"
         try:
-            self._file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+            self._file = self._new_file()
         except OSError:
             raise self._failure() from None
-        if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        self.is_shared = False
+        """Whether a fork has given the file to another process, so that nobody may write to it."""
         self._is_gap = np.arange(self._in_a_block) > 0
         self._gaps = np.array([self._in_a_block - 1])
         """How many each block has."""
+
+    def _new_file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile(dir=self._folder, buffering=0)  # noqa: SIM115
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        return file
+
+    def _take_a_copy(self) -> None:
+        """By offsets, because the processes share the file's position too."""
+        own, done = self._new_file(), 0
+        while data := os.pread(self._file.fileno(), _COPIED_AT_ONCE, done):
+            done += os.pwrite(own.fileno(), data, done)
+        self._file.close()
+        self._file, self.is_shared = own, False
 
     def _failure(self) -> ShoalError:
         return ShoalError(
@@ -85,6 +101,8 @@ class ScratchFile:
         return places
 
     def _fill(self, gaps: Array, items: Array) -> None:
+        if self.is_shared:
+            self._take_a_copy()
         span, start = items, int(gaps[0]) * self._stride
         if (length := gaps[-1] + 1 - gaps[0]) > len(gaps):
             span = np.empty(length, items.dtype)

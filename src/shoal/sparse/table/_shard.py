@@ -4,7 +4,10 @@ In the index, a positive row is a record's number, and a negative one counts the
 id that waits for admission. A stamp is twice the clock at the id's last step.
 """
 
+import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -13,6 +16,7 @@ from shoal.ops.numba import Array, uniforms
 from shoal.parallel import Contents, Page
 from shoal.random import key_of
 from shoal.sparse.table._bags import distinct
+from shoal.sparse.table._forks import watch_forks
 from shoal.sparse.table._initializers import parse_initializer
 from shoal.sparse.table._memory import SLOT_BYTES, Index, Records
 from shoal.sparse.table._optimizers import SGD
@@ -27,9 +31,23 @@ _MADE_AT_ONCE = 1 << 17
 class Shard:
     """One of a table's `shards` stores. Each call is atomic, and its loops are free of the GIL."""
 
+    _snapshot: Snapshot | None
+
     def __init__(self, spec: Spec, shards: int = 1) -> None:
         self.spec, self._shards, self.lock = spec, shards, threading.RLock()
         self.reset(0)
+        watch_forks(self)
+
+    @contextmanager
+    def _forking(self) -> Iterator[None]:
+        """Each process goes on with a table of its own, which no call is halfway through."""
+        with self.lock:
+            parent = os.getpid()
+            if isinstance(self._records, SpillingRecords):
+                self._records.share()
+            yield
+            if os.getpid() != parent:
+                self._snapshot = None  # Its spool is the parent's.
 
     def reset(self, clock: int) -> None:
         spec = self.spec
@@ -41,7 +59,7 @@ class Shard:
                 if spec.memory_bytes
                 else Records(*shape)
             )
-            self._snapshot: Snapshot | None = None
+            self._snapshot = None
             self._removals = Removals(clock)
 
     def size(self) -> Size:

@@ -1,9 +1,11 @@
 """Records of which the most used are in memory, in slots, and the rest in a scratch file."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
+from shoal.errors import ShoalError
 from shoal.ops.numba import AHEAD, Array, lean_kernel, prefetch
 from shoal.sparse.table._memory import Numbers, Records
 from shoal.sparse.table._scratch import ScratchFile
@@ -11,6 +13,7 @@ from shoal.sparse.table._scratch import ScratchFile
 # A slot's marks. Each read adds to its uses, and each pass of the hand takes one away.
 _USES, _CHANGED, _PINNED = 3, 4, 8
 _FEWEST_SLOTS, _BYTES_FOR_A_SLOT = 16, 9
+_BYTES_AT_ONCE = 4 << 20
 
 
 @lean_kernel
@@ -70,6 +73,14 @@ class SpillingRecords(Numbers):
         self._homes[changed] = places
         self._whereabouts[self._owners[slots]] = -self._homes[slots]
         self._owners[slots] = self._homes[slots] = self._marks[slots] = 0
+
+    def share(self) -> None:
+        """Before a fork. With every change on disk, processes that only read keep to one file."""
+        changed = 1 + np.flatnonzero(self._marks[1:] & _CHANGED)
+        with suppress(ShoalError):  # A full disk is reported by the next call that needs room.
+            for slots in np.array_split(changed, 1 + len(changed) * self.stride // _BYTES_AT_ONCE):
+                self._vacate(slots)
+        self._file.is_shared = True
 
     def _slots_of(self, rows: Array, changes: bool) -> Array:
         """Brings them into memory. They are fewer than the slots."""

@@ -95,7 +95,7 @@ def _named(row: Any, where: str) -> dict[str, Any]:
 
 
 def _of_records(rows: list[dict[str, Any]], names: Collection[str], where: Where) -> Block:
-    columns = {name: _column([row.get(name) for row in rows], name, where) for name in names}
+    columns = {name: _as_text([row.get(name) for row in rows], name, where) for name in names}
     return Block(len(rows), columns, where, sparse=True)
 
 
@@ -107,7 +107,11 @@ def _column(values: Any, name: str, where: Where) -> pa.Array:
             return _column(pa.array(values, from_pandas=True), name, where)
         except (pa.ArrowException, TypeError, ValueError):
             pass  # Such as NumPy's dates in hours, or a tensor.
-    # As text, values of mixed types and integers of any size mean what they would in a file.
+    return _as_text(values, name, where)
+
+
+def _as_text(values: Any, name: str, where: Where) -> pa.Array:
+    """As text, values of mixed types and integers of any size mean what they would in a file."""
     cells: list[Any] = []
     try:
         for value in values:
@@ -117,7 +121,7 @@ def _column(values: Any, name: str, where: Where) -> pa.Array:
             f"{where(len(cells))}: {name} is {value!a:.50}; give text, a number, a time, or a flat "
             "list of those."
         ) from None
-    if not any(isinstance(cell, list) for cell in cells):
+    if list not in map(type, cells):
         return pa.array(cells, pa.string())
     lists = ([cell] if isinstance(cell, str) else cell for cell in cells)
     return pa.array(lists, pa.list_(pa.string()))
@@ -132,6 +136,8 @@ def _plain(value: Any) -> Any:
 
 
 def _cell(value: Any) -> str | list[str | None] | None:
+    if value is None or type(value) in (int, float):  # As below, and many times as fast.
+        return None if value is None or value != value else str(value)
     value = _plain(value)
     return [_text(_plain(each)) for each in value] if isinstance(value, _LISTS) else _text(value)
 

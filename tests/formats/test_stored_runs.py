@@ -122,6 +122,15 @@ def test_stored_delta_brings_its_export_up_to_date():
     np.testing.assert_allclose(predictor.score(rows), scores, rtol=1e-6)
 
 
+def test_stored_export_and_delta_with_digests_score_as_their_earlier_forms_did():
+    predictor = shoal.ClickPredictor(HERE / "version-4" / "checked-export")
+    for name in ("ctr-export", "ctr-delta"):
+        if name == "ctr-delta":
+            predictor.apply(HERE / "version-4" / "checked-delta")
+        rows, scores = json.loads((HERE / "version-3" / name / "expected.json").read_text())
+        np.testing.assert_allclose(predictor.score(rows), scores, rtol=1e-6)
+
+
 def test_stored_run_with_a_table_in_layers_follows_its_curve(tmp_path):
     run = shutil.copytree(stored := HERE / "version-3" / "ctr", tmp_path / "run")
     command("train ctr --data", HERE / "data" / "goals.csv", "--out", run)

@@ -14,6 +14,8 @@ from pyarrow import parquet
 
 import shoal
 from shoal.recipes.ctr import Follower
+from shoal.recipes.ctr._deltas import export_delta
+from shoal.recipes.ctr._export import Trained
 from tests.clicks import SMALL, plain_log, saved
 from tests.runs import command, refusal
 
@@ -263,6 +265,22 @@ def test_damaged_or_half_copied_rollback_waits_until_it_is_whole(service, name):
     assert service.state() == ("b", "02", ["03"])
     path.write_bytes(whole)
     assert service.state() == ("a", "03", [])
+
+
+def test_delta_of_version_1_is_followed_and_can_be_rolled_back(tmp_path):
+    def identity_in(path):
+        return json.loads(path.read_text())["identity"]
+
+    model = shutil.copytree(STORED / "version-3" / "ctr-export", tmp_path / "ctr-export")
+    old = shutil.copytree(STORED / "version-3" / "ctr-delta", tmp_path / "ctr-delta")
+    follower = Follower(predictor := shoal.ClickPredictor(model), tmp_path)
+    follower.catch_up()
+    assert predictor.identity == identity_in(old / "delta.json")
+    export_delta(Trained.in_export(model), tmp_path, tmp_path / "back")
+    shutil.copytree(old, tmp_path / "again")
+    follower.catch_up()
+    assert predictor.identity == identity_in(model / "model.json")
+    assert not follower.health()["waiting"]
 
 
 def test_delta_never_replaces_one_that_it_follows(service, runs):

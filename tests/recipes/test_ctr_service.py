@@ -269,6 +269,7 @@ def test_memory_comes_back_after_a_large_request(folder):
         service.score(*[ROW] * 300)
         before = service.process.memory_info().rss
         rows = [ROW | {"tags": [*range(n, n + 60_000)]} for n in range(18)]
-        for last, status in ((ROW, 200), (ROW | {"price": "free"}, 400)):
-            assert service.score(*rows, last)[0] == status
+        wide = ROW | {f"K{n}": 0 for n in range(500_000)}
+        for some, status in ((rows, 200), ([*rows, ROW | {"price": "free"}], 400), ([wide], 200)):
+            assert service.score(*some)[0] == status
             eventually(lambda: service.process.memory_info().rss < before + (40 << 20), 10)

@@ -20,7 +20,7 @@ from shoal.data.tabular._formats import (
     open_tabular,
     tabular_files,
 )
-from shoal.data.tabular._objects import block_of, require_keys
+from shoal.data.tabular._objects import block_of, forget_names, require_keys
 from shoal.data.tabular._partitions import partition_keys
 from shoal.data.tabular._rows import Row, rows_in
 from shoal.data.tabular._writers import write_table

@@ -85,6 +85,11 @@ def _names(keys: tuple[Any, ...]) -> list[str]:
     return column_names(keys, "it")
 
 
+def forget_names() -> None:
+    """Free the keys of the latest rows, which a client may have made as long as it liked."""
+    _names.cache_clear()
+
+
 def _named(row: Any, where: str) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         raise ShoalError(f"{where} is not a dict; give each row as its columns' names and values.")

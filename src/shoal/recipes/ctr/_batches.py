@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 from starlette.exceptions import HTTPException
 
+from shoal.data.tabular import forget_names
 from shoal.devices import release_freed_memory
 from shoal.errors import ShoalError
 from shoal.recipes.ctr._predictor import ClickPredictor, Observer
@@ -29,6 +30,7 @@ def overloaded() -> HTTPException:
 
 
 def release_memory() -> None:
+    forget_names()
     pa.default_memory_pool().release_unused()
     release_freed_memory()
 

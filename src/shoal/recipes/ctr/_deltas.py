@@ -184,7 +184,7 @@ def export_delta(trained: Trained, since: Path, folder: Path) -> None:
                 str(since.resolve()),
             ],
             # After those that it follows, even if this machine's clock is behind.
-            "written": max([time.time(), *(delta.link.written + 1e-3 for delta in deltas)]),
+            "written": round(max([time.time(), *(d.link.written + 1e-3 for d in deltas)]), 3),
             **shape,
         }
         write_settings(staging / DELTA, settings, _FILES)

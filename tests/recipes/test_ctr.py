@@ -239,7 +239,7 @@ def test_predict_export_and_predictor_agree_in_order(three_days, days, tmp_path)
         before = len(predictor._version.model.ids.table)
         for rows in (frame, frame.to_dict("list"), records):
             assert predictor.score(rows).tolist() == expected
-        assert 0 < predictor.score([{"user": 2**64 - 1}])[0] < 1
+        assert 0 < predictor.score([records[0] | {"user": 2**64 - 1}])[0] < 1
         assert len(predictor._version.model.ids.table) == before
 
 

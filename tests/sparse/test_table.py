@@ -79,6 +79,14 @@ def test_rowwise_adagrad_and_a_changed_rate_match_the_closed_form():
     assert table.pull(ids)[0].tolist() == pytest.approx([-1 / 5 - 24 / 13, -7 / 5 + 24 / 13])
 
 
+def test_wide_adagrad_matches_the_closed_form():
+    optimizer, ids = sparse.WideAdagrad(lr=1.0, batch=4, penalty=2.0), torch.tensor([7, 7])
+    table = Table(2, "constant(0)", optimizer)
+    table.push(ids[:1], torch.tensor([[3.0, 0.25]]))  # Summed, 1; over 2 + 1² + 1 occurrence.
+    table.push(ids, torch.tensor([[2.0, -0.25]] * 2))  # -2, over 2 + 1² + 2² + 2 occurrences.
+    assert table.pull(ids)[0].tolist() == pytest.approx([-1 - 4 / 5, -1 / 4 + 2 / 9])
+
+
 def test_rows_survive_growth_across_chunks(monkeypatch):
     monkeypatch.setattr(_memory, "_CHUNK_BYTES", 1 << 14)
     table, ids = counter(), torch.randperm(600_000) << 20

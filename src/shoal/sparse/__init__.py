@@ -3,7 +3,7 @@
 from shoal.sparse._modules import Embedding, EmbeddingBag, flush, step, zero_grad
 from shoal.sparse._table import Mode, Table
 from shoal.sparse.service._client import Servers
-from shoal.sparse.table._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
+from shoal.sparse.table._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad, WideAdagrad
 from shoal.sparse.table._policies import Admission, Eviction
 
 __all__ = [
@@ -17,6 +17,7 @@ __all__ = [
     "RowwiseAdagrad",
     "Servers",
     "Table",
+    "WideAdagrad",
     "flush",
     "step",
     "zero_grad",

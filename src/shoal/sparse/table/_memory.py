@@ -186,9 +186,14 @@ class Records(Numbers):
             lambda _, a, b: _records.start(self.places, rows[a:b], weights[a:b], rest[None]),
         )
 
-    def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
+    def update(
+        self, rows: Array, grads: Array, counts: Array, rule: int, settings: tuple[float, ...]
+    ) -> None:
         numbers, grads = np.array(settings, self.dtype), np.ascontiguousarray(grads)
+        counts = np.require(counts, np.int32, ["C", "W", "A"])
         run_parts(
             split(len(rows), MISS_WORK),
-            lambda _, a, b: _records.update(self.places, rows[a:b], grads[a:b], rule, numbers),
+            lambda _, a, b: _records.update(
+                self.places, rows[a:b], grads[a:b], counts[a:b], rule, numbers
+            ),
         )

@@ -24,7 +24,7 @@ class Optimizer:
         return []
 
     def _settings(self) -> tuple[float, float, float]:
-        """eps, 1 - beta1 and 1 - beta2."""
+        """eps, and two numbers that are the rule's own."""
         return 0.0, 0.0, 0.0
 
 
@@ -65,6 +65,26 @@ class RowwiseAdagrad(Adagrad):
 
 
 @dataclass(frozen=True)
+class WideAdagrad(Adagrad):
+    """Adagrad, but for a row's last number, which is the id's weight in a logistic regression.
+
+    That takes Newton's steps: its gradient over the curvature so far, which the gradients' squares
+    estimate. So one pass comes near the regularised optimum, for rare and for common ids alike.
+    The id's occurrences in a step damp that step, as all columns answer the same errors at once.
+    """
+
+    batch: int = 1
+    """How many samples the loss is a mean of."""
+    penalty: float = 2.0
+    """The curvature that it starts with: as an L2 penalty, this keeps a rare id's weight small."""
+
+    _RULE: ClassVar = _records.WIDE_ADAGRAD
+
+    def _settings(self) -> tuple[float, float, float]:
+        return self.eps, self.batch, self.penalty
+
+
+@dataclass(frozen=True)
 class Adam(Optimizer):
     """As a `torch.optim.Adam` for each row: the bias correction counts the row's own updates."""
 
@@ -92,5 +112,6 @@ OPTIMIZERS: dict[str, type[Optimizer]] = {
     "sgd": SGD,
     "adagrad": Adagrad,
     "rowwise_adagrad": RowwiseAdagrad,
+    "wide_adagrad": WideAdagrad,
     "adam": Adam,
 }

@@ -11,7 +11,7 @@ import numpy as np
 from shoal.ops.numba import AHEAD, Array, lean_kernel, pointer_like, prefetch
 from shoal.sparse.table._rows import adagrad_row, add_row, copy_row, row_of
 
-SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM = range(4)
+SGD, ADAGRAD, ROWWISE_ADAGRAD, ADAM, WIDE_ADAGRAD = range(5)
 
 
 class Chunks(NamedTuple):
@@ -64,8 +64,10 @@ def start(chunks: Chunks, rows: Array, weights: Array, rest: Array) -> None:
 
 
 @lean_kernel
-def update(chunks: Chunks, rows: Array, grads: Array, rule: int, settings: Array) -> None:
-    """One step of `rule`. `settings` holds lr, eps, 1 - beta1 and 1 - beta2 in the rows' dtype."""
+def update(
+    chunks: Chunks, rows: Array, grads: Array, counts: Array, rule: int, settings: Array
+) -> None:
+    """One step of `rule`. `settings` holds lr, eps and two of the rule's, in the rows' dtype."""
     dim = grads.shape[1]
     lr, eps, rate1, rate2 = settings[0], settings[1], settings[2], settings[3]
     for index in range(len(rows)):
@@ -80,10 +82,26 @@ def update(chunks: Chunks, rows: Array, grads: Array, rule: int, settings: Array
             adagrad_row(weights, state, grad, lr, eps, dim)
         elif rule == ROWWISE_ADAGRAD:
             add_row(weights, grad, -lr / (np.sqrt(_add_mean_square(state, grad, dim)) + eps), dim)
+        elif rule == WIDE_ADAGRAD:
+            adagrad_row(weights, state, grad, lr, eps, dim - 1)
+            if lr:
+                _newton(
+                    weights,
+                    state,
+                    dim - 1,
+                    settings[2] * grad[dim - 1],
+                    settings[3] + counts[index],
+                )
         elif rule == ADAM:
             _adam(weights, state, grad, dim, lr, eps, rate1, rate2)
         else:
             add_row(weights, grad, -lr, dim)
+
+
+@lean_kernel
+def _newton(weights: Any, squares: Any, column: int, grad: float, damping: float) -> None:
+    squares[column] += grad * grad
+    weights[column] -= grad / (squares[column] + damping)
 
 
 @lean_kernel

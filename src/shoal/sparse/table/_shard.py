@@ -102,7 +102,8 @@ class Shard:
         optimizer = self.spec.optimizer
         with self.lock:
             rows = self._visit(update)
-            self._records.update(rows, update.values, optimizer._RULE, (lr, *optimizer._settings()))
+            settings = lr, *optimizer._settings()
+            self._records.update(rows, update.values, update.counts, optimizer._RULE, settings)
             return self._advance(steps)
 
     def merge(self, update: Update, steps: int) -> Size:

@@ -120,7 +120,11 @@ class SpillingRecords(Numbers):
     def start(self, rows: Array, weights: Array, rest: Array) -> None:
         self._in_memory(rows, True, lambda at, some: self._held.start(at, weights[some], rest))
 
-    def update(self, rows: Array, grads: Array, rule: int, settings: tuple[float, ...]) -> None:
+    def update(
+        self, rows: Array, grads: Array, counts: Array, rule: int, settings: tuple[float, ...]
+    ) -> None:
         self._in_memory(
-            rows, True, lambda at, some: self._held.update(at, grads[some], rule, settings)
+            rows,
+            True,
+            lambda at, some: self._held.update(at, grads[some], counts[some], rule, settings),
         )

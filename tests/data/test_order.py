@@ -1,10 +1,11 @@
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
 from shoal.data._order import shuffled
-from shoal.data._samples import hold_out
+from shoal.data._samples import evenly, from_each_stride, hold_out
 
 
 @given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 5))
@@ -29,10 +30,17 @@ def test_epochs_and_seeds_are_uncorrelated():
     assert np.abs(np.corrcoef(orders) - np.eye(4)).max() < 0.05
 
 
+@pytest.mark.parametrize("pick", [evenly, from_each_stride])
 @given(st.integers(2, 200), st.floats(0, 0.5))
-def test_held_out_samples_and_the_rest_make_up_the_whole(size, share):
+def test_held_out_samples_and_the_rest_make_up_the_whole(pick, size, share):
     count = max(1, int(size * share))
-    rest, held = hold_out(range(size), count)
+    rest, held = hold_out(range(size), count, pick)
     assert len(held) == count
     found = [part.to_whole(np.arange(len(part))) for part in (rest, held)]
     assert sorted(np.concatenate(found)) == list(range(size))
+
+
+def test_labels_that_take_turns_are_all_held_out_and_all_trained_on():
+    places = from_each_stride(1000, 100)
+    assert (places // 10).tolist() == list(range(100))
+    assert 0 < np.bincount(places % 10, minlength=10).min() <= np.bincount(places % 10).max() < 25

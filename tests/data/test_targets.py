@@ -9,7 +9,7 @@ import trl
 from pyarrow import parquet
 
 from shoal import ShoalError
-from shoal.data import hold_out, training_order
+from shoal.data import evenly, hold_out, training_order
 from shoal.data.chat import USUAL_TEMPLATE, tokenized
 from shoal.data.text import SHORT_TEXT
 from tests.chats import (
@@ -231,7 +231,7 @@ def test_the_samples_of_a_chat_stay_together_in_training_and_when_held_out(tmp_p
         rows = some.batch(indices)[0]["tokens"]
         return "".join(QWEN3.tokenizer.decode(row[6:7].tolist()) for row in rows)
 
-    rest, held = hold_out(samples, 7)
+    rest, held = hold_out(samples, 7, evenly)
     assert letters(held, np.arange(len(held))) == "eeeiii"
     order = letters(rest, training_order(rest, 0, 36, seed=0)[0])
     assert order == "".join(3 * letter for letter in order[::3]) and order[:18] != order[18:]

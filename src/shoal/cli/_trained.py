@@ -80,6 +80,11 @@ def eval_command(arguments: list[str]) -> Failure | None:
         changes["encoding"] = options.encoding
     recipe, model, mesh = open_run(options.run, options.device, options.layout, kind, **changes)
     paths = options.data or recipe.config.val_data
+    if recipe.config._scores_first and not paths:
+        raise ShoalError(
+            f"{options.run} has trained on all of its data, which its metrics score at step 0; "
+            "give --data that it has not seen."
+        )
     samples = samples_of(recipe, paths) if paths else split_samples(recipe)[1]
     scores, _ = evaluate(recipe, model, samples, mesh)
     if mesh.rank == 0:

@@ -33,7 +33,7 @@ from shoal.data._npz import UNREADABLE, map_member
 from shoal.data._order import Indices
 from shoal.data._outputs import output_format, packed
 from shoal.data._pairs import Pairs
-from shoal.data._samples import Samples, evenly, hold_out
+from shoal.data._samples import Pick, Samples, evenly, from_each_stride, hold_out, only, without
 from shoal.data._splits import split_files
 from shoal.data._stored import Index, Stored
 

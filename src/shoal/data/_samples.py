@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from shoal.data._order import Indices, shuffled
+from shoal.random import key_of, random_words
+
+Pick = Callable[[int, int], Indices]
+"""Chooses so many of so many places, in rising order."""
 
 
 class Samples(Protocol):
@@ -69,11 +74,11 @@ class Grouped:
             places[epochs == epoch] = self._order[1][places[epochs == epoch]]
         return places
 
-    def _held_out(self, count: int) -> tuple[Samples, Samples]:
+    def _held_out(self, count: int, pick: Pick) -> tuple[Samples, Samples]:
         if (groups := len(self._sizes)) == 1:
-            return hold_out(Subset(self, len(self), lambda indices: indices), count)
+            return hold_out(Subset(self, len(self), lambda indices: indices), count, pick)
         is_held = np.zeros(groups, bool)
-        is_held[evenly(groups, max(1, count * groups // len(self)))] = True
+        is_held[pick(groups, max(1, count * groups // len(self)))] = True
         rest, held = (
             Grouped(self._whole, self._firsts[own], self._sizes[own]) for own in (~is_held, is_held)
         )
@@ -85,7 +90,7 @@ def _members(firsts: Indices, sizes: Indices) -> Indices:
 
 
 def evenly(size: int, count: int) -> Indices:
-    """Return `count` places that are spread evenly over `size`."""
+    """Return the last place of each of `count` strides."""
     return size // count * np.arange(1, count + 1) - 1
 
 
@@ -96,15 +101,29 @@ def order_of(samples: Samples, start: int, stop: int, seed: int) -> Indices:
     return shuffled(start, stop, len(samples), seed)
 
 
-def hold_out(samples: Samples, count: int) -> tuple[Samples, Samples]:
-    """(the rest, `count` samples spread evenly), for a `count` of at most half of them.
+def from_each_stride(size: int, count: int) -> Indices:
+    """Return one place, drawn by key, from each of `count` strides. The seed has no part in it.
 
-    The end of a corpus is often unlike the rest of it, so the tail would be a poor measure.
+    Every nth place could miss a label that takes turns with the others.
     """
+    edges = np.arange(count + 1) * (size // count) + np.arange(count + 1) * (size % count) // count
+    draws = random_words(key_of("held out", int(size)), torch.arange(count, device="cpu")).numpy()
+    return edges[:-1] + draws % np.diff(edges)
+
+
+def only(samples: Samples, places: Indices) -> Samples:
+    return Subset(samples, len(places), places.__getitem__)
+
+
+def without(samples: Samples, places: Indices) -> Samples:
+    others_before = np.sort(places) - np.arange(len(places))
+    size = len(samples) - len(places)
+    return Subset(samples, size, lambda i: i + others_before.searchsorted(i, "right"))
+
+
+def hold_out(samples: Samples, count: int, pick: Pick) -> tuple[Samples, Samples]:
+    """Return the rest, and the `count` samples at the places that `pick` gives."""
     if hasattr(samples, "_held_out"):  # Some of its samples belong together.
-        return samples._held_out(count)
-    stride = len(samples) // count
-    return (
-        Subset(samples, len(samples) - count, lambda i: i + (i // (stride - 1)).clip(max=count)),
-        Subset(samples, count, lambda i: (i + 1) * stride - 1),
-    )
+        return samples._held_out(count, pick)
+    places = pick(len(samples), count)
+    return without(samples, places), only(samples, places)

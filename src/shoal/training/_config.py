@@ -18,7 +18,10 @@ from shoal.training._schedule import OptimConfig
 
 PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
 
-_ADDED = ("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from")
+_ADDED = (
+    *("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from"),
+    "val_split",
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class TrainConfig:
     """The share of --data to hold out, up to --val-limit samples."""
     val_limit: int = 1024
     """The most samples to hold out."""
+    val_split: Literal["auto", "random", "even", "before"] = field(default="auto", kw_only=True)
+    """auto holds out the latest samples, or random ones; before scores some, then trains on all."""
     test_data: tuple[str, ...] = field(default=(), kw_only=True)
     """What to evaluate on once, after the last step."""
     test_share: float = field(default=0.0, kw_only=True)
@@ -109,6 +114,8 @@ class TrainConfig:
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     # The length of a run that is given neither.
     USUAL_LENGTH: ClassVar[dict[str, Any]] = {"steps": 1000}
+    # What a stored run that is older than an option had in its place.
+    EARLIER: ClassVar[dict[str, Any]] = {"half_weights": False, "val_split": "even"}
     # These describe one attempt, and a resumed run does not take them from its folder.
     PER_ATTEMPT: ClassVar[tuple[str, ...]] = (
         *("out", "config", "layout", "nproc", "device", "stop_at", "micro_batch", "recompute"),
@@ -170,16 +177,29 @@ class TrainConfig:
             self._added.test_share and self._added.test_data
         ):
             raise ShoalError("--test-share takes a share up to 0.5, and no --test-data beside it.")
+        if self._added.val_split == "before" and (self.val_data or self._added.keep_best):
+            raise ShoalError(
+                "--val-split before evaluates only before the first step, so it takes no "
+                "--val-data or --keep-best; for those, start a run with --val-split auto."
+            )
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
+
+    def _is_users(self, name: str) -> bool:
+        """Return whether a user's recipe has defined the option for itself."""
+        theirs = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("shoal."))
+        return any(name in inspect.get_annotations(kind) for kind in theirs)
 
     @property
     def _added(self) -> Any:
         """The options that came after users could name their own, which keep such a name."""
-        theirs = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("shoal."))
-        taken = {name for kind in theirs for name in inspect.get_annotations(kind)}
-        values = {name: getattr(TrainConfig if name in taken else self, name) for name in _ADDED}
+        values = {n: getattr(TrainConfig if self._is_users(n) else self, n) for n in _ADDED}
         return SimpleNamespace(**values)
+
+    @property
+    def _scores_first(self) -> bool:
+        """Whether the run trains on its validation samples, and so scores them only at step 0."""
+        return bool(self._added.val_split == "before")
 
     @property
     def _is_auto(self) -> bool:

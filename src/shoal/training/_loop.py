@@ -56,11 +56,16 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 recorder.add(line)
                 progress.show(line)
 
+        if config._scores_first and not spec.start:
+            record(trainer.validate(0))
         for step in range(spec.start + 1, last + 1):
             paused, checkpoints.paused = checkpoints.paused, 0.0
             with profile.step(step):
                 record({**trainer.step(step), "checkpoint_seconds": paused})
-            if step == spec.steps or _due(step, config.eval_every):
+            if config._scores_first:
+                if step == spec.steps and spec.test is not None:
+                    record({"step": step, **trainer.test()})
+            elif step == spec.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             leaving = step == last or reason is not None

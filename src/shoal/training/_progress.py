@@ -33,6 +33,8 @@ def describe_length(spec: RunSpec) -> Iterator[str]:
         f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
         f"{samples * per_sample:,} {unit}, or {samples / len(data):,.2f} epochs; "
         f"{len(spec.validation) * per_sample:,} {unit} for validation"
+        + ", scored before the first step"
+        * config._scores_first
     )
     if isinstance(data, Mixture):
         for path, part, share in zip(config.data, data.parts, data.shares, strict=True):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
-from shoal.data import Samples, replacing_model, write_weights
+from shoal.data import Indices, Samples, replacing_model, write_weights
 from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
 from shoal.parallel import SplitPlan, count_targets
@@ -137,6 +137,9 @@ class Recipe(ABC, Generic[Config]):
     def _adapt(self, model: nn.Module) -> None:
         """Change the built model, now that it is in training mode and in the run's precision."""
 
+    def _begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+        """Set whatever follows the schedule besides the optimizer's rate."""
+
     def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         """The batch, with whatever passes of the model add to it first. Every rank calls it."""
         return batch
@@ -157,6 +160,10 @@ class Recipe(ABC, Generic[Config]):
     def _data_weights(self) -> Sequence[float]:
         """Each path's share of the samples, for a recipe whose batches can be joined."""
         return ()
+
+    def _latest(self, samples: Samples, count: int) -> Indices | None:
+        """Return the places of the latest samples, the oldest first, if they have times."""
+        return None
 
     def _figures(
         self, model: nn.Module, samples: Samples, observations: Tensor | None

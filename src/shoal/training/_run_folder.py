@@ -167,7 +167,7 @@ class RunFolder:
             for number, line in enumerate(file, 1):
                 try:
                     is_torn = not line.endswith(b"\n") and line.startswith((b"{", b"\0"))
-                    if is_torn or json.loads(line)["step"] > step:
+                    if is_torn or json.loads(line)["step"] > (step or -1):
                         break
                 except (ValueError, KeyError, TypeError):
                     raise ShoalError(

@@ -71,8 +71,9 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
     recipe, table = read_options(run.config)
     if short_name(str(recipe)) != short_name(kind._name):
         raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind._name}; name another.")
-    # A run that is older than an option had it off.
-    return updated(kind.config_type(), {"half_weights": False, **table}, run.config)
+    config = kind.config_type()
+    earlier = {name: was for name, was in config.EARLIER.items() if not config._is_users(name)}
+    return updated(config, earlier | table, run.config)
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shoal.checkpoint import Manifest, load_in, read_tables
-from shoal.data import training_order
+from shoal.data import Samples, training_order
 from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded
@@ -67,6 +67,7 @@ class Trainer:
         spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
         began, lr = time.perf_counter(), recipe.scheduled_rate(step, spec.steps)
         batch = self._ahead.pop(step, None) or self._batch(step)
+        recipe._begin_step(self.model, step, spec.steps)
         round_weights(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
         batch = recipe._completed(self.model, batch)
@@ -139,20 +140,24 @@ class Trainer:
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         return {**finite, "skipped": True}
 
-    def validate(self, step: int) -> dict[str, Any]:
+    def _evaluate(self, samples: Samples) -> tuple[dict[str, Any], torch.Tensor | None]:
         for table in self._tables:
             table._flush()
+        return evaluate(self.spec.recipe, self.model, samples, self.mesh)
+
+    def test(self) -> dict[str, Any]:
+        scores = {} if self.spec.test is None else self._evaluate(self.spec.test)[0]
+        return {name.replace("val_", "test_", 1): score for name, score in scores.items()}
+
+    def validate(self, step: int) -> dict[str, Any]:
         recipe, samples = self.spec.recipe, self.spec.validation
-        scores, observations = evaluate(recipe, self.model, samples, self.mesh)
+        scores, observations = self._evaluate(samples)
         _require_finite(scores, step)
         self.figures = recipe._figures(self.model, samples, observations)
         for name, part in corpora_in(samples, recipe.config).items():
-            scores[f"val_loss_{name}"] = evaluate(recipe, self.model, part, self.mesh)[0][
-                "val_loss"
-            ]
-        if step == self.spec.steps and self.spec.test is not None:
-            tested = evaluate(recipe, self.model, self.spec.test, self.mesh)[0]
-            scores |= {name.replace("val_", "test_", 1): score for name, score in tested.items()}
+            scores[f"val_loss_{name}"] = self._evaluate(part)[0]["val_loss"]
+        if step == self.spec.steps:
+            scores |= self.test()
         if recipe.config._added.keep_best:
             self.best = min(self.best or [math.inf], [scores["val_loss"], step])
         return {"step": step, **scores}

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.data import Indices, checksum_in, evenly
+from shoal.data import Indices, Pick, checksum_in
 from shoal.errors import ShoalError
 from shoal.ops import IGNORED
 from shoal.ops.numba import Array
@@ -118,11 +118,11 @@ class LabelledSamples:
             "entities": torch.from_numpy(entities),
         }
 
-    def _held_out(self, count: int) -> tuple["LabelledSamples", "LabelledSamples"]:
+    def _held_out(self, count: int, pick: Pick) -> tuple["LabelledSamples", "LabelledSamples"]:
         """Whole texts, unless there is only one."""
         texts = np.unique(self.store.windows[self.chosen + 1, 0], return_inverse=True)[1]
         texts = texts if texts[-1] else np.arange(len(self))
-        held = evenly(texts[-1] + 1, max(1, count * (texts[-1] + 1) // len(self)))
+        held = pick(texts[-1] + 1, max(1, count * (texts[-1] + 1) // len(self)))
         is_held = np.isin(texts, held)
         return replace(self, chosen=self.chosen[~is_held]), replace(
             self, chosen=self.chosen[is_held]

@@ -31,9 +31,21 @@ def plain_log(rows, seed=0):
     return log_of(rows, seed)[["click", "user", "item", "price"]].rename(columns={"click": "label"})
 
 
+def rare_clicks(rows, seed=0):
+    """About 3% of them, by the same 2,000 users on the same 500 items for every seed."""
+    draws, truth = np.random.default_rng(seed), np.random.default_rng(99).normal(0, 0.6, 2500)
+    user, item = draws.integers(2000, size=rows), draws.integers(500, size=rows)
+    chance = 1 / (1 + np.exp(3.8 - truth[user] - truth[2000 + item]))
+    label = (draws.random(rows) < chance).astype(int)
+    return pandas.DataFrame({"label": label, "user": user, "item": item}), chance
+
+
 def saved(frame, path):
     path.parent.mkdir(parents=True, exist_ok=True)
-    (frame.to_csv if path.suffix == ".csv" else frame.to_parquet)(path, index=False)
+    if path.suffix == ".jsonl":
+        frame.to_json(path, orient="records", lines=True, date_format="iso")
+    else:
+        (frame.to_csv if path.suffix == ".csv" else frame.to_parquet)(path, index=False)
     return path
 
 

@@ -138,6 +138,13 @@ def test_stored_run_with_a_table_in_layers_follows_its_curve(tmp_path):
     assert_same_curve(run, stored, 1e-6)
 
 
+def test_stored_run_with_times_and_buckets_follows_its_curve(tmp_path):
+    run = shutil.copytree(stored := HERE / "version-4" / "timed", tmp_path / "run")
+    command("train ctr --data", HERE / "data" / "timed.csv", "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored, 1e-6)
+
+
 def test_stored_tagger_follows_its_curve(tmp_path):
     run = shutil.copytree(stored := HERE / "version-1" / "tagger", tmp_path / "run")
     command("train ernie --data", HERE / "data" / "tags.txt", "--out", run)

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.data.tabular._cells import ids_of_cells
-from shoal.recipes.ctr._click_rows import batch_of, signed_logarithms, unpadded
+from shoal.recipes.ctr._click_rows import Coding, batch_of, signed_logarithms, unpadded
 from shoal.sparse.table._bags import pool, spread
 
 
@@ -26,11 +26,21 @@ def test_batch_of_ragged_rows(threads, size):
     ids, chosen = draws.integers(1, 2**63, bounds[-1]), draws.integers(0, 30, size)
     numbers = np.where(draws.random((30, 2)) < 0.3, np.nan, draws.normal(size=(30, 2))).astype("f4")
     scales = np.array([[0.5, -1], [0.25, 2]], np.float32)
-    padded, sizes, flagged = batch_of((ids, bounds, counts, numbers), chosen, scales, 1.5)
-    rows = [ids[bounds[row] : bounds[row + 1]].tolist() for row in chosen]
-    longest = max(map(len, rows), default=0)
-    assert padded.tolist() == [row + [0] * (longest - len(row)) for row in rows]
-    assert sizes.tolist() == counts[chosen].tolist()
+    edges, hours = np.array([[np.inf] * 2, [-0.5, 1]]), np.where(chosen % 4, chosen, np.nan)
+    coding = Coding(scales, edges, np.array([0, 0, 0, 64, 128]), np.array([0, 7, 0, 9, 0]))
+    padded, sizes, flagged = batch_of(
+        (ids, bounds, counts, numbers), chosen, coding, hours[:, None], 1.5
+    )
+
+    def cells_of(row):
+        own = np.split(ids[bounds[row] : bounds[row + 1]], counts[row, :2].cumsum())
+        first, second, third = (cell.tolist() for cell in own)
+        bucket = 9 if np.isnan(numbers[row, 1]) else 64 + np.digitize(numbers[row, 1], edges[1])
+        return first, second or [7], third, [bucket], [128 + row] * bool(row % 4)
+
+    rows = [[each for cell in cells_of(row) for each in cell] for row in chosen]
+    assert padded.tolist() == [row + [0] * (padded.shape[1] - len(row)) for row in rows]
+    assert sizes.tolist() == [[*map(len, cells_of(row))] for row in chosen]
     standard = ((numbers[chosen] - scales[0]) / scales[1]).clip(-1.5, 1.5)
     np.testing.assert_array_equal(flagged, np.hstack([np.nan_to_num(standard), np.isnan(standard)]))
     present = unpadded(torch.from_numpy(padded), torch.from_numpy(sizes).sum(1))

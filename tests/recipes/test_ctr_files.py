@@ -80,7 +80,7 @@ def test_clean_file_is_read_as_written(clean):
     user = schema.id_columns[1].key
     assert [int(ids[0, 2]) ^ user, int(ids[2, 1]) ^ user] == [BIG - 2**64, 7]
     assert len({*ids[0].tolist(), int(ids[1, 0]), *ids[2, :2].tolist()}) == 6
-    assert (counts.tolist(), labels.tolist()) == ([[2, 1], [0, 1], [1, 1]], [1, 0, 1])
+    assert (counts.tolist(), labels.tolist()) == ([[2, 1], [1, 1], [1, 1]], [1, 0, 1])
     assert schema.means == pytest.approx([(math.log(2.5) - math.log(3)) / 2])
     torch.testing.assert_close(numbers, torch.tensor([[1.0, 0], [0, 1], [-1, 0]]))
 

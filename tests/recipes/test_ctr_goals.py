@@ -46,7 +46,7 @@ def test_calibration_curve_is_sklearns():
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("goals")
-    train, test = (saved(log_of(n, n), folder / f"{n}.parquet") for n in (2000, 700))
+    train, test = (saved(log_of(n, n), folder / f"{n}.parquet") for n in (4000, 700))
     return words(SMALL, "--precision fp64 --data", train, "--val-data", test)
 
 

@@ -30,7 +30,7 @@ def test_partition_keys_are_columns(tmp_path):
         command("train ctr", SMALL, "--data", data, "--out", tmp_path / name)
     assert_identical(tmp_path / "split", tmp_path / "flat")
     predictor = shoal.ClickPredictor(tmp_path / "split")
-    assert predictor.columns == ["day", "item", "price", "site", "user"]
+    assert predictor.columns == ["item", "price", "site", "user"]
     one_day = scores(tmp_path / "split", tmp_path / "logs" / "day=2024-03-02", tmp_path / "s.csv")
     assert one_day == pytest.approx(predictor.score(pandas.concat(parts[2:])), rel=1e-5)
 
@@ -71,14 +71,19 @@ def test_retraining_takes_up_new_columns_and_keeps_what_was_learned(tmp_path, st
     assert shoal.ClickPredictor(tmp_path / "c").columns == ["item", "price"]
 
 
-def test_retraining_goes_on_without_a_dropped_column_and_says_so(first_day, tmp_path, caplog):
-    caplog.set_level("INFO", "shoal")
+@pytest.mark.parametrize("how", ["renamed.csv", "renamed.jsonl", "empty.csv", "in one file.csv"])
+def test_day_without_a_column_is_refused_until_that_is_skipped(first_day, tmp_path, how):
     day = plain_log(500, 1)
-    for name, rows in (("dropped", day.drop(columns="user")), ("empty", day.assign(user=None))):
-        data = saved(rows, tmp_path / f"{name}.csv")
-        command("train ctr --data", data, "--init-from", first_day, "--out", tmp_path / name)
-        assert caplog.text.count("count as empty there: user (500 rows)") == 1
-    assert_identical(tmp_path / "dropped", tmp_path / "empty")
+    rows = day.assign(user=None) if "empty" in how else day.rename(columns={"user": "user_id"})
+    saved(rows, tmp_path / "day" / how)
+    options = "--data", tmp_path / "day"
+    if "one file" in how:
+        saved(day, tmp_path / "day" / "whole.csv")
+    else:
+        assert "500 rows lack user" in refusal("eval", first_day, *options)
+    options += "--init-from", first_day, "--out", tmp_path / "run"
+    assert "500 rows lack user" in refusal("train ctr", *options)
+    command("train ctr", *options, "--columns user=skip")
 
 
 def test_retraining_refuses_to_read_a_column_another_way(first_day, tmp_path):

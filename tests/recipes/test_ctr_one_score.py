@@ -23,7 +23,7 @@ VALUES = {
     "rating": [0.1, 2.5, 3.0, 1e-7, -123456.7],
     "flag": [True, False],
     "day": [(START + datetime.timedelta(days=n)).date() for n in range(3)],
-    "moment": [START + datetime.timedelta(seconds=n) for n in (0, 60, 3661, 86_400)],
+    "moment": [START + datetime.timedelta(hours=25 * n, seconds=n) for n in range(24)],
     "tags": [["x"], ["x", "y z"], ["y z", "w", "x"]],
     "seen": [[7], [0, 7], [7, 0], [-3, 1234567, 7]],
     "price": [0.0, 0.25, -1.5, 300.0],
@@ -70,7 +70,8 @@ def run(request, tmp_path_factory):
     getattr(pandas.DataFrame(rows), f"to_{request.param}")(
         data := folder / f"log.{request.param}", index=False
     )
-    kinds = "--columns seen=history:item rating=id --table.init normal(0,0.5)"
+    kinds = "--columns seen=history:item rating=id day=id --table.init normal(0,0.5)"
+    kinds += " --val-split random"
     command("train ctr", SMALL, kinds, "--precision fp64 --data", data, "--out", folder / "run")
     return folder / "run"
 
@@ -97,7 +98,7 @@ def test_objects_of_any_type_score_alike(predictor, rows, types, spell):
         "pandas on arrow": table.to_pandas(types_mapper=pandas.ArrowDtype),
         "pandas": frame,
         "pandas' records": frame.to_dict("records"),
-        "numpy": {name: table[name].to_numpy() for name in types},
+        "numpy": {name: np.asarray(table[name].chunk(0)) for name in types},
         "numpy's records": frame.to_records(index=False),
         "json": json.loads(json.dumps(rows, default=str)),
         "pandas' json": json.loads(frame.to_json(orient="records", date_format="iso")),
@@ -130,7 +131,7 @@ def test_files_of_any_type_score_alike(run, predictor, tmp_path_factory, parts):
         ("price", "cheap"),
         ("price", [1.0, 2.0]),
         ("price", Decimal("Infinity")),
-        ("day", "01/02/2024"),
+        ("moment", "01/02/2024"),
         ("tags", [["x"], ["y"]]),
         ("tags", {"x": 1}),
         ("seen", str(np.arange(2000))),

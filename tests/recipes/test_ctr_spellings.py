@@ -21,9 +21,9 @@ CITIES = ["São Paulo", "Zürich", "B2"]
 
 def saved(folder, name, values, delimiter=","):
     cells = (f'"{value}"' if delimiter in value else value for value in values)
-    lines = (f"{n % 2}{delimiter}{cell}\n" for n, cell in enumerate(cells))
+    lines = (f"{n % 2}{delimiter}{cell}{delimiter}a\n" for n, cell in enumerate(cells))
     path = folder / f"{len(list(folder.iterdir()))}.csv"
-    path.write_text(f"label{delimiter}{name}\n{''.join(lines)}", encoding="utf-8")
+    path.write_text(f"label{delimiter}{name}{delimiter}zone\n{''.join(lines)}", encoding="utf-8")
     return path
 
 
@@ -33,7 +33,8 @@ def written(moments, form):
 
 def inputs(path, trained_on, **options):
     recipe = CTRRecipe(CTRConfig(data=(str(trained_on),), **options), None)
-    return recipe.samples([str(path)]).batch(np.arange(3))[0]
+    clicks = recipe.samples([str(path)])
+    return *clicks.batch(np.arange(3))[0], torch.tensor(clicks.rows.times)
 
 
 @pytest.mark.parametrize(

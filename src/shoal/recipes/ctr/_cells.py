@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -21,9 +22,11 @@ from shoal.recipes.ctr._spellings import (
     one_text,
     readings,
 )
+from shoal.recipes.ctr._times import seconds_of
 from shoal.recipes.ctr._uniform import SPAN, UNUSUAL, of_a_usual_type, unbracketed, usual_spelling
 
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
+_NO_TIME = pa.array([*MISSING.to_pylist(), "nat"])
 _NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _TRUTHS = {"true": "1", "false": "0"}
 _LABELS = {
@@ -34,6 +37,15 @@ _LABELS = {
 
 def flags(mask: pa.Array) -> Array:
     return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
+
+
+def _iso_seconds(text: pa.Array) -> Array | None:
+    """Read ISO times that all have a zone, or all lack one."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            moments = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
+            return moments.to_numpy(zero_copy_only=False) / 1e6
+    return None
 
 
 class Cells:
@@ -218,6 +230,39 @@ class Cells:
                 raise self.refusal(int(bad.argmax()), problem) from None
             floats = text.cast(pa.float64())
         return floats.to_numpy(zero_copy_only=False)
+
+    def times(self, spelling: Spelling) -> Array:
+        """Return (rows,) seconds since 1970, with NaN for missing ones."""
+        if self.bounds is not None:
+            if ((sizes := np.diff(self.bounds)) > 1).any():
+                raise self.refusal(self.bounds[sizes.argmax()] + 1, "a second time; keep one.")
+            return np.where(
+                sizes == 1, np.append(self._times(spelling), 0)[self.bounds[:-1]], np.nan
+            )
+        return self._times(spelling)
+
+    def _times(self, spelling: Spelling) -> Array:
+        text = self.text()
+        if (usual := _iso_seconds(text)) is not None:
+            return usual
+        with suppress(pa.ArrowInvalid):
+            numbers = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            return seconds_of(numbers, spelling in DATES)
+        text = pc.ascii_trim_whitespace(self.usual_text(text))
+        text = pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_TIME), None, text)
+        plain = pc.replace_substring(text, ",", ".") if self.block.decimal_comma else text
+        is_number = pc.match_substring_regex(plain, _NUMBER)
+        numbers = pc.if_else(is_number, plain, None).cast(pa.float64())
+        dates = self._dates(
+            pc.if_else(is_number, None, text), spelling if spelling in DATES else "date"
+        )
+        if (seconds := _iso_seconds(dates := pc.replace_substring(dates, "+00:00", ""))) is None:
+            odd = next(n for n in range(len(dates)) if _iso_seconds(dates[n : n + 1]) is None)
+            problem = f"not a time; write it like 2024-01-31, or give --columns {self.name}=skip."
+            raise self.refusal(odd, problem)
+        return np.fmax(
+            seconds, seconds_of(numbers.to_numpy(zero_copy_only=False), spelling in DATES)
+        )
 
     def labels(self) -> Array:
         """(rows,) float32 zeros and ones, with NaN where a row has no label."""

@@ -3,13 +3,15 @@
 Shapes: B chosen rows, L the most ids in one, F id columns, N numbers.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.ops.numba import MISS_WORK, Array, kernel, lean_kernel, prefetch, run_parts, split
+from shoal.ops.numba import MISS_WORK, Array, kernel, lean_kernel, mix, prefetch, run_parts, split
 
-_AHEAD = 6
+_AHEAD, _DRAWS = 6, 1 << 24
 # Most numbers in a click log are small counts.
 _LOGARITHMS = np.log1p(np.arange(4096)).astype(np.float32)
 
@@ -37,46 +39,90 @@ def _ask_for(values: Array, start: int, count: int) -> None:
         prefetch(line)
 
 
+class Coding(NamedTuple):
+    """How a parsed row becomes the model's inputs.
+
+    Its E embedded columns are the F of ids, then each number's bucket, then the time's P periods.
+    """
+
+    scales: Array  # (2, N) means and deviations
+    edges: Array  # (N, most edges), filled up with infinity
+    keys: Array  # (E,)
+    empty: Array  # (E,) the id of an empty cell, or 0 if that has none
+
+
+@lean_kernel
+def _is_dropped(key: int, column: int, threshold: int) -> bool:
+    return bool(threshold and (mix(key + column) & _DRAWS - 1) < threshold)
+
+
 @lean_kernel
 def _fill(
-    ids: Array, counts: Array, numbers: Array, scales: Array, limit: np.float32, chosen: Array,
-    starts: Array, stops: Array, padded: Array, sizes: Array, flagged: Array,
+    ids: Array, counts: Array, numbers: Array, coding: Coding, limit: np.float32, threshold: int,
+    chosen: Array, starts: Array, stops: Array, draws: Array, periods: Array, padded: Array,
+    sizes: Array, flagged: Array,
 ) -> None:  # fmt: skip
-    width = numbers.shape[1]
+    (scales, edges, keys, empty), width = coding, numbers.shape[1]
     for place in range(len(chosen)):
         coming = place + _AHEAD
         if coming < len(chosen):
             _ask_for(ids, starts[coming], stops[coming] - starts[coming])
             _ask_for(counts, chosen[coming], 1)
             _ask_for(numbers, chosen[coming], 1)
-        row, own = chosen[place], ids[starts[place] : stops[place]]
-        for index in range(len(own)):
-            padded[place, index] = own[index]
-        padded[place, len(own) :] = 0
+        row, read, key, filled = chosen[place], starts[place], mix(draws[place]), 0
         for column in range(counts.shape[1]):
-            sizes[place, column] = counts[row, column]
-        for column in range(width):
-            value = (numbers[row, column] - scales[0, column]) / scales[1, column]
-            missing = np.isnan(value)
-            flagged[place, column] = np.float32(0) if missing else min(max(value, -limit), limit)
-            flagged[place, width + column] = missing
+            count = size = np.int64(counts[row, column])
+            if _is_dropped(key, column, threshold):
+                size = 0
+            elif empty[column] and not count:
+                padded[place, filled], size = empty[column], 1
+            else:
+                for index in range(count):
+                    padded[place, filled + index] = ids[read + index]
+            sizes[place, column], read, filled = size, read + count, filled + size
+        column = counts.shape[1]
+        for slot in range(width):
+            number, has_buckets = numbers[row, slot], edges[slot, 0] < np.inf
+            # A number that is often missing teaches by itself what that means.
+            may_drop = not (has_buckets and empty[column])
+            missing = np.isnan(number) or (may_drop and _is_dropped(key, ~slot, threshold))
+            value = (number - scales[0, slot]) / scales[1, slot]
+            flagged[place, slot] = np.float32(0) if missing else min(max(value, -limit), limit)
+            flagged[place, width + slot] = missing
+            if has_buckets:
+                bucket, size = 0, 0 if missing and may_drop else 1
+                for index in range(edges.shape[1]):
+                    bucket += edges[slot, index] <= number
+                padded[place, filled] = empty[column] if missing else keys[column] ^ bucket
+                sizes[place, column], column, filled = size, column + 1, filled + size
+        is_timeless = _is_dropped(key, column, threshold)
+        for period in periods[place]:
+            size = 0 if is_timeless or np.isnan(period) else 1
+            padded[place, filled] = keys[column] ^ (int(period) if size else 0)
+            sizes[place, column], column, filled = size, column + 1, filled + size
+        padded[place, filled:] = 0
 
 
 def batch_of(
-    rows: tuple[Array, Array, Array, Array], chosen: Array, scales: Array, limit: float
-) -> tuple[Array, Array, Array]:
-    """(B, L) ids padded with zeros, (B, F) counts, and (B, 2N) numbers and missing flags.
+    rows: tuple[Array, ...], chosen: Array, coding: Coding, periods: Array, limit: float,
+    dropout: tuple[float, Array] | None = None,
+) -> tuple[Array, Array, Array]:  # fmt: skip
+    """Return (B, L) ids padded with zeros, (B, E) counts, and (B, 2N) numbers and missing flags.
 
-    `rows` is (ids, bounds, counts, numbers). Numbers are standardised by `scales`, which is (means,
-    deviations), and kept within `limit`.
+    `rows` begins with ids, bounds, counts and numbers. Standardised numbers are kept within
+    `limit`. `dropout` is the share of the cells to hide, and a key for each row.
     """
-    ids, bounds, counts, numbers = rows
+    (ids, bounds, counts, numbers, *_), columns = rows, len(coding.keys)
+    rate, draws = dropout or (0, chosen)
     starts, stops = bounds[chosen], bounds[1:][chosen]
-    padded = np.empty((len(chosen), (stops - starts).max(initial=0)), np.int64)
-    sizes = np.empty((len(chosen), counts.shape[1]), np.int64)
+    lengths = stops - starts + (columns - counts.shape[1])
+    if (may_fill := coding.empty[: counts.shape[1]] != 0).any():
+        lengths += ((counts[chosen] == 0) & may_fill).sum(1)
+    padded = np.empty((len(chosen), lengths.max(initial=0)), np.int64)
+    sizes = np.empty((len(chosen), columns), np.int64)
     flagged = np.empty((len(chosen), 2 * numbers.shape[1]), np.float32)
-    shared = ids, counts, numbers, scales, np.float32(limit)
-    by_row = chosen, starts, stops, padded, sizes, flagged
+    shared = ids, counts, numbers, coding, np.float32(limit), round(rate * _DRAWS)
+    by_row = chosen, starts, stops, draws, periods, padded, sizes, flagged
     run_parts(
         split(len(chosen), 8 * MISS_WORK),
         lambda _, a, b: _fill(*shared, *(each[a:b] for each in by_row)),

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data.tabular import Format, column_name
@@ -14,6 +15,7 @@ from shoal.sparse.table import OPTIMIZERS, Admission, Eviction, parse_initialize
 from shoal.training import DecodingConfig, OptimConfig, TrainConfig
 
 _MOST_LOCAL_SERVERS = 256
+_OPTIM = OptimConfig(lr=2e-3, weight_decay=0.0, schedule="wsd", decay_share=0.5, final_ratio=0.02)
 
 
 @dataclass(frozen=True)
@@ -49,10 +51,11 @@ class TableConfig:
     """The size of an id's vector. Styles with a linear term keep one more number in its row."""
     init: str = "truncated_normal(0, 0.01)"
     """Also normal(mean, std), uniform(low, high), constant(value), or Paddle's spelling."""
-    optimizer: Literal["sgd", "adagrad", "rowwise_adagrad", "adam"] = "adagrad"
-    lr: float = 0.03
-    """The rows' learning rate. It is constant, and the schedule is only the dense part's."""
-    eps: float = 1e-4
+    optimizer: Literal["wide_adagrad", "sgd", "adagrad", "rowwise_adagrad", "adam"] = "wide_adagrad"
+    """wide_adagrad is Adagrad for an id's vector, and takes Newton's steps for its linear term."""
+    lr: float = 0.05
+    """The rows' learning rate. Under wide_adagrad it follows the schedule; else it is constant."""
+    eps: float = 4e-4
     """Added to the root in Adagrad and Adam. It keeps a rare id's first steps small."""
     admit_count: int | None = None
     """Give an id its row once it has occurred this often."""
@@ -80,7 +83,7 @@ class TableConfig:
         parse_initializer(self.init)
         self.rules()
 
-    def rules(self) -> dict[str, Any]:
+    def rules(self, batch: int = 1) -> dict[str, Any]:
         """The optimizer, admission and eviction, as `Table` takes them."""
         admit: dict[str, Any] = {"count": self.admit_count, "probability": self.admit_probability}
         evict: dict[str, Any] = {
@@ -90,9 +93,10 @@ class TableConfig:
         }
         admits, evicts = (any(v is not None for v in rule.values()) for rule in (admit, evict))
         sweeps: dict[str, Any] = {"half_life": self.half_life, "every": self.evict_every}
-        eps = {} if self.optimizer == "sgd" else {"eps": self.eps}
+        own = {} if self.optimizer == "sgd" else {"eps": self.eps}
+        own |= {"batch": batch} if self.optimizer == "wide_adagrad" else {}
         return {
-            "optimizer": OPTIMIZERS[self.optimizer](self.lr, **eps),
+            "optimizer": OPTIMIZERS[self.optimizer](self.lr, **own),
             "admission": Admission(**admit) if admits else None,
             "eviction": Eviction(**evict, **sweeps) if evicts else None,
         }
@@ -112,19 +116,25 @@ class CTRConfig(DecodingConfig):
     """Steps between checkpoints; 0 for only the one at the end."""
     eval_every: int = 1000
     """Steps between evaluations; 0 for only the one at the end."""
-    optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=2e-3, weight_decay=0.0))
+    optim: OptimConfig = _OPTIM
     label: tuple[str, ...] = ("label",)
     """The column that is 1 for a click and 0 for none; or several, each of which may have gaps."""
     weight: str | None = None
     """A column with each row's weight in the loss and the metrics."""
     group_by: str | None = None
     """The column, such as the user, within whose groups val_gauc is measured."""
+    time: str | None = None
+    """The column by which the latest rows are held out, or none. By default it is guessed."""
+    allow_leak: tuple[str, ...] = ()
+    """Columns that may give the label away, since requests really have them."""
+    id_dropout: float = 0.02
+    """The share of the cells that training hides, to learn what an unknown id means."""
     format: Format = "auto"
     """slot is slot:value, id-slot is id:slot, and multislot a count before each slot's values."""
     slots: tuple[str, ...] = ()
     """The names of a multislot file's slots, in order. By default label, 1, 2 and so on."""
     columns: tuple[str, ...] = ()
-    """Corrections: NAME=id, ids:CHARACTER, number, date:dmy, history:ITEM or skip; * matches."""
+    """Corrections: NAME=id, ids:CHARACTER, number, time, date:dmy, history:ITEM or skip."""
     servers: str | None = None
     """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
     insecure: bool = field(default=False, kw_only=True)
@@ -138,13 +148,19 @@ class CTRConfig(DecodingConfig):
 
     USUAL_LENGTH: ClassVar = {"epochs": 1}
     PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers", "insecure")
-    INHERITED: ClassVar = ("model", "table", "label", "weight", "group_by", "slots", "columns")
+    EARLIER: ClassVar = {**TrainConfig.EARLIER, "id_dropout": 0.0}
+    INHERITED: ClassVar = (
+        *("model", "table", "label", "weight", "group_by", "slots", "columns", "time"),
+        "allow_leak",
+    )
     ADJUSTABLE: ClassVar = (*DecodingConfig.ADJUSTABLE, "group_by", "table.memory_mb")
     FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(1, {"--geo-steps": self.geo_steps})
+        if not 0 <= self.id_dropout < 1:
+            raise ShoalError(f"--id-dropout is {self.id_dropout}; use a share from 0 to below 1.")
         names = [*map(column_name, (*self.label, *filter(None, [self.weight])))]
         if not self.label or len(set(names)) < len(names):
             raise ShoalError(
@@ -159,6 +175,12 @@ class CTRConfig(DecodingConfig):
                 location(address.strip())
         elif len(self.servers or "") > 9 or int(self.servers or 0) > _MOST_LOCAL_SERVERS:
             raise ShoalError(f"--servers is {self.servers}; start at most {_MOST_LOCAL_SERVERS}.")
+
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        """Without a linear term, a rare id has only its vector to learn with."""
+        if given.get("model.style") in ("dnn", "dcn") and not given.get("init_from"):
+            return replace(self, table=replace(self.table, eps=self.table.eps / 2))
+        return self
 
     def local_servers(self) -> int | None:
         """How many to start, or None if they have addresses. Only sync mode can do with none."""
@@ -180,4 +202,8 @@ class CTRConfig(DecodingConfig):
         return {name: value for name, value in table.items() if name != "insecure"}
 
     def with_full_paths(self) -> Self:
-        return with_splits(super().with_full_paths(), is_mixed=False)
+        config = with_splits(super().with_full_paths(), is_mixed=False)
+        holds_out = config.val_data or config.keep_best or config.val_share != CTRConfig.val_share
+        if config.init_from and config.val_split == "auto" and not holds_out:
+            return replace(config, val_split="before")
+        return config

@@ -1,6 +1,7 @@
 """Labelled rows, parsed once into the cache and memory-mapped from there."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,12 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.data import Indices, cached
+from shoal.data import Indices, cached, from_each_stride
 from shoal.data.tabular import TabularFile
 from shoal.ops.numba import Array
+from shoal.random import key_of
 from shoal.recipes.ctr._parsing import DTYPES, write_rows
 from shoal.recipes.ctr._schema import Rows, Schema
 from shoal.recipes.ctr._targets import shape_of_targets
+from shoal.recipes.ctr._times import joined, latest
+
+_ROWS_IN_A_SAMPLE = 1 << 16
 
 
 def describe_absent(absent: Mapping[str, int]) -> str:
@@ -28,12 +33,15 @@ def describe_absent(absent: Mapping[str, int]) -> str:
 class Clicks:
     schema: Schema
     folder: Path
+    dropout: float = 0.0
+    """The share of the cells that are unknown in training."""
+    seed: int = 0
 
     @classmethod
     def of(cls, files: Sequence[TabularFile], schema: Schema, key: object) -> "Clicks":
         """`key` stands for the files' contents and format."""
-        columns = tuple(replace(column, optional=False) for column in schema.columns)
-        reading = replace(schema, columns=columns, means=(), deviations=()).to_json()
+        columns = tuple(column.as_read() for column in schema.columns)
+        reading = replace(schema, columns=columns, means=(), deviations=(), order=()).to_json()
         return cls(
             schema, cached("clicks", [key, reading], lambda out: write_rows(files, schema, out))
         )
@@ -55,6 +63,7 @@ class Clicks:
             bounds,
             self._mapped("counts", len(self), len(self.schema.id_columns)),
             self._mapped("numbers", len(self), self.schema.numbers),
+            self._mapped("times", len(self), len(self.schema.time_columns)),
         )
 
     @cached_property
@@ -67,7 +76,54 @@ class Clicks:
     def batch(
         self, indices: Indices, epochs: Indices | None = None
     ) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor]:
-        return self.schema.inputs(self.rows, indices), torch.from_numpy(self._labels[indices])
+        dropout = None
+        if epochs is not None and self.dropout:
+            dropout = self.dropout, key_of(self.seed, "unknown") + epochs * len(self) + indices
+        inputs = self.schema.inputs(self.rows, indices, dropout)
+        return inputs, torch.from_numpy(self._labels[indices])
+
+    def sample(self) -> Indices:
+        return from_each_stride(len(self), min(len(self), _ROWS_IN_A_SAMPLE))
+
+    def labels(self, rows: Indices) -> Array:
+        """Return (rows, labels), with NaN for a missing one."""
+        return self._labels[rows].reshape(len(rows), -1)[:, : len(self.schema.suffixes)]
+
+    def cells(self, rows: Indices, names: Sequence[str]) -> dict[str, tuple[Array, Array]]:
+        """Return the ids that these rows have in each of the columns, and how many each has."""
+        counts, found = self.rows.counts[rows].astype(np.int64), {}
+        ends = counts.cumsum(1) + self.rows.bounds[rows][:, None]
+        for place, column in enumerate(self.schema.id_columns):
+            if column.name in names:
+                own = counts[:, place]
+                places = (ends[:, place] - own.cumsum()).repeat(own) + np.arange(own.sum())
+                found[column.name] = self.rows.ids[places], own
+        return found
+
+    @property
+    def class_weights(self) -> Array:
+        """For each label, the weight of the rows without it and of those with it."""
+        return np.array(self.summary["weights"])
+
+    def filled_rows(self) -> Counter[str]:
+        """Count the rows that have a value, for each column of ids or numbers."""
+        names = [c.name for c in self.schema.id_columns]
+        names += [c.name for c in self.schema.number_columns for _ in range(c.width)]
+        return Counter(dict(sorted(zip(names, self.summary["filled"], strict=True))))
+
+    def latest(self, count: int) -> Indices | None:
+        """Return the latest rows, the oldest first, unless the times say nothing of them."""
+        names = [column.name for column in self.schema.time_columns]
+        places = [names.index(name) for name in self.schema.order]
+
+        def times_of(rows: slice) -> Array:
+            return joined([self.rows.times[rows, place] for place in places])
+
+        if not places or (rows := latest(times_of, len(self), count)) is None:
+            return None
+        # Where many rows share a time, a file that has its clicks apart would leave one class.
+        is_tied = len(np.unique(joined(list(self.rows.times[rows][:, places].T)))) == 1
+        return None if is_tied and len(np.unique(self.labels(rows))) == 1 < count else rows
 
     def fingerprint(self) -> str:
         return f"{len(self)}:{self.summary['checksum']}"
@@ -84,6 +140,7 @@ class Clicks:
         if unknown := summary["unknown"]:
             counted = ", ".join(f"{name} ({count:,} values)" for name, count in unknown.items())
             parts.append(f"left out columns that --columns has not added: {counted}")
-        if absent := summary["absent"]:
+        times = {column.name for column in self.schema.time_columns}
+        if absent := {name: n for name, n in summary["absent"].items() if name not in times}:
             parts.append(describe_absent(absent))
         return "; ".join(parts)

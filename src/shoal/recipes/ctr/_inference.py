@@ -15,7 +15,7 @@ from shoal.recipes.ctr._spellings import DATES
 from shoal.recipes.ctr._survey import Survey
 
 _ROWS_SEEN = 30_000
-_CORRECTION = re.compile(r"(.+?)=(id|number|skip|date(:dmy|:mdy)?|ids:[\x01-\x7f]|history:.+)")
+_CORRECTION = re.compile(r"(.+?)=(id|number|skip|time|date(:dmy|:mdy)?|ids:[\x01-\x7f]|history:.+)")
 
 
 class Corrections:
@@ -27,8 +27,8 @@ class Corrections:
             if (match := _CORRECTION.fullmatch(correction)) is None:
                 raise ShoalError(
                     f"--columns {correction} is not understood; write NAME=id, NAME=number, "
-                    "NAME=skip, NAME=date:dmy or mdy, NAME=history:ITEM, or NAME=ids:| with the "
-                    "character between a cell's ids."
+                    "NAME=skip, NAME=time, NAME=date:dmy or mdy, NAME=history:ITEM, or "
+                    "NAME=ids:| with the character between a cell's ids."
                 )
             self._choices.append((column_name(match[1]), match[2]))
         self.patterns = [pattern for pattern, _ in self._choices]
@@ -144,8 +144,8 @@ def _with_columns(
             cure = _suggest(item, candidates) if candidates else "name one."
             raise ShoalError(f"the history {name} needs {item} to be a column of ids; {cure}")
     for name, item in histories.items():
-        columns[name] = (others or new).get(item, Survey()).history(name, columns[item])
-    if all(column.kind == "skip" for column in columns.values()):
+        columns[name] = (others or new).get(item, Survey()).history(name, columns[item], new[name])
+    if all(column.kind in ("skip", "time") for column in columns.values()):
         raise ShoalError(f"{path} has no column to learn from but {schema.label}; check --format.")
     return replace(schema, columns=tuple(columns[name] for name in sorted(columns, key=_natural)))
 
@@ -160,6 +160,8 @@ def _reading(column: Column) -> str:
         return f"history of {column.shares}"
     if column.separator:
         return f"ids split at {column.separator!r}"
+    if column.kind == "time":
+        return f"time, for its {' and '.join(column.periods)}" if column.periods else "time"
     if column.spelling in DATES:
         return "date" if column.spelling == "date" else f"date:{column.spelling}"
     return f"{column.width} numbers" if column.width > 1 else column.kind
@@ -171,6 +173,7 @@ def describe(schema: Schema) -> list[str]:
 
     rows = [("label", ", ".join(schema.label_columns))]
     rows += [("weight", schema.weight)] if schema.weight else []
+    rows += [("the order of the rows", ", ".join(schema.order))] if schema.order else []
     for kind, columns in groupby(sorted(schema.columns, key=reading), key=reading):
         rows.append((kind, ", ".join(column.name for column in columns)))
     return [f"  {kind}: {names}" for kind, names in rows]

@@ -1,6 +1,6 @@
 """The click model, as single-device code.
 
-Shapes: B rows, L the most ids in one, F id columns, N numbers, D the size of an id's vector,
+Shapes: B rows, L the most ids in one, F embedded columns, N numbers, D the size of an id's vector,
 W a table row's width, K labels.
 """
 
@@ -51,9 +51,15 @@ class ClickModel(ReadsOnHost):
             for c in schema.id_columns
             if c.shares
         }
+        # An item's linear term is for when it is the candidate. Older models add a history's too.
+        self._vectors_only = {
+            places[c.name]
+            for c in schema.id_columns
+            if c.shares and c.filled is not None and is_wide
+        }
         attended = self._histories if config.history == "din" else ()
         self.attention = nn.ModuleDict({name: HistoryAttention(table.dim) for name in attended})
-        features = len(places) * table.dim + 2 * numbers
+        features = len(schema.embedded) * table.dim + 2 * numbers
         self.cross = Cross(features, config.cross_layers) if config.style == "dcn" else None
         self.mixture = MMoE(features, config.hidden, config.experts, labels) if labels > 1 else None
         if self.mixture is None:
@@ -98,6 +104,8 @@ class ClickModel(ReadsOnHost):
         for name, (place, item) in self._histories.items():
             kept = (columns == place) & (ages < self.config.history_length)
             past, owners = self.ids(ids[kept, None]), samples[kept].to(rows[item].device)
+            if place in self._vectors_only:
+                past = nn.functional.pad(past[:, : self.dim], (0, 1))
             if name in self.attention:
                 candidates = rows[item].index_select(0, owners)
                 past = past * self.attention[name](past, candidates, ages[kept].to(past.device))
@@ -133,7 +141,7 @@ def feature_axes(
     config: ModelConfig, schema: Schema, width: int, name: str
 ) -> dict[int, list[tuple[str, str, int]]]:
     """The dimensions of a parameter that run over the columns, and what each place stands for."""
-    ids = [("id", column.name, n) for column in schema.id_columns for n in range(width)]
+    ids = [("id", column.name, n) for column in schema.embedded for n in range(width)]
     values, missing = (
         [(part, column.name, n) for column in schema.number_columns for n in range(column.width)]
         for part in ("value", "missing")
@@ -144,3 +152,10 @@ def feature_axes(
     if name.startswith("cross."):
         return {0: every, 1: every} if name.endswith("weight") else {0: every}
     return {"number_weights": {0: values + missing}, "number_vectors": {0: values}}.get(name, {})
+
+
+def output_of(name: str, config: ModelConfig) -> int | None:
+    """Return the label to whose logit a parameter is added, if it is such a bias."""
+    last = 2 * (len(config.hidden) > 1)  # A tower's layer and its ReLU come first.
+    found = re.fullmatch(rf"out\.bias|mixture\.towers\.(\d+)\.{last}\.bias", name)
+    return int(found[1] or 0) if found else None

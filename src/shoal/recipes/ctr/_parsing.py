@@ -31,9 +31,11 @@ from shoal.ops.numba import Array
 from shoal.recipes.ctr._cells import Cells
 from shoal.recipes.ctr._schema import Rows, Schema
 from shoal.recipes.ctr._spellings import DATES, one_text
-from shoal.recipes.ctr._targets import labelled, shape_of_targets
+from shoal.recipes.ctr._targets import Targets, labelled, shape_of_targets
+from shoal.recipes.ctr._times import seconds_of
 
 DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
+DTYPES |= {"times": "<f8"}
 _MOST_THREADS = 8
 _ROLES: dict[str, int] = {"whole": WHOLE_ID, **dict.fromkeys(DATES, DATE_ID)}
 
@@ -49,12 +51,13 @@ class _Part(NamedTuple):
 
 
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
-    """In one pass over the bytes, if each cell is a 0 or 1, one id or a plain number."""
+    """In one pass over the bytes, if each cell is a 0 or 1, one id, or a plain number or epoch."""
     roles = {column.name: (SKIPPED, 0) for column in schema.columns}
     roles |= {
         c.name: (_ROLES.get(c.spelling, ID), place) for place, c in enumerate(schema.id_columns)
     }
-    roles |= {c.name: (NUMBER, place) for place, c in enumerate(schema.number_columns)}
+    numeric = [*schema.number_columns, *schema.time_columns]
+    roles |= {c.name: (NUMBER, place) for place, c in enumerate(numeric)}
     roles[schema.label] = LABEL, 0
     lists = any(column.separator or column.width > 1 for column in schema.columns)
     if lists or shape_of_targets(schema) or roles.keys() != set(records.header.names):
@@ -68,13 +71,16 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
         return None
     size, keys = count_lines(records.data), np.array([c.key for c in schema.id_columns], np.int64)
     ids, counts = np.empty((size, len(keys)), np.int64), np.empty((size, len(keys)), np.uint16)
-    numbers, labels = np.empty((size, schema.numbers)), np.empty(size, np.float32)
+    numbers, labels = np.empty((size, len(numeric))), np.empty(size, np.float32)
     data, delimiter = np.frombuffer(records.data, np.uint8), ord(records.header.delimiter)
     order = np.array([roles[name] for name in records.header.names])
     if not plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
         return None
     close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
-    rows = Rows(flat[: bounds[-1]], bounds, counts, numbers)
+    numbers, times = map(np.ascontiguousarray, np.split(numbers, [schema.numbers], 1))
+    for place, column in enumerate(schema.time_columns):
+        times[:, place] = seconds_of(times[:, place], column.spelling in DATES)
+    rows = Rows(flat[: bounds[-1]], bounds, counts, numbers, times)
     return _Part(rows, labels, Counter(lines=records.title_lines), Counter(), Counter())
 
 
@@ -88,7 +94,7 @@ def _part(source: Block | Records, schema: Schema) -> _Part:
     absent = schema.absent_from(block, allowed=True) if block.rows else []
     absent += [name for name in targets if name not in block.columns and block.rows]
     return _Part(
-        schema.raw_rows(block) if block.rows else None,
+        schema.raw_rows(block, every_time=True) if block.rows else None,
         labels,
         Counter(blank=whole.rows - block.rows, lines=whole.passed_over),
         Counter({name: len(Cells(block, name).values.drop_null()) for name in sorted(others)}),
@@ -112,6 +118,7 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
     unknown, absent, checksums = Counter[str](), Counter[str](), [0] * 4
     goals = len(schema.suffixes)
     clicks, known = np.zeros((2, goals), np.int64)
+    weights, filled = np.zeros((goals, 2)), np.zeros(len(schema.id_columns) + schema.numbers, int)
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in DTYPES}
         out["bounds"].write(bytes(8))
@@ -124,10 +131,16 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
             targets = labels.reshape(len(labels), -1)
             clicks += (targets[:, :goals] == 1).sum(0)
             known += (targets[:, :goals] >= 0).sum(0)
+            marks, each, _ = (x.numpy() for x in Targets.of(torch.from_numpy(labels)))
+            weights += np.stack([(each * x).sum(0, float) for x in (1 - marks, marks)], 1)
+            filled += np.append(
+                np.count_nonzero(raw.counts, 0), (raw.numbers == raw.numbers).sum(0)
+            )
             learned = np.ascontiguousarray(targets[:, : goals + bool(schema.weight)])
             # Before the logarithm, whose last bits differ between machines.
             for place, values in enumerate((raw.ids, raw.counts, raw.numbers, learned)):
                 checksums[place] = checksum([values], checksums[place])
+            checksums[0] = checksum([raw.times], checksums[0]) if raw.times.size else checksums[0]
             rows = raw.compressed()
             parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
             for name, values in parts.items():
@@ -141,5 +154,6 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
         "rates": (clicks / known.clip(1)).tolist(),
     }
     summary |= {"unknown": unknown, "absent": absent}
+    summary |= {"weights": weights.tolist(), "filled": filled.tolist()}
     summary["checksum"] = "".join(f"{each:08x}" for each in checksums)
     (folder / "summary.json").write_text(json.dumps(summary))

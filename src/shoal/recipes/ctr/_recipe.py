@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
-from shoal.data import Samples, cached, stamps
+from shoal.data import Indices, Samples, cached, stamps
 from shoal.data.tabular import TabularFile, column_name, open_tabular, partition_keys, tabular_files
 from shoal.ops.numba import Array
 from shoal.random import normal
@@ -24,9 +25,22 @@ from shoal.recipes.ctr._connecting import UsesServers
 from shoal.recipes.ctr._data import Clicks
 from shoal.recipes.ctr._deltas import export_delta
 from shoal.recipes.ctr._export import Trained, export
-from shoal.recipes.ctr._inference import describe, infer_schema, require_targets, revised_schema
+from shoal.recipes.ctr._fitting import fitted, without_unrepeated
+from shoal.recipes.ctr._inference import (
+    Corrections,
+    describe,
+    infer_schema,
+    require_targets,
+    revised_schema,
+)
 from shoal.recipes.ctr._metrics import area_under_curve, curves, measures
-from shoal.recipes.ctr._model import ClickModel, row_width
+from shoal.recipes.ctr._mistakes import (
+    require_both_classes,
+    require_columns,
+    require_known_histories,
+    require_no_leak,
+)
+from shoal.recipes.ctr._model import ClickModel, output_of, row_width
 from shoal.recipes.ctr._retraining import carried_over, with_earlier_scales
 from shoal.recipes.ctr._schema import Schema
 from shoal.recipes.ctr._scoring import left_out_of, write_scores
@@ -46,6 +60,8 @@ class CTRRecipe(UsesServers):
     _name = "ctr"
     config_type = CTRConfig
     _has_deltas = True
+    _class_weights: Array | None = None
+    """Of a new run's training rows."""
 
     def _open(
         self, paths: Sequence[str], wanted: Sequence[str]
@@ -69,27 +85,45 @@ class CTRRecipe(UsesServers):
         schema = goals if self.assets is None else Schema.load(self.assets)
         return replace(schema, weight=weight or None, group_by=group_by or None)
 
-    @cached_property
-    def schema(self) -> Schema:
-        config, earlier = self.config, self._earlier
-        if self.assets is not None and self._source is None:
-            return earlier
-        before = getattr(
-            self.assets and saved_config(type(self), RunFolder(self.assets)), "columns", ()
-        )
-        files, key = self._open(config.data, _names_in(earlier))
+    @property
+    def _is_new(self) -> bool:
+        """Whether the run has yet to settle its columns."""
+        return self.assets is None or self._source is not None
+
+    def _guessed(self, files: list[TabularFile], key: object) -> Schema:
+        """Return how to read the columns, as the first rows suggest."""
+        earlier, given = self._earlier, _corrections(self.config)
+        source = self.assets and saved_config(type(self), RunFolder(self.assets))
+        before = _corrections(source) if isinstance(source, CTRConfig) else ()
 
         def infer(folder: Path) -> None:
             if self.assets is None:
-                found = infer_schema(files, earlier, config.columns)
+                found = infer_schema(files, earlier, given)
             else:
-                found = revised_schema(files, earlier, config.columns, before)
+                found = revised_schema(files, earlier, given, before)
             (folder / "guess.json").write_text(json.dumps(found.to_json()))
 
-        guess = cached("columns", [key, earlier.to_json(), config.columns, before], infer)
-        schema = Schema.from_json(json.loads((guess / "guess.json").read_text()))
-        clicks = Clicks.of(files, schema, key)
-        schema = with_earlier_scales(schema.scaled_to(clicks.rows), earlier)
+        guess = cached("columns", [key, earlier.to_json(), given, before], infer)
+        return Schema.from_json(json.loads((guess / "guess.json").read_text()))
+
+    @cached_property
+    def schema(self) -> Schema:
+        config, earlier = self.config, self._earlier
+        if not self._is_new:
+            return earlier
+        files, key = self._open(config.data, _names_in(earlier))
+        clicks, path = Clicks.of(files, self._guessed(files, key), key), files[0].path
+        kept = {column.name for column in earlier.columns if column.kind != "skip"}
+        if self.assets is None:
+            clicks = Clicks.of(files, without_unrepeated(clicks), key)
+        require_both_classes(clicks, path, of_each_label=self.assets is None)
+        require_columns(clicks, path, kept, lenient=False)
+        require_known_histories(clicks, path, kept)
+        require_no_leak(clicks, path, [*map(column_name, config.allow_leak)])
+        self._class_weights, held_out = clicks.class_weights, 0.0
+        if config.val_split == "auto" and not config.val_data:
+            held_out = min(config.val_share, config.val_limit / len(clicks))
+        schema = with_earlier_scales(fitted(clicks, kept, _time_of(config), held_out), earlier)
         optional = {*clicks.summary["absent"], *(name for file in files for name in file.keys)}
         optional.update(left_out_of(files, schema, clicks.rows))
         columns = (replace(c, optional=c.optional or c.name in optional) for c in schema.columns)
@@ -117,9 +151,15 @@ class CTRRecipe(UsesServers):
                 name for name, rows in clicks.summary["absent"].items() if rows == len(clicks)
             }
             require_targets(self.schema, lacked, files[0])
+        elif self._is_new or tuple(paths) not in (self.config.val_data, self.config.test_data):
+            require_columns(clicks, files[0].path, _names_in(self.schema), lenient=True)
         others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         log.info(f"{files[0].path.name}{others} ({files[0].format}): {clicks.report()}")
-        return clicks
+        return replace(clicks, dropout=self.config.id_dropout, seed=self.config.seed)
+
+    def _latest(self, samples: Samples, count: int) -> Indices | None:
+        assert isinstance(samples, Clicks)
+        return samples.latest(count)
 
     def build_model(self) -> ClickModel:
         config = self.config
@@ -134,7 +174,7 @@ class CTRRecipe(UsesServers):
             geo_steps=config.geo_steps,
             memory_mb=config.table.memory_mb,
             # A model that only scores leaves the optimizer's state on disk.
-            **(config.table.rules() if self._trains else {"optimizer": SGD()}),
+            **(config.table.rules(config.batch) if self._trains else {"optimizer": SGD()}),
         )
         return ClickModel(config.model, self.schema, table)
 
@@ -153,10 +193,24 @@ class CTRRecipe(UsesServers):
             return carried_over(name, self._start[name], self.config, self._earlier, self.schema)[
                 index
             ]
+        if (
+            self._class_weights is not None
+            and (label := output_of(name, self.config.model)) is not None
+        ):
+            others, clicks = self._class_weights[label]
+            return math.log(clicks / others) if clicks else 0.0
+        if name == "shares":  # The linear term begins as the first label's.
+            return torch.eye(shape[0], dtype=dtype, device="cpu")[0][index]
         if len(shape) < 2:
             return 0.0
         std = 0.01 if name == "number_vectors" else shape[1] ** -0.5
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
+
+    def _begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+        """At a constant rate, the last batches' noise would stay in common ids' vectors."""
+        assert isinstance(model, ClickModel)
+        if (table := self.config.table).optimizer == "wide_adagrad":
+            model.ids.table.lr = replace(self.config.optim, lr=table.lr).learning_rate(step, steps)
 
     def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if targets.dim() == 1:
@@ -253,3 +307,16 @@ class CTRRecipe(UsesServers):
 
 def _names_in(schema: Schema) -> list[str]:
     return [*schema.label_columns, *(column.name for column in schema.columns)]
+
+
+def _time_of(config: CTRConfig) -> str | None:
+    """Return the column that --time names, which is empty for none, or None to guess."""
+    name = config.time and column_name(config.time)
+    return "" if name == "none" else name
+
+
+def _corrections(config: CTRConfig) -> tuple[str, ...]:
+    """--time makes its column a time, unless --columns says how its dates are written."""
+    time = _time_of(config)
+    is_dated = time and (Corrections(config.columns).of(time) or "").startswith("date")
+    return (*config.columns, f"{time}=time") if time and not is_dated else config.columns

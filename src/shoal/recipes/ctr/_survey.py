@@ -17,7 +17,14 @@ from shoal.recipes.ctr._spellings import (
     Spelling,
     readings,
 )
+from shoal.recipes.ctr._times import CALENDAR, NAMED_AS_TIME
 
+NEVER_REPEATS, SHARE_OF_NEW = "never repeats", 0.99
+_FEWEST_UNREPEATED = 1000
+# From 2001 to 2039, in seconds or in a finer unit.
+_EPOCH = r"^(1[0-9]{9}|2[01][0-9]{8})([0-9]{3}){0,3}([.,][0-9]*)?$"
+_LONG_NUMBER = r"^[1-9][0-9]{7,18}([.,][0-9]*)?$"
+_MARKS, _USUAL_MARKS = "|,; ^#:/&+~_-\t\x01\x02\x03", "|,; ^"
 _DIGITS = r"[$€£¥]?([0-9]{1,3}([,. '][0-9]{3})+|[0-9]*)([.,][0-9]*)?(e[-+]?[0-9]+)?( ?[%$€£¥])?"
 _NUMBER_LIKE = rf"^([-+]?{_DIGITS}|\({_DIGITS}\)|[0-9.,]+-)$"
 _PRINTED = r"^(0|-?[1-9][0-9]*)(\.0+)?$"
@@ -49,12 +56,23 @@ class Survey:
     with_digits: int = 0
     listed: bool = False
     """Whether its type is a list, or some of its texts are in brackets."""
-    spaced: int = 0
+    marks: set[str] = field(default_factory=set)
+    joiners: set[str] = field(default_factory=set)
+    """Those of its marks that stand between two words."""
+    epochs: int = 0
+    long: int = 0
+    """Numbers of eight digits or more, as epochs and dates like 20240131 have."""
+    falls: bool = False
+    """Whether some value is below the one before it."""
+    is_folder: bool = False
 
     def add(self, whole: Cells) -> None:
         cells, texts = whole.split("|"), whole.text()
         self.piped += int(flags(pc.match_substring(texts, "|")).sum())
-        self.spaced += int(flags(pc.match_substring_regex(texts, "[^ ][,; ]+[^ ]")).sum())
+        every = "\n".join(pc.unique(pc.ascii_trim_whitespace(texts)).drop_null().to_pylist())
+        self.marks |= (marks := {mark for mark in _MARKS if mark in every})
+        self.joiners |= {mark for mark in marks if re.search(rf"\w{re.escape(mark)}\w", every)}
+        self.is_folder |= whole.name in whole.block.keys
         self.listed |= whole.bounds is not None or bool(flags(pc.starts_with(texts, "[")).any())
         lowered = pc.utf8_lower(pc.utf8_trim_whitespace(cells.usual_text(cells.text())))
         text = lowered.drop_null()
@@ -70,6 +88,8 @@ class Survey:
         self.with_digits += count("[0-9]")
         self.printed += count(_PRINTED)
         self.serial += count(SERIAL_DAY)
+        self.epochs, self.long = self.epochs + count(_EPOCH), self.long + count(_LONG_NUMBER)
+        self.falls |= bool(flags(pc.less(text[1:], text[:-1])).any()) if len(text) else False
         if cells.block.decimal_comma:
             self.pointed += count(THOUSANDS_POINTS) - count(r"^[^.]*\.000$")
         if not cells.numeric:
@@ -89,6 +109,16 @@ class Survey:
         named = not self.serial or OF_DAYS.fullmatch(name)
         return bool(self.with_digits >= 0.9 * self.values and self.orders and named)
 
+    def _is_numbered_time(self, name: str) -> bool:
+        """An id may look like an epoch too, so it takes a name, or a clock's steady rise."""
+        if self.numbers < self.values or name.endswith("id"):
+            return False
+        if name == "timestamp" or (self.is_folder and name in (*CALENDAR, "date", "dt", "ds")):
+            return True
+        rises = not self.falls and 2 * self.distinct > self.values >= _FEWEST_UNREPEATED
+        is_named = NAMED_AS_TIME.fullmatch(name) and self.long >= 0.9 * self.values
+        return bool(is_named or (rises and self.epochs == self.values))
+
     def _require_unspoilt(self, name: str, path: Path) -> None:
         fractions, problem = self.numbers - self.whole, None
         if self.pointed == fractions > 0:
@@ -107,12 +137,14 @@ class Survey:
             measured = self.numbers > self.whole or _MEASURE.fullmatch(name)
             if _INDEX.fullmatch(name) or not self.values:
                 return Column(name, "skip", note="no name" if self.values else "empty")
+            if self._is_numbered_time(name):
+                return Column(name, "time", spelling="whole", uniform=True)
             self._require_unspoilt(name, path)
             is_ragged = self.piped and len(set(self.sizes)) > 1
             if measured and self.numbers >= 0.9 * self.values and not is_ragged:
                 choice = "number"
-            elif self._is_dates(name):
-                choice = "date" if len(self.orders) > 1 else f"date:{self.orders[0]}"
+            elif self._is_dates(name) and max(self.sizes, default=1) == 1:
+                choice = "time"
             else:
                 choice = "ids:|" if self.piped else "id"
         spelling: Spelling = "whole" if guessed and self.printed == self.values else "text"
@@ -121,13 +153,20 @@ class Survey:
             return Column(name, "number", width=width, spelling=spelling, uniform=True)
         if choice == "skip":
             return Column(name, "skip")
-        note = "never repeats" if self.distinct == self.values >= 1000 else ""
+        if choice == "time":
+            spelling = self.orders[0] if len(self.orders) == 1 else "date"
+            is_counted = self.numbers == self.values and not self._is_dates(name)
+            return Column(name, "time", spelling="whole" if is_counted else spelling, uniform=True)
         if choice in _DATE_CHOICES:
-            return Column(name, "id", note=note, spelling=_DATE_CHOICES[choice], uniform=True)
+            return Column(name, "time", spelling=_DATE_CHOICES[choice], uniform=True)
+        is_new = self.distinct >= SHARE_OF_NEW * self.values and self.values >= _FEWEST_UNREPEATED
+        note = NEVER_REPEATS if guessed and is_new else ""
         separator = choice[4:] or (None if guessed or self.listed else "")
         return Column(name, "id", separator, note=note, spelling=spelling, uniform=True)
 
-    def history(self, name: str, of: Column) -> Column:
-        """Of this column's ids. If they have no commas or spaces, those too may be between them."""
-        separator = "|" if self.spaced else "|,; "
+    def history(self, name: str, of: Column, own: "Survey") -> Column:
+        """Of this column's ids. Between them stands any usual mark, or `own`'s, that they lack."""
+        taken = self.marks | set(",; " if self.marks & set(",; ") else "")
+        wanted = {*_USUAL_MARKS, *own.joiners} - taken
+        separator = "|" + "".join(mark for mark in _MARKS[1:] if mark in wanted)
         return Column(name, "id", separator, spelling=of.spelling, uniform=True, shares=of.name)

@@ -22,6 +22,7 @@ _FEWEST_IDS, _LEAST_RISE = 10, 0.1
 class Unseen:
     def __init__(self, schema: Schema, table: Table) -> None:
         self._columns, self._table = schema.id_columns, table
+        self._empty = np.array([each.empty for each in schema.embedded], np.int64)
         self._ids, self._unseen = np.zeros((2, len(self._columns)))
 
     def add(self, ids: Array, counts: Array) -> None:
@@ -35,8 +36,16 @@ class Unseen:
         every = np.arange(0, len(samples), 1 + len(samples) // most if most else 1)
         for start in range(0, len(every), _ROWS_AT_ONCE):
             ids, counts = samples.batch(every[start : start + _ROWS_AT_ONCE])[0][:2]
-            self.add(unpadded(ids, counts.sum(1)).numpy(), counts.numpy())
+            self.add(*self._as_in_files(unpadded(ids, counts.sum(1)).numpy(), counts.numpy()))
         return self
+
+    def _as_in_files(self, ids: Array, counts: Array) -> tuple[Array, Array]:
+        """Take out of a batch the ids of buckets, periods and empty cells."""
+        cells = np.arange(counts.size).repeat(counts.ravel())
+        places = cells % counts.shape[1]
+        is_given = (places < len(self._columns)) & (ids != self._empty[places])
+        given = np.bincount(cells[is_given], minlength=counts.size).reshape(counts.shape)
+        return ids[is_given], given[:, : len(self._columns)]
 
     def counts(self) -> Iterator[tuple[str, float, float]]:
         """Each column's name, and its numbers of unseen ids and of all ids."""

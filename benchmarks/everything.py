@@ -9,7 +9,7 @@ from pathlib import Path
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "spilling", "ctr", "serving",
     "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "starting", "faults",
-    "tuning", "labelling", "defaults",
+    "tuning", "labelling", "defaults", "scores",
 )  # fmt: skip
 # The options that are passed on to a script.
 TAKES = {
@@ -18,8 +18,9 @@ TAKES = {
     "starting": ("against",),
     "tuning": ("chats",),
     "labelling": ("phrases",),
+    "scores": ("tables",),
 }
-NEEDED = ("chats", "phrases")
+NEEDED = ("chats", "phrases", "tables")
 
 
 def main() -> None:
@@ -28,6 +29,7 @@ def main() -> None:
     parser.add_argument("--other", help="a second corpus, to compare the default settings on")
     parser.add_argument("--chats", help="GSM8K's training set, without which tuning is left out")
     parser.add_argument("--phrases", help="SST-2's, without which labelling is left out")
+    parser.add_argument("--tables", help="InstEval's and Census's folder, which scores needs")
     parser.add_argument("--against", help="the src folder of a version to compare starts with")
     parser.add_argument("--only", nargs="+", choices=EVERY, default=EVERY)
     given, failed = vars(parser.parse_args()), []

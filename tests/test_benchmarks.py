@@ -37,6 +37,7 @@ TINY_OPTIONS = {
     "tuning": "--rounds 1 --model {0}/moe --chats {0}/chats.jsonl",
     "labelling": "--model {0}/bert --phrases {0}/phrases.tsv",
     "defaults": "--steps 1 1",
+    "scores": "--tables {1} --only 5% --alone=",
 }
 
 
@@ -72,9 +73,10 @@ def inputs(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("name", EVERY)
-def test_benchmark_gives_figures(name, inputs):
+def test_benchmark_gives_figures(name, inputs, request):
     script = Path(__file__).parents[1] / "benchmarks" / f"{name}.py"
-    options = TINY_OPTIONS[name].format(inputs).split()
+    tables = name == "scores" and request.getfixturevalue("shared_data")
+    options = TINY_OPTIONS[name].format(inputs, tables).split()
     done = subprocess.run(
         [sys.executable, script, *options], capture_output=True, text=True, timeout=880
     )

@@ -74,7 +74,9 @@ def test_time_is_that_of_the_counted_products(precision, tflops, text):
 
 
 def test_the_trace_shows_what_offload_frees(text):
-    arguments = words(DEEP, "--model.layers 12 --model.hidden 128 --half-weights False --data", text)
+    arguments = words(
+        DEEP, "--model.layers 12 --model.hidden 128 --half-weights False --data", text
+    )
     plain, optimizer, activations = (
         estimate(words(arguments, what and f"--offload {what}"), "dp=1", 4)
         for what in ("", "optimizer", "activations")

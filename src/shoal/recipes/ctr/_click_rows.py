@@ -71,7 +71,7 @@ def _fill(
             _ask_for(numbers, chosen[coming], 1)
         row, read, key, filled = chosen[place], starts[place], mix(draws[place]), 0
         for column in range(counts.shape[1]):
-            count = size = np.int64(counts[row, column])
+            count = size = int(counts[row, column])
             if _is_dropped(key, column, threshold):
                 size = 0
             elif empty[column] and not count:

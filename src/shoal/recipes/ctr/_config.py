@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Mapping
-from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -161,10 +160,10 @@ class CTRConfig(DecodingConfig):
         _require_at_least(1, {"--geo-steps": self.geo_steps})
         if not 0 <= self.id_dropout < 1:
             raise ShoalError(f"--id-dropout is {self.id_dropout}; use a share from 0 to below 1.")
-        names = [*map(column_name, (*self.label, *filter(None, [self.weight])))]
+        names = [*map(column_name, (*self.label, *filter(None, [self.weight, self.time])))]
         if not self.label or len(set(names)) < len(names):
             raise ShoalError(
-                "--label needs one column or more, and --weight another; name each once."
+                "--label needs one column or more, and --weight and --time others; name each once."
             )
         if self.label[1:] and not self.model.hidden:
             raise ShoalError(

@@ -38,11 +38,9 @@ def without_unrepeated(clicks: Clicks) -> Schema:
     skipped = unrepeated(clicks, names)
     if len(skipped) == len(schema.features):
         return schema
-    columns = (
-        Column(c.name, "skip", note=NEVER_REPEATS) if c.name in skipped else c
-        for c in schema.columns
-    )
-    return replace(schema, columns=tuple(columns))
+    changed = {c.name: replace(c, note="") for c in schema.id_columns}
+    changed |= {name: Column(name, "skip", note=NEVER_REPEATS) for name in skipped}
+    return replace(schema, columns=tuple(changed.get(c.name, c) for c in schema.columns))
 
 
 def _edges(values: Array) -> tuple[float, ...]:

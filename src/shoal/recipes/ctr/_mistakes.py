@@ -13,7 +13,8 @@ from shoal.recipes.ctr._data import Clicks
 _TOLD, _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 0.99, 500, 20
 # With more values than this, a column of ids is a strong feature and no copy of the label.
 _MOST_TELLING_VALUES = 3
-_FEWEST_IDS_OF_HISTORIES = 50
+_FEWEST_IDS_OF_HISTORIES, _FEWEST_EMPTY = 50, 20
+_ROWS_OF_A_CLASS = 2000
 
 
 def require_both_classes(clicks: Clicks, path: Path, of_each_label: bool) -> None:
@@ -35,7 +36,7 @@ def require_columns(clicks: Clicks, path: Path, needed: Collection[str], lenient
     for column in (c for c in schema.features if c.name in needed):
         rows = absent.get(column.name, 0)
         is_gone = rows == len(clicks) if lenient else rows > 0
-        is_empty = column.is_complete and not filled[column.name]
+        is_empty = column.is_complete and not filled[column.name] and len(clicks) >= _FEWEST_EMPTY
         if (is_gone or is_empty) and not column.optional:
             others = ", ".join(clicks.summary["unknown"])
             raise ShoalError(
@@ -88,9 +89,12 @@ def _single_values(clicks: Clicks, rows: Array) -> Iterator[tuple[str, Array]]:
 
 
 def require_no_leak(clicks: Clicks, path: Path, allowed: Collection[str]) -> None:
-    rows = clicks.sample()
+    if len(rows := clicks.sample()) < _FEWEST_ROWS:
+        return
+    classes = (rows[own == value] for own in clicks.labels(rows).T for value in (0, 1))
+    rows = np.unique(np.concatenate([x[:: 1 + len(x) // _ROWS_OF_A_CLASS] for x in classes]))
     targets = clicks.labels(rows)
-    for name, values in _single_values(clicks, rows) if len(rows) >= _FEWEST_ROWS else ():
+    for name, values in _single_values(clicks, rows):
         for label, own in zip(clicks.schema.label_columns, targets.T, strict=True):
             seen, labels = values[known := ~np.isnan(own)], own[known] == 1
             if name in allowed or min(labels.sum(), (~labels).sum()) < _FEWEST_OF_A_CLASS:

@@ -60,7 +60,7 @@ class Column:
 
     def as_read(self) -> "Column":
         """Return it without what was learned from the parsed rows."""
-        return replace(self, optional=False, filled=None, edges=(), periods=())
+        return replace(self, note="", optional=False, filled=None, edges=(), periods=())
 
     def times(self, block: Block) -> Array:
         return Cells(block, self.name, self.uniform).times(self.spelling)
@@ -188,9 +188,9 @@ class Schema:
         parts = [column.numbers(block).T for column in self.number_columns]
         numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
         times = np.full((block.rows, len(self.time_columns)), np.nan)
-        for place, column in enumerate(self.time_columns):
+        for own, column in zip(times.T, self.time_columns, strict=True):
             if column.periods or every_time:
-                times[:, place] = column.times(block)
+                own[:] = column.times(block)
         return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers, times)
 
     def scaled_to(self, rows: Rows) -> "Schema":

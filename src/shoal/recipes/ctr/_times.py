@@ -59,7 +59,9 @@ def ordering(times: dict[str, Array]) -> tuple[str, ...]:
     """Guess which of the columns say when a row was logged, from a sample of each."""
     names = [name for name in times if not _OF_THINGS.fullmatch(name)]
     names = [name for name in names if np.isnan(times[name]).mean() < 0.5]
-    choices = [(name,) for name in names if not names[1:] or _OF_EVENTS.fullmatch(name)]
+    choices: list[tuple[str, ...]] = [
+        (name,) for name in names if not names[1:] or _OF_EVENTS.fullmatch(name)
+    ]
     if len(calendar := tuple(name for name in CALENDAR if name in names)) > 1:
         choices = [*(each for each in choices if each[0] not in calendar), calendar]
 

@@ -50,7 +50,9 @@ def options_for(kernel: str, tiling: Tiling, shared_memory: int) -> dict[str, An
     if kernel == "weight_gradient" and tiling.columns >= 128:
         ahead = 2 * ahead - 1  # A token is loaded after its place, which takes stages too.
     constants = {"N": tiling.columns, "DESCRIBED": tiling.described}
-    return {"num_warps": 8, "num_stages": ahead, **constants}
+    # Left to itself, the assembler holds this one to 64 registers, and spills for some ranks.
+    limit = {"maxnreg": 128} if (kernel, tiling.columns) == ("weight_gradient", 16) else {}
+    return {"num_warps": 8, "num_stages": ahead, **limit, **constants}
 
 
 def find(kernel: str) -> Any:

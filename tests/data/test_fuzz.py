@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import shoal
-from shoal.checkpoint._manifest import _digest
+from shoal.data import json_digest
 from shoal.data.tabular._formats import open_tabular
 from shoal.data.text._megatron import StoreWriter, read_store
 from shoal.distributed._layout import Layout
@@ -146,7 +146,7 @@ def test_manifest_that_is_wrong_under_a_right_checksum(folder, manifest, place, 
     holder[key] = value
     if value is ...:
         del holder[key]
-    text = json.dumps({**header, **body, "sha256": _digest(body)})
+    text = json.dumps({**header, **body, "sha256": json_digest(body)})
     (folder / "saved" / "manifest.json").write_text(text)
     with suppress(shoal.ShoalError):
         shoal.load(folder / "saved", **(parts := model_and_optimizer()))

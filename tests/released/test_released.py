@@ -79,6 +79,7 @@ def test_example_prints_what_it_printed(on, name, layout):
 @pytest.mark.sampled
 def test_digits_recipe_learns_what_it_learned(on, tmp_path, layout):
     options = words("--steps 3 --batch 16 --precision fp64 --device cpu --layout", layout)
+    options += ["--val-split", "even"]  # As CHANGELOG.md says.
     on(layout, command, "train", [f"{RELEASE}/digits.py:Digits"], options, "--out", tmp_path)
     assert [line["loss"] for line in metrics(tmp_path)] == pytest.approx(RESULTS["digits"], 1e-8)
 

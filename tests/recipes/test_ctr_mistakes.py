@@ -14,6 +14,8 @@ LEAKS = {
     "a copy with a few errors": LOG.label ^ (np.arange(1000) % 250 == 0),
     "zero without a click": LOG.label * (1 + NOISE * 500).astype(int),
     "empty without a click": (NOISE * 9).astype(str).astype(object) * LOG.label.to_numpy(),
+    "the rating behind it": np.where(LOG.label, 4 + NOISE * 2, 1 + NOISE * 3).astype(int),
+    "whole seconds past a limit": (30 * (NOISE + LOG.label)).astype(int),
     "a number that is larger with a click": NOISE + LOG.label,
 }
 

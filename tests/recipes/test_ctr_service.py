@@ -266,10 +266,10 @@ def test_idle_half_sent_and_trickling_connections_are_timed_out(service):
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="only glibc is told to give memory back")
 def test_memory_comes_back_after_a_large_request(folder):
     with running(folder / "large.log", folder / "model") as service:
-        service.score(*[ROW] * 300)
+        service.score(*[ROW | {"tags": [1, 2]}] * 300)  # It may compile a kernel for such lists.
         before = service.process.memory_info().rss
         rows = [ROW | {"tags": [*range(n, n + 60_000)]} for n in range(18)]
         wide = ROW | {f"K{n}": 0 for n in range(500_000)}
         for some, status in ((rows, 200), ([*rows, ROW | {"price": "free"}], 400), ([wide], 200)):
             assert service.score(*some)[0] == status
-            eventually(lambda: service.process.memory_info().rss < before + (40 << 20), 10)
+            eventually(lambda: service.process.memory_info().rss < before + (64 << 20), 10)

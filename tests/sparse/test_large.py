@@ -132,7 +132,11 @@ def test_layers_keep_evictions_and_waiting_ids_through_every_resumption(servers,
 @pytest.mark.usefixtures("layered")
 def test_run_resumes_and_exports_from_layers_whose_first_checkpoints_have_gone(tmp_path):
     data = saved(plain_log(3000).assign(visit=range(3000)), tmp_path / "log.csv")
-    options = "train ctr", SMALL, "--steps 40 --keep-checkpoints 1 --columns visit=id --data"
+    options = (
+        "train ctr",
+        SMALL,
+        "--steps 40 --keep-checkpoints 1 --columns visit=id price=skip --data",
+    )
     options += data, "--out"
     command(*options, tmp_path / "unbroken")
     command(*options, run := tmp_path / "run", "--stop-at 30")

@@ -71,7 +71,10 @@ def load_in(
         except (KeyError, SafetensorError) as error:
             raise Damaged(f"{folder} lacks a part ({error})") from None
     if optimizer is not None and state is not None:
-        optimizer.load_state_dict(state)
+        try:
+            optimizer.load_state_dict(state)
+        except KeyError as error:
+            raise Damaged(f"{folder} lacks a part of the optimizer's state ({error})") from None
     read_tables(folder, reader.manifest, tables(model), group)
     return reader.manifest.extra
 

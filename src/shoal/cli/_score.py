@@ -70,7 +70,7 @@ def score_command(arguments: list[str]) -> None:
     token = options.token()
     require_guarded(options.host, token, bool(options.tls_cert), options.insecure)
     listener = serving.Listener(_bound(options.host, options.port))
-    keep_freed_memory(releasable=True)
+    keep_freed_memory(most=4 << 20)
     share_threads(1)
     torch.set_num_threads(options.threads or torch.get_num_threads())
     predictor = ClickPredictor(options.model, memory_mb=options.memory_mb)

@@ -10,22 +10,21 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 _MADV_HUGEPAGE, _HUGE_BYTES = 14, 8 << 30
 
 
-def keep_freed_memory(releasable: bool = False) -> None:
+def keep_freed_memory(most: int = -1) -> None:
     """Have glibc reuse freed tensors' pages, rather than unmap them and fault them in each step.
 
-    If they are to be `releasable`, threads share one heap, as no other's end is ever given back.
+    Past `most` bytes, a heap's end is given back, which in a thread's heap nothing else does.
     """
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
-        if releasable:
-            mallopt(_M_ARENA_MAX, 1)
-        _ask_for_huge_pages()
+        mallopt(_M_TRIM_THRESHOLD, most)
+        if most < 0:
+            _ask_for_huge_pages()
 
 
 def release_freed_memory() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.devices import without_autocast
 from shoal.distributed import Mesh, gather_json
 from shoal.errors import ShoalError
 from shoal.parallel._dtensors import local
@@ -19,7 +20,10 @@ from shoal.parallel._weights import Weight
 def _sums(tensors: Sequence[Tensor]) -> Tensor:
     """A change through `.data` leaves no trace but in the values."""
     sums = [torch.view_as_real(t).sum() if t.is_complex() else t.sum() for t in tensors]
-    return torch.stack(sums).nan_to_num() if sums else torch.zeros(0)
+    if not sums:
+        return torch.zeros(0)
+    with without_autocast(sums[0].device):  # It cannot stack one half precision under the other.
+        return torch.stack(sums).nan_to_num()
 
 
 def _identities(tensors: Sequence[Tensor]) -> list[tuple[int, int]]:

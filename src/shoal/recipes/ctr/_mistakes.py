@@ -1,5 +1,6 @@
 """Logs that would train without a hitch, and give a model that is of no use."""
 
+import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
@@ -15,6 +16,8 @@ _TOLD, _FEWEST_ROWS, _FEWEST_OF_A_CLASS = 0.99, 500, 20
 _MOST_TELLING_VALUES = 3
 _FEWEST_IDS_OF_HISTORIES, _FEWEST_EMPTY = 50, 20
 _ROWS_OF_A_CLASS = 2000
+# What a request is about cannot be filled in afterwards.
+_ASKED_FOR = re.compile(r"(user|item|ad|product)_?(id)?")
 
 
 def require_both_classes(clicks: Clicks, path: Path, of_each_label: bool) -> None:
@@ -73,17 +76,19 @@ def _is_told_by_values(values: Array, labels: Array) -> bool:
 
 
 def _is_told_by_size(values: Array, labels: Array) -> bool:
-    """A missing number counts as the lowest."""
-    values = np.nan_to_num(values.astype(float), nan=-1e300)
     ranges = [np.quantile(values[own], [1 - _TOLD, _TOLD]) for own in (labels, ~labels)]
     return bool(ranges[0][1] < ranges[1][0] or ranges[1][1] < ranges[0][0])
 
 
 def _single_values(clicks: Clicks, rows: Array) -> Iterator[tuple[str, Array]]:
-    """Yield each feature's value in these rows; of several ids, their sum."""
+    """Yield each feature's value in these rows: floats if it has a size, and else its ids' sum."""
     schema = clicks.schema
-    for name, (ids, counts) in clicks.cells(rows, [c.name for c in schema.id_columns]).items():
-        yield name, np.diff(np.append(0, ids.cumsum())[np.append(0, counts.cumsum(dtype=np.int64))])
+    columns = [c for c in schema.id_columns if not _ASKED_FOR.fullmatch(c.name)]
+    cells = clicks.cells(rows, [c.name for c in columns])
+    for column, (ids, counts) in zip(columns, cells.values(), strict=True):
+        sums = np.diff(np.append(0, ids.cumsum())[np.append(0, counts.cumsum())])
+        is_amount = column.spelling == "whole" and counts.max() == 1
+        yield column.name, np.where(counts, sums ^ column.key, np.nan) if is_amount else sums
     names = (c.name for c in schema.number_columns for _ in range(c.width))
     yield from zip(names, clicks.rows.numbers[rows].T, strict=True)
 
@@ -97,9 +102,10 @@ def require_no_leak(clicks: Clicks, path: Path, allowed: Collection[str]) -> Non
     for name, values in _single_values(clicks, rows):
         for label, own in zip(clicks.schema.label_columns, targets.T, strict=True):
             seen, labels = values[known := ~np.isnan(own)], own[known] == 1
+            if is_number := values.dtype.kind == "f":  # A missing one counts as the lowest.
+                seen = np.nan_to_num(seen.astype(float), nan=-1e300)
             if name in allowed or min(labels.sum(), (~labels).sum()) < _FEWEST_OF_A_CLASS:
                 continue
-            is_number = values.dtype.kind == "f"
             if _is_told_by_values(seen, labels) or (is_number and _is_told_by_size(seen, labels)):
                 raise ShoalError(
                     f"{path}: {name} alone gives {label} away, so it is likely filled in after the "

@@ -28,6 +28,7 @@ FORMS = {
     "iso.jsonl": MOMENTS,
     "offsets.csv": MOMENTS.tz_localize("UTC").tz_convert("America/New_York"),
     "typed by hand.csv": MOMENTS.strftime("%d.%m.%Y %I:%M:%S %p"),
+    "a spreadsheet's.csv": (25_569 + SECONDS / 86_400).round(6),
     "days, plain.csv": DAYS.strftime("%Y%m%d"),
     "days, in words.csv": DAYS.strftime("%d %b %Y"),
 }

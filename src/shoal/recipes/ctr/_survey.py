@@ -23,6 +23,7 @@ NEVER_REPEATS, SHARE_OF_NEW = "never repeats", 0.99
 _FEWEST_UNREPEATED = 1000
 # From 2001 to 2039, in seconds or in a finer unit.
 _EPOCH = r"^(1[0-9]{9}|2[01][0-9]{8})([0-9]{3}){0,3}([.,][0-9]*)?$"
+_SERIAL_TIME = r"^[3-5][0-9]{4}([.,][0-9]*)?$"
 _LONG_NUMBER = r"^[1-9][0-9]{7,18}([.,][0-9]*)?$"
 _MARKS, _USUAL_MARKS = "|,; ^#:/&+~_-\t\x01\x02\x03", "|,; ^"
 _DIGITS = r"[$€£¥]?([0-9]{1,3}([,. '][0-9]{3})+|[0-9]*)([.,][0-9]*)?(e[-+]?[0-9]+)?( ?[%$€£¥])?"
@@ -60,6 +61,7 @@ class Survey:
     joiners: set[str] = field(default_factory=set)
     """Those of its marks that stand between two words."""
     epochs: int = 0
+    serial_times: int = 0
     long: int = 0
     """Numbers of eight digits or more, as epochs and dates like 20240131 have."""
     falls: bool = False
@@ -88,6 +90,7 @@ class Survey:
         self.with_digits += count("[0-9]")
         self.printed += count(_PRINTED)
         self.serial += count(SERIAL_DAY)
+        self.serial_times += count(_SERIAL_TIME)
         self.epochs, self.long = self.epochs + count(_EPOCH), self.long + count(_LONG_NUMBER)
         self.falls |= bool(flags(pc.less(text[1:], text[:-1])).any()) if len(text) else False
         if cells.block.decimal_comma:
@@ -139,6 +142,9 @@ class Survey:
                 return Column(name, "skip", note="no name" if self.values else "empty")
             if self._is_numbered_time(name):
                 return Column(name, "time", spelling="whole", uniform=True)
+            is_named = NAMED_AS_TIME.fullmatch(name) and not name.endswith("id")
+            if is_named and self.serial_times == self.values:
+                return Column(name, "time", spelling="date", uniform=True)
             self._require_unspoilt(name, path)
             is_ragged = self.piped and len(set(self.sizes)) > 1
             if measured and self.numbers >= 0.9 * self.values and not is_ragged:
@@ -155,7 +161,7 @@ class Survey:
             return Column(name, "skip")
         if choice == "time":
             spelling = self.orders[0] if len(self.orders) == 1 else "date"
-            is_counted = self.numbers == self.values and not self._is_dates(name)
+            is_counted = self.numbers == self.values > self.serial_times
             return Column(name, "time", spelling="whole" if is_counted else spelling, uniform=True)
         if choice in _DATE_CHOICES:
             return Column(name, "time", spelling=_DATE_CHOICES[choice], uniform=True)

@@ -34,7 +34,7 @@ def seconds_of(numbers: Array, are_dates: bool) -> Array:
     units = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers), "right")
     seconds = numbers / units
     is_serial = are_dates & (numbers >= _SERIAL_DAYS[0]) & (numbers < _SERIAL_DAYS[1])
-    seconds[is_serial] = ((numbers[is_serial] - _SERIAL_OF_1970) * 86_400).round(3)
+    seconds[is_serial] = ((numbers[is_serial] - _SERIAL_OF_1970) * 86_400).round()
     if (is_day := (numbers >= _PLAIN_DAYS[0]) & (numbers <= _PLAIN_DAYS[1])).any():
         texts = pa.array(numbers[is_day].astype(np.int64)).cast(pa.string())
         days = pc.strptime(texts, "%Y%m%d", "s", error_is_null=True).cast(pa.int64())

@@ -42,8 +42,8 @@ def checksum_in(files: Sequence[Path], arrays: Sequence[NDArray[Any]]) -> str:
     return (cached("checksum", stamps(files), keep) / "crc32").read_text()
 
 
-def json_digest(fields: dict[str, Any]) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+def json_digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def file_digest(path: Path) -> str:

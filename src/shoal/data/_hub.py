@@ -1,6 +1,5 @@
 """A Hugging Face model, from a folder or the hub: its settings, and its weights in parts."""
 
-import hashlib
 import json
 import os
 import pickle
@@ -16,7 +15,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from shoal.data._checksum import known_digest
+from shoal.data._checksum import json_digest, known_digest
 from shoal.data._stored import Stored, WeightFiles
 from shoal.errors import ShoalError
 
@@ -106,7 +105,7 @@ def digest_of_files(paths: Iterable[Path], more: object = None) -> str:
             digests = list(pool.map(known_digest, paths))
     except OSError as error:
         raise ShoalError(f"{error.filename} cannot be read: {error.strerror}.") from None
-    return hashlib.sha256(json.dumps([digests, more], sort_keys=True).encode()).hexdigest()
+    return json_digest([digests, more])
 
 
 def _is_apart(names: Collection[str]) -> bool:

@@ -1,7 +1,6 @@
 """Labelled rows, parsed once into the cache and memory-mapped from there."""
 
 import json
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -105,11 +104,11 @@ class Clicks:
         """For each label, the weight of the rows without it and of those with it."""
         return np.array(self.summary["weights"])
 
-    def filled_rows(self) -> Counter[str]:
-        """Count the rows that have a value, for each column of ids or numbers."""
+    def filled_columns(self) -> set[str]:
+        """Return the columns of ids or numbers in which some row has a value."""
         names = [c.name for c in self.schema.id_columns]
         names += [c.name for c in self.schema.number_columns for _ in range(c.width)]
-        return Counter(dict(sorted(zip(names, self.summary["filled"], strict=True))))
+        return {name for name, rows in zip(names, self.summary["filled"], strict=True) if rows}
 
     def latest(self, count: int) -> Indices | None:
         """Return the latest rows, the oldest first, unless the times say nothing of them."""

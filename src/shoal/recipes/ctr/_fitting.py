@@ -9,10 +9,10 @@ from shoal.recipes.ctr._data import Clicks
 from shoal.recipes.ctr._schema import Column, Schema
 from shoal.recipes.ctr._survey import NEVER_REPEATS, SHARE_OF_NEW
 from shoal.recipes.ctr._times import covered, joined, ordering
+from shoal.sparse.table import shards_of
 
 _BUCKETS, _ROWS_IN_A_BUCKET, _WIDEST_WITH_BUCKETS = 32, 64, 16
 _ROWS_AT_ONCE, _MOST_IDS_COMPARED = 1 << 16, 1 << 21
-_SCATTER = 0x2545F4914F6CDD1D  # Odd, so that a product's upper bits depend on all of an id.
 
 
 def unrepeated(clicks: Clicks, names: list[str]) -> list[str]:
@@ -25,7 +25,7 @@ def unrepeated(clicks: Clicks, names: list[str]) -> list[str]:
     for start in range(0, len(clicks) * bool(names), _ROWS_AT_ONCE):
         cells = clicks.cells(np.arange(start, min(start + _ROWS_AT_ONCE, len(clicks))), names)
         for name, (ids, _) in cells.items():
-            found[name].append(ids[(ids * _SCATTER >> 32) % one_in == 0])
+            found[name].append(ids[shards_of(ids, one_in) == 0])
     every = {name: np.concatenate(parts) for name, parts in found.items()}
     return [name for name, ids in every.items() if len(np.unique(ids)) >= SHARE_OF_NEW * len(ids)]
 

@@ -35,11 +35,11 @@ def require_both_classes(clicks: Clicks, path: Path, of_each_label: bool) -> Non
 def require_columns(clicks: Clicks, path: Path, needed: Collection[str], lenient: bool) -> None:
     """Refuse files that lack a `needed` column; if `lenient`, only when all of them do."""
     absent, schema = clicks.summary["absent"], clicks.schema
-    filled = clicks.filled_rows()
+    filled = clicks.filled_columns()
     for column in (c for c in schema.features if c.name in needed):
         rows = absent.get(column.name, 0)
         is_gone = rows == len(clicks) if lenient else rows > 0
-        is_empty = column.is_complete and not filled[column.name] and len(clicks) >= _FEWEST_EMPTY
+        is_empty = column.is_complete and column.name not in filled and len(clicks) >= _FEWEST_EMPTY
         if (is_gone or is_empty) and not column.optional:
             others = ", ".join(clicks.summary["unknown"])
             raise ShoalError(
@@ -100,11 +100,13 @@ def require_no_leak(clicks: Clicks, path: Path, allowed: Collection[str]) -> Non
     rows = np.unique(np.concatenate([x[:: 1 + len(x) // _ROWS_OF_A_CLASS] for x in classes]))
     targets = clicks.labels(rows)
     for name, values in _single_values(clicks, rows):
+        if name in allowed:
+            continue
+        if is_number := values.dtype.kind == "f":  # A missing one counts as the lowest.
+            values = np.nan_to_num(values.astype(float), nan=-1e300)
         for label, own in zip(clicks.schema.label_columns, targets.T, strict=True):
             seen, labels = values[known := ~np.isnan(own)], own[known] == 1
-            if is_number := values.dtype.kind == "f":  # A missing one counts as the lowest.
-                seen = np.nan_to_num(seen.astype(float), nan=-1e300)
-            if name in allowed or min(labels.sum(), (~labels).sum()) < _FEWEST_OF_A_CLASS:
+            if min(labels.sum(), (~labels).sum()) < _FEWEST_OF_A_CLASS:
                 continue
             if _is_told_by_values(seen, labels) or (is_number and _is_told_by_size(seen, labels)):
                 raise ShoalError(

@@ -34,8 +34,14 @@ from shoal.recipes.ctr._spellings import DATES, one_text
 from shoal.recipes.ctr._targets import Targets, labelled, shape_of_targets
 from shoal.recipes.ctr._times import seconds_of
 
-DTYPES = {"ids": "<i8", "bounds": "<i8", "counts": "<u2", "numbers": "<f4", "labels": "<f4"}
-DTYPES |= {"times": "<f8"}
+DTYPES = {
+    "ids": "<i8",
+    "bounds": "<i8",
+    "counts": "<u2",
+    "numbers": "<f4",
+    "labels": "<f4",
+    "times": "<f8",
+}
 _MOST_THREADS = 8
 _ROLES: dict[str, int] = {"whole": WHOLE_ID, **dict.fromkeys(DATES, DATE_ID)}
 

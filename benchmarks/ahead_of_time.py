@@ -22,7 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from shoal.ops.triton import _launch, _tilings
+from shoal.ops.triton import launch, tilings
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
 PRODUCTS = {80: "mma.sync", 90: "wgmma"}
@@ -47,14 +47,14 @@ class Variant(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stage_bytes: int
-    tiling: _tilings.Tiling | None
+    tiling: tilings.Tiling | None
 
 
 def variants_of(kernel: str, grid: list[int], *arguments: Any) -> list[Variant]:
     """For the arguments of the operator `shoal::launch`."""
     *lists, warps, stage_bytes, _, describable = arguments
     types, constants, values = {}, {}, [value for some in lists for value in some]
-    for parameter, value in zip(_launch.find(kernel).params, values, strict=False):
+    for parameter, value in zip(launch.find(kernel).params, values, strict=False):
         if parameter.is_constexpr or value is None:
             types[parameter.name], constants[parameter.name] = "constexpr", value
         elif isinstance(value, torch.Tensor):
@@ -62,10 +62,10 @@ def variants_of(kernel: str, grid: list[int], *arguments: Any) -> list[Variant]:
         else:
             types[parameter.name] = "i32" if isinstance(value, int) else "fp32"
     common = kernel, tuple(types.items()), tuple(constants.items()), warps, stage_bytes
-    if kernel not in _tilings.TILINGS:
+    if kernel not in tilings.TILINGS:
         return [Variant(*common, None)]
     return [
-        Variant(*common, each) for each in _tilings.candidates(kernel, grid[1], True, describable)
+        Variant(*common, each) for each in tilings.candidates(kernel, grid[1], True, describable)
     ]
 
 
@@ -73,12 +73,12 @@ def launched_variants() -> list[Variant]:
     from open_models import MODELS, write_chats, write_model
     from tracing import trace
 
-    from shoal.ops._cases import error_of
-    from shoal.planning._fake_card import FakeCard
+    from shoal.ops.cases import error_of
+    from shoal.planning.fake_gpu import FakeCard
 
     found: dict[Variant, None] = {}
     note = mock.Mock(side_effect=lambda *given: found.update(dict.fromkeys(variants_of(*given))))
-    with mock.patch.object(FakeCard, "launched", note), mock.patch.object(_launch, "_run", note):
+    with mock.patch.object(FakeCard, "launched", note), mock.patch.object(launch, "_run", note):
         for run in RUNS:
             trace([*run.split(), "--model.layers", "1"])
         with tempfile.TemporaryDirectory() as folder:
@@ -95,12 +95,12 @@ def needs(variant: Variant, card: int) -> tuple[int, int, list[str]]:
     """Its registers and shared memory, and what is wrong with it."""
     pointers = [place for place, (_, kind) in enumerate(variant.types) if kind[0] == "*"]
     aligned = {(place,): [["tt.divisibility", 16]] for place in pointers}
-    function = _launch.find(variant.kernel)
+    function = launch.find(variant.kernel)
     types, constants = dict(variant.types), dict(variant.constants)
-    stages = _launch.stages(variant.stage_bytes, SHARED_MEMORY[card])
+    stages = launch.stages(variant.stage_bytes, SHARED_MEMORY[card])
     options = {"num_warps": variant.warps, "num_stages": stages}
     if variant.tiling:
-        options = _launch.options_for(variant.kernel, variant.tiling, SHARED_MEMORY[card])
+        options = launch.options_for(variant.kernel, variant.tiling, SHARED_MEMORY[card])
         for name in ("N", "DESCRIBED"):
             types[name], constants[name] = "constexpr", options.pop(name)
     source = ASTSource(function, types, constants, aligned)

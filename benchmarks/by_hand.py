@@ -21,8 +21,8 @@ from torch.distributed.tensor.parallel import (
 )
 
 import shoal
-from shoal.nn.attention._causal import rotary_angles
-from shoal.recipes.gpt._model import GPT
+from shoal.nn.attention.causal import rotary_angles
+from shoal.recipes.gpt.model import GPT
 
 Step = Callable[[Tensor, Tensor], float]
 

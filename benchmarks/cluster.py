@@ -6,7 +6,7 @@ from pathlib import Path
 
 from open_models import write_chats, write_model, write_text
 
-from shoal.cli._train import parse_recipe
+from shoal.cli.train import parse_recipe
 from shoal.distributed import Layout
 from shoal.planning import CARDS, Choice, Estimate, Estimator, Search
 from shoal.training import specify_run

@@ -25,10 +25,10 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
 import shoal
-import shoal.recipes.ctr._recipe
-from shoal.cli._train import specify_command
-from shoal.devices._host import keep_freed_memory
-from shoal.training._loop import train
+import shoal.recipes.ctr.recipe
+from shoal.cli.train import specify_command
+from shoal.devices.host import keep_freed_memory
+from shoal.training.loop import train
 
 NUMBERS, IDS, DIM, HIDDEN, BATCH, HELD_OUT = 13, 26, 16, (128, 64), 4096, 100_000
 

@@ -17,10 +17,10 @@ from harness import describe_machine, speedup, take_turns
 from workloads import shoal_step
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.data._order import shuffled
-from shoal.devices._host import keep_freed_memory
-from shoal.training._trainer import Trainer
+from shoal.cli.train import specify_command
+from shoal.data.order import shuffled
+from shoal.devices.host import keep_freed_memory
+from shoal.training.trainer import Trainer
 
 WORKLOAD = (
     "ernie --device cpu --batch 16 --seq-len 128 --vocab-size 18000 --model.hidden 256 "

@@ -123,7 +123,7 @@ def disturb(faults: Faults, kinds: list[str], draw: random.Random) -> Iterator[F
 def remote_servers() -> Iterator[list[Relay]]:
     """Two servers that outlive the run, and must hold nothing after it."""
     from shoal.sparse import Servers
-    from shoal.sparse.service._local import local_servers
+    from shoal.sparse.service.local import local_servers
 
     with local_servers(2, token="") as addresses, ExitStack() as stack:
         relays = [Relay(int(address.rpartition(":")[2])) for address in addresses]

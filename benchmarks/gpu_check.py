@@ -24,7 +24,7 @@ import torch
 from gpu_turns import Row
 from stand_in import card_or_stand_in
 
-from shoal.ops._cases import TOLERANCE, error_of
+from shoal.ops.cases import TOLERANCE, error_of
 
 ROOT = Path(__file__).parents[1]
 # The parts of a stage run together, and a timed one alone. Each stage must have ended so many

@@ -10,7 +10,7 @@ from gpu_turns import SHOAL, Row, compare
 from torch import Tensor
 
 from shoal.ops import ExpertWeights, Routed, grouped_experts
-from shoal.ops._cases import TOLERANCE
+from shoal.ops.cases import TOLERANCE
 
 # Tokens, choices for each, hidden size, expert width, and experts.
 SIZES = {"cuda": (16_384, 8, 2048, 768, 128), "cpu": (24, 2, 32, 16, 4)}

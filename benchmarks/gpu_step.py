@@ -15,7 +15,7 @@ from gpu_turns import SHOAL, Row, compare, steps_taken
 from moe_peers import transformers_step
 from workloads import arguments_of, publish, shoal_step
 
-from shoal.planning._dry_run import active_parameters
+from shoal.planning.dry_run import active_parameters
 
 WORKLOADS = {
     "cuda": "--model.hidden 1024 --model.layers 8 --model.heads 16 --model.experts 16 "

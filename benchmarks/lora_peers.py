@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from shoal.data import training_order
 from shoal.ops import IGNORED
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from shoal.devices._host import keep_freed_memory
+from shoal.devices.host import keep_freed_memory
 
 Step = Callable[[], object]
 

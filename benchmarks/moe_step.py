@@ -34,7 +34,7 @@ COMPARISONS = (
 
 
 def products(library: str, size: int) -> Callable[[], object]:
-    from shoal.ops.numba._matmul import matmul
+    from shoal.ops.numba.matmul import matmul
 
     left, right, out = torch.randn(3, size, size)
     product = torch.mm if library == "torch" else matmul

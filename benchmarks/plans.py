@@ -22,7 +22,7 @@ from harness import describe_machine, turns_together
 from workloads import COMMON, WORKLOADS
 
 import shoal
-from shoal.cli._train import parse_recipe, specify_command
+from shoal.cli.train import parse_recipe, specify_command
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Layout, Place
 from shoal.launch import launch

@@ -13,13 +13,13 @@ from pathlib import Path
 import psutil
 from ctr import write_clicks
 
-from shoal.data.text._builtin import python_text
-from shoal.data.text._documents import TextReader
+from shoal.data.text.builtin import python_text
+from shoal.data.text.documents import TextReader
 
 READ_CLICKS = """
 import sys
-from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.recipes.ctr.config import CTRConfig
+from shoal.recipes.ctr.recipe import CTRRecipe
 CTRRecipe(CTRConfig(data=(sys.argv[1],)), None).samples(sys.argv[1:])
 """
 

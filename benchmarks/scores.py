@@ -20,7 +20,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder
 
 import shoal
-from shoal.cli._main import run
+from shoal.cli.entry import run
 
 Frame = pandas.DataFrame
 Scorer = Callable[[Frame], Any]

@@ -24,7 +24,7 @@ import pandas
 from ctr import write_clicks
 from harness import describe_machine
 
-from shoal.cli._main import run
+from shoal.cli.entry import run
 
 DAYS = 7
 

@@ -22,7 +22,7 @@ from harness import describe_machine, speedup, take_turns
 from table import DIM, SHAPE, filled_table, row_numbers, scattered
 
 from shoal import sparse
-from shoal.devices._host import keep_freed_memory
+from shoal.devices.host import keep_freed_memory
 
 WARMUP, REPEATS = 60, 15
 ROW_BYTES = 2 * 4 * DIM  # With Adagrad's state.

@@ -17,13 +17,13 @@ from harness import describe_machine, speedup, turns_together
 from workloads import COMMON, WORKLOADS
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.devices._host import keep_freed_memory, share_threads
-from shoal.distributed._rendezvous import Place
-from shoal.launch._processes import launch
+from shoal.cli.train import specify_command
+from shoal.devices.host import keep_freed_memory, share_threads
+from shoal.distributed.rendezvous import Place
+from shoal.launch.processes import launch
 from shoal.parallel import local
-from shoal.training._model import built_model, placed_model
-from shoal.training._trainer import Trainer
+from shoal.training.model import built_model, placed_model
+from shoal.training.trainer import Trainer
 
 
 def state_bytes(trainer: Trainer) -> int:

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn.attention import flex_attention
 
 from shoal.devices import CUDA, all_devices
-from shoal.ops import _flex
-from shoal.planning._stand_ins import StandIn
+from shoal.ops import flex
+from shoal.planning.stand_ins import StandIn
 
 aten = torch.ops.aten
 
@@ -82,7 +82,7 @@ def standing_in(card: torch.device | None = None) -> Iterator[None]:
     _flash_on_cpu()
     with (
         mock.patch.dict(all_devices(), cpu=StandIn(card or torch.device("cpu"))),
-        mock.patch.object(_flex, "compiled", lambda: _flex._attend),
+        mock.patch.object(flex, "compiled", lambda: flex._attend),
         mock.patch.object(flex_attention, "_validate_device", lambda *_: None),
         mock.patch.object(flex_attention, "_warn_once", lambda *_, **__: None),
     ):

@@ -20,7 +20,7 @@ import torch
 from harness import describe_machine, speedup, take_turns
 
 from shoal import sparse
-from shoal.devices._host import keep_freed_memory
+from shoal.devices.host import keep_freed_memory
 
 SHAPE, DIM, BATCHES = (4096, 26), 16, 40
 COMPARISONS = (

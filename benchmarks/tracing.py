@@ -12,12 +12,12 @@ import torch
 from stand_in import standing_in
 
 import shoal
-from shoal.cli._train import parse_recipe
-from shoal.distributed._rendezvous import Place
-from shoal.planning._fake_card import CARD, FakeCard
-from shoal.planning._trace import one_rank_of
-from shoal.training._run_spec import specify_run
-from shoal.training._trainer import Trainer
+from shoal.cli.train import parse_recipe
+from shoal.distributed.rendezvous import Place
+from shoal.planning.fake_gpu import CARD, FakeCard
+from shoal.planning.trace import one_rank_of
+from shoal.training.run_spec import specify_run
+from shoal.training.trainer import Trainer
 
 _MOST_PASSES = 2
 
@@ -58,7 +58,7 @@ def trace(arguments: list[str]) -> Trace:
         return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
 
     # A kernel that computes nothing cannot be checked.
-    trusted = mock.patch("shoal.ops._back_ends._is_sound", return_value=True)
+    trusted = mock.patch("shoal.ops.backends._is_sound", return_value=True)
     with tempfile.TemporaryDirectory() as folder, standing_in(CARD), trusted:
         arguments = [*arguments, "--device", "cpu", "--out", folder]
         config = parse_recipe(arguments, "train")[1]

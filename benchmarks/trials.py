@@ -15,7 +15,7 @@ import torch
 from moe_peers import loss_of, mixtral
 from workloads import publish, trainer_of
 
-from shoal.devices._host import keep_freed_memory
+from shoal.devices.host import keep_freed_memory
 
 OURS, PEER = "Shoal", "transformers"
 _SPLITS = "--val-share 0.05 --test-share 0.05 --val-limit 192"

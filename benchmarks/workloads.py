@@ -31,16 +31,16 @@ def arguments_of(options: str, data: str | None, folder: str | Path) -> list[str
 
 def trainer_of(arguments: list[str]) -> Any:
     import shoal
-    from shoal.cli._train import specify_command
-    from shoal.distributed._rendezvous import Place
-    from shoal.training._trainer import Trainer
+    from shoal.cli.train import specify_command
+    from shoal.distributed.rendezvous import Place
+    from shoal.training.trainer import Trainer
 
     spec = specify_command(arguments, Place.from_environment())
     return Trainer(spec, shoal.init(str(spec.layout), device=spec.device.name, dtensor_rules=False))
 
 
 def shoal_step(arguments: list[str]) -> Callable[[], object]:
-    from shoal.devices._host import keep_freed_memory
+    from shoal.devices.host import keep_freed_memory
 
     keep_freed_memory()
     trainer, steps = trainer_of(arguments), count(1)

@@ -8,9 +8,9 @@ import torch
 from hypothesis import settings
 from stand_in import standing_in
 
-from shoal.distributed._layout import Layout
+from shoal.distributed.layout import Layout
 from shoal.sparse import Servers
-from shoal.sparse.service._local import local_servers
+from shoal.sparse.service.local import local_servers
 from tests.workers import Workers
 
 pytest.register_assert_rewrite("tests.closeness", "tests.runs")

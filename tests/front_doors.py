@@ -1,4 +1,4 @@
-"""The contract for import-linter that keeps a package's private modules to itself."""
+"""The contract for import-linter that keeps a package's modules to itself."""
 
 from importlinter import Contract, ContractCheck, output
 
@@ -9,7 +9,7 @@ def _package(module):
 
 class FrontDoors(Contract):
     def check(self, graph, verbose):
-        inner = (m for m in graph.modules if any(part[0] == "_" for part in m.split(".")[2:]))
+        inner = (m for m in graph.modules if m.count(".") > 1 and not graph.find_children(m))
         found = [
             f"{importer} imports {module}"
             for module in inner

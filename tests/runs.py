@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.cli._main import run
-from shoal.recipes._registry import open_run
+from shoal.cli.entry import run
+from shoal.recipes.registry import open_run
 
 TINY_GPT = (
     "--seq-len 16 --vocab-size 300 --batch 8 --model.hidden 16 --model.layers 2 --model.heads 2 "

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from shoal.cli._arguments import parse
-from shoal.cli._score import Score
-from shoal.cli._serve import Serve
+from shoal.cli.arguments import parse
+from shoal.cli.score import Score
+from shoal.cli.serve import Serve
 from tests.runs import command
 
 ROOT = Path(__file__).parents[1]

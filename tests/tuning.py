@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import shoal
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from shoal.distributed import Place
 from shoal.training import Trainer
 from tests import families

@@ -8,7 +8,7 @@ import traceback
 from multiprocessing.connection import wait
 
 # Workers are forks of one process that has imported these, and run nothing.
-_PRELOADED = ["torch._dynamo", "torch.distributed.pipelining", "shoal.cli._train", "pytest"]
+_PRELOADED = ["torch._dynamo", "torch.distributed.pipelining", "shoal.cli.train", "pytest"]
 
 
 def _serve(environment, pipe):

@@ -52,7 +52,6 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shoal import fft, optim, random, recipes, sparse
-    from shoal._distribute import distribute, parallelize
     from shoal.checkpoint import load, save
     from shoal.devices import Device
     from shoal.distributed import (
@@ -81,6 +80,7 @@ if TYPE_CHECKING:
         whole,
     )
     from shoal.recipes.ctr import ClickPredictor
+    from shoal.splitting import distribute, parallelize
     from shoal.training import Recipe, TrainConfig
     from shoal.verification import verify
 
@@ -105,14 +105,14 @@ _HOMES = {
     "aux_loss": "parallel",
     "broadcast": "distributed",
     "clip_grad_norm_": "parallel",
-    "distribute": "_distribute",
+    "distribute": "splitting",
     "expert_load": "nn.moe",
     "forward_backward": "parallel",
     "full_state_dict": "parallel",
     "init": "distributed",
     "load": "checkpoint",
     "no_sync": "parallel",
-    "parallelize": "_distribute",
+    "parallelize": "splitting",
     "reduce_scatter": "distributed",
     "reshard": "distributed",
     "save": "checkpoint",

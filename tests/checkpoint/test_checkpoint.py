@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shoal
-from shoal.checkpoint import _save
+from shoal.checkpoint import saving
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import Model, batch, loss_fn, own
 
@@ -102,7 +102,7 @@ def test_failed_overwrite_keeps_the_old_checkpoint_and_a_good_one_replaces_it(sa
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_save, "write_text", full_disk)
+        patch.setattr(saving, "write_text", full_disk)
         with pytest.raises(shoal.ShoalError, match="No space left"):
             shoal.save(saved, model=nn.Linear(3, 2))
     assert shoal.load(saved, model=nn.Linear(3, 2)) == {"first": True}

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from pyarrow import parquet
 
-from shoal.cli._failures import failure_of
-from shoal.cli._main import run
+from shoal.cli.entry import run
+from shoal.cli.failures import failure_of
 from tests.jobs import APART, require_namespaces
 from tests.runs import TINY_GPT, assert_identical, command, words
 

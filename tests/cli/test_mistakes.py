@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from tests.runs import TINY_GPT, refusal, words
 
 

@@ -15,7 +15,7 @@ TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-pe
 
 
 def test_import_and_help_do_not_load_torch():
-    code = "import sys, shoal.cli._main as m; m.run(['--help']); sys.exit('torch' in sys.modules)"
+    code = "import sys, shoal.cli.entry as m; m.run(['--help']); sys.exit('torch' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stdout[:12]) == (0, "usage: shoal")
 

@@ -8,7 +8,7 @@ import pytest
 import transformers
 
 from shoal import ShoalError
-from shoal.data.chat._renderer import Renderer
+from shoal.data.chat.renderer import Renderer
 from tests.chats import (
     TRL_TEMPLATES,
     assistant,

@@ -14,10 +14,10 @@ from torch import nn
 
 import shoal
 from shoal.data import json_digest
-from shoal.data.tabular._formats import open_tabular
-from shoal.data.text._megatron import StoreWriter, read_store
-from shoal.distributed._layout import Layout
-from shoal.sparse.table._initializers import parse_initializer
+from shoal.data.tabular.formats import open_tabular
+from shoal.data.text.megatron import StoreWriter, read_store
+from shoal.distributed.layout import Layout
+from shoal.sparse.storage.initializers import parse_initializer
 
 many = settings(max_examples=int(os.environ.get("SHOAL_FUZZ", 200)))
 NUMBERS = [

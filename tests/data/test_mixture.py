@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.data._mixture import Mixture
-from shoal.data._pairs import Pairs
+from shoal.data.mixture import Mixture
+from shoal.data.pairs import Pairs
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal
 
 

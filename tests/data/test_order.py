@@ -4,8 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from shoal.data._order import shuffled
-from shoal.data._samples import evenly, from_each_stride, hold_out
+from shoal.data.order import shuffled
+from shoal.data.samples import evenly, from_each_stride, hold_out
 
 
 @given(st.integers(1, 300), st.integers(0, 2**40), st.integers(0, 5))

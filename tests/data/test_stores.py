@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import shoal
-from shoal.data.text._megatron import StoreWriter, write_index
-from shoal.data.text._stores import find_stores
-from shoal.data.text._windows import Windows
+from shoal.data.text.megatron import StoreWriter, write_index
+from shoal.data.text.stores import find_stores
+from shoal.data.text.windows import Windows
 from tests.runs import command
 
 

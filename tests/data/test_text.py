@@ -9,13 +9,13 @@ import pytest
 from pyarrow import parquet
 
 import shoal
-from shoal.data import _records
-from shoal.data._parquet import parquet_batches
-from shoal.data.text import _documents as _text
-from shoal.data.text._documents import TextReader
-from shoal.data.text._prepare import write_store
-from shoal.data.text._stores import find_stores
-from shoal.data.text._tokenizer import load_tokenizer, sample, train_tokenizer
+from shoal.data import records
+from shoal.data.parquet import parquet_batches
+from shoal.data.text import documents as _text
+from shoal.data.text.documents import TextReader
+from shoal.data.text.prepare import write_store
+from shoal.data.text.stores import find_stores
+from shoal.data.text.tokenizer import load_tokenizer, sample, train_tokenizer
 
 DOCUMENTS = ["Première ligne\nsecond line", "数据 and data"]
 LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in DOCUMENTS)
@@ -104,7 +104,7 @@ def test_parquet_rows_are_documents_and_empty_ones_are_counted(tmp_path):
 
 
 def test_line_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(_records, "_LONGEST_LINE", 20)
+    monkeypatch.setattr(records, "_LONGEST_LINE", 20)
     (path := tmp_path / "a.jsonl").write_text('{"text": "a"}\n' + LINES)
     with pytest.raises(shoal.ShoalError, match="line 2 is over 20 characters"):
         documents(path)

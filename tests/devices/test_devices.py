@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from shoal.devices import _registry
-from shoal.devices._kinds import CPU, NPU
-from shoal.devices._precision import mixed_precision
-from shoal.training import _loss_scale
+from shoal.devices import registry
+from shoal.devices.kinds import CPU, NPU
+from shoal.devices.precision import mixed_precision
+from shoal.training import loss_scale
 from tests.runs import (
     TINY_GPT,
     assert_identical,
@@ -43,7 +43,7 @@ def test_device_arrives_through_an_entry_point(tmp_path, monkeypatch, text):
     entries = ["abacus = beads:Abacus", "broken = beads:Missing"]
     installed(tmp_path, "beads", "1.0", PLUGIN, "shoal.devices", entries)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(_registry, "_known", {})
+    monkeypatch.setattr(registry, "_known", {})
     arguments = words("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "run")
     assert "use fp32." in refusal(arguments, "--device abacus --precision bf16")
     assert "beads:Missing does not load" in refusal(arguments, "--device broken")
@@ -107,7 +107,7 @@ def test_half_precision_stays_near_fp32(text, tmp_path, recipe, precision, devic
 
 
 def test_loss_scale_backs_off_grows_and_is_checkpointed(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(_loss_scale, "_GROWTH_STEPS", 3)
+    monkeypatch.setattr(loss_scale, "_GROWTH_STEPS", 3)
     options = f"--device cpu --precision fp16 --loss-scale {2**22} --model.gate sigmoid --steps 16"
     arguments = words("train gpt", TINY_GPT, options, "--data", text, "--out")
     command(arguments, tmp_path / "whole")

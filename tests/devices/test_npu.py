@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.distributed._rendezvous import Place
-from shoal.nn.attention._packed import Dropout
-from shoal.training._trainer import Trainer
+from shoal.cli.train import specify_command
+from shoal.distributed.rendezvous import Place
+from shoal.nn.attention.packed import Dropout
+from shoal.training.trainer import Trainer
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, words
 from tests.workers import Workers
@@ -164,6 +164,6 @@ def test_more_processes_than_cards_are_refused(tmp_path, npu):
 
 
 def too_many():
-    from shoal.devices._kinds import NPU
+    from shoal.devices.kinds import NPU
 
     return NPU().why_unusable(3)

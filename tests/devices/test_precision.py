@@ -9,9 +9,9 @@ from stand_in import standing_in
 from torch import nn
 
 import shoal
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from shoal.parallel import Options, Precision, place, round_weights
-from shoal.planning._stand_ins import StandIn
+from shoal.planning.stand_ins import StandIn
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import (
     TINY_GPT,

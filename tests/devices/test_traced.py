@@ -7,7 +7,7 @@ import torch
 from traced import bytes_against_bf16, loss_bytes, waits_in_a_layer
 from tracing import trace
 
-from shoal.planning._fake_card import CARD, FakeCard
+from shoal.planning.fake_gpu import CARD, FakeCard
 from tests.runs import words
 
 GPT = "gpt --precision bf16 --seq-len 32 --vocab-size 320 --model.hidden 256 --model.heads 2"

@@ -13,7 +13,7 @@ from torch import nn
 
 import shoal
 from shoal.distributed import transport
-from shoal.distributed.transport import _collectives
+from shoal.distributed.transport import collectives
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
 
@@ -130,7 +130,7 @@ def by_network(shared_experts):
     reference, model = layer(), shoal.distribute(layer(), mesh)
     x = torch.randn(4, 5, 6, dtype=torch.float64)
     mine = x.chunk(2)[mesh.rank].clone()
-    with mock.patch.object(_collectives, "channel_for", return_value=None):
+    with mock.patch.object(collectives, "channel_for", return_value=None):
         assert_tensors_equal(second_derivatives(model, mine), second_derivatives(reference, x))
         with (
             mock.patch.object(transport, "wait", noted("wait", transport.wait)),

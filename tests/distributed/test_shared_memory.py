@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.distributed.transport import _collectives as _transport
-from shoal.distributed.transport import _shared_memory
+from shoal.distributed.transport import collectives as _transport
+from shoal.distributed.transport import shared_memory
 from tests.runs import TINY_GPT, assert_same_curve, command
 
 
@@ -18,7 +18,7 @@ def by_sockets(function, *arguments):
 
 
 def exchange_long_messages():
-    mesh, slot = shoal.init(), _shared_memory._SLOT_BYTES // 8
+    mesh, slot = shoal.init(), shared_memory._SLOT_BYTES // 8
 
     def message(sender, receiver):
         sizes = [0, 1, slot, slot + 1, 3 * slot + 5]

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.recipes import _trust
-from shoal.recipes.ctr._namespace import Namespace
+from shoal.recipes import trust
+from shoal.recipes.ctr.namespace import Namespace
 from shoal.training import RunFolder
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, backward
@@ -74,8 +74,8 @@ def test_stored_export_with_further_files_is_replaced_whole(tmp_path):
 
 def test_stored_note_vouches_for_its_recipe(monkeypatch):
     monkeypatch.setenv("XDG_STATE_HOME", str(HERE / "version-3" / "state"))
-    monkeypatch.setattr(_trust, "file_digest", lambda _: "0" * 64)
-    notes = _trust._notes("/project/mine.py", RunFolder("/project/run"))
+    monkeypatch.setattr(trust, "file_digest", lambda _: "0" * 64)
+    notes = trust._notes("/project/mine.py", RunFolder("/project/run"))
     assert {path: path.read_text() for path in notes} == notes
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from shoal.cli._main import run
-from shoal.training._run_folder import RunFolder
+from shoal.cli.entry import run
+from shoal.training.run_folder import RunFolder
 from tests.jobs import Job, adopting_orphans, is_alive, require_namespaces, until
 from tests.runs import assert_identical, command, metrics, shell, words
 
@@ -153,7 +153,7 @@ def test_workers_restart_from_the_warm_process_and_also_without_it(tmp_path):
 
 HELD_UP = """
 import socket, time
-from shoal.cli._main import main
+from shoal.cli.entry import main
 
 send = socket.socket.sendall
 socket.socket.sendall = lambda *arguments: time.sleep(1) or send(*arguments)

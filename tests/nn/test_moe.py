@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.nn.moe._router import LayerRouter
+from shoal.nn.moe.router import LayerRouter
 from tests.closeness import assert_tensors_equal
 
 EXPERTS = 5

@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from shoal.ops import Drop, Sequences, _attention, _back_ends, _flex, attention
-from shoal.random._draws import random_words
+from shoal.ops import Drop, Sequences, attend, attention, backends, flex
+from shoal.random.draws import random_words
 from tests.ops.test_kernels import assert_matches
 
 LENGTHS = [300, 1, 70, 9]
@@ -71,7 +71,7 @@ def test_plain_torch(name):
 
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_gpu_path_on_the_cpu(interpreter, monkeypatch, name):
-    monkeypatch.setattr(_back_ends, "_is_sound", lambda *_: True)
+    monkeypatch.setattr(backends, "_is_sound", lambda *_: True)
     assert_right(name, torch.float16, 3e-3, asked=[140, 1, 70, 2])
 
 
@@ -84,9 +84,9 @@ def test_changing_lengths_compile_flex_attention_only_at_first(interpreter, monk
         return graph.forward
 
     torch.compiler.reset()
-    kernel = torch.compile(_flex._attend, backend=counting, fullgraph=True)
-    monkeypatch.setattr(_flex, "compiled", lambda: kernel)
-    monkeypatch.setattr(_back_ends, "_is_sound", lambda *_: True)
+    kernel = torch.compile(flex._attend, backend=counting, fullgraph=True)
+    monkeypatch.setattr(flex, "compiled", lambda: kernel)
+    monkeypatch.setattr(backends, "_is_sound", lambda *_: True)
     for lengths in ([140, 9], [300, 7, 20], [5, 400], [600], [130, 1, 1, 1]):
         assert_right("capped", torch.float16, 3e-3, seen=lengths)
     assert len(graphs) == 2
@@ -97,9 +97,9 @@ def test_a_compiler_that_fails_gives_one_line_and_plain_torch(interpreter, monke
         raise RuntimeError("no C compiler")
 
     monkeypatch.setattr(logging.getLogger("shoal"), "propagate", True)
-    monkeypatch.setattr(_back_ends, "_is_sound", lambda *_: True)
-    monkeypatch.setattr(_flex, "compiled", broken)
-    monkeypatch.setattr(_attention, "_uncompiled", set())
+    monkeypatch.setattr(backends, "_is_sound", lambda *_: True)
+    monkeypatch.setattr(flex, "compiled", broken)
+    monkeypatch.setattr(attend, "_uncompiled", set())
     for _ in range(2):
         assert_right("capped", torch.float16, 3e-3, seen=[9, 4])
     (line,) = caplog.messages

@@ -11,18 +11,18 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shoal.devices import CPU, mixed_precision
-from shoal.ops import Sequences, _back_ends, _work, attention, linear
-from shoal.ops._cross_entropy import linear_cross_entropy
-from shoal.ops._moments import linear_and_moments
-from shoal.ops.numba._matmul import matmul
-from shoal.ops.numba._vectors import FEATURES
+from shoal.ops import Sequences, attention, backends, linear, work
+from shoal.ops.cross_entropy import linear_cross_entropy
+from shoal.ops.moments import linear_and_moments
+from shoal.ops.numba.matmul import matmul
+from shoal.ops.numba.vectors import FEATURES
 from tests.closeness import assert_tensors_equal
 from tests.ops.test_kernels import expert_case, outcome
 
 
 @pytest.fixture(autouse=True)
 def no_matrix_unit(monkeypatch):
-    monkeypatch.setattr(_back_ends, "HAS_MATRIX_UNIT", False)
+    monkeypatch.setattr(backends, "HAS_MATRIX_UNIT", False)
     monkeypatch.setenv("SHOAL_KERNELS", "1")
 
 
@@ -93,7 +93,7 @@ def test_every_product_of_both_passes_is_rounded(name, stored, monkeypatch):
     function, inputs = operation(name)
     inputs, kinds = [tensor.to(stored) for tensor in inputs], []
     expected = outcome(function, [tensor.double() for tensor in inputs])
-    monkeypatch.setattr(_work, "listeners", [lambda _, dtype: kinds.append(dtype)])
+    monkeypatch.setattr(work, "listeners", [lambda _, dtype: kinds.append(dtype)])
     assert_tensors_equal(outcome(under_autocast(function), inputs), expected, 1e-2)
     assert len(kinds) >= 2 and set(kinds) == {torch.bfloat16}
 

@@ -13,12 +13,13 @@ from shoal.ops import (
     Formula,
     Lora,
     Routed,
-    _back_ends,
+    backends,
     grouped_experts,
     rounded,
 )
-from shoal.ops._cases import CASES, Draws, outcome
-from shoal.ops.triton import _launch, _tilings
+from shoal.ops.cases import CASES, Draws, outcome
+from shoal.ops.triton import launch
+from shoal.ops.triton import tilings as tilings_module
 from tests.closeness import assert_tensors_equal
 from tests.ops.test_kernels import assert_matches
 
@@ -88,7 +89,7 @@ def test_the_cpu_kernel_and_plain_torch(threads, kind, rank):
 
 @pytest.fixture
 def trusted(interpreter, monkeypatch):
-    monkeypatch.setattr(_back_ends, "_is_sound", lambda *_: True)
+    monkeypatch.setattr(backends, "_is_sound", lambda *_: True)
 
 
 @pytest.mark.parametrize(("kind", "rank"), [*zip(KINDS, [17, 1, 3, 0, 70], strict=True)])
@@ -144,7 +145,7 @@ def test_all_tilings_give_the_same_bits(device, request, monkeypatch, variant):
     if device == "cpu":
         request.getfixturevalue("interpreter")
     case = CASES["experts"](Draws(torch.device(device)), *variant, 0, 72, 136, 12)
-    inputs, every, tried = [x.half() for x in case.inputs], _tilings.candidates, set()
+    inputs, every, tried = [x.half() for x in case.inputs], tilings_module.candidates, set()
 
     def with_tiling(number):
         def only(kernel, *arguments):
@@ -152,29 +153,29 @@ def test_all_tilings_give_the_same_bits(device, request, monkeypatch, variant):
             tried.add(found[number % len(found)])
             return [found[number % len(found)]]
 
-        monkeypatch.setattr(_tilings, "candidates", only)
+        monkeypatch.setattr(tilings_module, "candidates", only)
         return outcome(case.kernel, inputs)
 
     first = with_tiling(0)
-    for number in range(1, max(map(len, _tilings.TILINGS.values()))):
+    for number in range(1, max(map(len, tilings_module.TILINGS.values()))):
         torch.testing.assert_close(with_tiling(number), first, rtol=0, atol=0)
-    if _launch.device_of(torch.device(device)).is_recent():
-        assert tried >= {tiling for some in _tilings.TILINGS.values() for tiling in some}
+    if launch.device_of(torch.device(device)).is_recent():
+        assert tried >= {tiling for some in tilings_module.TILINGS.values() for tiling in some}
 
 
 def test_a_gpu_keeps_the_fastest_tiling_that_runs_and_gives_the_same_bits(tmp_path, monkeypatch):
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path))
-    slow, wrong, broken, fast = tilings = [_tilings.Tiling(stages=n) for n in range(4)]
+    slow, wrong, broken, fast = tilings = [tilings_module.Tiling(stages=n) for n in range(4)]
     clock, result = [0], torch.zeros(4)
-    monkeypatch.setattr(_tilings.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(tilings_module.time, "perf_counter", lambda: clock[0])
 
     def run(tiling, writes):
         clock[0] += {slow: 9, wrong: 1, fast: 5}[tiling]
         writes[0].fill_(1.5 if tiling == wrong else 1)
 
     def chosen():
-        monkeypatch.setattr(_tilings, "_chosen", {})
-        return _tilings.choose(("a GPU", "a shape"), tilings, run, [result])
+        monkeypatch.setattr(tilings_module, "_chosen", {})
+        return tilings_module.choose(("a GPU", "a shape"), tilings, run, [result])
 
     assert chosen() == fast != broken and not result.any()
     timed, (cached,) = clock[0], tmp_path.glob("tilings/*")
@@ -190,6 +191,6 @@ def test_timing_at_first_use_leaves_the_result_as_it_was(interpreter, tmp_path, 
     untimed = outcome(case.kernel, inputs)
     monkeypatch.setenv("SHOAL_CACHE", str(tmp_path))
     for name, value in {"WORTH_TIMING": 0, "_ROUNDS": 1, "_chosen": {}}.items():
-        monkeypatch.setattr(_tilings, name, value)
+        monkeypatch.setattr(tilings_module, name, value)
     torch.testing.assert_close(outcome(case.kernel, inputs), untimed, rtol=0, atol=0)
     assert len(list(tmp_path.glob("tilings/*"))) == 6

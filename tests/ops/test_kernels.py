@@ -6,18 +6,18 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.devices._kinds import CPU, CUDA
+from shoal.devices.kinds import CPU, CUDA
 from shoal.ops import GELU, SWIGLU, ExpertWeights, Routed, grouped_experts
-from shoal.ops._cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
-from shoal.ops._dropout import dropout
-from shoal.ops._linear import linear
-from shoal.ops._moments import linear_and_moments, plain_linear_and_moments
-from shoal.ops._rms_norm import rms_norm
-from shoal.ops._rotary import rotate
-from shoal.ops.numba import _runtime
-from shoal.ops.numba._cross_entropy import IGNORED
-from shoal.ops.numba._matmul import matmul
-from shoal.random._draws import random_words
+from shoal.ops.cross_entropy import linear_cross_entropy, plain_linear_cross_entropy
+from shoal.ops.keyed_dropout import dropout
+from shoal.ops.matmuls import linear
+from shoal.ops.moments import linear_and_moments, plain_linear_and_moments
+from shoal.ops.norms import rms_norm
+from shoal.ops.numba import runtime
+from shoal.ops.numba.cross_entropy import IGNORED
+from shoal.ops.numba.matmul import matmul
+from shoal.ops.rotary import rotate
+from shoal.random.draws import random_words
 from tests.closeness import assert_tensors_equal
 
 
@@ -139,7 +139,7 @@ def test_experts(threads, gated, routing):
 
 
 def test_experts_without_openmp(threads, monkeypatch):
-    monkeypatch.setattr(_runtime, "_torch_openmp", lambda: None)
+    monkeypatch.setattr(runtime, "_torch_openmp", lambda: None)
     run, inputs = expert_case(True, "even")
     assert_matches(run, run, *inputs)
 
@@ -163,12 +163,12 @@ def test_failure_on_a_thread_reaches_the_caller(threads):
             raise ValueError("from part 2")
 
     with pytest.raises(ValueError, match="from part 2"):
-        _runtime.run_parts([0, 1, 2, 3], job)
+        runtime.run_parts([0, 1, 2, 3], job)
 
 
 @pytest.mark.skipif("OpenMP" not in torch.__config__.parallel_info(), reason="no OpenMP in torch")
 def test_torch_still_exposes_its_openmp():
-    assert _runtime._torch_openmp().omp_get_max_threads() == torch.get_num_threads()
+    assert runtime._torch_openmp().omp_get_max_threads() == torch.get_num_threads()
 
 
 def test_cross_entropy_with_a_bias(threads):

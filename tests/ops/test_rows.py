@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.data.tabular._cells import ids_of_cells
-from shoal.recipes.ctr._click_rows import Coding, batch_of, signed_logarithms, unpadded
-from shoal.sparse.table._bags import pool, spread
+from shoal.data.tabular.cells import ids_of_cells
+from shoal.recipes.ctr.click_rows import Coding, batch_of, signed_logarithms, unpadded
+from shoal.sparse.storage.bags import pool, spread
 
 
 def test_logarithms_keep_sign_and_nan():

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import shoal
-from shoal.ops import ExpertWeights, Routed, _back_ends, adapted_linear, dropout, grouped_experts
-from shoal.ops._cases import CASES, Draws, outcome
-from shoal.ops._dropout import kept
-from shoal.ops._experts import plain_experts
-from shoal.ops.triton import _dropout
-from shoal.ops.triton._rows import sort_routes
+from shoal.ops import ExpertWeights, Routed, adapted_linear, backends, dropout, grouped_experts
+from shoal.ops.cases import CASES, Draws, outcome
+from shoal.ops.experts import plain_experts
+from shoal.ops.keyed_dropout import kept
+from shoal.ops.triton import dropout as dropout_module
+from shoal.ops.triton.rows import sort_routes
 from tests.closeness import assert_tensors_equal
 
 CPU = torch.device("cpu")
@@ -76,7 +76,7 @@ def test_routes_are_sorted_stably(interpreter, tokens, top_k, experts):
 
 @pytest.fixture
 def trusted(interpreter, monkeypatch):
-    monkeypatch.setattr(_back_ends, "_is_sound", lambda *_: True)
+    monkeypatch.setattr(backends, "_is_sound", lambda *_: True)
 
 
 @pytest.mark.parametrize(
@@ -143,9 +143,9 @@ def test_dropout_drops_the_very_elements_that_other_devices_do(trusted):
 @pytest.fixture
 def unchecked(interpreter, monkeypatch):
     monkeypatch.setattr(logging.getLogger("shoal"), "propagate", True)
-    _back_ends._is_sound.cache_clear()
+    backends._is_sound.cache_clear()
     yield
-    _back_ends._is_sound.cache_clear()
+    backends._is_sound.cache_clear()
 
 
 def missing(*_):
@@ -168,7 +168,7 @@ def missing(*_):
     ids=["wrong", "nan", "broken"],
 )
 def test_faulty_kernel_is_named_once_and_replaced(unchecked, monkeypatch, caplog, launch, words):
-    monkeypatch.setattr(_dropout, "launch", launch)
+    monkeypatch.setattr(dropout_module, "launch", launch)
     x, keys = torch.ones(4, 64, dtype=torch.float16), torch.arange(4) << 40
     for _ in range(2):
         assert torch.equal(

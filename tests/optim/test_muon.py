@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import shoal
-from shoal.optim import _muon
+from shoal.optim import muon
 from tests.closeness import assert_tensors_equal
 from tests.recipes.test_gpt_layouts import slow_unless
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
@@ -72,7 +72,7 @@ def matrices_done(layout, split):
     optimizer = shoal.optim.Muon(model)
     model(torch.randint(9, (2, 7))).backward()
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_muon, "orthogonalized", lambda x: done.append(len(x)) or x)
+        patch.setattr(muon, "orthogonalized", lambda x: done.append(len(x)) or x)
         optimizer.step()
     return sum(done)
 

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 import shoal
 from shoal.distributed import transport
 from shoal.parallel import local
-from shoal.parallel._pipeline import pipeline_of
+from shoal.parallel.pipeline import pipeline_of
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, Block, Net, Pair, backward, descend, train
 from tests.parallel.test_parallelize import Model

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.distributed import _agreement, _collectives
-from shoal.distributed.transport import _collectives as _transport
-from shoal.parallel import _replicas, local, placements
+from shoal.distributed import agreement, collectives
+from shoal.distributed.transport import collectives as _transport
+from shoal.parallel import data_parallel, local, placements
 from tests.closeness import assert_tensors_equal
 
 LAYOUTS = ["dp=2", "ep=2", "dp=2,ep=2", "ep=4", "fsdp=2,ep=2"]
@@ -140,7 +140,7 @@ def test_parameter_that_one_rank_uses_gets_the_mean_gradient_on_all(on):
 def order_of_events():
     events = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_replicas, "_BUCKET_BYTES", 1)
+        patch.setattr(data_parallel, "_BUCKET_BYTES", 1)
         patch.setattr(_transport, "channel_for", lambda *_: None)
         layers = (nn.Linear(2, 2, bias=False) for _ in range(3))
         model = shoal.parallelize(nn.Sequential(*layers), shoal.init("dp=2"))
@@ -161,7 +161,7 @@ def step_without_checks():
     mesh = shoal.init("dp=2,ep=2")
     model = shoal.distribute(Model(gate="sigmoid"), mesh)
     with pytest.MonkeyPatch.context() as patch:
-        for module in (_agreement, _collectives):
+        for module in (agreement, collectives):
             patch.setattr(module, "require_agreement", lambda *_: pytest.fail("it was checked"))
         shoal.forward_backward(model, own(batch(), mesh), loss_fn)
         shoal.clip_grad_norm_(model, 1.0)

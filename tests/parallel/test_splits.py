@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
-from shoal.distributed._layout import Layout
+from shoal.distributed.layout import Layout
 from shoal.parallel import local, placements, resolve
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import DOORS, batch, loss_fn, own

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import shoal
-from shoal.random._draws import random_words, uniform
+from shoal.random.draws import random_words, uniform
 
 
 def test_words_are_the_published_splitmix64_stream():

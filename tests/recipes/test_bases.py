@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shoal.data import _checksum
+from shoal.data import digests
 from shoal.training import RunFolder
 from tests import families
 from tests.runs import command, metrics, refusal
@@ -103,7 +103,7 @@ def test_no_export_replaces_what_a_run_keeps(base, tmp_path):
 def test_one_changed_bit_is_refused_until_a_sound_copy_is_named(
     base, options, data, tmp_path, assert_opens, monkeypatch
 ):
-    monkeypatch.setattr(_checksum, "_CHUNK_BYTES", 1024)  # So that digests are remembered.
+    monkeypatch.setattr(digests, "_CHUNK_BYTES", 1024)  # So that digests are remembered.
     run = tune("lm", base, tmp_path / "run", options, data=data)
     copy = shutil.copytree(base, tmp_path / "copy")
     flip_last_byte(base / "model.safetensors")
@@ -114,9 +114,9 @@ def test_one_changed_bit_is_refused_until_a_sound_copy_is_named(
 
 
 def test_a_base_is_read_for_its_digest_only_once(base, tmp_path, monkeypatch):
-    read, digest = [], _checksum.file_digest
-    monkeypatch.setattr(_checksum, "_CHUNK_BYTES", 1024)
-    monkeypatch.setattr(_checksum, "file_digest", lambda path: read.append(path) or digest(path))
+    read, digest = [], digests.file_digest
+    monkeypatch.setattr(digests, "_CHUNK_BYTES", 1024)
+    monkeypatch.setattr(digests, "file_digest", lambda path: read.append(path) or digest(path))
     for name in ("one", "two"):
         exported(tune("lm", base, tmp_path / name, LORA))
     command("eval", tmp_path / "one")

@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import shoal
-from shoal.data.tabular import _blocks
-from shoal.data.tabular._blocks import Block
-from shoal.data.tabular._delimited import Header, Records
-from shoal.recipes.ctr import _parsing
-from shoal.recipes.ctr._cells import Cells
-from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._inference import describe
-from shoal.recipes.ctr._recipe import CTRRecipe
-from shoal.recipes.ctr._schema import Column, Schema
+from shoal.data.tabular import blocks
+from shoal.data.tabular.blocks import Block
+from shoal.data.tabular.delimited import Header, Records
+from shoal.recipes.ctr import parsing
+from shoal.recipes.ctr.cells import Cells
+from shoal.recipes.ctr.config import CTRConfig
+from shoal.recipes.ctr.inference import describe
+from shoal.recipes.ctr.recipe import CTRRecipe
+from shoal.recipes.ctr.schema import Column, Schema
 
 BIG = 2**63 + 5
 CSV = f"label,user,tags,price\n1,{BIG},a|é,1.5\n0,007,,\n1,7,b,-2\n"
@@ -88,7 +88,7 @@ def test_clean_file_is_read_as_written(clean):
 @pytest.mark.parametrize("block", [7, 1 << 20], ids=["tiny blocks", "one block"])
 @pytest.mark.parametrize("form", FILES)
 def test_other_forms_give_the_clean_files_rows(clean, tmp_path, form, block, monkeypatch):
-    monkeypatch.setattr(_blocks, "batch_bytes", lambda _: block)
+    monkeypatch.setattr(blocks, "batch_bytes", lambda _: block)
     (path := tmp_path / "other").write_bytes(FILES[form])
     slots = ("label", "user", "tags", "price")
     torch.testing.assert_close(batch_of(path, slots=slots), batch_of(clean), rtol=0, atol=0)
@@ -111,12 +111,12 @@ def test_one_pass_reader_gives_the_general_readers_rows(rows):
     data = "".join(",".join(row) + "\n" for row in rows).encode()
     records = Records(Path(), Header(["label", "a", "x"], ",", 1), 2, data)
     schema = Schema("label", (Column("a", "id"), Column("x", "number")))
-    plain = _parsing._plain_part(records, schema)
+    plain = parsing._plain_part(records, schema)
     assert plain or any(
         cell in (" 2", "1e3", "NA", "-0") or len(cell) > 15 for row in rows for cell in row
     )
     if plain:
-        general = _parsing._part(records.block(), schema)
+        general = parsing._part(records.block(), schema)
         for ours, theirs in zip(
             (*plain.rows, plain.labels), (*general.rows, general.labels), strict=True
         ):
@@ -131,8 +131,8 @@ def test_one_pass_reader_leaves_other_spellings_to_the_general_one(spelling):
     taken = 0
     for cell in cells:
         records = Records(Path(), Header(["label", "a"], ",", 1), 2, f"1,{cell}\n".encode())
-        if plain := _parsing._plain_part(records, schema):
-            general, taken = _parsing._part(records.block(), schema), taken + 1
+        if plain := parsing._plain_part(records, schema):
+            general, taken = parsing._part(records.block(), schema), taken + 1
             assert plain.rows.ids.tolist() == general.rows.ids.tolist(), cell
     assert taken >= 2
 

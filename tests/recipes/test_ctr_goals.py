@@ -14,7 +14,7 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import log_loss, roc_auc_score
 
 import shoal
-from shoal.recipes.ctr._metrics import area_under_curve, curves
+from shoal.recipes.ctr.metrics import area_under_curve, curves
 from tests.clicks import SMALL, log_of, next_items, plain_log, saved
 from tests.runs import assert_same_curve, command, metrics, refusal, words
 

@@ -22,7 +22,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 
 import shoal
-from shoal.recipes.ctr import _batches, _service
+from shoal.recipes.ctr import batches
+from shoal.recipes.ctr import service as service_module
 from tests.clicks import SMALL
 from tests.runs import command, words
 
@@ -205,7 +206,7 @@ def answers_to(predictor, requests):
     """Of requests that all arrive before the first is scored."""
 
     async def ask():
-        queue = _batches.Batches(predictor, 100, lambda *_: None)
+        queue = batches.Batches(predictor, 100, lambda *_: None)
         bodies = (bytearray(json.dumps({"rows": rows}).encode()) for rows in requests)
         return await asyncio.gather(*map(queue.score, bodies), return_exceptions=True)
 
@@ -225,7 +226,7 @@ def test_request_cannot_borrow_a_column_from_its_batch(folder):
 
 
 def test_log_takes_ten_errors_in_a_minute():
-    few = _service._FewRecords()
+    few = service_module._FewRecords()
     records = [logging.makeLogRecord({"created": second / 2}) for second in range(240)]
     assert [r.created for r in records if few.filter(r)] == [
         minute + n / 2 for minute in (0, 60) for n in range(10)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.recipes.ctr.config import CTRConfig
+from shoal.recipes.ctr.recipe import CTRRecipe
 from tests.recipes.test_ctr_files import read
 
 DAYS = [datetime(2024, 1, 31), datetime(2024, 2, 3), datetime(2023, 12, 1)]

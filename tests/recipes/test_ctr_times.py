@@ -6,9 +6,9 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import shoal
-from shoal.recipes.ctr import _times
-from shoal.recipes.ctr._config import CTRConfig
-from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.recipes.ctr import times
+from shoal.recipes.ctr.config import CTRConfig
+from shoal.recipes.ctr.recipe import CTRRecipe
 from shoal.training import split_samples
 from tests.clicks import SMALL, plain_log, saved
 from tests.recipes.test_ctr_files import read
@@ -52,7 +52,7 @@ def test_time_in_any_form_is_its_seconds(tmp_path, name):
 
 
 def test_latest_rows_are_held_out_and_the_test_has_the_very_latest(tmp_path, monkeypatch):
-    monkeypatch.setattr(_times, "_ROWS_AT_ONCE", 17)
+    monkeypatch.setattr(times, "_ROWS_AT_ONCE", 17)
     path, order = saved(plain_log(200).assign(ts=SECONDS), tmp_path / "a.csv"), SECONDS.argsort()
     assert held_out(path, test_share=0.05) == [set(order[-30:-10]), set(order[-10:])]
     for off in ({"time": "none"}, {"val_split": "random"}):

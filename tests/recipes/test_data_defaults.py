@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from shoal.cli._train import parse_recipe
+from shoal.cli.train import parse_recipe
 from tests import families
 from tests.chats import lines
 from tests.runs import TINY_GPT, command, metrics, refusal, words

@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.recipes._registry import open_run
-from shoal.recipes.ernie._transformers import their_name
-from shoal.training._trainer import Trainer
+from shoal.cli.train import specify_command
+from shoal.recipes.ernie.transformers import their_name
+from shoal.recipes.registry import open_run
+from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.runs import assert_same_curve, command, metrics, refusal, words
 

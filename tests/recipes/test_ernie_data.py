@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shoal
-from shoal.recipes.ernie._config import ErnieConfig, MaskConfig
-from shoal.recipes.ernie._data import MaskedSamples
-from shoal.recipes.ernie._documents import Documents
-from shoal.recipes.ernie._segments import SENTENCE, UNIT, WORD, Lexicon, boundaries
-from shoal.recipes.ernie._wordpiece import WordPieces, train_wordpieces
+from shoal.recipes.ernie.config import ErnieConfig, MaskConfig
+from shoal.recipes.ernie.data import MaskedSamples
+from shoal.recipes.ernie.documents import Documents
+from shoal.recipes.ernie.segments import SENTENCE, UNIT, WORD, Lexicon, boundaries
+from shoal.recipes.ernie.wordpiece import WordPieces, train_wordpieces
 
 
 def parts(text, level, spans=(), phrases=True, lexicon=None):

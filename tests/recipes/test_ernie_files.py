@@ -9,10 +9,10 @@ import pytest
 
 from shoal import ShoalError
 from shoal.data.text import SHORT_TEXT
-from shoal.recipes.ernie._config import ErnieConfig
-from shoal.recipes.ernie._examples import examples_in
-from shoal.recipes.ernie._windows import to_classify, to_tag, tokenized
-from shoal.recipes.ernie._wordpiece import train_wordpieces
+from shoal.recipes.ernie.config import ErnieConfig
+from shoal.recipes.ernie.examples import examples_in
+from shoal.recipes.ernie.windows import to_classify, to_tag, tokenized
+from shoal.recipes.ernie.wordpiece import train_wordpieces
 from tests.chats import lines
 
 TEXT, WORDS, TAGS = "Ada left Oslo", ["Ada", "left", "Oslo"], ["B-PER", "O", "B-LOC"]

@@ -11,8 +11,8 @@ from seqeval import metrics as seqeval
 from sklearn.metrics import accuracy_score, confusion_matrix, f1_score
 
 import shoal
-from shoal.recipes._registry import open_run
-from shoal.recipes.ernie._transformers import their_name
+from shoal.recipes.ernie.transformers import their_name
+from shoal.recipes.registry import open_run
 from shoal.report import Facts
 from tests.closeness import assert_tensors_equal
 from tests.runs import (

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from scipy.sparse.linalg import spsolve
 
-from shoal.nn._spectral import SpectralConv
+from shoal.nn.spectral import SpectralConv
 from shoal.recipes.fno import burgers, darcy
 from tests.runs import assert_same_curve, command, metrics, refusal, weights
 
@@ -29,7 +29,7 @@ def test_burgers_solver_matches_cole_hopf():
 
 
 def test_burgers_starts_have_the_stated_variance(monkeypatch):
-    monkeypatch.setattr("shoal.recipes.fno._burgers.solve", lambda spectrum: spectrum)
+    monkeypatch.setattr("shoal.recipes.fno.burgers.solve", lambda spectrum: spectrum)
     expected = sum(625 / (k**2 + 25) ** 2 for k in range(1, 1000)) / math.pi
     assert burgers(2000)[0].var() == pytest.approx(expected, rel=0.03)
 

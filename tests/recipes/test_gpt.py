@@ -6,11 +6,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data import Stored, _model_folder
-from shoal.data.text import _corpus
+from shoal.data import Stored, model_folder
+from shoal.data.text import corpus
 from shoal.recipes import gpt
-from shoal.recipes._registry import open_run
-from shoal.recipes.gpt._export import write_model
+from shoal.recipes.gpt.export import write_model
+from shoal.recipes.registry import open_run
 from tests.closeness import assert_tensors_equal
 from tests.data.test_stores import megatron_prefix
 from tests.runs import TINY_GPT, command, metrics
@@ -68,7 +68,7 @@ def test_sampling_is_seeded_and_goes_past_the_trained_length(exported, capsys):
 
 
 def test_large_export_comes_in_shards_that_transformers_joins(exported, tmp_path, monkeypatch):
-    monkeypatch.setattr(_model_folder, "_FILE_BYTES", 20_000)
+    monkeypatch.setattr(model_folder, "_FILE_BYTES", 20_000)
     command("export", exported[0] / "run", "--out", tmp_path)
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     sharded = AutoModelForCausalLM.from_pretrained(tmp_path)
@@ -112,7 +112,7 @@ def test_every_variant_exports_with_its_logits(options, kind, text, tmp_path):
 def test_raw_text_is_tokenized_once(text, tmp_path, monkeypatch):
     command("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "a")
     for name in ("write_store", "train_tokenizer"):
-        monkeypatch.setattr(_corpus, name, lambda *_: pytest.fail("the cache was not used"))
+        monkeypatch.setattr(corpus, name, lambda *_: pytest.fail("the cache was not used"))
     command("train gpt", TINY_GPT, "--steps 1 --data", text, "--out", tmp_path / "b")
     assert metrics(tmp_path / "a")[0]["loss"] == metrics(tmp_path / "b")[0]["loss"]
 

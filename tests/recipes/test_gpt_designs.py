@@ -8,8 +8,8 @@ import transformers
 import shoal
 from shoal.nn import TokenDropout
 from shoal.nn.attention import rotary_angles
-from shoal.recipes.gpt._config import ModelConfig
-from shoal.recipes.gpt._model import GPT
+from shoal.recipes.gpt.config import ModelConfig
+from shoal.recipes.gpt.model import GPT
 from tests import families
 from tests.recipes.test_gpt_import import FROZEN, assert_logits
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, words

@@ -7,10 +7,10 @@ import torch
 from tokenizers import processors
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from shoal.data.text._stores import find_stores
-from shoal.data.text._tokenizer import train_tokenizer
+from shoal.data.text.stores import find_stores
+from shoal.data.text.tokenizer import train_tokenizer
 from shoal.recipes import gpt
-from shoal.recipes._registry import open_run
+from shoal.recipes.registry import open_run
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal
 
 LLAMA = {

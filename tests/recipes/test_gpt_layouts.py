@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.distributed._rendezvous import Place
+from shoal.cli.train import specify_command
+from shoal.distributed.rendezvous import Place
 from shoal.parallel import local
-from shoal.training._trainer import Trainer
+from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, metrics, words

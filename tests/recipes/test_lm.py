@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 
 import shoal
-from shoal.data._stored import WeightFiles
+from shoal.data.stored import WeightFiles
 from shoal.parallel import local
 from tests import families
 from tests.closeness import assert_tensors_equal

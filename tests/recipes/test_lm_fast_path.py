@@ -12,12 +12,13 @@ from stand_in import standing_in
 from tracing import trace
 
 import shoal
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from shoal.distributed import Place
-from shoal.nn.transformers._activations import activation_of
-from shoal.ops import Formula, _flash
-from shoal.ops.triton import _launch
-from shoal.parallel import _fsdp, _sharding
+from shoal.nn.transformers.activations import activation_of
+from shoal.ops import Formula
+from shoal.ops import flash as flash_module
+from shoal.ops.triton import launch
+from shoal.parallel import fsdp, sharding
 from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal
@@ -50,9 +51,9 @@ def test_the_chat_command_runs_on_the_kernels(device, request, tmp_path, family)
     if device == "cpu":
         request.getfixturevalue("interpreter")
     with (
-        mock.patch.object(_launch, "find", wraps=_launch.find) as found,
-        mock.patch.object(_flash._Flash, "apply", wraps=_flash._Flash.apply) as flash,
-        mock.patch("shoal.ops._back_ends.report_failure") as failures,
+        mock.patch.object(launch, "find", wraps=launch.find) as found,
+        mock.patch.object(flash_module._Flash, "apply", wraps=flash_module._Flash.apply) as flash,
+        mock.patch("shoal.ops.backends.report_failure") as failures,
     ):
         command(options, "--optim.lr 0.003 --device", device, "--out", tmp_path / "gpu")
     assert {call.args[0] for call in found.call_args_list} >= FUSED
@@ -62,7 +63,7 @@ def test_the_chat_command_runs_on_the_kernels(device, request, tmp_path, family)
 
 
 def on_stand_in(options, layout):
-    with standing_in(), mock.patch("shoal.ops._back_ends._is_sound", return_value=True):
+    with standing_in(), mock.patch("shoal.ops.backends._is_sound", return_value=True):
         return first_step(options, layout, disturbs=True)
 
 
@@ -105,15 +106,15 @@ def test_a_layers_launches_grow_with_neither_chats_nor_experts_nor_the_rank(tmp_
 def gathers_and_barriers(options):
     spec = specify_command(words(options, "--layout fsdp=2"), Place.from_environment())
     trainer = Trainer(spec, shoal.init("fsdp=2", device="cpu", dtensor_rules=False))
-    sent, collective = Counter(), _fsdp._Collective.__call__
+    sent, collective = Counter(), fsdp._Collective.__call__
 
     def counted(self, output_tensor, input_tensor, op=None, **rest):
         sent[input_tensor.dtype] += input_tensor.numel() * (op is None)
         collective(self, output_tensor, input_tensor, op, **rest)
 
     with (
-        mock.patch.object(_fsdp._Collective, "__call__", counted),
-        mock.patch.object(_sharding, "gather_json", wraps=_sharding.gather_json) as meetings,
+        mock.patch.object(fsdp._Collective, "__call__", counted),
+        mock.patch.object(sharding, "gather_json", wraps=sharding.gather_json) as meetings,
     ):
         trainer.step(1)
     return sent, sum(call.args[1].size > 1 for call in meetings.call_args_list)

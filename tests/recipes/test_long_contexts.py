@@ -9,7 +9,7 @@ from plans import activations
 from transformers import AutoModelForCausalLM
 
 import shoal
-from shoal.cli._train import specify_command
+from shoal.cli.train import specify_command
 from shoal.distributed import Place
 from shoal.ops import attention
 from shoal.parallel import local, placements

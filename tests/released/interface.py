@@ -11,7 +11,7 @@ import re
 from unittest import mock
 
 import shoal
-from shoal.cli._main import run
+from shoal.cli.entry import run
 
 RECIPES = ("gpt", "ernie", "ctr", "fno")
 COMMANDS = (

@@ -10,11 +10,11 @@ from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_curve
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from shoal.recipes.ctr._metrics import curves
-from shoal.report._charts import Line, line_chart
-from shoal.report._history import History
-from shoal.training._run_folder import RunFolder
-from shoal.training._trainer import Trainer
+from shoal.recipes.ctr.metrics import curves
+from shoal.report.charts import Line, line_chart
+from shoal.report.history import History
+from shoal.training.run_folder import RunFolder
+from shoal.training.trainer import Trainer
 from tests.runs import TINY_GPT, command, metrics, refusal
 
 NAME = "<img src=x onerror=alert(1)> & \"é'"

@@ -9,7 +9,7 @@ from scipy import stats
 
 import shoal
 from shoal.sparse import Table
-from shoal.sparse.table._initializers import parse_initializer
+from shoal.sparse.storage.initializers import parse_initializer
 
 DISTRIBUTIONS = {
     "truncated_gaussian_random&7&0.5&0.1": stats.truncnorm(-2, 2, 0.5, 0.1),

@@ -10,7 +10,7 @@ import torch
 
 import shoal
 from shoal import sparse
-from shoal.checkpoint import Base, Draft, Manifest, _tables
+from shoal.checkpoint import Base, Draft, Manifest, tables
 from shoal.distributed import everyone
 from tests.clicks import SMALL, plain_log, saved
 from tests.runs import assert_same_curve, command
@@ -71,7 +71,7 @@ def test_cold_rows_are_in_tmpdir_and_leave_nothing(tmp_path, monkeypatch):
 
 @pytest.fixture
 def layered(monkeypatch):
-    monkeypatch.setattr(_tables, "_LAYERED_BYTES", 0)
+    monkeypatch.setattr(tables, "_LAYERED_BYTES", 0)
 
 
 def model_with(**options):

@@ -18,11 +18,11 @@ from pyarrow import flight
 from relay import Relay
 
 import shoal
-from shoal.recipes.ctr._recipe import CTRRecipe
+from shoal.recipes.ctr.recipe import CTRRecipe
 from shoal.sparse import SGD, Servers, Table
-from shoal.sparse.service._connection import Connection
-from shoal.sparse.service._server import Server
-from shoal.sparse.table import Shard, Update
+from shoal.sparse.service.connection import Connection
+from shoal.sparse.service.server import Server
+from shoal.sparse.storage import Shard, Update
 from tests.runs import command, refusal, words
 from tests.sparse.test_table import contents, counter, see
 

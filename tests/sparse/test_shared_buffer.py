@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import shoal
-from shoal.sparse.service import _shared_buffer
-from shoal.sparse.service._shared_buffer import REQUEST, SharedBuffer, attach
+from shoal.sparse.service import shared_buffer
+from shoal.sparse.service.shared_buffer import REQUEST, SharedBuffer, attach
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="Python has no memfd here")
 
@@ -15,7 +15,7 @@ def test_server_gives_a_local_tables_rows_with_and_without_it(servers, switch, m
     monkeypatch.setenv("SHOAL_SHARED_MEMORY", switch)
     where = servers(1)
     tables = [shoal.sparse.Table(1024, name="t", servers=each) for each in (where, None)]
-    for count in (5, _shared_buffer._HALF_BYTES // 4096 + 1, 7):
+    for count in (5, shared_buffer._HALF_BYTES // 4096 + 1, 7):
         ids, grads = torch.arange(count), torch.randn(count, 1024)
         for table in tables:
             table.push(ids, grads)
@@ -31,7 +31,7 @@ def test_only_a_sealed_buffer_with_the_right_secret_is_opened(tmp_path):
     with (tmp_path / "plain").open("wb") as plain:
         assert attach(pid, plain.fileno(), secret) is None
     with open(os.memfd_create("shoal-unsealed"), "wb") as unsealed:
-        unsealed.truncate(2 * _shared_buffer._HALF_BYTES)
+        unsealed.truncate(2 * shared_buffer._HALF_BYTES)
         assert attach(pid, unsealed.fileno(), "unsealed") is None
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import shoal
 from shoal import sparse
 from shoal.sparse import SGD, Admission, Eviction, Table
-from shoal.sparse.table import _memory, _snapshot
+from shoal.sparse.storage import memory, snapshot
 
 WHERE = pytest.mark.parametrize("count", [0, 3], ids=["in process", "3 servers"])
 
@@ -88,7 +88,7 @@ def test_wide_adagrad_matches_the_closed_form():
 
 
 def test_rows_survive_growth_across_chunks(monkeypatch):
-    monkeypatch.setattr(_memory, "_CHUNK_BYTES", 1 << 14)
+    monkeypatch.setattr(memory, "_CHUNK_BYTES", 1 << 14)
     table, ids = counter(), torch.randperm(600_000) << 20
     for some in ids.split(70_001):
         table.push(some, -(some[:, None] >> 20).float())
@@ -202,7 +202,7 @@ def test_read_only_lookup_changes_neither_rows_nor_ages(servers, count):
 
 
 def test_snapshot_is_of_one_moment_through_updates_growth_and_eviction(monkeypatch):
-    monkeypatch.setattr(_snapshot, "_PAGE_BYTES", 2000)
+    monkeypatch.setattr(snapshot, "_PAGE_BYTES", 2000)
     table = counter(eviction=Eviction(max_age=3, every=1))
     see(table, *range(2000))
     seen = []

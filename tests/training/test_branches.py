@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from shoal.cli._train import specify_command
-from shoal.report._history import History
+from shoal.cli.train import specify_command
+from shoal.report.history import History
 from shoal.training import RunFolder
 from tests.runs import (
     TINY_GPT,

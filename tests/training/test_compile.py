@@ -32,7 +32,7 @@ def test_compiled_run_follows_the_plain_one(on, text, tmp_path, recipe, model, l
 
 
 def on_stand_in(*parts):
-    with standing_in(), mock.patch("shoal.ops._back_ends._is_sound", return_value=True):
+    with standing_in(), mock.patch("shoal.ops.backends._is_sound", return_value=True):
         command(*parts)
 
 

@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from shoal.checkpoint import _save
-from shoal.training._run_folder import RunFolder
-from shoal.training._trainer import Trainer
+from shoal.checkpoint import saving
+from shoal.training.run_folder import RunFolder
+from shoal.training.trainer import Trainer
 from tests.runs import TINY_GPT, assert_identical, command, refusal
 
 OPTIONS = "--steps 6 --checkpoint-every 2"
@@ -79,7 +79,7 @@ def test_full_disk_is_named_and_harms_no_earlier_checkpoint(run, finished, monke
     shutil.rmtree(run.checkpoint(6))
     shutil.rmtree(run.checkpoint(4))
     with monkeypatch.context() as patch:
-        patch.setattr(_save, "save_file", fill)
+        patch.setattr(saving, "save_file", fill)
         message = refusal("train gpt --keep-checkpoints 1 --out", run.path)
     assert "step-000004: No space left on device" in message
     assert not list(run.path.glob("checkpoints/.*/*"))
@@ -91,7 +91,7 @@ def test_full_disk_is_named_and_harms_no_earlier_checkpoint(run, finished, monke
 def test_steps_go_on_during_a_save_and_do_not_leak_into_it(recipe, text, tmp_path, monkeypatch):
     options = (f"gpt {TINY_GPT} --data", text) if recipe == "gpt" else ("ctr --batch 64",)
     command("train", *options, OPTIONS, "--out", tmp_path / "calm")
-    further, save_file, step = threading.Event(), _save.save_file, Trainer.step
+    further, save_file, step = threading.Event(), saving.save_file, Trainer.step
 
     def late_save(*arguments):
         assert further.wait(60), "training waited for the save"
@@ -103,7 +103,7 @@ def test_steps_go_on_during_a_save_and_do_not_leak_into_it(recipe, text, tmp_pat
             further.set()
         return line
 
-    monkeypatch.setattr(_save, "save_file", late_save)
+    monkeypatch.setattr(saving, "save_file", late_save)
     monkeypatch.setattr(Trainer, "step", noted_step)
     command("train", *options, OPTIONS, "--out", tmp_path / "run")
     for later in (4, 6):

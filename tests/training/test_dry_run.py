@@ -5,11 +5,11 @@ import torch
 from transformers import MixtralConfig, MixtralForCausalLM
 
 import shoal
-from shoal.cli._train import specify_command
-from shoal.distributed._rendezvous import Place
+from shoal.cli.train import specify_command
+from shoal.distributed.rendezvous import Place
 from shoal.parallel import local
-from shoal.training._mfu import MFU
-from shoal.training._trainer import Trainer
+from shoal.training.mfu import MFU
+from shoal.training.trainer import Trainer
 from tests.runs import TINY_GPT, command, words
 
 UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30}

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from shoal.devices import CPU
-from shoal.parallel._offload import ActivationOffload
+from shoal.parallel.offload import ActivationOffload
 from tests.recipes.test_gpt_layouts import slow_unless
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, words

@@ -11,10 +11,10 @@ from plans import measured_peak
 from tracing import trace
 
 import shoal
-from shoal.cli._train import parse_recipe
+from shoal.cli.train import parse_recipe
 from shoal.distributed import Layout
 from shoal.planning import CARDS, Choice, Estimator, card_named
-from shoal.planning._cards import REACHED
+from shoal.planning.hardware import REACHED
 from shoal.training import specify_run
 from tests import families
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, shell, words

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from shoal.training._run_folder import RunFolder
+from shoal.training.run_folder import RunFolder
 from tests.runs import TINY_GPT, assert_identical, command, metrics, refusal, weights
 
 

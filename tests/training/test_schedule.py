@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from shoal.recipes.gpt._config import ModelConfig
-from shoal.recipes.gpt._model import GPT
-from shoal.training._optimizer import usual_optimizer
-from shoal.training._schedule import OptimConfig
+from shoal.recipes.gpt.config import ModelConfig
+from shoal.recipes.gpt.model import GPT
+from shoal.training.optimizer import usual_optimizer
+from shoal.training.schedule import OptimConfig
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.parallel._passes import passes_of
+from shoal.parallel.passes import passes_of
 
 
 class Sound(shoal.Recipe):

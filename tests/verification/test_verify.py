@@ -5,9 +5,9 @@ import pytest
 from safetensors.torch import load_file
 
 import shoal
-from shoal.cli._verify import _record, verification_spec
-from shoal.distributed._rendezvous import Place
-from shoal.verification._steps import compare
+from shoal.cli.verify import _record, verification_spec
+from shoal.distributed.rendezvous import Place
+from shoal.verification.steps import compare
 from tests.closeness import assert_tensors_equal
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, weights, words
 from tests.verification.faults import Scaled

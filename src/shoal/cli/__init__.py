@@ -1,5 +1,5 @@
 """The shoal command: parses options, prints results and errors."""
 
-from shoal.cli._main import main
+from shoal.cli.entry import main
 
 __all__: list[str] = []

@@ -1,7 +1,8 @@
 """Users' files, the cache, and the order of samples."""
 
-from shoal.data._cache import cached, stamps
-from shoal.data._checksum import (
+from shoal.data.cache import cached, stamps
+from shoal.data.decoding import open_text, read_text, require_text
+from shoal.data.digests import (
     checksum,
     checksum_in,
     file_digest,
@@ -9,17 +10,16 @@ from shoal.data._checksum import (
     known_digest,
     link_files,
 )
-from shoal.data._decoding import open_text, read_text, require_text
-from shoal.data._files import existing_files, files_in, plain_suffix
-from shoal.data._hub import (
+from shoal.data.files import existing_files, files_in, plain_suffix
+from shoal.data.hub import (
     ADAPTER,
     PretrainedModel,
     digest_of_files,
     import_transformers,
     is_hub_name,
 )
-from shoal.data._mixture import Mixture, shares_of, training_order
-from shoal.data._model_folder import (
+from shoal.data.mixture import Mixture, shares_of, training_order
+from shoal.data.model_folder import (
     ADAPTER_WEIGHTS,
     GENERATION,
     copy_files,
@@ -29,12 +29,12 @@ from shoal.data._model_folder import (
     tokenizer_files,
     write_weights,
 )
-from shoal.data._npz import UNREADABLE, map_member
-from shoal.data._order import Indices
-from shoal.data._outputs import output_format, packed
-from shoal.data._pairs import Pairs
-from shoal.data._samples import Pick, Samples, evenly, from_each_stride, hold_out, only, without
-from shoal.data._splits import split_files
-from shoal.data._stored import Index, Stored
+from shoal.data.npz import UNREADABLE, map_member
+from shoal.data.order import Indices
+from shoal.data.outputs import output_format, packed
+from shoal.data.pairs import Pairs
+from shoal.data.samples import Pick, Samples, evenly, from_each_stride, hold_out, only, without
+from shoal.data.splits import split_files
+from shoal.data.stored import Index, Stored
 
 __all__: list[str] = []

@@ -1,7 +1,7 @@
 """All that differs between kinds of device."""
 
-from shoal.devices._device import Device
-from shoal.devices._host import (
+from shoal.devices.device import Device
+from shoal.devices.host import (
     has_bf16_products,
     keep_freed_memory,
     release_freed_memory,
@@ -9,8 +9,9 @@ from shoal.devices._host import (
     usable_cores,
     usable_memory,
 )
-from shoal.devices._kinds import CPU, CUDA
-from shoal.devices._precision import (
+from shoal.devices.kinds import CPU, CUDA
+from shoal.devices.matmuls import looped_product
+from shoal.devices.precision import (
     HALVES,
     check_operators,
     has_lists,
@@ -19,8 +20,7 @@ from shoal.devices._precision import (
     product_dtype,
     without_autocast,
 )
-from shoal.devices._products import looped_product
-from shoal.devices._registry import all_devices, device_of, require_precision, select_device
-from shoal.devices._transfer import Transfer
+from shoal.devices.registry import all_devices, device_of, require_precision, select_device
+from shoal.devices.transfer import Transfer
 
 __all__: list[str] = []

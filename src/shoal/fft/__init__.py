@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from shoal.fft import _sharded as _dtensor_fft
+from shoal.fft import sharded as _dtensor_fft
 
 __all__ = [
     "fft",

@@ -1,8 +1,8 @@
 """Starting and watching the processes of a run."""
 
-from shoal.launch._log import as_log
-from shoal.launch._processes import launch
-from shoal.launch._signals import (
+from shoal.launch.log import as_log
+from shoal.launch.processes import launch
+from shoal.launch.signals import (
     STOPPED,
     ignore_signals,
     interrupt_on_signals,
@@ -10,7 +10,7 @@ from shoal.launch._signals import (
     requests,
     save_as_an_orphan,
 )
-from shoal.launch._warm import warm
-from shoal.launch._worker import Failure, hand_over, has_launcher
+from shoal.launch.warm_start import warm
+from shoal.launch.worker import Failure, hand_over, has_launcher
 
 __all__: list[str] = []

@@ -1,9 +1,9 @@
 """Layers that recipes share."""
 
-from shoal.nn._basic import Linear, RMSNorm, TokenHead
-from shoal.nn._criterion import Criterion, cross_entropies, losses_through
-from shoal.nn._dropout import TokenDropout
-from shoal.nn._lora import (
+from shoal.nn.basic import Linear, RMSNorm, TokenHead
+from shoal.nn.criterion import Criterion, cross_entropies, losses_through
+from shoal.nn.dropout import TokenDropout
+from shoal.nn.lora import (
     Adapter,
     adapt_linear,
     adapter_of,
@@ -11,8 +11,8 @@ from shoal.nn._lora import (
     store_narrow,
     without_adapters,
 )
-from shoal.nn._mlp import MLP
-from shoal.nn._segments import Segments
-from shoal.nn._spectral import OnGrid, Pointwise, SpectralConv
+from shoal.nn.mlp import MLP
+from shoal.nn.packed_batch import Segments
+from shoal.nn.spectral import OnGrid, Pointwise, SpectralConv
 
 __all__: list[str] = []

@@ -1,7 +1,7 @@
 """Optimizers for split models."""
 
-from shoal.optim._muon import Muon, decay_groups, matrices_of
-from shoal.optim._offloaded import Offloaded
-from shoal.optim._whole import Whole
+from shoal.optim.muon import Muon, decay_groups, matrices_of
+from shoal.optim.offloaded import Offloaded
+from shoal.optim.whole import Whole
 
 __all__ = ["Muon", "Whole"]

@@ -1,7 +1,16 @@
 """Splits a model over the mesh, and runs its passes."""
 
-from shoal.parallel._batch_norm import BatchNorm
-from shoal.parallel._batches import (
+from shoal.parallel.activations import recomputed
+from shoal.parallel.apply import (
+    Init,
+    Options,
+    Recompute,
+    place,
+    recomputed_modules,
+    unsaved_outlines,
+)
+from shoal.parallel.batch_norm import BatchNorm
+from shoal.parallel.batches import (
     call_model,
     count_targets,
     inputs_for,
@@ -10,29 +19,12 @@ from shoal.parallel._batches import (
     samples_in,
     to_device,
 )
-from shoal.parallel._clip import clip_grad_norm_
-from shoal.parallel._distribute import (
-    Init,
-    Options,
-    Recompute,
-    place,
-    recomputed_modules,
-    unsaved_outlines,
-)
-from shoal.parallel._dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
-from shoal.parallel._empty import pass_of
-from shoal.parallel._modules import (
-    AuxiliaryLoss,
-    MeshAware,
-    ReadsOnHost,
-    RecomputesAlone,
-    RunsInHalf,
-    ScoresTargets,
-    aux_loss,
-)
-from shoal.parallel._passes import no_sync
-from shoal.parallel._placement import Placement, mesh_of, placements
-from shoal.parallel._plan import (
+from shoal.parallel.clip import clip_grad_norm_
+from shoal.parallel.dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
+from shoal.parallel.empty import pass_of
+from shoal.parallel.passes import no_sync
+from shoal.parallel.placement import Placement, mesh_of, placements
+from shoal.parallel.plan import (
     Columns,
     Rows,
     Schedule,
@@ -43,13 +35,21 @@ from shoal.parallel._plan import (
     matches,
     resolve,
 )
-from shoal.parallel._precision import Precision, keep_in_fp32, round_weights
-from shoal.parallel._recompute import recomputed
-from shoal.parallel._state_dicts import full_state_dict
-from shoal.parallel._step import forward_backward, forward_only
-from shoal.parallel._tables import Contents, Page, RowParameters, TableUser, tables
-from shoal.parallel._tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
-from shoal.parallel._wrapping import (
+from shoal.parallel.precision import Precision, keep_in_fp32, round_weights
+from shoal.parallel.protocols import (
+    AuxiliaryLoss,
+    MeshAware,
+    ReadsOnHost,
+    RecomputesAlone,
+    RunsInHalf,
+    ScoresTargets,
+    aux_loss,
+)
+from shoal.parallel.state_dicts import full_state_dict
+from shoal.parallel.step import forward_backward, forward_only
+from shoal.parallel.table_protocol import Contents, Page, RowParameters, TableUser, tables
+from shoal.parallel.tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
+from shoal.parallel.wrapping import (
     HandedOver,
     counted_once,
     recomputing,

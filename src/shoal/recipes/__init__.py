@@ -3,8 +3,8 @@
 import importlib
 from types import ModuleType
 
-from shoal.recipes._registry import find_recipe, open_run, recipe_of, saved_recipe
-from shoal.recipes._trust import note_training
+from shoal.recipes.registry import find_recipe, open_run, recipe_of, saved_recipe
+from shoal.recipes.trust import note_training
 
 __all__: list[str] = []
 

@@ -1,10 +1,10 @@
 """Embedding tables without a fixed size, in this process or on parameter servers."""
 
-from shoal.sparse._modules import Embedding, EmbeddingBag, flush, step, zero_grad
-from shoal.sparse._table import Mode, Table
-from shoal.sparse.service._client import Servers
-from shoal.sparse.table._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad, WideAdagrad
-from shoal.sparse.table._policies import Admission, Eviction
+from shoal.sparse.modules import Embedding, EmbeddingBag, flush, step, zero_grad
+from shoal.sparse.service.client import Servers
+from shoal.sparse.storage.optimizers import SGD, Adagrad, Adam, RowwiseAdagrad, WideAdagrad
+from shoal.sparse.storage.policies import Admission, Eviction
+from shoal.sparse.table import Mode, Table
 
 __all__ = [
     "SGD",

@@ -1,6 +1,6 @@
 """Compares a few steps on a layout with the same steps on one process."""
 
-from shoal.verification._function import DIFFERS, verify
-from shoal.verification._steps import compare, record
+from shoal.verification.function import DIFFERS, verify
+from shoal.verification.steps import compare, record
 
 __all__: list[str] = []

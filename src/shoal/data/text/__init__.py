@@ -1,13 +1,13 @@
 """Text readers, tokenizers and token stores."""
 
-from shoal.data._records import has_records, record_text, records
-from shoal.data.text._builtin import python_text
-from shoal.data.text._corpus import Corpus
-from shoal.data.text._documents import TextReader, pieces_of, text_blocks, text_files
-from shoal.data.text._megatron import store_files
-from shoal.data.text._prepare import write_store
-from shoal.data.text._stores import Store, find_stores, tokenizer_folder
-from shoal.data.text._tokenizer import (
+from shoal.data.records import has_records, record_text, records
+from shoal.data.text.builtin import python_text
+from shoal.data.text.corpus import Corpus
+from shoal.data.text.documents import TextReader, pieces_of, text_blocks, text_files
+from shoal.data.text.megatron import store_files
+from shoal.data.text.prepare import write_store
+from shoal.data.text.stores import Store, find_stores, tokenizer_folder
+from shoal.data.text.tokenizer import (
     DEFAULT_VOCABULARY,
     SHORT_TEXT,
     Tokenizer,
@@ -17,6 +17,6 @@ from shoal.data.text._tokenizer import (
     tokenizer_of_transformers,
     train_tokenizer,
 )
-from shoal.data.text._windows import Windows
+from shoal.data.text.windows import Windows
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
 """Moves tensors between ranks, through shared memory or else torch's backends."""
 
-from shoal.distributed.transport._collectives import (
+from shoal.distributed.transport.collectives import (
     all_gather,
     all_reduce,
     all_to_all,
@@ -11,7 +11,7 @@ from shoal.distributed.transport._collectives import (
     shared_channel,
     start_all_to_all,
 )
-from shoal.distributed.transport._functional import wait
-from shoal.distributed.transport._torch import OPERATIONS
+from shoal.distributed.transport.functional import wait
+from shoal.distributed.transport.process_groups import OPERATIONS
 
 __all__: list[str] = []

@@ -1,6 +1,6 @@
 """Causal attention, and bidirectional attention over packed sequences."""
 
-from shoal.nn.attention._causal import (
+from shoal.nn.attention.causal import (
     YARN_TURNS,
     Angles,
     CausalAttention,
@@ -8,6 +8,6 @@ from shoal.nn.attention._causal import (
     require_whole_heads,
     rotary_angles,
 )
-from shoal.nn.attention._packed import Dropout, PackedAttention, Packing
+from shoal.nn.attention.packed import Dropout, PackedAttention, Packing
 
 __all__: list[str] = []

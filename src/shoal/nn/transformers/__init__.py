@@ -1,16 +1,16 @@
 """Plugs Shoal into the models of transformers, which is imported only when one of them is met."""
 
-from shoal.nn.transformers._attention import can_pack
-from shoal.nn.transformers._balance import balance_coefficient, pool_balance_loss
-from shoal.nn.transformers._double import keep_double
-from shoal.nn.transformers._experts import (
+from shoal.nn.transformers.attention import can_pack
+from shoal.nn.transformers.balance import balance_coefficient, pool_balance_loss
+from shoal.nn.transformers.causal_lm_loss import Scoring, scoring_of
+from shoal.nn.transformers.double import keep_double
+from shoal.nn.transformers.experts import (
     Adopted,
     adopt_experts,
     foreign_experts,
     idle_parameters,
     share_experts,
 )
-from shoal.nn.transformers._parts import blocks_of, pretrained_parts
-from shoal.nn.transformers._scoring import Scoring, scoring_of
+from shoal.nn.transformers.parts import blocks_of, pretrained_parts
 
 __all__: list[str] = []

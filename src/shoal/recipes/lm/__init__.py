@@ -1,6 +1,6 @@
 """The lm recipe."""
 
-from shoal.recipes.lm._config import LMConfig
-from shoal.recipes.lm._recipe import LMRecipe
+from shoal.recipes.lm.config import LMConfig
+from shoal.recipes.lm.recipe import LMRecipe
 
 __all__ = ["LMConfig", "LMRecipe"]

@@ -1,0 +1,99 @@
+"""shoal verify."""
+
+import logging
+import os
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.children import SHOAL, environment_of_one
+from shoal.cli.failures import print_result
+from shoal.cli.train import parse_recipe
+from shoal.devices import keep_freed_memory, select_device, share_threads
+from shoal.distributed import Place, init
+from shoal.errors import PeerError, ShoalError
+from shoal.launch import Failure, has_launcher, launch
+from shoal.training import RunSpec, specify_run
+from shoal.verification import DIFFERS, compare, record
+
+# Where the one process leaves its results. A process that has no rank is asked to write them.
+_FOLDER_VARIABLE = "SHOAL_VERIFY_FOLDER"
+_USUAL_STEPS, _MOST_STEPS = 3, 20
+
+
+def verification_spec(
+    arguments: list[str], folder: Path, place: Place | None, alone: bool = False
+) -> RunSpec:
+    """In fp64 where the device allows, for a few steps, and in no folder of the user's."""
+    kind, config = parse_recipe([*arguments, "--out", str(folder / "run")], "verify")
+    if config._is_auto:
+        raise ShoalError("shoal verify checks a layout that you name; take one from shoal plan.")
+    chosen = any(argument.startswith("--precision") for argument in arguments)
+    if not chosen and "fp64" in select_device(config.device).precisions():
+        config = replace(config, precision="fp64")
+    few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
+    config = replace(config, stop_at=config.stop_at or few)
+    if alone and config._added.offload:
+        config = replace(config, offload=())
+    return specify_run(
+        kind,
+        replace(config, layout=None, nproc=None, recompute=None, compile=False)
+        if alone
+        else config,
+        place,
+    )
+
+
+def _record(arguments: list[str], folder: Path) -> None:
+    share_threads(1)
+    spec = verification_spec(arguments, folder, None, alone=True)
+    record(spec, init(device=spec.device.name, dtensor_rules=False), folder)
+
+
+def verify_command(arguments: list[str]) -> Failure | None:
+    keep_freed_memory()
+    place, given, log = (
+        Place.from_environment(),
+        os.environ.get(_FOLDER_VARIABLE),
+        logging.getLogger("shoal"),
+    )
+    log.disabled = given is not None
+    if given and place is None:
+        _record(arguments, Path(given))
+        return None
+    with tempfile.TemporaryDirectory(prefix="shoal-") as scratch:
+        folder, command = Path(given or scratch), [*SHOAL, "verify", *arguments]
+        spec = verification_spec(arguments, folder, place)
+        config = spec.config
+        if spec.layout.size() == 1 and not (
+            config.recompute or config.compile or config._added.offload
+        ):
+            raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
+        if place is None:
+            log.disabled = True
+            _record(arguments, folder)
+            return launch(command, spec.layout.size(), {_FOLDER_VARIABLE: scratch})
+        if place.rank == 0 and not has_launcher():
+            # In a process of its own, where the user's code sees neither a rank nor a group.
+            environment = environment_of_one() | {_FOLDER_VARIABLE: scratch}
+            if subprocess.run([sys.executable, *command], env=environment).returncode:
+                raise PeerError("the run on one process failed; mend that first.")
+        share_threads(place.local_size)
+        mesh = init(
+            str(spec.layout),
+            device=spec.device.name,
+            timeout=spec.config.timeout,
+            dtensor_rules=False,
+        )
+        report = compare(spec, mesh, folder)
+    if mesh.rank != 0:
+        return None
+    print_result(report.table())
+    if report.first_difference:
+        return Failure(1, f"{spec.layout} {DIFFERS}: {report.first_difference}.")
+    print_result(
+        f"\n{spec.layout} follows one process within {report.tolerance:g}, in {report.precision}."
+    )
+    return None

@@ -1,0 +1,36 @@
+"""A copy between the card and the host, under way beside the arithmetic."""
+
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shoal.devices.registry import device_of
+
+
+class Transfer:
+    """It keeps both ends alive until the card's work has been told to wait for it."""
+
+    def __init__(self, target: Tensor, source: Tensor, card: torch.device) -> None:
+        wait = device_of(card).start_copy(target, source)
+        self._target, self._finish = target, weakref.finalize(self, _finish, wait, target, source)
+        self._finish.atexit = False
+
+    @classmethod
+    def to_host(cls, tensor: Tensor, room: Tensor | None = None) -> "Transfer":
+        room = device_of(tensor.device).on_host(tensor) if room is None else room
+        return cls(room, tensor.detach(), tensor.device)
+
+    @classmethod
+    def to_card(cls, tensor: Tensor, card: torch.device) -> "Transfer":
+        return cls(torch.empty_like(tensor, device=card), tensor, card)
+
+    def result(self) -> Tensor:
+        """For the card's later work and copies. The host may read it after `finish_copies`."""
+        self._finish()
+        return self._target
+
+
+def _finish(wait: Callable[[], None], *_: Tensor) -> None:
+    wait()

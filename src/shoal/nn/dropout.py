@@ -1,0 +1,27 @@
+"""Dropout of a language model's tokens, by draws that follow the sample and the position."""
+
+import torch
+from torch import Tensor
+
+from shoal.nn.packed_batch import Segments
+from shoal.ops import dropout
+from shoal.random import DrawsByName, random_words
+
+
+class TokenDropout(DrawsByName):
+    def __init__(self, rate: float) -> None:
+        super().__init__()
+        self.rate = rate
+
+    def forward(self, x: Tensor, segments: Segments | None) -> Tensor:
+        """(B, S, H), or the tokens of `segments`, to the same shape."""
+        if not (self.training and self.rate):
+            return x
+        if segments is None:
+            samples = self.sample_keys(len(x), x.device)[:, None]
+            positions = torch.arange(x.shape[1], device=x.device)
+        else:
+            samples = self.sample_keys(len(segments.real), x.device)[segments.samples()]
+            positions = segments.positions
+        keys = random_words(samples, positions).flatten()
+        return dropout(x.flatten(0, 1), keys, self.rate).view(x.shape)

@@ -1,0 +1,122 @@
+"""Low-rank adapters: a frozen weight W acts as W + scale * B @ A.
+
+An adapter is the child `lora` of the layer that it adapts, so the layer keeps its names.
+"""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.distributed import Group, Layout, Mesh
+from shoal.nn.basic import Linear
+from shoal.ops import adapted_linear, low_rank
+from shoal.parallel import Columns, MeshAware, Rows, copy_to_tp, feature_dims, wrap_forward
+
+Dims = Mapping[str, Mapping[str, int]]
+
+
+class Adapter(MeshAware):
+    """Factors whose names end in "a" take a layer's inputs, and those in "b" give its outputs."""
+
+    def __init__(
+        self, shapes: Mapping[str, tuple[int, ...]], dims: Dims, scale: float, like: Tensor
+    ) -> None:
+        """`dims` says how each factor is split, along with the weight."""
+        super().__init__()
+        self.scale, self.enabled, self._dims, self._sharers = scale, True, dims, Group((0,), 0)
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(like.new_empty(shape)))
+
+    def _shard_dims(self, layout: Layout) -> Dims:
+        return self._dims
+
+    def _join(self, mesh: Mesh) -> None:
+        if any("tp" in dims for dims in self._dims.values()):
+            self._sharers = mesh.group("tp")
+
+    def factors(self) -> dict[str, Tensor]:
+        """Return them. Beside one that `tp` splits, a whole one gets a share of its gradient."""
+        found = {}
+        for name, factor in self._parameters.items():
+            assert factor is not None
+            is_split = "tp" in self._dims.get(name, {})
+            found[name] = factor if is_split else copy_to_tp(factor, self._sharers)
+        return found
+
+
+def adapter_of(layer: nn.Module) -> Adapter | None:
+    child = layer._modules.get("lora")
+    return child if isinstance(child, Adapter) else None
+
+
+def factors_of(layer: nn.Module) -> dict[str, Tensor]:
+    """Nothing, for a layer that has no adapter or whose adapter is off."""
+    adapter = adapter_of(layer)
+    return adapter.factors() if adapter and adapter.enabled else {}
+
+
+def adapt_linear(layer: Any, style: Columns | Rows | None, rank: int, scale: float) -> None:
+    """`style` is how `tp` splits the layer."""
+    outputs, inputs = (layer.weight.shape[dim] for dim in feature_dims("", layer)[:2])
+    dims = {"b": {"tp": 0}} if isinstance(style, Columns) else {"a": {"tp": 1}} if style else {}
+    layer.lora = Adapter({"a": (rank, inputs), "b": (outputs, rank)}, dims, scale, layer.weight)
+    wrap_forward(layer, partial(_with_adapter, layer))
+
+
+def _with_adapter(layer: Any, forward: Any, x: Tensor) -> Tensor:
+    if not (factors := factors_of(layer)):
+        return forward(x)
+    adapter = factors["a"], factors["b"], layer.lora.scale
+    if type(layer) is Linear:
+        return adapted_linear(x, layer.weight, layer.bias, *adapter)
+    return forward(x) + low_rank(x, *adapter)
+
+
+@contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    adapters = [module for module in model.modules() if isinstance(module, Adapter)]
+    for adapter in adapters:
+        adapter.enabled = False
+    try:
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.enabled = True
+
+
+def keep_only_adapters(model: nn.Module, others: Collection[str] = ()) -> None:
+    """Freeze all but those and the `others`, and leave it out of the state dict and checkpoints."""
+    model.requires_grad_(False)
+    names = set(others)
+    for name in others:
+        model.get_parameter(name).requires_grad_()
+    for prefix, module in model.named_modules():
+        if isinstance(module, Adapter):
+            module.requires_grad_()
+            names |= {name for name, _ in module.named_parameters(prefix)}
+
+    def drop_the_rest(_: nn.Module, state: dict[str, Tensor], prefix: str, __: Any) -> None:
+        for name in [name for name in state if name.removeprefix(prefix) not in names]:
+            del state[name]
+
+    model.register_state_dict_post_hook(drop_the_rest)
+
+
+def store_narrow(layers: list[Any]) -> None:
+    """Keep the frozen matrices of these layers in bfloat16. Their outputs stay as wide."""
+    for layer in layers:
+        if isinstance(layer, nn.Embedding):
+            vars(layer)["output_dtype"] = layer.weight.dtype
+            layer.register_forward_hook(_widen)
+    for layer in layers:
+        for name, weight in layer.named_parameters(recurse=False):
+            if not name.endswith("bias"):
+                weight.data = weight.data.to(torch.bfloat16)
+
+
+def _widen(layer: Any, _: Any, rows: Tensor) -> Tensor:
+    return rows.to(layer.output_dtype)

@@ -1,0 +1,148 @@
+"""Lets a causal language model of transformers take Shoal's batches, and return their loss."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.distributed import TOKEN_AXES, all_reduce
+from shoal.nn.basic import Linear, TokenHead
+from shoal.nn.criterion import Criterion, cross_entropies, losses_through
+from shoal.nn.packed_batch import Segments
+from shoal.nn.transformers.attention import has_indexer, packing_attention
+from shoal.nn.transformers.balance import Balance
+from shoal.nn.transformers.double import in_double
+from shoal.nn.transformers.experts import Adopted
+from shoal.nn.transformers.lazy_logits import Pending, scale_of, without_head
+from shoal.nn.transformers.norms import fuse_norms
+from shoal.nn.transformers.rotary import fuse_rotary
+from shoal.nn.transformers.routers import protect_routers
+from shoal.parallel import HandedOver, mesh_of, recomputing, wrap_forward
+
+_ATTRIBUTE = "_shoal_scoring"
+
+
+class Scoring:
+    """From now on `model(tokens=, targets=, lengths=)` is the loss. Other calls are as they were.
+
+    That is the sum over all targets, or for pairs over each sample's. With `packs`, samples lie
+    end to end, and with `shares` their common beginnings are computed once.
+    """
+
+    criterion: Criterion | None = None
+
+    def __init__(self, model: Any, packs: bool, shares: bool, balance: float) -> None:
+        self._model, self._packs, self._shares = model, packs, shares
+        self.keeps_padding = has_indexer(model)
+        """Then all passes of a step must come padded alike."""
+        head = model.get_output_embeddings()
+        self._head = next(name for name, module in model.named_modules() if module is head)
+        for module in model.modules():
+            if type(module) is nn.Linear:
+                module.__class__ = TokenHead if module is head else Linear
+        fuse_norms(model)
+        fuse_rotary(model)
+        protect_routers(model)
+        self._scales: list[float | None] = []
+        self._own_attention = model.config._attn_implementation
+        if packs:
+            model.config._attn_implementation = packing_attention()
+            model._splits_sequences = True
+        self.balance = Balance(model, balance) if balance else None
+        self._experts = [module for module in model.modules() if isinstance(module, Adopted)]
+        self._counts = [len(experts.get_parameter("down_proj")) for experts in self._experts]
+        self._tallies: dict[int, Tensor] = {}
+        for experts in self._experts:
+            experts.register_forward_pre_hook(_note_choices, with_kwargs=True)
+        setattr(model, _ATTRIBUTE, self)
+        wrap_forward(model, self._forward)
+
+    @contextmanager
+    def as_published(self) -> Iterator[None]:
+        """With the family's own attention, which takes a cache."""
+        config = self._model.config
+        ours, config._attn_implementation = config._attn_implementation, self._own_attention
+        try:
+            yield
+        finally:
+            config._attn_implementation = ours
+
+    def _forward(
+        self, forward: Any, /, *args: Any, targets: Tensor | None = None, **kwargs: Any
+    ) -> Any:
+        if targets is None:
+            return forward(*args, **kwargs)
+        lengths = kwargs.get("lengths")
+        packs = self._packs and lengths is not None
+        trims = not self.keeps_padding
+        segments = Segments.of(kwargs["tokens"], targets, lengths, packs, self._shares, trims)
+        segments = segments.over(mesh_of(self._model))
+        given: dict[str, Any] = {"input_ids": segments.tokens, "use_cache": False}
+        if self._packs:
+            # With a mask, transformers does not search the positions for samples, and wait.
+            given["attention_mask"] = torch.ones_like(segments.tokens, dtype=torch.bool)
+            given |= {"position_ids": segments.positions, "segments": segments}
+        with self._routing(segments), without_head(self._model, self._head) as seen:
+            logits = forward(**given).logits
+        sums = not segments.are_pairs
+        if isinstance(logits, Pending):
+            return segments.loss(partial(self._loss, sums, logits), seen[0])
+        # The model has multiplied by the head's weight itself.
+        criterion = self.criterion or cross_entropies
+        return segments.loss(partial(losses_through, torch.clone, criterion, sums), logits)
+
+    def _loss(self, sums: bool, logits: Pending, rows: Tensor, targets: Tensor) -> Tensor:
+        head = self._model.get_submodule(self._head)
+        if rows.dtype == torch.float64:
+            logits.tail = partial(in_double, logits.tail)
+        self._scales = self._scales or [scale_of(logits, head)]
+        if (scale := self._scales[0]) is None or self.criterion:
+            criterion = self.criterion or cross_entropies
+            return losses_through(lambda x: logits.tail(head(x)), criterion, sums, rows, targets)
+        head.sums = sums
+        return head(rows if scale == 1 else rows * scale, targets)
+
+    @contextmanager
+    def _routing(self, segments: Segments) -> Iterator[None]:
+        """The layers only note what they did, so a recomputed one needs nothing of the batch."""
+        for experts in self._experts:
+            vars(experts)["choices"] = ()
+        if self.balance:
+            self.balance.begin_pass()
+        try:
+            yield
+        except HandedOver:
+            self._end_pass(segments)
+            raise
+        self._end_pass(segments)
+
+    def _end_pass(self, segments: Segments) -> None:
+        copies = segments.copies()
+        if self.balance:
+            self.balance.end_pass(copies, segments.shape[0], segments.context)
+        for number, experts in enumerate(self._experts if torch.is_grad_enabled() else ()):
+            for choices in vars(experts)["choices"]:
+                tally = self._tallies.setdefault(number, copies.new_zeros(self._counts[number]))
+                tally.index_add_(0, choices.flatten(), copies.repeat_interleave(choices.shape[1]))
+
+    def take_load(self) -> list[list[int]]:
+        """For each layer, the tokens of each expert since the last call. Every rank calls it."""
+        mesh, tallies, self._tallies = mesh_of(self._model), self._tallies, {}
+        if mesh is None or not self._experts:
+            return []
+        zeros = partial(torch.zeros, dtype=torch.int64, device=mesh.device)
+        total = torch.cat([tallies.get(n, zeros(count)) for n, count in enumerate(self._counts)])
+        all_reduce(total, group=mesh.group("pp", *TOKEN_AXES), check=False)
+        return [layer.tolist() for layer in total.cpu().split(self._counts)]
+
+
+def _note_choices(experts: nn.Module, args: Any, kwargs: Any) -> None:
+    if "choices" in vars(experts) and (torch.compiler.is_compiling() or not recomputing()):
+        vars(experts)["choices"] += ([*args, *kwargs.values()][1],)
+
+
+def scoring_of(model: nn.Module) -> Scoring:
+    return vars(model)[_ATTRIBUTE]

@@ -1,0 +1,101 @@
+"""A linear map, alone or with a low-rank adapter."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shoal.devices import product_dtype, without_autocast
+from shoal.ops.backends import CPU, GPU, Operation, on_numba, rounds_products, widened
+from shoal.ops.frozen import Widened, is_narrow
+from shoal.ops.numba import FusedLinear
+
+# With fewer rows than this, packing the weight costs more than the product saves.
+_MIN_ROWS = 32
+# With fewer outputs than this, most lanes of each vector would idle.
+_MIN_OUTPUTS = 8
+
+
+def plain_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dtype == x.dtype or not is_narrow(weight, product_dtype(x)):
+        return F.linear(x, weight, bias)
+    out = Widened.apply(x, weight, F.linear)
+    return out if bias is None else out + bias
+
+
+_LINEAR = Operation(plain_linear)
+
+
+@_LINEAR.on(CPU)
+def _by_numba(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
+    rounds, wide, bias = rounds_products(x), widened(x), bias if bias is None else widened(bias)
+    is_worth_packing = x.numel() >= _MIN_ROWS * x.shape[-1] and len(weight) >= _MIN_OUTPUTS
+    is_due = rounds or is_worth_packing or weight.dtype != x.dtype
+    if not (is_due and on_numba(wide, weight, bias, matrices=[weight])):
+        return None
+    out = FusedLinear.apply(wide.reshape(-1, x.shape[-1]), weight, bias, rounds)
+    return out.view(*x.shape[:-1], -1).to(x.dtype)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Map (..., in) to (..., out) by a weight (out, in)."""
+    return _LINEAR(x.device, x.dtype, x, weight, bias)
+
+
+def low_rank(x: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Return what an adapter adds, for factors a (rank, in) and b (out, rank)."""
+    return linear(linear(x, a) * scale, b)
+
+
+def plain_adapted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
+    return linear(x, weight, bias) + low_rank(x, a, b, scale)
+
+
+class _AdaptedLinear(torch.autograd.Function):
+    """The adapter's matmuls add to the frozen weight's in place, forward and backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        rows, a, b = x.reshape(-1, x.shape[-1]), a.to(x.dtype), b.to(x.dtype)
+        low, out = rows @ a.T, F.linear(rows, weight, None if bias is None else bias.to(x.dtype))
+        ctx.save_for_backward(rows, weight, a, b, low)
+        ctx.scale = scale
+        # Autograd forbids changing a view that a Function returns; the detached alias is not one.
+        return out.addmm_(low, b.T, alpha=scale).view(*x.shape[:-1], len(weight)).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, a, b, low = ctx.saved_tensors
+        pull, for_x = grad.reshape(-1, len(weight)), None
+        for_low = (pull @ b).mul_(ctx.scale)
+        if ctx.needs_input_grad[0]:
+            for_x = (pull @ weight).addmm_(for_low, a).view(*grad.shape[:-1], rows.shape[1])
+        return for_x, None, None, for_low.T @ rows, (pull.T @ low).mul_(ctx.scale), None
+
+
+_ADAPTED = Operation(plain_adapted_linear)
+
+
+@_ADAPTED.on(GPU)
+def _in_place(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor | None:
+    learns = weight.requires_grad or (bias is not None and bias.requires_grad)
+    if learns or weight.dtype != product_dtype(x):
+        return None
+    with without_autocast(x.device):
+        return _AdaptedLinear.apply(x.to(weight.dtype), weight, bias, a, b, scale)
+
+
+def adapted_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
+    """As `linear` by weight + scale * b @ a, which is never formed."""
+    return _ADAPTED(x.device, product_dtype(x), x, weight, bias, a, b, scale)

@@ -1,0 +1,221 @@
+"""One thread's share of the fused experts: gather, products, activation and scatter.
+
+A route is one token's visit to one expert. Routes are sorted by expert, and a thread takes a run
+of them in chunks small enough to stay in the cache between the steps.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from shoal.ops.numba.activations import activate, activate_backward, reorder
+from shoal.ops.numba.matmul import Space, multiply
+from shoal.ops.numba.runtime import Array, kernel
+
+_CHUNK = 384
+_ONE = np.float32(1)
+
+
+class Weights(NamedTuple):
+    """`ExpertWeights` and then `Lora`'s factors, with empty arrays for what the experts lack."""
+
+    up: Array
+    down: Array
+    gate: Array
+    up_bias: Array
+    down_bias: Array
+    in_a: Array
+    up_b: Array
+    down_a: Array
+    down_b: Array
+    gate_b: Array
+
+
+class Settings(NamedTuple):
+    formula: Array
+    interleaved: bool
+    scale: np.float32  # The adapters'.
+    flipped: tuple[bool, bool]  # Whether up and down are stored as (E, inputs, outputs).
+
+
+class Routes(NamedTuple):
+    starts: Array  # Each expert's first route, and then the number of routes.
+    places: Array  # Each route's index in the flattened (tokens, choices).
+    tokens: Array  # The row that it reads.
+    targets: Array  # The row that it adds to.
+
+
+@kernel
+def _chunk_at(starts: Array, first: int, stop: int) -> tuple[int, int]:
+    """The expert of route `first`, and the end of an even chunk of its routes from there."""
+    expert = 0
+    while starts[expert + 1] <= first:
+        expert += 1
+    left = min(stop, starts[expert + 1]) - first
+    return expert, first + left // ((left + _CHUNK - 1) // _CHUNK)
+
+
+@kernel
+def _gather(source: Array, indices: Array, out: Array) -> None:
+    for row in range(len(indices)):
+        index = indices[row]
+        for column in range(out.shape[1]):
+            out[row, column] = source[index, column]
+
+
+@kernel
+def _scatter_add(rows: Array, indices: Array, out: Array) -> None:
+    for row in range(len(indices)):
+        index = indices[row]
+        for column in range(out.shape[1]):
+            out[index, column] += rows[row, column]
+
+
+@kernel
+def _add_scaled(values: Array, scale: np.float32, out: Array) -> None:
+    for index in range(len(values)):
+        out[index] += scale * values[index]
+
+
+@kernel
+def _dot(first: Array, second: Array) -> np.float32:
+    total = np.float32(0)
+    for index in range(len(first)):
+        total += first[index] * second[index]
+    return total
+
+
+@kernel
+def _low_rank(x: Array, factor: Array, scale: np.float32, out: Array, space: Space) -> None:
+    """out = scale * x @ factor."""
+    multiply(x, factor, out, False, space)
+    for row in range(out.shape[0]):
+        for column in range(out.shape[1]):
+            out[row, column] *= scale
+
+
+@kernel
+def _matrices(experts: Weights, expert: int, flipped: tuple[bool, bool]) -> tuple[Array, Array]:
+    """Return an expert's up and down as (outputs, inputs)."""
+    up, down = experts.up[expert], experts.down[expert]
+    return up.T if flipped[0] else up, down.T if flipped[1] else down
+
+
+@kernel
+def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Space) -> None:
+    """stack[slot] (+)= left.T @ right, unless the stack is empty, as a frozen weight's is."""
+    if stack.size:
+        multiply(left.T, right, stack[slot], add, space)
+
+
+@kernel
+def forward(
+    tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
+    before: Array, out: Array, start: int, stop: int, space: Space,
+) -> None:  # fmt: skip
+    """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
+    hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
+    rank, apart = experts.in_a.shape[1], experts.gate.shape[1]
+    wide, narrow = np.empty((_CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    thin, scratch = np.empty((_CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
+    while start < stop:
+        expert, end = _chunk_at(routes.starts, start, stop)
+        places, rows, inner = routes.places[start:end], narrow[: end - start], wide[: end - start]
+        gate, up, low = before[start:end, :apart], before[start:end, apart:], thin[: end - start]
+        up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)
+        _gather(tokens, routes.tokens[start:end], rows)
+        multiply(rows, up_matrix.T, up, False, space)
+        if apart:
+            multiply(rows, experts.gate[expert].T, gate, False, space)
+        if rank:
+            _low_rank(rows, experts.in_a[expert].T, settings.scale, low, space)
+            multiply(low, experts.up_b[expert].T, up, True, space)
+            if apart:
+                multiply(low, experts.gate_b[expert].T, gate, True, space)
+        for row in range(len(rows)):
+            both = before[start + row]
+            _add_scaled(experts.up_bias[expert], _ONE, both)
+            if settings.interleaved:
+                reorder(both, False, scratch)
+            activate(both, settings.formula, weights[places[row]], inner[row])
+        multiply(inner, down_matrix.T, rows, False, space)
+        if rank:
+            _low_rank(inner, experts.down_a[expert].T, settings.scale, low, space)
+            multiply(low, experts.down_b[expert].T, rows, True, space)
+        for row in range(len(rows) if experts.down_bias.size else 0):
+            _add_scaled(experts.down_bias[expert], weights[places[row]], rows[row])
+        _scatter_add(rows, routes.targets[start:end], out)
+        start = end
+
+
+@kernel
+def backward(
+    tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
+    before: Array, grad: Array, grad_tokens: Array, grad_weights: Array, grads: Weights,
+    spares: Weights, part: int, start: int, stop: int, space: Space,
+) -> None:  # fmt: skip
+    """The gradients of `forward`. An expert that began before `start` goes to spares[part]."""
+    hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
+    rank, apart, scale = experts.in_a.shape[1], experts.gate.shape[1], settings.scale
+    wide, narrow = np.empty((2, _CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    thin, scratch = np.empty((2, _CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
+    for_before = np.empty((_CHUNK, before.shape[1]), np.float32)
+    first = start
+    while first < stop:
+        expert, end = _chunk_at(routes.starts, first, stop)
+        into, slot = (spares, part) if routes.starts[expert] < start else (grads, expert)
+        add = first > max(start, routes.starts[expert])
+        count, places = end - first, routes.places[first:end]
+        rows, inner, pull = narrow[:count], wide[0, :count], wide[1, :count]
+        for_gate, for_up = for_before[:count, :apart], for_before[:count, apart:]
+        low, for_low = thin[0, :count], thin[1, :count]
+        up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)
+        _gather(grad, routes.tokens[first:end], rows)
+        multiply(rows, down_matrix, pull, False, space)
+        if rank:
+            _low_rank(rows, experts.down_b[expert], scale, for_low, space)
+            multiply(for_low, experts.down_a[expert], pull, True, space)
+        if not add:
+            into.up_bias[slot][:] = 0
+            into.down_bias[slot][:] = 0
+        for row in range(count):
+            weight, both = weights[places[row]], for_before[row]
+            total = activate_backward(
+                before[first + row], settings.formula, weight, pull[row], both, inner[row]
+            )
+            grad_weights[places[row]] = total + _dot(experts.down_bias[expert], rows[row])
+            if settings.interleaved:
+                reorder(both, True, scratch)
+            if into.up_bias.size:
+                _add_scaled(both, _ONE, into.up_bias[slot])
+            if into.down_bias.size:
+                _add_scaled(rows[row], weight, into.down_bias[slot])
+        left, right = (inner, rows) if settings.flipped[1] else (rows, inner)
+        _gradient(left, right, into.down, slot, add, space)
+        if rank:
+            _low_rank(inner, experts.down_a[expert].T, scale, low, space)
+            _gradient(rows, low, into.down_b, slot, add, space)
+            _gradient(for_low, inner, into.down_a, slot, add, space)
+        if rank or into.up.size or into.gate.size:
+            _gather(tokens, routes.tokens[first:end], rows)
+        if settings.flipped[0]:
+            _gradient(rows, for_up, into.up, slot, add, space)
+        else:
+            _gradient(for_up, rows, into.up, slot, add, space)
+        _gradient(for_gate, rows, into.gate, slot, add, space)
+        if rank:
+            _low_rank(rows, experts.in_a[expert].T, scale, low, space)
+            _gradient(for_up, low, into.up_b, slot, add, space)
+            _gradient(for_gate, low, into.gate_b, slot, add, space)
+            _low_rank(for_up, experts.up_b[expert], scale, for_low, space)
+            if apart:
+                _low_rank(for_gate, experts.gate_b[expert], scale, low, space)
+                _add_scaled(low.ravel(), _ONE, for_low.ravel())
+            _gradient(for_low, rows, into.in_a, slot, add, space)
+        multiply(for_up, up_matrix, rows, False, space)
+        if apart:
+            multiply(for_gate, experts.gate[expert], rows, True, space)
+        if rank:
+            multiply(for_low, experts.in_a[expert], rows, True, space)
+        _scatter_add(rows, routes.targets[first:end], grad_tokens)
+        first = end

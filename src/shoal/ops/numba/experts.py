@@ -1,0 +1,153 @@
+"""All experts in one pass over their routes, shared out evenly among the threads.
+
+Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shoal.ops.expert_weights import Activation
+from shoal.ops.numba import expert_loops as loops
+from shoal.ops.numba.matmul import product_type, workspace
+from shoal.ops.numba.runtime import Array, array, run_parts, split, strided_array
+from shoal.ops.work import count_products
+
+# In the order of `loops.Weights`.
+Stacks = Sequence[Tensor | None]
+
+_DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
+
+
+def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
+    # Ascend sorts integers on its slow auxiliary CPU, and floats on its cores.
+    keys = torch.where(choices < 0, experts, choices).flatten()
+    owners, order = (keys if keys.is_cpu else keys.float()).sort(stable=True)
+    each = torch.arange(experts + 1, dtype=owners.dtype, device=owners.device)
+    return owners.long(), order, torch.searchsorted(owners, each).diff()
+
+
+def _arrays(experts: Stacks, count: int) -> loops.Weights:
+    """Absent weights become empty arrays, so that one compiled loop serves all kinds."""
+    arrays = []
+    for weight, dims in zip(experts, _DIMS, strict=True):
+        if weight is None:
+            arrays.append(np.empty((count, *[0] * (dims - 1)), np.float32))
+        else:
+            arrays.append(strided_array(weight.contiguous()))
+    return loops.Weights(*arrays)
+
+
+def _plan(choices: Tensor, down: Tensor) -> tuple[loops.Routes, list[int], int]:
+    """The routes in expert order, each thread's run of them, and how many sums they write to.
+
+    Runs are equally long, however skewed the routing is. Threads must not add to the same row,
+    so each has a (T, H) sum of its own, or each choice has if that takes fewer.
+    """
+    (count, top_k), (experts, hidden, width) = choices.shape, down.shape
+    _, sorted_places, counts = sort_by_expert(choices, experts)
+    starts = np.concatenate([[0], np.cumsum(counts.numpy())])
+    places = sorted_places.numpy()[: starts[-1]]
+    tokens, choice = np.divmod(places, top_k)
+    bounds = split(len(places), 2 * width * hidden)
+    threads = len(bounds) - 1
+    slots = np.repeat(np.arange(threads), np.diff(bounds)) if threads <= top_k else choice
+    return loops.Routes(starts, places, tokens, slots * count + tokens), bounds, min(threads, top_k)
+
+
+def _one_route(experts: Stacks) -> int:
+    return sum(stack.shape[1:].numel() for stack in experts if stack is not None)
+
+
+def _total(sums: Tensor) -> Tensor:
+    total = sums[0] if len(sums) == 1 else sums[0] + sums[1]
+    for part in sums[2:]:
+        total += part
+    return total
+
+
+class FusedExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, activation: Activation,
+        scale: float, rounds: bool, *stacks: Any,
+    ) -> Tensor:  # fmt: skip
+        up, down, gate = stacks[:3]
+        routes, bounds, slots = ctx.plan = _plan(choices, down)
+        formula = np.array(activation.formula, np.float32)
+        # The loops get each stack as it is stored, so that one compiled loop serves all.
+        flipped = not up.is_contiguous(), not down.is_contiguous()
+        settings = loops.Settings(formula, activation.interleaved, np.float32(scale), flipped)
+        before = tokens.new_empty(len(routes.places), up.shape[1] * (1 if gate is None else 2))
+        stacks = _turned(stacks, flipped)
+        sums = tokens.new_zeros(slots, *tokens.shape)
+        arrays = _arrays(stacks, len(up))
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
+        out = array(sums).reshape(-1, tokens.shape[1])
+        run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
+        count_products(len(routes.places) * _one_route(stacks), product_type(rounds))
+        ctx.save_for_backward(tokens, weights, before, *stacks)
+        ctx.settings, ctx.rounds = settings, rounds
+        return _total(sums).detach()
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, weights, before, *stacks = ctx.saved_tensors
+        routes, bounds, slots = ctx.plan
+        count, parts, wanted = len(stacks[0]), len(bounds) - 1, ctx.needs_input_grad[6:]
+        grads = _empty_like(stacks, wanted, count)
+        # An expert that straddles threads is finished by each later thread in a spare.
+        spares = _empty_like(stacks, wanted, parts)
+        sums = tokens.new_zeros(slots, *tokens.shape)
+        grad_weights, arrays = weights.new_zeros(weights.shape), _arrays(stacks, count)
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, ctx.settings, array(before)
+        incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
+        written = _arrays(grads, count), _arrays(spares, parts)
+        outputs = for_tokens, array(grad_weights).ravel(), *written
+        given, rounds = (*inputs, incoming, *outputs), ctx.rounds
+        run_parts(bounds, lambda part, a, b: loops.backward(*given, part, a, b, workspace(rounds)))
+        each = _one_route(stacks) + _one_route(grads)
+        count_products(len(routes.places) * each, product_type(rounds))
+        _complete(grads, spares, routes.starts, bounds)
+        return (
+            _total(sums),
+            None,
+            grad_weights,
+            None,
+            None,
+            None,
+            *_turned(grads, ctx.settings.flipped),
+        )
+
+
+def _turned(stacks: Stacks, flipped: tuple[bool, bool]) -> tuple[Any, ...]:
+    pairs = zip(stacks[:2], flipped, strict=True)
+    return *(x.mT if flips and x is not None else x for x, flips in pairs), *stacks[2:]
+
+
+def _empty_like(stacks: Stacks, wanted: tuple[bool, ...], count: int) -> Stacks:
+    """Return room for `count` experts' gradients. The loops leave out a frozen stack's."""
+    return [
+        stack.new_empty(count, *stack.shape[1:], dtype=torch.float32)
+        if stack is not None and needed
+        else None
+        for stack, needed in zip(stacks, wanted, strict=True)
+    ]
+
+
+def _complete(grads: Stacks, spares: Stacks, starts: Array, bounds: list[int]) -> None:
+    """Zero the gradients of experts that nobody chose, and add the spares to their experts."""
+    idle = np.flatnonzero(np.diff(starts) == 0)
+    first_experts = np.searchsorted(starts, bounds[:-1], side="right") - 1
+    for grad, spare in zip(grads, spares, strict=True):
+        if grad is not None and spare is not None:
+            array(grad)[idle] = 0
+            for part, expert in enumerate(first_experts):
+                if starts[expert] < bounds[part]:
+                    grad[expert] += spare[part]

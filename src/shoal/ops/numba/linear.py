@@ -1,0 +1,31 @@
+"""A linear map on the compiled product."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from shoal.ops.numba.matmul import matmul
+
+
+class FusedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool) -> Tensor:
+        ctx.rounds = rounds
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        out = matmul(x, weight.T, rounds=rounds)
+        return out if bias is None else out.add_(bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grad = grad.contiguous()
+        return (
+            matmul(grad, weight, rounds=ctx.rounds) if for_x else None,
+            matmul(grad.T, x, rounds=ctx.rounds) if for_weight else None,
+            grad.sum(0) if for_bias else None,
+            None,
+        )

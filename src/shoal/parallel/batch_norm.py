@@ -1,0 +1,51 @@
+"""Batch norm over all ranks' samples, on any device. Torch's own refuses the CPU."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.distributed import Group, all_reduce
+from shoal.errors import ShoalError
+from shoal.parallel.wrapping import Call, recomputing, wrap_forward
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
+
+
+def _shared(norm: Any, group: Group, forward: Call, input: Tensor) -> Tensor:
+    x = input
+    if not norm.training and norm.running_mean is not None:
+        return forward(x)
+    values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
+    rows = values.reshape(-1, x.shape[1])
+    # The count goes in two halves, each of which is exact in fp32.
+    halves = rows.new_tensor(divmod(len(rows), 4096))
+    sums = all_reduce(torch.cat([rows.sum(0), halves]), group=group, check=False)
+    mean, count = sums[:-2], (4096 * sums[-2] + sums[-1]).detach()
+    mean = mean / count.clamp(min=1)
+    squares = all_reduce((rows - mean).square().sum(0), group=group, check=False)
+    if norm.training and norm.track_running_stats and not recomputing():
+        _track(norm, mean.detach(), squares.detach() / (count - 1).clamp(min=1))
+    scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
+    out = (values - mean) * (scale if norm.weight is None else scale * norm.weight)
+    return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(x.dtype)
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked += 1
+    rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.lerp_(value.to(running.dtype), rate)
+
+
+def share_statistics(model: nn.Module, group: Group) -> None:
+    stock = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm):
+            if type(module).forward not in stock:
+                raise ShoalError(
+                    f"{name} is a batch norm with a forward of its own, so its statistics cannot "
+                    "be shared between ranks; use torch's, or a norm that ignores the batch."
+                )
+            wrap_forward(module, partial(_shared, module, group))

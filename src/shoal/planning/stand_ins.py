@@ -1,0 +1,89 @@
+"""Devices that make a real one's choices, and ask nothing of a driver."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shoal.devices import CPU, CUDA, Device, looped_product, product_dtype
+from shoal.planning.fakes import CARD
+from shoal.planning.meter import Meter
+
+
+class StandIn(CUDA):
+    """An H100's code path, on the CPU or on the fake card."""
+
+    name, backend = "cpu", "gloo"
+    why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory
+    _total_memory = CPU._total_memory
+    start_copy, finish_copies = Device.start_copy, Device.finish_copies
+
+    def __init__(self, card: torch.device) -> None:
+        self._card = card
+
+    def bind(self, local_rank: int) -> torch.device:
+        return self._card
+
+    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
+        return tensor.to(card, non_blocking=True)
+
+    def on_host(self, like: Tensor) -> Tensor:
+        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
+    def shared_memory(self) -> int:
+        return 227 << 10
+
+    def multiprocessors(self) -> int:
+        return 3  # So that in the interpreter a persistent program has several tiles.
+
+    def is_recent(self) -> bool:
+        return True
+
+    def title(self) -> str:
+        return "stand-in"
+
+
+class _Loop(torch.autograd.Function):
+    """The memory and the work of `looped_product`, whose operators would take long to trace."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, meter: Meter) -> Tensor:
+        ctx.meter, ctx.shapes = meter, (rows.shape, weight.shape)
+        for_rows, for_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(rows if for_weight else None, weight if for_rows else None)
+        return _Loop.joined(ctx, rows, (len(rows), weight.shape[1]))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # They may have to be fetched or recomputed.
+        wanted = zip(ctx.shapes, ctx.needs_input_grad, strict=False)
+        return *(_Loop.joined(ctx, grad, shape) if due else None for shape, due in wanted), None
+
+    @staticmethod
+    def joined(ctx: Any, like: Tensor, shape: Any) -> Tensor:
+        rows, weight = ctx.shapes
+        ctx.meter.multiplied(rows.numel() * weight[1], like.dtype)
+        ctx.meter.called(weight[0])
+        return like.new_empty(shape).clone()
+
+
+class MeteredGPU(StandIn):
+    def __init__(self, meter: Meter) -> None:
+        super().__init__(CARD)
+        self._meter = meter
+
+    def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
+        self._meter.copied(source.nbytes)
+        return lambda: None
+
+    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        if (dtype := product_dtype(rows)) == torch.bfloat16 and self._back_end == "triton":
+            return super().grouped_product(rows, weight, counts)
+        if not len(rows):
+            return looped_product(rows, weight, counts)
+        return _Loop.apply(rows.to(dtype), weight.to(dtype), self._meter)
+
+
+class MeteredCPU(MeteredGPU):
+    fused_attention, _back_end = CPU.fused_attention, CPU._back_end

@@ -1,0 +1,105 @@
+"""Estimates, as the commands print them."""
+
+import shlex
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shoal.planning.estimate import Estimate
+from shoal.planning.hardware import GIB, REACHED, Card
+from shoal.planning.search import MOST_CARDS, Search
+from shoal.training import short_name
+
+
+def size_of(count: float) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB")):
+        if count >= 2**power:
+            return f"{count / 2**power:,.2f} {unit}"
+    return f"{count / 2**10:,.2f} KiB"
+
+
+def duration_of(seconds: float) -> str:
+    for length, unit in ((86400, "days"), (3600, "h"), (60, "min"), (1, "s")):
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds * 1000:,.1f} ms"
+
+
+def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
+    layout, micro_batch, recompute = estimate.choice
+    return {
+        "layout": str(layout),
+        "micro_batch": micro_batch,
+        "recompute": recompute,
+        "peak_gib": estimate.peak / GIB,
+        "fits": bool(estimate.fits),
+        "step_seconds": estimate.step_seconds,
+        "run_seconds": estimate.step_seconds * steps,
+        "memory_gib": {name: size / GIB for name, size in estimate.memory.items()},
+    }
+
+
+def rates_of(card: Card, precision: str) -> str:
+    rates = {"fp32": card.single_tflops, "fp64": card.double_tflops}
+    rate = f"{rates.get(precision, card.half_tflops):.3g} TFLOP/s in {precision}"
+    links = f"{card.within_gbs:.3g} GB/s to its neighbours"
+    if not card.threads:
+        links += f" and {card.between_gbs:g} between machines of {card.per_machine}"
+    return f"{REACHED:.0%} of {rate}, {card.memory_gbs:,.0f} GB/s of memory, {links}"
+
+
+def _table(ranked: Sequence[Estimate], steps: int) -> Iterator[str]:
+    rows = [["layout", "micro-batch", "recompute", "peak", "step", f"{steps:,} steps"]]
+    for each in ranked:
+        (layout, micro_batch, recompute), seconds = each.choice, each.step_seconds
+        figures = size_of(each.peak), duration_of(seconds), duration_of(seconds * steps)
+        rows.append([str(layout), str(micro_batch), recompute or "no", *figures])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for first, *rest in rows:
+        cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
+        yield "   ".join([f"  {first:<{widths[0]}}", *cells])
+
+
+def _command(arguments: Sequence[str], estimate: Estimate) -> str:
+    layout, micro_batch, recompute = estimate.choice
+    options = ["--layout", str(layout), "--micro-batch", str(micro_batch)]
+    options += ["--recompute", recompute] if recompute else []
+    return "  " + shlex.join(["shoal", "train", *arguments, *options])
+
+
+def describe_plan(
+    search: Search, cards: int, ranked: Sequence[Estimate], arguments: Sequence[str]
+) -> Iterator[str]:
+    """`arguments` are those of `shoal train`, less the ones that a plan chooses."""
+    spec, card = search.estimator.spec, search.estimator.card
+    config, kind = spec.config, "process(es) on this machine" if card.threads else card.name
+    yield f"Estimates for {short_name(spec.recipe._name)} on {cards:,} {kind}. Nothing was run."
+    yield f"Each has room for {size_of(card.room)}, and reaches {rates_of(card, config.precision)}."
+    if ranked:
+        yield from ("", *_table(ranked, spec.steps), "")
+        parts = (f"{size_of(size)} of {name}" for name, size in ranked[0].memory.items() if size)
+        yield f"The first holds {', '.join(parts)}."
+    if ranked and ranked[0].fits:
+        total, parts_of_step = ranked[0].step_seconds, ranked[0].seconds.items()
+        yield f"Its step is {', '.join(f'{s / total:.0%} {name}' for name, s in parts_of_step)}:"
+        yield _command(arguments, ranked[0])
+    elif not ranked:
+        yield f"No layout of this model and --batch {config.batch} has {cards:,} processes."
+    if not (ranked and ranked[0].fits):
+        yield from describe_shortage(search, arguments)
+    if config.precision == "fp32" and card.half_tflops > card.single_tflops:
+        yield f"--precision bf16 multiplies {card.half_tflops / card.single_tflops:.0f}x as fast."
+
+
+def describe_shortage(search: Search, arguments: Sequence[str]) -> Iterator[str]:
+    if search.estimator.card.threads:
+        yield "Nothing fits in this machine's memory; plan for GPUs, with --gpus and --card."
+        return
+    if (fewest := search.fewest_cards()) is None:
+        yield f"Nothing fits, nor on up to {MOST_CARDS:,} cards; try larger ones."
+    else:
+        cards, peak = fewest.choice.layout.size(), size_of(fewest.peak)
+        yield f"Nothing fits. The fewest that would are {cards:,} cards, at {peak} each:"
+        yield _command(arguments, fewest)
+        yield f"That is their leanest layout; --gpus {cards} looks for faster ones."
+    if len(search.estimator.spec.config._added.offload) < 2:
+        yield "With --offload optimizer activations, fewer may do."

@@ -1,0 +1,191 @@
+"""A delta: the rows that have changed or gone since another export, and the whole dense part."""
+
+import logging
+import os
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pyarrow import parquet
+
+from shoal.errors import ShoalError
+from shoal.ops.numba import Array
+from shoal.parallel import Page
+from shoal.recipes.ctr.export import (
+    FILES,
+    SETTINGS,
+    Trained,
+    read_settings,
+    reading,
+    write_settings,
+)
+from shoal.recipes.ctr.history import History, Link
+from shoal.recipes.ctr.identity import Identity
+from shoal.sparse.service import to_batch
+from shoal.writing import own_json, replacing_files
+
+log = logging.getLogger("shoal")
+
+DELTA, _REMOVED = "delta.json", "removed.parquet"
+_FILES = *FILES, _REMOVED
+_FORMAT, _VERSION = "shoal-ctr-delta", 2
+
+
+@dataclass(frozen=True)
+class Delta:
+    folder: Path
+    base: str
+    """The identity of the model that it applies to."""
+    identity: str
+    link: Link
+    settings: dict[str, Any]
+
+    @classmethod
+    def read(cls, folder: Path) -> "Delta":
+        if not (path := folder / DELTA).is_file():
+            raise ShoalError(f"{folder} is not a delta; write one with shoal export --since.")
+        with reading(folder):
+            settings = read_settings(path, _VERSION, 2)
+            ends = str(settings["base"]), str(settings["identity"])
+            link = Link(float(settings.get("written", 0)), *ends, str(settings["base_paths"]))
+            return cls(folder, *ends, link, settings)
+
+    @cached_property
+    def trained(self) -> Trained:
+        """Its pages are the changed rows."""
+        with reading(self.folder):
+            if "files" not in self.settings:
+                raise ValueError(f"{DELTA} has no checksums")
+            return Trained.in_files(self.folder, self.settings, _FILES)
+
+    def removed(self) -> Array:
+        with reading(self.folder), parquet.ParquetFile(self.folder / _REMOVED) as file:
+            return np.array(file.read(use_threads=False)["id"].to_numpy(), np.int64)
+
+    def base_folder(self) -> Path:
+        """Where it was, or beside this one. Only its export's rows can prove an old one right."""
+        with reading(self.folder):
+            named = [self.folder / path for path in self.settings["base_paths"]]
+            others = [*named, *sorted(self.folder.resolve().parent.iterdir())]
+        for folder in others:
+            settings = own_json(folder / SETTINGS) or own_json(folder / DELTA)
+            is_old = settings and "identity" not in settings and folder in named
+            is_other = settings.get("base") != self.base  # A delta that changes nothing is no base.
+            # Nor is the rollback that came after this one, though it leads to the same model.
+            is_earlier = folder in named or settings.get("written", 0) <= self.link.written
+            if is_old or (settings.get("identity") == self.base and is_other and is_earlier):
+                return folder
+        raise ShoalError(
+            f"--since needs the export that {self.folder} follows, which was in {named[-1]}; put "
+            "it beside that delta, or name a full export of the same model."
+        )
+
+
+def _among(known: Array, values: Array) -> tuple[Array, Array]:
+    """Which values are in the sorted `known`, and their places there."""
+    places = known.searchsorted(values).clip(max=len(known) - 1)
+    found = known[places] == values if len(known) else np.zeros(len(values), bool)
+    return found, places[found]
+
+
+def _end_of(folder: Path) -> Path:
+    """Return the last of the deltas in a folder of them, and any other folder as it is."""
+    if not folder.is_dir() or (folder / SETTINGS).is_file() or (folder / DELTA).is_file():
+        return folder
+    deltas = (Delta.read(path.parent) for path in sorted(folder.glob(f"[!.]*/{DELTA}")))
+    folders = {delta.link: delta.folder for delta in deltas}
+    ends = [folders[link] for link in History(folders).ends()]
+    if ends[1:] or (folders and not ends):
+        names = ", ".join(path.name for path in ends or folders.values())
+        raise ShoalError(
+            f"the deltas in --since {folder} have no one end ({names}); name the one that is "
+            "served, or remove those that are not."
+        )
+    return ends[0] if ends else folder
+
+
+def _chain(folder: Path) -> tuple[list[Delta], Path]:
+    """The deltas from `folder` back to a full export, and that."""
+    deltas, seen = list[Delta](), set[Path]()
+    while not (folder / SETTINGS).is_file():
+        if not (folder / DELTA).is_file() or folder.resolve() in seen:
+            raise ShoalError(f"--since {folder} leads to no full export; name one, or its delta.")
+        seen.add(folder.resolve())
+        deltas.append(Delta.read(folder))
+        folder = deltas[-1].base_folder()
+    return deltas, folder
+
+
+def _rows_after(deltas: list[Delta], export: Path) -> tuple[Trained, str, Array, Array]:
+    """A chain's model, its identity, and its ids and the hashes of its rows, each sorted."""
+    full = Trained.in_export(export)
+    latest = deltas[0].trained if deltas else full
+    identity, later = Identity(latest.dense), np.empty(0, np.int64)
+    ids, hashes = [later], [later]
+    for delta in (*deltas, None):
+        own = len(ids)
+        for page in (delta.trained if delta else full).pages():
+            is_current = ~_among(later, page["id"])[0]
+            ids.append(page["id"][is_current])
+            hashes.append(identity.add({name: x[is_current] for name, x in page.items()}))
+        if delta:
+            later = np.unique(np.concatenate([later, delta.removed(), *ids[own:]]))
+    if deltas and str(identity) != deltas[0].identity:
+        raise ShoalError(
+            f"the export that {deltas[0].folder} follows has been replaced; name a full export."
+        )
+    with reading(export):
+        latest.require_identity(identity)
+    return latest, str(identity), _sorted(ids), _sorted(hashes)
+
+
+def _sorted(parts: list[Array]) -> Array:
+    whole = np.concatenate(parts)
+    parts.clear()
+    whole.sort()
+    return whole
+
+
+def export_delta(trained: Trained, since: Path, folder: Path) -> None:
+    given, since = since, _end_of(since)
+    deltas, full = _chain(since)
+    if folder.resolve() in {path.resolve() for path in (given, full, *(d.folder for d in deltas))}:
+        raise ShoalError(f"--out {folder} is the export that the delta needs; name a new folder.")
+    base, base_identity, ids, hashes = _rows_after(deltas, full)
+    if (base.row_width, base.dtype) != (trained.row_width, trained.dtype):
+        raise ShoalError(f"{since} has rows of another width or precision; leave --since out.")
+    identity, remains, changed = Identity(trained.dense), np.zeros(len(ids), bool), list[int]()
+
+    def pages() -> Iterator[Page]:
+        for page in trained.pages():
+            remains[_among(ids, page["id"])[1]] = True
+            is_changed = ~_among(hashes, identity.add(page))[0]
+            changed.append(int(is_changed.sum()))
+            if changed[-1]:
+                yield {name: values[is_changed] for name, values in page.items()}
+
+    is_ours = own_json(folder / DELTA).get("format") == _FORMAT
+    ours = [folder / name for name in (DELTA, *_FILES) if is_ours]
+    with replacing_files(folder, ours, last=DELTA) as staging:
+        shape, removed = trained.write(staging, pages()), to_batch({"id": ids[~remains]})
+        with parquet.ParquetWriter(staging / _REMOVED, removed.schema) as writer:
+            writer.write_batch(removed)
+        settings = {
+            "format": _FORMAT,
+            "version": _VERSION,
+            "identity": str(identity),
+            "base": base_identity,
+            "base_paths": [
+                os.path.relpath(since.resolve(), folder.resolve()),
+                str(since.resolve()),
+            ],
+            # After those that it follows, even if this machine's clock is behind.
+            "written": round(max([time.time(), *(d.link.written + 1e-3 for d in deltas)]), 3),
+            **shape,
+        }
+        write_settings(staging / DELTA, settings, _FILES)
+    log.info(f"Since {since}: {sum(changed):,} rows are new or changed, and {len(removed):,} gone")

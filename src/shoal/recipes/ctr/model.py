@@ -1,0 +1,161 @@
+"""The click model, as single-device code.
+
+Shapes: B rows, L the most ids in one, F embedded columns, N numbers, D the size of an id's vector,
+W a table row's width, K labels.
+"""
+
+import re
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from shoal.nn import Linear
+from shoal.ops import Moments, linear, linear_and_moments
+from shoal.parallel import ReadsOnHost
+from shoal.recipes.ctr.click_rows import unpadded
+from shoal.recipes.ctr.config import ModelConfig
+from shoal.recipes.ctr.layers import Cross, HistoryAttention, MMoE
+from shoal.recipes.ctr.schema import Schema
+from shoal.sparse import EmbeddingBag, Table
+
+
+def row_width(config: ModelConfig, dim: int) -> int:
+    """An id's weight in the linear term comes after its vector, so that one lookup gets both."""
+    return dim + (config.style in ("deepfm", "wide-deep"))
+
+
+class _FirstLayer(Linear):
+    """Takes the rows and the numbers without joining them, and returns the rows' moments too."""
+
+    def _multiplications(self, rows: Tensor, _: Tensor) -> int:
+        return len(rows) * self.weight.numel()
+
+    def forward(self, rows: Tensor, numbers: Tensor) -> Moments:  # type: ignore[override]
+        for_rows, for_numbers = self.weight.split([rows.shape[1:].numel(), numbers.shape[1]], 1)
+        x, sums, squares = linear_and_moments(rows, for_rows)
+        return x + linear(numbers, for_numbers, self.bias), sums, squares
+
+
+class ClickModel(ReadsOnHost):
+    _host_inputs = 2
+
+    def __init__(self, config: ModelConfig, schema: Schema, table: Table) -> None:
+        super().__init__()
+        self.config, self.dim = config, table.dim - row_width(config, 0)
+        numbers, labels, is_wide = schema.numbers, len(schema.suffixes), row_width(config, 0)
+        self.ids = EmbeddingBag(table, config.pooling)
+        places = {column.name: place for place, column in enumerate(schema.id_columns)}
+        self._histories = {
+            f"of_{c.name}".replace(".", "_"): (places[c.name], places[c.shares])
+            for c in schema.id_columns
+            if c.shares
+        }
+        # An item's linear term is for when it is the candidate. Older models add a history's too.
+        self._vectors_only = {
+            places[c.name]
+            for c in schema.id_columns
+            if c.shares and c.filled is not None and is_wide
+        }
+        attended = self._histories if config.history == "din" else ()
+        self.attention = nn.ModuleDict({name: HistoryAttention(table.dim) for name in attended})
+        features = len(schema.embedded) * table.dim + 2 * numbers
+        self.cross = Cross(features, config.cross_layers) if config.style == "dcn" else None
+        self.mixture = MMoE(features, config.hidden, config.experts, labels) if labels > 1 else None
+        if self.mixture is None:
+            first, *rest = pairwise([features, *config.hidden, 1])
+            layers = [(Linear if self.cross else _FirstLayer)(*first), *(Linear(*s) for s in rest)]
+            self.deep, self.out = nn.ModuleList(layers[:-1]), layers[-1]
+        wide, pairs = numbers and is_wide, numbers and config.style == "deepfm"
+        self.number_weights = nn.Parameter(torch.empty(2 * numbers)) if wide else None
+        self.number_vectors = nn.Parameter(torch.empty(numbers, self.dim)) if pairs else None
+        # Labels share the linear term and the pairs, and each learns how much it wants of them.
+        self.shares = nn.Parameter(torch.empty(labels)) if labels > 1 and is_wide else None
+
+    def forward(self, ids: Tensor, counts: Tensor, numbers: Tensor) -> Tensor:
+        """Logits (B,) or (B, K), for padded ids (B, L), counts (B, F), and numbers (B, 2N)."""
+        present = unpadded(ids, counts.sum(1))
+        rows = (self._with_histories if self._histories else self._pooled)(present, counts)
+        numbers = numbers.to(rows.dtype)
+        deep, sums, squares = self._deep(rows, numbers)
+        logits = deep.to(rows.dtype)
+        if not row_width(self.config, 0):
+            return logits
+        terms = [sums[:, self.dim]]
+        if self.number_weights is not None:
+            terms.append(numbers @ self.number_weights)
+        if self.config.style == "deepfm":
+            terms.append(self._pairs(sums[:, : self.dim], squares[:, : self.dim], numbers))
+        for term in terms:
+            logits = logits + (term if self.shares is None else term[:, None] * self.shares)
+        return logits
+
+    def _pooled(self, ids: Tensor, counts: Tensor) -> Tensor:
+        """(B, F, W), for the ids of one cell after another."""
+        sizes = counts.flatten()
+        return self.ids(ids, sizes.cumsum(0) - sizes).unflatten(0, counts.shape)
+
+    def _with_histories(self, ids: Tensor, counts: Tensor) -> Tensor:
+        cells, sizes = torch.repeat_interleave(counts.flatten()), counts.clone()
+        samples, columns = cells // counts.shape[1], cells % counts.shape[1]
+        ages = counts.flatten().cumsum(0)[cells] - 1 - torch.arange(len(cells))
+        sizes[:, [place for place, _ in self._histories.values()]] = 0
+        rows = list(self._pooled(ids[sizes.flatten()[cells] > 0], sizes).unbind(1))
+        for name, (place, item) in self._histories.items():
+            kept = (columns == place) & (ages < self.config.history_length)
+            past, owners = self.ids(ids[kept, None]), samples[kept].to(rows[item].device)
+            if place in self._vectors_only:
+                past = nn.functional.pad(past[:, : self.dim], (0, 1))
+            if name in self.attention:
+                candidates = rows[item].index_select(0, owners)
+                past = past * self.attention[name](past, candidates, ages[kept].to(past.device))
+            rows[place] = rows[place].index_add(0, owners, past)
+            if self.config.pooling == "mean":
+                lengths = counts[:, place, None].clamp(1, self.config.history_length)
+                rows[place] = rows[place] / lengths.to(past)
+        return torch.stack(rows, 1)
+
+    def _deep(self, rows: Tensor, numbers: Tensor) -> Moments:
+        """The deep part's logits, and the sums of the rows and of their squares."""
+        if self.cross or self.mixture:
+            x, sums = torch.cat([rows.flatten(1), numbers], 1), rows.sum(1)
+            x, squares = self.cross(x) if self.cross else x, rows.square().sum(1)
+            if self.mixture:
+                return self.mixture(x), sums, squares
+        first, *rest = (*self.deep, self.out)
+        x, sums, squares = (first(x), sums, squares) if self.cross else first(rows, numbers)
+        for layer in rest:
+            x = layer(x.relu())
+        return x[:, 0], sums, squares
+
+    def _pairs(self, sums: Tensor, squares: Tensor, numbers: Tensor) -> Tensor:
+        """The sum of the dot products of all pairs of columns' vectors, from their two sums."""
+        if self.number_vectors is not None:
+            values = numbers[:, : len(self.number_vectors)]
+            sums = sums + values @ self.number_vectors
+            squares = squares + values.square() @ self.number_vectors.square()
+        return (sums.square() - squares).sum(1) / 2
+
+
+def feature_axes(
+    config: ModelConfig, schema: Schema, width: int, name: str
+) -> dict[int, list[tuple[str, str, int]]]:
+    """The dimensions of a parameter that run over the columns, and what each place stands for."""
+    ids = [("id", column.name, n) for column in schema.embedded for n in range(width)]
+    values, missing = (
+        [(part, column.name, n) for column in schema.number_columns for n in range(column.width)]
+        for part in ("value", "missing")
+    )
+    every, first = ids + values + missing, "deep.0" if config.hidden else "out"
+    if re.fullmatch(rf"({first}|mixture\.gates|mixture\.experts\.\d+\.0)\.weight", name):
+        return {1: every}
+    if name.startswith("cross."):
+        return {0: every, 1: every} if name.endswith("weight") else {0: every}
+    return {"number_weights": {0: values + missing}, "number_vectors": {0: values}}.get(name, {})
+
+
+def output_of(name: str, config: ModelConfig) -> int | None:
+    """Return the label to whose logit a parameter is added, if it is such a bias."""
+    last = 2 * (len(config.hidden) > 1)  # A tower's layer and its ReLU come first.
+    found = re.fullmatch(rf"out\.bias|mixture\.towers\.(\d+)\.{last}\.bias", name)
+    return int(found[1] or 0) if found else None

@@ -1,0 +1,165 @@
+"""Turns files into labelled rows, on all cores, and writes them for `Clicks` to map."""
+
+import json
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from shoal.data import checksum
+from shoal.data.tabular import (
+    DATE_ID,
+    ID,
+    LABEL,
+    NUMBER,
+    SKIPPED,
+    WHOLE_ID,
+    Block,
+    Records,
+    TabularFile,
+    close_gaps,
+    count_lines,
+    plain_rows,
+)
+from shoal.errors import ShoalError
+from shoal.ops.numba import Array
+from shoal.recipes.ctr.cells import Cells
+from shoal.recipes.ctr.schema import Rows, Schema
+from shoal.recipes.ctr.spellings import DATES, one_text
+from shoal.recipes.ctr.targets import Targets, labelled, shape_of_targets
+from shoal.recipes.ctr.times import seconds_of
+
+DTYPES = {
+    "ids": "<i8",
+    "bounds": "<i8",
+    "counts": "<u2",
+    "numbers": "<f4",
+    "labels": "<f4",
+    "times": "<f8",
+}
+_MOST_THREADS = 8
+_ROLES: dict[str, int] = {"whole": WHOLE_ID, **dict.fromkeys(DATES, DATE_ID)}
+
+
+class _Part(NamedTuple):
+    rows: Rows | None
+    labels: Array
+    counts: Counter[str]
+    """Of what was passed over."""
+    unknown: Counter[str]
+    absent: Counter[str]
+    """For each column that it lacks, its rows."""
+
+
+def _plain_part(records: Records, schema: Schema) -> _Part | None:
+    """In one pass over the bytes, if each cell is a 0 or 1, one id, or a plain number or epoch."""
+    roles = {column.name: (SKIPPED, 0) for column in schema.columns}
+    roles |= {
+        c.name: (_ROLES.get(c.spelling, ID), place) for place, c in enumerate(schema.id_columns)
+    }
+    numeric = [*schema.number_columns, *schema.time_columns]
+    roles |= {c.name: (NUMBER, place) for place, c in enumerate(numeric)}
+    roles[schema.label] = LABEL, 0
+    lists = any(column.separator or column.width > 1 for column in schema.columns)
+    if lists or shape_of_targets(schema) or roles.keys() != set(records.header.names):
+        return None
+    marks = [b'"', *[b"|"] * (records.header.delimiter != "|"), *[b" day"] * (b" " in records.data)]
+    if any(mark in records.data for mark in marks):
+        return None
+    if records.header.delimiter == ";" and b"." in records.data:  # They may mark thousands.
+        return None
+    if not records.data.isascii() and one_text(text := records.data.decode()) != text:
+        return None
+    size, keys = count_lines(records.data), np.array([c.key for c in schema.id_columns], np.int64)
+    ids, counts = np.empty((size, len(keys)), np.int64), np.empty((size, len(keys)), np.uint16)
+    numbers, labels = np.empty((size, len(numeric))), np.empty(size, np.float32)
+    data, delimiter = np.frombuffer(records.data, np.uint8), ord(records.header.delimiter)
+    order = np.array([roles[name] for name in records.header.names])
+    if not plain_rows(data, delimiter, order, keys, ids, counts, numbers, labels):
+        return None
+    close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
+    numbers, times = map(np.ascontiguousarray, np.split(numbers, [schema.numbers], 1))
+    for place, column in enumerate(schema.time_columns):
+        times[:, place] = seconds_of(times[:, place], column.spelling in DATES)
+    rows = Rows(flat[: bounds[-1]], bounds, counts, numbers, times)
+    return _Part(rows, labels, Counter(lines=records.title_lines), Counter(), Counter())
+
+
+def _part(source: Block | Records, schema: Schema) -> _Part:
+    if isinstance(source, Records) and (plain := _plain_part(source, schema)):
+        return plain
+    whole = source.block() if isinstance(source, Records) else source
+    block, labels = labelled(whole, schema) if whole.rows else (whole, np.empty(0))
+    targets = [*schema.label_columns, *filter(None, (schema.weight, schema.group_by))]
+    others = block.columns.keys() - {*targets, *(column.name for column in schema.columns)}
+    absent = schema.absent_from(block, allowed=True) if block.rows else []
+    absent += [name for name in targets if name not in block.columns and block.rows]
+    return _Part(
+        schema.raw_rows(block, every_time=True) if block.rows else None,
+        labels,
+        Counter(blank=whole.rows - block.rows, lines=whole.passed_over),
+        Counter({name: len(Cells(block, name).values.drop_null()) for name in sorted(others)}),
+        Counter(dict.fromkeys(absent, block.rows)),
+    )
+
+
+def _parts(files: Sequence[TabularFile], schema: Schema) -> Iterator[_Part]:
+    threads = min(torch.get_num_threads(), _MOST_THREADS)
+    pending: deque[Future[_Part]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for source in (source for file in files for source in file.parts()):
+            pending.append(pool.submit(_part, source, schema))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
+def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
+    totals = Counter(rows=0, blank=0, lines=0, ids=0)
+    unknown, absent, checksums = Counter[str](), Counter[str](), [0] * 4
+    goals = len(schema.suffixes)
+    clicks, known = np.zeros((2, goals), np.int64)
+    weights, filled = np.zeros((goals, 2)), np.zeros(len(schema.id_columns) + schema.numbers, int)
+    with ExitStack() as stack:
+        out = {name: stack.enter_context((folder / name).open("wb")) for name in DTYPES}
+        out["bounds"].write(bytes(8))
+        for raw, labels, counts, others, lacked in _parts(files, schema):
+            totals.update(counts, rows=len(labels))
+            unknown.update(others)
+            absent.update(lacked)
+            if raw is None:
+                continue
+            targets = labels.reshape(len(labels), -1)
+            clicks += (targets[:, :goals] == 1).sum(0)
+            known += (targets[:, :goals] >= 0).sum(0)
+            marks, each, _ = (x.numpy() for x in Targets.of(torch.from_numpy(labels)))
+            weights += np.stack([(each * x).sum(0, float) for x in (1 - marks, marks)], 1)
+            filled += np.append(
+                np.count_nonzero(raw.counts, 0), (raw.numbers == raw.numbers).sum(0)
+            )
+            learned = np.ascontiguousarray(targets[:, : goals + bool(schema.weight)])
+            # Before the logarithm, whose last bits differ between machines.
+            for place, values in enumerate((raw.ids, raw.counts, raw.numbers, learned)):
+                checksums[place] = checksum([values], checksums[place])
+            checksums[0] = checksum([raw.times], checksums[0]) if raw.times.size else checksums[0]
+            rows = raw.compressed()
+            parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
+            for name, values in parts.items():
+                out[name].write(values.astype(DTYPES[name], copy=False).reshape(-1).data)
+            totals["ids"] += len(rows.ids)
+    if not totals["rows"]:
+        raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
+    summary: dict[str, object] = {
+        **totals,
+        "clicks": int(clicks[0]),
+        "rates": (clicks / known.clip(1)).tolist(),
+    }
+    summary |= {"unknown": unknown, "absent": absent}
+    summary |= {"weights": weights.tolist(), "filled": filled.tolist()}
+    summary["checksum"] = "".join(f"{each:08x}" for each in checksums)
+    (folder / "summary.json").write_text(json.dumps(summary))

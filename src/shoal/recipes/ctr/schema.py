@@ -1,0 +1,254 @@
+"""How each column is read. It is settled when a run starts."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.data.tabular import Block, column_name, deal, lacking
+from shoal.errors import ShoalError, _require_version
+from shoal.ops.numba import Array
+from shoal.random import key_of
+from shoal.recipes.ctr.cells import Cells
+from shoal.recipes.ctr.click_rows import Coding, batch_of, signed_logarithms
+from shoal.recipes.ctr.spellings import Spelling
+from shoal.recipes.ctr.times import place_in
+from shoal.writing import write_text
+
+NAME = "columns.json"
+_VERSION = 4
+_MOST_IDS = 2**16 - 1
+_FURTHEST = 8.0
+_COMPLETE = 0.99
+_EMPTY = key_of("empty")
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Literal["id", "number", "time", "skip"]
+    separator: str | None = None
+    """The characters between the ids of one cell. A uniform column has | unless this is empty."""
+    width: int = 1
+    """The numbers in one cell."""
+    note: str = ""
+    """What the first rows showed."""
+    spelling: Spelling = "exact"
+    """Which texts are one value, and which a spreadsheet has spoilt."""
+    uniform: bool = False
+    """Whether a value is the same in any type. Columns from before version 3 are not."""
+    shares: str | None = None
+    """For a history, the column whose ids it lists."""
+    optional: bool = False
+    """Whether some training file did not have it."""
+    filled: float | None = None
+    """The share of the training rows that have it. Before version 4 that was not noted."""
+    edges: tuple[tuple[float, ...], ...] = ()
+    """For each of its numbers, where the buckets after the first begin, as `Rows` has numbers."""
+    periods: tuple[str, ...] = ()
+    """What the model takes of a time: its hour, its weekday, or neither."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether it was missing too seldom for the model to learn what that means."""
+        return (self.filled or 0) >= _COMPLETE
+
+    def as_read(self) -> "Column":
+        """Return it without what was learned from the parsed rows."""
+        return replace(self, note="", optional=False, filled=None, edges=(), periods=())
+
+    def times(self, block: Block) -> Array:
+        return Cells(block, self.name, self.uniform).times(self.spelling)
+
+    def ids(self, block: Block) -> tuple[Array, Array]:
+        separator = "|" if self.uniform and self.separator is None else self.separator
+        return Cells(block, self.name, self.uniform).ids(separator, self.spelling)
+
+    def numbers(self, block: Block) -> Array:
+        return Cells(block, self.name, self.uniform).numbers(self.width, self.spelling)
+
+    @property
+    def key(self) -> int:
+        """A table's id is a value XOR its column's key, so that columns share no rows."""
+        return key_of("column", self.shares or self.name)
+
+
+class Embedded(NamedTuple):
+    """A column as the table has it: one of ids, a number's bucket, or a period of the time."""
+
+    name: str
+    key: int
+    empty: int = 0
+    """The id of an empty cell, or 0 if that reads as zeros, as an unknown id does."""
+
+    @classmethod
+    def of(cls, name: str, is_complete: bool) -> "Embedded":
+        key = key_of("column", name)
+        return cls(name, key, 0 if is_complete else key ^ _EMPTY)
+
+
+class Rows(NamedTuple):
+    """Rows in the form that the cache keeps."""
+
+    ids: Array  # Row after row, and in each, column after column.
+    bounds: Array  # (rows + 1,) where each row's ids start.
+    counts: Array  # (rows, id columns)
+    numbers: Array  # (rows, numbers), each sign(x) log(1 + |x|), or NaN.
+    times: Array  # (rows, time columns), each seconds since 1970, or NaN.
+
+    def compressed(self) -> "Rows":
+        """From rows whose numbers are still as they were read."""
+        return self._replace(numbers=signed_logarithms(self.numbers))
+
+
+@dataclass(frozen=True)
+class Schema:
+    label: str
+    columns: tuple[Column, ...]
+    means: tuple[float, ...] = ()
+    deviations: tuple[float, ...] = ()
+    labels: tuple[str, ...] = ()
+    """If there are several, all of them as the user wrote them."""
+    weight: str | None = None
+    group_by: str | None = None
+    order: tuple[str, ...] = ()
+    """The time column by which the latest rows are held out; or a year's, month's and day's."""
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [*map(column_name, self.labels)] or [self.label]
+
+    @property
+    def suffixes(self) -> list[str]:
+        """What sets each label's metrics and scores apart."""
+        return [f"_{label}" for label in self.labels] or [""]
+
+    @cached_property
+    def features(self) -> list[Column]:
+        return [c for c in self.columns if c.kind in ("id", "number") or c.periods]
+
+    @cached_property
+    def time_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "time"]
+
+    @cached_property
+    def embedded(self) -> list[Embedded]:
+        """The columns of the model's ids. A new name has a space, which no file's has."""
+        found = [
+            Embedded(c.name, c.key)
+            if c.filled is None or c.shares
+            else Embedded.of(c.name, c.is_complete)
+            for c in self.id_columns
+        ]
+        for c in self.number_columns:
+            names = (f"{c.name} bucket {n}" for n, edges in enumerate(c.edges) if edges)
+            found += [Embedded.of(name, c.is_complete) for name in names]
+        names = (f"{c.name} {period}" for c in self.time_columns for period in c.periods)
+        return found + [Embedded.of(name, True) for name in names]
+
+    @cached_property
+    def id_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "id"]
+
+    @cached_property
+    def number_columns(self) -> list[Column]:
+        return [column for column in self.columns if column.kind == "number"]
+
+    @property
+    def numbers(self) -> int:
+        return sum(column.width for column in self.number_columns)
+
+    def absent_from(self, block: Block, allowed: bool) -> list[str]:
+        """The columns that the block lacks. Unless that is `allowed`, only optional ones may be."""
+        absent = [] if block.sparse else [c for c in self.features if c.name not in block.columns]
+        for column in absent:
+            if len(absent) == len(self.features) or not (allowed or column.optional):
+                raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
+        return [column.name for column in absent]
+
+    def raw_rows(self, block: Block, every_time: bool = False) -> Rows:
+        """Unless `every_time` is wanted, those that the model has no use for are not read."""
+        found = [column.ids(block) for column in self.id_columns]
+        counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
+        if counts.max(initial=0) > _MOST_IDS:
+            place, row = np.unravel_index(counts.argmax(), counts.shape)
+            raise ShoalError(
+                f"{block.where(int(row))}: {self.id_columns[place].name} has {counts.max():,} ids; "
+                f"keep at most {_MOST_IDS:,} in a cell."
+            )
+        bounds = np.append(0, counts.sum(0).cumsum())
+        ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
+        for column, (values, sizes) in zip(self.id_columns, found, strict=True):
+            deal(values, sizes, column.key, cursors, ids)
+        parts = [column.numbers(block).T for column in self.number_columns]
+        numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
+        times = np.full((block.rows, len(self.time_columns)), np.nan)
+        for own, column in zip(times.T, self.time_columns, strict=True):
+            if column.periods or every_time:
+                own[:] = column.times(block)
+        return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers, times)
+
+    def scaled_to(self, rows: Rows) -> "Schema":
+        """With each number's mean and deviation over an even sample of the rows."""
+        sample = rows.numbers[:: 1 + len(rows.numbers) // 2**16].astype(float)
+        present = np.maximum(1, (~np.isnan(sample)).sum(0))
+        means = np.nansum(sample, 0) / present
+        deviations = np.sqrt(np.nansum((sample - means) ** 2, 0) / present)
+        deviations[deviations < 1e-6] = 1
+        return replace(self, means=tuple(means.tolist()), deviations=tuple(deviations.tolist()))
+
+    def inputs(
+        self, rows: Rows, chosen: Array, dropout: tuple[float, Array] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """What the model takes: padded ids, their counts, and the numbers with missing flags."""
+        wanted = [(n, period) for n, c in enumerate(self.time_columns) for period in c.periods]
+        periods = np.empty((len(chosen), len(wanted)))
+        for place, (column, period) in enumerate(wanted):
+            periods[:, place] = place_in(period, rows.times[chosen, column])
+        ids, counts, numbers = batch_of(rows, chosen, self._coding, periods, _FURTHEST, dropout)
+        return torch.from_numpy(ids), torch.from_numpy(counts), torch.from_numpy(numbers)
+
+    @cached_property
+    def _coding(self) -> Coding:
+        every = [edges for c in self.number_columns for edges in c.edges or [()] * c.width]
+        edges = np.full((len(every), max([1, *map(len, every)])), np.inf)
+        for row, own in zip(edges, every, strict=True):
+            row[: len(own)] = own
+        ids = np.array([each[1:] for each in self.embedded], np.int64).reshape(-1, 2)
+        scales = np.array([self.means, self.deviations], np.float32)
+        return Coding(scales, edges, ids[:, 0].copy(), ids[:, 1].copy())
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": _VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Schema":
+        columns = tuple(Column(**_with_tuples(column)) for column in fields["columns"])
+        return cls(
+            fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]),
+            tuple(fields.get("labels", ())), fields.get("weight"), fields.get("group_by"),
+            tuple(fields.get("order", ())),
+        )  # fmt: skip
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / NAME, json.dumps(self.to_json(), indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Schema":
+        try:
+            fields = json.loads((folder / NAME).read_bytes())
+            _require_version(folder / NAME, fields["version"], _VERSION)
+            return cls.from_json(fields)
+        except (OSError, ValueError, KeyError, TypeError):
+            raise ShoalError(f"{folder / NAME} is missing or damaged; restore it.") from None
+
+
+def _with_tuples(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _with_tuples(each) for name, each in value.items()}
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,103 @@
+"""Scores rows that have no labels, and writes the scores."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from shoal.data.tabular import Block, TabularFile, column_name, lacking, write_table
+from shoal.errors import ShoalError
+from shoal.ops.numba import Array
+from shoal.parallel import inputs_for
+from shoal.recipes.ctr.cells import Cells
+from shoal.recipes.ctr.data import describe_absent
+from shoal.recipes.ctr.model import ClickModel
+from shoal.recipes.ctr.schema import Rows, Schema
+from shoal.recipes.ctr.unseen import Unseen
+
+log = logging.getLogger("shoal")
+
+_ROWS_AT_ONCE = 4096
+# Padding may take this many ids, or this many times the real ones.
+_FREE_PADDING, _MOST_PADDING = 1 << 20, 4
+
+
+def _runs(bounds: Array, start: int, stop: int) -> Iterator[Array]:
+    """Cut these rows into runs that a long one among them cannot pad out of all proportion."""
+    longest = np.diff(bounds[start : stop + 1]).max() if stop - start > _MOST_PADDING else 0
+    if (stop - start) * longest <= _FREE_PADDING + _MOST_PADDING * (bounds[stop] - bounds[start]):
+        yield np.arange(start, stop)
+    else:
+        yield from _runs(bounds, start, middle := (start + stop) // 2)
+        yield from _runs(bounds, middle, stop)
+
+
+@torch.no_grad()
+def score_rows(model: ClickModel, schema: Schema, raw: Rows) -> Array:
+    """(rows,) probabilities of a click, or (rows, labels), as float64."""
+    device, count = next(model.parameters()).device, len(raw.counts)
+    rows, scores = raw.compressed(), []
+    for start in range(0, count, _ROWS_AT_ONCE):
+        for chosen in _runs(rows.bounds, start, min(start + _ROWS_AT_ONCE, count)):
+            scores.append(model(*inputs_for(model, schema.inputs(rows, chosen), device)).cpu())
+    return torch.cat(scores).double().sigmoid().numpy()
+
+
+def left_out_of(files: Sequence[TabularFile], schema: Schema, rows: Rows) -> list[str]:
+    """Return the columns that only some of these files' records have, if records may do so."""
+    if all(each.format in ("csv", "tsv", "parquet", "criteo") for each in files):
+        return []
+    numbers = [column for column in schema.number_columns for _ in range(column.width)]
+    by_ids = (rows.counts.min(0) == 0) & (rows.counts.max(0) > 0)
+    by_numbers = np.isnan(rows.numbers.min(0)) & ~np.isnan(np.fmax.reduce(rows.numbers))
+    return [c.name for c in compress(schema.id_columns + numbers, [*by_ids, *by_numbers])]
+
+
+def _kept(block: Block, name: str) -> list[str | None]:
+    if name not in block.columns and not block.sparse:
+        raise lacking(block.where(0), name, block.columns, "correct --keep.")
+    cells = Cells(block, name)
+    texts = cells.text().to_pylist()
+    if cells.bounds is not None:
+        spans = zip(cells.bounds[:-1], cells.bounds[1:], strict=True)
+        texts = ["|".join(filter(None, texts[start:stop])) for start, stop in spans]
+    return texts
+
+
+def write_scores(
+    model: ClickModel, schema: Schema, files: Sequence[TabularFile], out: Path, keep: Sequence[str],
+    unseen: Unseen, named: Collection[Path],
+) -> None:  # fmt: skip
+    """Some file must have each needed column, as must one that was `named` and is no partition."""
+    titles, absent = [f"score{suffix}" for suffix in schema.suffixes], Counter[str]()
+    if clash := {*map(column_name, keep)} & {*map(column_name, titles)}:
+        raise ShoalError(f"--keep {min(clash)} would clash with the scores; rename it first.")
+
+    def require_needed(present: Collection[str], where: str) -> None:
+        for column in schema.features if present else ():
+            if not column.optional and column.name not in present:
+                raise lacking(where, column.name, present, "add it, even if empty.")
+
+    def parts() -> Iterator[list[list[Any]]]:
+        in_any: dict[str, None] = {}
+        for each in files:
+            is_part, in_this = bool(each.keys) or each.path not in named, dict[str, None]()
+            for block in each.blocks():
+                absent.update(dict.fromkeys(schema.absent_from(block, is_part), block.rows))
+                in_this |= dict.fromkeys(block.columns)
+                rows = schema.raw_rows(block)
+                unseen.add(rows.ids, rows.counts)
+                scores = score_rows(model, schema, rows).reshape(block.rows, -1)
+                yield [*(_kept(block, column_name(name)) for name in keep), *scores.T.tolist()]
+            require_needed(() if is_part else in_this, str(each.path))
+            in_any |= in_this
+        require_needed(in_any, f"{files[0].path}, like any other file here,")
+
+    write_table(out, [(n, "string") for n in keep] + [(n, "f8") for n in titles], parts())
+    if absent:
+        log.warning(f"Warning: {describe_absent(absent)}")

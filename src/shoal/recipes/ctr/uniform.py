@@ -1,0 +1,73 @@
+"""One text for a value, whichever type held it and whichever program printed it."""
+
+import ast
+import json
+import re
+import warnings
+from contextlib import suppress
+from decimal import Decimal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shoal.recipes.ctr.spellings import MIDNIGHT, readings
+
+_MOMENT = r"[0-9]{4}-..-..([T ]..:..|T..:.*| ..:..:...+| ..:..[^:].*| 00:00:00)"
+_LONG = r"(0|[1-9][0-9]*)\.[0-9]{4,}[1-9]|[1-9][0-9]{3,}\.[0-9]+[1-9]"
+_FRACTION = rf"-?({_LONG}|(0|[1-9][0-9]*)\.[0-9]*[1-9]0+|[0-9](\.[0-9]+)?[eE][-+][0-9]{{1,3}})"
+_CLOCK = r"[0-9]{2}:[0-9]{2}:[0-9]{2}\.[0-9]*0"
+_SPAN = r"(-?[0-9]{1,9}) days?(?:,? \+?([0-9]{1,2}):([0-9]{2}):([0-9]{2}(?:\.[0-9]{1,9})?))?"
+UNUSUAL = f"^({_MOMENT}|{_FRACTION}|{_CLOCK}|{_SPAN})$"
+SPAN = f"^{_SPAN}$"
+
+_QUOTED = r""""(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'"""
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+
+
+def of_a_usual_type(values: pa.Array) -> pa.Array:
+    """A span of time is its seconds."""
+    kind = values.type
+    if pa.types.is_duration(kind):
+        return pc.divide(values.cast(pa.int64()).cast("f8", safe=False), _PER_SECOND[kind.unit])
+    if pa.types.is_float16(kind):
+        return pa.array(values.to_numpy(zero_copy_only=False).astype(str)).cast(pa.float64())
+    if isinstance(kind, pa.BaseExtensionType) and kind.extension_name == "arrow.uuid":
+        return pa.array([value and str(value) for value in values.to_pylist()], pa.string())
+    return values
+
+
+def usual_spelling(text: str) -> str:
+    """For a text that matches UNUSUAL. A time without a zone is taken for UTC."""
+    if re.fullmatch(_FRACTION, text):
+        # A float32 that has passed through a Python float is printed with more digits.
+        if 0 < (number := abs(float(text))) < 2**23 and number == float(np.float32(number)):
+            text = str(np.float32(text))
+        return f"{Decimal(text).normalize():f}"
+    if re.fullmatch(_CLOCK, text):
+        return text.rstrip("0").rstrip(".")
+    if span := re.fullmatch(_SPAN, text):
+        days, hours, minutes, seconds = map(Decimal, span.groups("0"))
+        return f"{(((days * 24 + hours) * 60 + minutes) * 60 + seconds).normalize():f}"
+    moment = next(iter(readings(text, "date")), text)
+    return moment.removesuffix("+00:00").removesuffix(MIDNIGHT)
+
+
+def _unquoted(word: str) -> str:
+    if word[0] not in "'\"":
+        return "" if word in ("None", "null", "NULL", "nan", "NaN", "<NA>") else word.strip()
+    with suppress(ValueError, SyntaxError), warnings.catch_warnings(action="ignore"):
+        if "\\" in word:
+            text = json.loads(word) if word[0] == '"' else ast.literal_eval(word)
+            return str(text.encode().decode())
+    return word[1:-1]
+
+
+def unbracketed(text: str, separator: str) -> str | None:
+    """A list as JSON, Python, NumPy or Spark prints it, joined; None if a part is left out."""
+    inner = re.sub(rf"np\.\w+\(({_QUOTED}|[^()]*)\)", r"\1", text.strip()[1:-1])
+    bare = re.sub(_QUOTED, "", inner)
+    if "[" in bare or "]" in bare:
+        return text
+    words = re.findall(_QUOTED + (r"|[^,\s][^,]*" if "," in bare else r"|\S+"), inner)
+    return None if "..." in words[1:-1] else separator.join(map(_unquoted, words))

@@ -1,0 +1,166 @@
+"""A pre-norm GPT, as single-device code.
+
+Shapes: B batch, S positions, H hidden, V vocabulary.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from shoal.nn import MLP, Criterion, RMSNorm, Segments, TokenDropout, TokenHead, losses_through
+from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
+from shoal.nn.moe import MoE, Router
+from shoal.ops import IGNORED
+from shoal.parallel import mesh_of
+from shoal.recipes.gpt.config import ModelConfig
+from shoal.recipes.gpt.multi_token import Ahead, Depth, moved_on
+
+NewRouter = Callable[[], Router | None]
+
+
+def _norm(config: ModelConfig) -> nn.Module:
+    return (RMSNorm if config.style == "llama" else nn.LayerNorm)(config.hidden, config.norm_eps)
+
+
+def _feed_forward(config: ModelConfig, layer: int, seq_len: int, router: NewRouter) -> nn.Module:
+    assert config.expert_hidden is not None
+    if not config.experts or layer < config.dense_layers:
+        width = config.dense_hidden or config.expert_hidden
+        return MLP(config.hidden, width, gated=config.style == "llama")
+    return MoE(
+        config.hidden,
+        config.expert_hidden,
+        config.experts,
+        config.top_k,
+        gate=config.gate,
+        activation="swiglu" if config.style == "llama" else "gelu",
+        shared_experts=config.shared_experts,
+        normalize=config.normalize,
+        capacity_factor=config.capacity_factor,
+        seq_len=seq_len,
+        balance_loss=config.balance_loss,
+        z_loss=config.z_loss,
+        bias_rate=config.bias_rate,
+        groups=config.groups,
+        top_groups=config.top_groups,
+        routed_scale=config.routed_scale,
+        router=router(),
+    )
+
+
+class Block(nn.Module):
+    def __init__(self, config: ModelConfig, layer: int, seq_len: int, router: NewRouter) -> None:
+        super().__init__()
+        self.attention_norm = _norm(config)
+        self.attention = CausalAttention(
+            config.hidden,
+            config.heads,
+            config.kv_heads or config.heads,
+            config.head_width,
+            bias=config.style == "gpt2",
+            norm_eps=config.norm_eps if config.qk_norm else None,
+            window=config.sliding_window,
+        )
+        self.mlp_norm = _norm(config)
+        self.mlp = _feed_forward(config, layer, seq_len, router)
+        self.attention_drop, self.mlp_drop = (TokenDropout(config.dropout) for _ in range(2))
+
+    def forward(
+        self,
+        x: Tensor,
+        angles: Angles | None,
+        cache: KeyValueCache | None,
+        segments: Segments | None = None,
+    ) -> Tensor:
+        attended = self.attention(self.attention_norm(x), angles, cache, segments)
+        x = x + self.attention_drop(attended, segments)
+        normed = self.mlp_norm(x)
+        out = self.mlp(normed, segments) if isinstance(self.mlp, MoE) else self.mlp(normed)
+        return x + self.mlp_drop(out, segments)
+
+
+class GPT(nn.Module):
+    _splits_sequences = True
+    criterion: Criterion | None = None
+
+    def __init__(
+        self, config: ModelConfig, vocab_size: int, seq_len: int, router: NewRouter = lambda: None
+    ) -> None:
+        super().__init__()
+        self.config, self.context = config.settled(), config.context or seq_len
+        self.embedding = nn.Embedding(vocab_size, config.hidden)
+        self.positions = (
+            nn.Embedding(self.context, config.hidden) if config.style == "gpt2" else None
+        )
+        self.blocks = nn.ModuleList(
+            Block(self.config, layer, seq_len, router) for layer in range(config.layers)
+        )
+        self.norm = _norm(config)
+        self.head = TokenHead(config.hidden, vocab_size, bias=False)
+        if self.config.tie_embeddings:
+            self.head.weight = self.embedding.weight
+        depths = [
+            Depth(config.hidden, partial(_norm, config), Block(self.config, n, seq_len, router))
+            for n in range(config.layers, config.layers + config.mtp_depth)
+        ]
+        self.ahead = Ahead(depths, config.mtp_weight) if depths else None
+
+    def _angles(self, positions: Tensor, dtype: torch.dtype) -> Angles | None:
+        if self.positions is not None:
+            return None
+        config = self.config
+        yarn = (config.yarn, config.yarn_context or 0) if config.yarn else None
+        return rotary_angles(
+            positions, config.head_width, config.rope_base, dtype, config.rope_scaling, yarn
+        )
+
+    def features(
+        self,
+        tokens: Tensor,
+        caches: Sequence[KeyValueCache] | None = None,
+        segments: Segments | None = None,
+    ) -> Tensor:
+        """(B, S, H) for tokens (B, S), which follow those in `caches` or are packed samples."""
+        past = caches[0].length if caches else 0
+        positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
+        positions = segments.positions[0] if segments else positions
+        x = self.embedding(tokens)
+        angles = self._angles(positions, x.dtype)
+        if self.positions is not None:
+            x = x + self.positions(positions)
+        for layer, block in enumerate(self.blocks):
+            x = block(x, angles, caches[layer] if caches else None, segments)
+        return self.norm(x)
+
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, lengths: Tensor | None = None
+    ) -> Tensor:
+        """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits.
+
+        Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
+        """
+        self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
+        is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
+        looks_ahead = self.ahead is not None and self.training
+        if targets is None or (is_whole and not self.criterion and not looks_ahead):
+            return self.head(self.features(tokens), targets)
+        # A router's noise and capacity are each sample's own, so samples share no tokens.
+        segments_of = partial(Segments.of, lengths=lengths, packs=lengths is not None, shares=False)
+        segments = segments_of(tokens, targets).over(mesh)
+        x = self.features(segments.tokens, None, segments)
+        if self.ahead is not None and looks_ahead:
+            later = []
+            for places in range(1, self.config.mtp_depth + 1):
+                moved = segments_of(moved_on(tokens, places, 0), moved_on(targets, places, IGNORED))
+                later.append(moved._replace(real=moved_on(moved.real, places, 0)).over(mesh))
+            angles = self._angles(segments.positions[0], x.dtype)
+            x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
+        return segments.loss(partial(self._losses, tokens.dim() == 2), x)
+
+    def _losses(self, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
+        self.head.sums = sums
+        if self.criterion:
+            return losses_through(self.head, self.criterion, sums, rows, targets)
+        return self.head(rows, targets)

@@ -1,0 +1,72 @@
+"""Chooses the layers that get adapters, and those whose frozen weights stay in bfloat16."""
+
+import inspect
+from functools import cache
+
+from torch import nn
+
+from shoal.errors import ShoalError, _one_of
+from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
+from shoal.nn.moe import Experts, RoutedExperts, Stacks
+from shoal.parallel import SplitPlan, Stage, matches
+from shoal.recipes.language.config import LoraConfig
+
+
+def _kind_of(layer: nn.Module, parent: nn.Module, shared: bool) -> str | None:
+    if isinstance(layer, Stacks):
+        is_shared = isinstance(layer, Experts) and not isinstance(layer, RoutedExperts)
+        return ("mlp" if shared else None) if is_shared else "experts"
+    if type(layer) is not Linear and type(layer).__name__ != "Conv1D":  # transformers'
+        return None
+    if any(word in type(parent).__name__ for word in ("Attention", "Attn", "MLA")):
+        return "attention"
+    return "mlp" if "MLP" in type(parent).__name__.upper() else None
+
+
+def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, shared: bool) -> None:
+    """With `shared`, a stack of shared experts counts as an MLP."""
+    assert config.rank is not None
+    styles = {layer: s for _, layer, s in matches(model, plan) if not isinstance(s, Stage)}
+    kinds = {x: _kind_of(x, home, shared) for home in model.modules() for x in home.children()}
+    if not set(config.targets) & set(kinds.values()):
+        present = sorted(filter(None, set(kinds.values())))
+        raise ShoalError(
+            f"--lora.targets {' '.join(config.targets)} finds no layer in this model; "
+            + (f"use {_one_of(present)}." if present else "train the whole of it.")
+        )
+    for layer in (layer for layer, kind in kinds.items() if kind in config.targets):
+        if isinstance(layer, Stacks):
+            layer.adapt(config.rank, config.scale)
+        else:
+            adapt_linear(layer, styles.get(layer), config.rank, config.scale)
+
+
+@cache
+def _named_with_weights(kind: type) -> frozenset[str]:
+    """All the attributes that another's code names, in those of its methods that name a weight."""
+    if not kind.__module__.startswith("transformers."):
+        return frozenset()
+    methods = (inspect.unwrap(m) for name, m in vars(kind).items() if "init" not in name)
+    uses = (getattr(getattr(method, "__code__", None), "co_names", ()) for method in methods)
+    return frozenset(name for names in uses if "weight" in names for name in names)
+
+
+def _may_be_narrow(model: nn.Module, path: str) -> bool:
+    """The layer must widen its weight itself, and no other may use that weight or its dtype."""
+    layer, (*homes, own) = model.get_submodule(path), path.split(".")
+    outer: list[type] = [
+        type(model.get_submodule(".".join(homes[:depth]))) for depth in range(len(homes) + 1)
+    ]
+    widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
+    return widens and not any(own in _named_with_weights(kind) for kind in outer)
+
+
+def keep_base_narrow(model: nn.Module, came_narrow: set[str]) -> None:
+    """Only where the weights came in bfloat16, so it changes no result."""
+    wide = {weight for name, weight in model.named_parameters() if name not in came_narrow}
+    layers = dict(model.named_modules())
+    for path, layer in layers.items():
+        if not (path and _may_be_narrow(model, path)):
+            wide.update(layer.parameters(recurse=False))
+    own = {layer: list(layer.parameters(recurse=False)) for layer in layers.values()}
+    store_narrow([layer for layer, its in own.items() if its and wide.isdisjoint(its)])

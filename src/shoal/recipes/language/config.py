@@ -1,0 +1,131 @@
+"""The options that gpt and lm share."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
+
+from shoal.data import split_files
+from shoal.data.chat import Reading, chat_files
+from shoal.errors import ShoalError, _require_at_least
+from shoal.recipes.datasets import with_splits
+from shoal.training import DecodingConfig, full_path, path_or_hub_name
+
+CONTINUING_LR = 5e-5
+CHAT_TOKENS = 1024
+_ADAPTERS_LR = 2e-4
+# At the rates for chats, preferences make even the chosen answers less likely within a few steps.
+_PAIRS_LR, _PAIRS_ADAPTERS_LR = 1e-6, 1e-5
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    """Low-rank adapters, which learn while the model stays as it is."""
+
+    rank: int | None = None
+    """Train only adapters of this rank. By default, the whole model."""
+    alpha: float | None = None
+    """An adapter's output is multiplied by this over the rank. By default twice the rank."""
+    targets: tuple[Literal["attention", "experts", "mlp"], ...] = ("attention", "experts", "mlp")
+    """The layers that get one: attention's projections, routed experts, and all other MLPs."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(1, {"--lora.rank": self.rank})
+        _require_at_least(0, {"--lora.alpha": self.alpha})
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / (self.rank or 1)
+
+
+@dataclass(frozen=True)
+class DPOConfig:
+    """Direct preference optimization, for records with a prompt, a chosen and a rejected answer."""
+
+    beta: float = 0.1
+    """The higher, the closer the model stays to the one that the run began with."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.beta < float("inf"):
+            raise ShoalError(f"--dpo.beta is {self.beta}; use a number above 0.")
+
+
+@dataclass(frozen=True)
+class LanguageConfig(DecodingConfig):
+    seq_len: int = 256
+    """Tokens in a sample of text, and the most in a chat."""
+    tokenizer: str | None = None
+    """A hub name, file or folder. By default the model's or store's own, or one trained here."""
+    text_field: str = "text"
+    """The field of a record that holds its text."""
+    prompt_field: str | None = None
+    """With --completion-field, read each record as a user's message and the answer to it."""
+    completion_field: str | None = None
+    chat_template: str | None = None
+    """A Jinja file, a model that has a template, or none. By default the tokenizer's own."""
+    drop_long: bool = field(default=False, kw_only=True)
+    """Leave out a chat or pair that is over --seq-len. By default its end is cut off."""
+    data_weights: tuple[float, ...] = ()
+    """For each path in --data, its share of the samples. By default, its share of the tokens."""
+    add_tokens: tuple[str, ...] = field(default=(), kw_only=True)
+    """New special tokens, whose rows learn even if the rest of the embedding does not."""
+    train: tuple[str, ...] = field(default=(), kw_only=True)
+    """Only these parameters learn, and any adapters. Give parts of names, with * for any text."""
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    dpo: DPOConfig = field(default_factory=DPOConfig)
+
+    FIXED: ClassVar[tuple[str, ...]] = ("tokenizer",)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(1, {"--seq-len": self.seq_len})
+        if not all(token.strip() for token in self.add_tokens):
+            raise ShoalError("--add-tokens has a blank token; check the command's quotes.")
+
+    @property
+    def _is_partial(self) -> bool:
+        """Whether the model is frozen, but for its adapters and what --train names."""
+        return bool(self.lora.rank or self.train)
+
+    @property
+    def _prefers_text(self) -> bool:
+        """Whether a record that is both text and a chat is read as text."""
+        return True
+
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        adapts = given.get("lora.rank") not in (None, "None")
+        if self._names_pairs(given):
+            rate = _PAIRS_ADAPTERS_LR if adapts else _PAIRS_LR
+        else:
+            rate = self._usual_rate(given, adapts)
+        return replace(self, optim=replace(self.optim, lr=rate))
+
+    def _names_pairs(self, given: Mapping[str, Any]) -> bool:
+        """Return whether the first path of --data holds preference pairs."""
+        if not (data := given.get("data")) or given.get("prompt_field"):
+            return False
+        config = replace(self, text_field=str(given.get("text_field", self.text_field)))
+        reading = Reading(config.text_field, config._prefers_text, None, given.get("encoding"))
+        try:
+            path = full_path(str(data[0] if isinstance(data, list | tuple) else data))
+            found = chat_files(split_files(path).get("train", [path])[:1], reading)
+        except ShoalError:  # The run reads the data again, and names the mistake then.
+            return False
+        return found is not None and found.pairs
+
+    def _usual_rate(self, given: Mapping[str, Any], adapts: bool) -> float:
+        """Return the default learning rate for text or chats."""
+        return _ADAPTERS_LR if adapts else self.optim.lr
+
+    def _fixed(self) -> set[str]:
+        # A Hugging Face model may have come without a tokenizer.
+        return set(self.FIXED) - {*["tokenizer"] * (self.out is None)}
+
+    def with_full_paths(self) -> Self:
+        tokenizer, template = (
+            self.tokenizer and path_or_hub_name(self.tokenizer),
+            self.chat_template,
+        )
+        if template not in (None, "none"):
+            template = (full_path if template.endswith(".jinja") else path_or_hub_name)(template)
+        config = replace(super().with_full_paths(), tokenizer=tokenizer, chat_template=template)
+        return with_splits(config, bool(self.data_weights))

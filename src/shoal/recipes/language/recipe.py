@@ -1,0 +1,377 @@
+"""Next-token prediction on text or chats, and preferences between answers."""
+
+import copy
+import json
+import logging
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+from functools import cached_property, partial
+from itertools import takewhile
+from pathlib import Path
+from textwrap import shorten
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.checkpoint import SavedWeights
+from shoal.data import GENERATION, PretrainedModel, Stored, replacing_model
+from shoal.data.chat import ChatFiles, ChatTemplate
+from shoal.data.text import Tokenizer, load_tokenizer, tokenizer_of_transformers
+from shoal.devices import device_of
+from shoal.distributed import Mesh, gather_json
+from shoal.errors import ShoalError
+from shoal.nn import Criterion, cross_entropies, without_adapters
+from shoal.nn.moe import describe_load
+from shoal.ops import IGNORED
+from shoal.parallel import forward_only, mesh_of
+from shoal.recipes.language.data import Data
+from shoal.recipes.language.peft import Published, write_adapter
+from shoal.recipes.language.preference import Preference, scores_of
+from shoal.recipes.language.rounding import Rounding
+from shoal.recipes.language.tokens import token_layers, untrained
+from shoal.recipes.language.weights import Config, StartsFromWeights
+from shoal.training import (
+    Exporting,
+    Sampling,
+    built_model,
+    in_eval_mode,
+    placed_model,
+    weight_dtype,
+)
+
+log = logging.getLogger("shoal")
+
+_SHOWN_CHARS = 200
+_BASE = "base"
+
+
+class LanguageRecipe(StartsFromWeights[Config]):
+    """Its model takes `tokens`, `targets` and for chats `lengths`, and returns their loss."""
+
+    _TOKENIZER_FILES: tuple[str, ...] = ("tokenizer.json", "vocab.json")
+
+    def __init__(self, config: Config, assets: Path | None) -> None:
+        super().__init__(config, assets)
+        self._preference, self._step_tokens = Preference(config.dpo.beta), 0
+        self._references: dict[nn.Module, nn.Module] = {}
+
+    @abstractmethod
+    def _continuation(
+        self, model: nn.Module, tokens: list[int], sampling: Sampling, stops: set[int]
+    ) -> Iterable[int]:
+        """The tokens that follow, at least up to one of `stops`."""
+
+    @abstractmethod
+    def _load(self, model: nn.Module) -> dict[str, Any]:
+        """The step's metrics on the use of the experts."""
+
+    @abstractmethod
+    def _write_model(
+        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
+        rounding: Rounding | None = None,
+    ) -> str:  # fmt: skip
+        """Write the weights and config.json, and say how to load them from `folder`."""
+
+    def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
+        """Text needs no transformers, which chats do for their template anyway."""
+        if self._data.kind() == "text":
+            return load_tokenizer(source.address, self.origin.stops())
+        return tokenizer_of_transformers(source, self.origin.stops())
+
+    @property
+    def _tokenizer_source(self) -> Published | None:
+        return self._published
+
+    @cached_property
+    def _data(self) -> Data:
+        return Data(self.config)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """None for a run on token stores that came without one."""
+        config, published = self.config, self._tokenizer_source
+        if self.assets is not None:
+            path = self.assets / "tokenizer.json"
+            return load_tokenizer(path) if path.exists() else None
+        if published and (source := published.with_tokenizer(*self._TOKENIZER_FILES)):
+            if config.tokenizer:
+                raise source.refusal("has a tokenizer of its own; drop --tokenizer.")
+            return self._their_tokenizer(source)
+        if config.tokenizer:
+            return load_tokenizer(config.tokenizer)
+        if self._published and not (self._data.has_stores() or self._is_planned):
+            raise self._published.named.refusal("has no tokenizer.json; name one with --tokenizer.")
+        return self._data.own_tokenizer(self._vocab_size)
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return self._template_of(self.tokenizer)
+
+    def _template_of(self, tokenizer: Tokenizer | None) -> ChatTemplate:
+        if tokenizer is None or not tokenizer.kept.get("chat_template"):
+            raise ShoalError(
+                f"the tokenizer of {self.assets or self.config.out} has no chat template; train on "
+                "chats, or with --chat-template."
+            )
+        return ChatTemplate(tokenizer, self.origin.stops(), date.fromisoformat(self.origin.date))
+
+    def prepare(self) -> None:
+        config = self.config
+        narrows = not {"attention", "experts"} <= set(config.lora.targets)
+        if not config.lora.rank and (config.lora.alpha is not None or narrows):
+            raise ShoalError(
+                "--lora.alpha and --lora.targets need a --lora.rank; add one, such as 8."
+            )
+        if self._published and not (config.data or self._is_planned):
+            raise self._published.named.refusal("has nothing to learn from; give it --data.")
+        # Opened first, so that a wrong path is found before a tokenizer is trained.
+        for paths in (config.data, config.val_data or config.data):
+            self._data.open(paths)
+        if self._is_new:
+            kind = self._data.kind()
+            self.origin = replace(self.origin, samples=kind, token_rows=[], adapts_shared=True)
+            if self.tokenizer is not None:
+                self._data.settle_template(self.tokenizer)
+                self._settle_tokens(self.tokenizer)
+            elif config.add_tokens:
+                raise ShoalError("--add-tokens needs a tokenizer; name one with --tokenizer.")
+        elif (kind := self._data.kind()) != self.origin.samples:
+            raise ShoalError(
+                f"--data has {kind}, and {self.assets} trained on {self.origin.samples}; another "
+                f"kind of sample takes a new run, with --init-from {self.assets}."
+            )
+        if self._published or self._needs_start:
+            _ = self._start  # So that it is refused now, if it has to be.
+        if self._published and not self._is_planned:
+            self._sources.files()  # So that a dry run leaves them in the hub's cache.
+
+    def _settle_tokens(self, tokenizer: Tokenizer) -> None:
+        """Add a new run's tokens, give each a row, and choose the rows that are to learn."""
+        texts = list(self.config.add_tokens)
+        marker = self.origin.samples != "text" and self._template_of(tokenizer).end_marker
+        if marker and marker not in (*tokenizer.added_tokens().values(), *texts):
+            log.info(f"The chat template ends an answer with {marker}, which becomes a token")
+            texts.append(marker)
+        if texts:
+            self.tokenizer = tokenizer = tokenizer.with_tokens(texts)
+        new = {tokenizer.backend.token_to_id(text) for text in texts}
+        size = max([self._published.rows_needed() if self._published else 0, *(n + 1 for n in new)])
+        if size > self._vocab_size:
+            self.origin = replace(self.origin, vocab_size=size)
+        if self.config._is_partial and (rows := sorted(new | self._untrained_tokens(tokenizer))):
+            self.origin = replace(self.origin, token_rows=rows)
+            names = shorten(", ".join(map(tokenizer.backend.id_to_token, rows)), _SHOWN_CHARS)
+            log.info(f"The rows of {len(rows):,} new or untrained token(s) learn too: {names}")
+
+    def _untrained_tokens(self, tokenizer: Tokenizer) -> set[int]:
+        """Find the data's special tokens that the first weights cannot tell from unused ones."""
+        if not self._start:
+            return set()
+        data = self.config.data
+        if self.origin.samples != "text":
+            for paths in [(path,) for path in data] if self.config.data_weights else [data]:
+                self.samples(paths)
+        with torch.device("meta"):
+            names = [f"{name}.weight" for name in token_layers(self.build_model())]
+        used = self._data.special_tokens(tokenizer)
+        spares = [*tokenizer.added_tokens(), *range(tokenizer.size, self._vocab_size)]
+        weights = (self._start[name] for name in names if name in self._start)
+        return {token for weight in weights for token in untrained(weight, used, spares)}
+
+    def save_assets(self, folder: Path) -> None:
+        self.origin.write(folder)
+        if self.tokenizer is None:
+            (folder / "tokenizer.json").unlink(missing_ok=True)  # From a run that never saved.
+        else:
+            self.tokenizer.save(folder)
+
+    def samples(self, paths: Sequence[str]) -> Any:
+        if isinstance(self._data.open(paths), ChatFiles):
+            return self._data.chats(paths, self._template, self._vocab_size)
+        return self._data.windows(paths, self.tokenizer, self._vocab_size)
+
+    def _data_weights(self) -> Sequence[float]:
+        return self.config.data_weights
+
+    def _lengths(self, inputs: Any) -> Tensor | None:
+        return inputs.get("lengths")
+
+    def _describe_data(self) -> Iterator[str]:
+        yield from self._data.describe(self.tokenizer) if self.tokenizer else ()
+
+    def _throughput(self) -> tuple[str, int]:
+        return "tokens", self._data.tokens_per_sample()
+
+    def _passes(self, model: nn.Module, inputs: Any) -> list[Any]:
+        autocast = partial(self.config.autocast, device_of(_mesh(model).device))
+        return forward_only(model, inputs, self.config.micro_batch, autocast)
+
+    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        """A pair's targets are the losses of the model that the run began with."""
+        inputs = batch[0]
+        if "lengths" in inputs:
+            self._step_tokens = int(inputs["lengths"].sum())
+        if inputs["tokens"].dim() == 2:
+            return batch
+        is_its_own = self.config.lora.rank and not self.config.train
+        if not is_its_own and model not in self._references:
+            frozen = copy.copy(self)
+            frozen._is_reference = True
+            self._references[model] = placed_model(frozen, _mesh(model), initialise=True)
+        reference = self._references.get(model, model)
+        with in_eval_mode(reference), without_adapters(reference):
+            return inputs, torch.cat(self._passes(reference, inputs))
+
+    def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """(T,) for logits (T, vocabulary). Unless it is replaced, a fused kernel computes this."""
+        return cross_entropies(logits, targets)
+
+    @property
+    def _criterion(self) -> Criterion | None:
+        return None if type(self).token_losses is LanguageRecipe.token_losses else self.token_losses
+
+    def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        are_pairs = targets.is_floating_point()
+        return {"loss": self._preference.loss(output, targets) if are_pairs else output}
+
+    def counts(self, targets: Tensor) -> dict[str, float]:
+        are_pairs = targets.is_floating_point()
+        return {"loss": len(targets) if are_pairs else int((targets != IGNORED).sum())}
+
+    def observe(self, output: Tensor, targets: Tensor) -> Tensor | None:
+        are_pairs = targets.is_floating_point()
+        return self._preference.rewards(output, targets) if are_pairs else None
+
+    def scores(self, observations: Tensor) -> dict[str, float | None]:
+        return scores_of(observations)
+
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+        config, kind = self.config, self.origin.samples
+        if kind == "text":
+            return {"tokens": step * config.batch * config.seq_len, **self._load(model)}
+        metrics = {"step_tokens": sum(gather_json(self._step_tokens, _mesh(model)._data))}
+        if kind == "pairs":
+            metrics |= self._preference.take_metrics(
+                _mesh(model), config.batch, weight_dtype(config)
+            )
+        return metrics | self._load(model)
+
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+        lines = []
+        if "reward_margin" in metrics:
+            margin, accuracy = metrics["reward_margin"], metrics["reward_accuracy"]
+            chosen, rejected = metrics["reward_chosen"], metrics["reward_rejected"]
+            lines.append(
+                f"reward margin {margin:.4f}, accuracy {accuracy:.0%}; chosen {chosen:.4f}, "
+                f"rejected {rejected:.4f}"
+            )
+        if "tokens_per_expert" in metrics:
+            lines += describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
+        return lines
+
+    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+        if (tokenizer := self.tokenizer) is None:
+            raise ShoalError(
+                f"{self.assets} was trained on a token store with no tokenizer; copy the store's "
+                "tokenizer.json into that folder."
+            )
+        stops = {tokenizer.end_id, *self.origin.stops()}
+        if sampling.chat:
+            tokens, stops = self._template.question(prompt), {*stops, self._template.end_of_turn}
+        else:
+            tokens = [*tokenizer.opening, *tokenizer.encode(prompt)]
+        if max(tokens, default=tokenizer.end_id) >= self._vocab_size:
+            raise ShoalError(
+                f"{self.assets} has a tokenizer of {tokenizer.size} tokens, more than the model "
+                "knows; use the tokenizer that its data was made with."
+            )
+        following = self._continuation(model, tokens or [tokenizer.end_id], sampling, stops)
+        new = list(takewhile(lambda token: token not in stops, following))
+        # Decoded together for the spacing, but the prompt is shown as it was typed.
+        text = tokenizer.decode([*tokens, *new])[len(tokenizer.decode(tokens)) :]
+        return text.strip() if sampling.chat else prompt + text
+
+    def _generation_config(self) -> dict[str, Any]:
+        """The source's, which also stops where the run has taught the model to."""
+        settings, tokenizer = self.origin.generation or self.origin.token_ids(), self.tokenizer
+        own = settings.get("eos_token_id")
+        stops = own if isinstance(own, list) else [] if own is None else [own]
+        wanted = self.origin.stops() or ([tokenizer.end_id] if tokenizer else [])
+        if self.origin.samples != "text":
+            wanted.append(self._template.end_of_turn)
+        every = list(dict.fromkeys([*stops, *wanted]))
+        return (
+            settings
+            if every == stops
+            else {**settings, "eos_token_id": every if every[1:] else every[0]}
+        )
+
+    def _write_generation_config(self, folder: Path) -> None:
+        if generation := self._generation_config():
+            (folder / GENERATION).write_text(json.dumps(generation, indent=1))
+
+    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+        if how.adapter and not self.config.lora.rank:
+            raise ShoalError(f"{self.assets} was trained without --lora.rank; leave --adapter out.")
+        if how.adapter and self.config.train:
+            raise ShoalError(
+                f"{self.assets} also trained the weights that --train names, which are no "
+                "adapters; leave --adapter out."
+            )
+        bases = filter(None, (self.origin.base, self.origin.model))
+        if self.config._is_partial and folder.resolve() in {Path(base).resolve() for base in bases}:
+            raise ShoalError(
+                f"--out {folder} holds the weights that {self.assets} adapts; choose another."
+            )
+        files = self._sources.files()
+        with replacing_model(folder, how.adapter, files) as staging:
+            if how.adapter:
+                advice = self._write_adapter(weights, how.dtype or torch.float32, staging, folder)
+            else:
+                advice = self._write_merged(weights, how.dtype, staging, folder)
+            if self.tokenizer is not None:
+                self.tokenizer.save_beside(files, staging)
+            self._write_generation_config(staging)
+        return advice
+
+    def _write_merged(
+        self, weights: SavedWeights, dtype: torch.dtype | None, staging: Path, folder: Path
+    ) -> str:
+        config = self.config
+        is_tuned = config.init_from or config._is_partial
+        rounding = Rounding(config.seed, self._untuned if is_tuned else None)
+        advice = self._write_model(self._trained(weights), dtype, staging, folder, rounding)
+        has_adapter = config.lora.rank and not config.train
+        if verdict := rounding.verdict("--dtype fp32" + ", or --adapter" * bool(has_adapter)):
+            log.info(verdict)
+        return advice
+
+    def _write_adapter(
+        self, weights: SavedWeights, dtype: torch.dtype, staging: Path, folder: Path
+    ) -> str:
+        if (deltas := self._deltas_since_published(weights)) is not None:
+            base = self._sources.model(prefers_original=True)
+        else:
+            deltas, base = (
+                self._own_deltas(weights),
+                PretrainedModel(str(folder.absolute() / _BASE)),
+            )
+            log.info(
+                f"No published model has the run's first weights, so they go to {folder / _BASE}"
+            )
+            (staging / _BASE).mkdir()
+            first = self._frozen(built_model(self, outline=True))
+            wide = torch.promote_types(dtype, torch.float32)
+            self._write_model(first, wide, staging / _BASE, folder / _BASE)
+            self._write_generation_config(staging / _BASE)
+        write_adapter(deltas, base, dtype, staging)
+        return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"
+
+
+def _mesh(model: nn.Module) -> Mesh:
+    mesh = mesh_of(model)
+    assert mesh is not None
+    return mesh

@@ -1,0 +1,67 @@
+"""The options of the lm recipe."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Self
+
+from shoal.data import PretrainedModel
+from shoal.errors import _require_at_least
+from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, LanguageConfig
+from shoal.recipes.lm.model import positions_of
+from shoal.training import OptimConfig, path_or_hub_name
+
+_FROM_SCRATCH_LR = 1e-3
+
+
+@dataclass(frozen=True)
+class LMConfig(LanguageConfig):
+    """Tune or pretrain any causal language model of transformers, on chats, preferences or text."""
+
+    architecture: str | None = None
+    """In place of --init-from: a hub name, folder or config.json, to train from its start."""
+    seq_len: int = CHAT_TOKENS
+    """Tokens in a sample of text, and the most in a chat."""
+    batch: int = 8
+    """Chats, pairs or samples of text in a step, over all processes."""
+    balance_loss: float | None = None
+    """The coefficient of the model's own. By default its config's, if that turns the loss on."""
+    noise: bool | None = None
+    """Whether to keep the model's dropout and router jitter, which depend on the layout."""
+    packing: bool = True
+    """Put chats end to end, where the model can keep them apart. It changes no result."""
+    optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=CONTINUING_LR))
+
+    USUAL_LENGTH: ClassVar = {"epochs": 1}
+    INHERITED: ClassVar = ("seq_len", "tokenizer", "text_field")
+    ADJUSTABLE: ClassVar = (*LanguageConfig.ADJUSTABLE, "packing")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_at_least(0, {"--balance-loss": self.balance_loss})
+
+    @property
+    def _prefers_text(self) -> bool:
+        return self.text_field != LMConfig.text_field
+
+    def within(self, source: PretrainedModel) -> Self:
+        """With no longer samples than the model takes."""
+        return replace(
+            self, seq_len=min(self.seq_len, positions_of(source.settings) or self.seq_len)
+        )
+
+    def _suited_to(self, given: Mapping[str, Any]) -> Self:
+        config = super()._suited_to(given)
+        if not (named := given.get("architecture")):
+            return config
+        return config.within(PretrainedModel(architecture_path(named), "--architecture"))
+
+    def _usual_rate(self, given: Mapping[str, Any], adapts: bool) -> float:
+        return _FROM_SCRATCH_LR if given.get("architecture") else super()._usual_rate(given, adapts)
+
+    def with_full_paths(self) -> Self:
+        architecture = self.architecture and architecture_path(self.architecture)
+        return replace(super().with_full_paths(), architecture=architecture)
+
+
+def architecture_path(name: str) -> str:
+    return path_or_hub_name(f"./{name}" if name.endswith(".json") and "/" not in name else name)

@@ -1,0 +1,313 @@
+"""Any causal language model of transformers, run by transformers' own code."""
+
+import logging
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shoal.data import Index, PretrainedModel, Stored
+from shoal.data.text import Tokenizer, tokenizer_of_transformers
+from shoal.distributed import Layout, gather_json
+from shoal.errors import ShoalError
+from shoal.nn.transformers import (
+    Scoring,
+    balance_coefficient,
+    can_pack,
+    foreign_experts,
+    scoring_of,
+)
+from shoal.parallel import SplitPlan, mesh_of
+from shoal.random import key_of
+from shoal.recipes.language import Delta, Deltas, LanguageRecipe, Origin, Published, Rounding, Slot
+from shoal.recipes.lm.config import LMConfig
+from shoal.recipes.lm.export import write_model
+from shoal.recipes.lm.initial import initial_part, whole_value
+from shoal.recipes.lm.keys import Keys, outlines_of, usual_outlines
+from shoal.recipes.lm.model import (
+    length_dependent_from,
+    noise_of,
+    outline_of,
+    positions_of,
+    with_vocabulary,
+)
+from shoal.recipes.lm.parallelize import obstacle_to_stages, require_whole_heads, split_plan
+from shoal.training import Sampling
+
+log = logging.getLogger("shoal")
+
+
+class LMRecipe(LanguageRecipe[LMConfig]):
+    _name = "lm"
+    config_type = LMConfig
+    _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+    _trains = False
+    _rounds_weights = True
+
+    def __init__(self, config: LMConfig, assets: Path | None) -> None:
+        super().__init__(config, assets)
+        if bool(config.init_from) == bool(config.architecture):
+            raise ShoalError(
+                "lm takes one model; give --init-from for its weights, or --architecture to train "
+                "it from the start."
+            )
+
+    @classmethod
+    def _pretrained_config(cls, source: str) -> LMConfig:
+        return LMConfig().within(Published(source).model)
+
+    @cached_property
+    def _tokenizer_source(self) -> Published | None:
+        named = self.config.architecture
+        return Published(named, "--architecture") if named and self._is_new else self._published
+
+    def _refusal(self, problem: str) -> ShoalError:
+        source = self._tokenizer_source
+        return source.model.refusal(problem) if source else ShoalError(f"{self.assets} {problem}")
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        source = self._tokenizer_source
+        return source.model.settings if source else self.origin.config
+
+    @cached_property
+    def _outline(self) -> Any:
+        """The model as transformers builds it, to be looked at and never run."""
+        return outline_of(self._settings, self._refusal)
+
+    @cached_property
+    def origin(self) -> Origin:
+        if (source := self._tokenizer_source) is None:
+            if self.assets and not Origin.read(self.assets):
+                raise ShoalError(f"{self.assets} lacks its origin.json; restore it from a copy.")
+            return super().origin
+        outline = self._outline
+        if self._published:
+            stored = {} if self._is_planned else outlines_of(source.model.weights)
+            return replace(super().origin, stored=stored)
+        config = {**outline.config.to_diff_dict(), "architectures": [type(outline).__name__]}
+        return Origin(config=config, generation=source.generation(), stored=usual_outlines(outline))
+
+    @cached_property
+    def _keys(self) -> Keys:
+        return Keys(self._outline, self.origin.stored, self._refusal)
+
+    def _adapter_of(self, published: Published) -> Deltas:
+        """Return what its adapter adds to the model's weights, and to the files' other ones."""
+        if not published.is_adapter:
+            return {}
+
+        def slot(name: str, weight: Tensor) -> Slot:
+            layer = self._outline.get_submodule(name.rpartition(".")[0])
+            is_conv = type(layer).__name__ == "Conv1D"
+            is_linear = is_conv or isinstance(layer, nn.Linear)
+            return Slot(weight.shape, getattr(layer, "is_transposed", is_conv), is_linear)
+
+        slots = {name: slot(name, x) for name, x in self._outline.named_parameters()}
+        for key in self._keys.others:
+            slots[key] = Slot(torch.Size(self.origin.stored[key][1]), False, True)
+        deltas = published.deltas(slots, self._keys.renamed)
+        # Text never reaches a vision tower, so an adapter there often adds nothing.
+        idle = {
+            k for k in self._keys.others if isinstance(d := deltas.get(k), Delta) and not d.b.any()
+        }
+        return {name: delta for name, delta in deltas.items() if name not in idle}
+
+    def _deltas_in(self, published: Published) -> Deltas | None:
+        deltas = self._adapter_of(published)
+        return deltas if deltas.keys().isdisjoint(self._keys.others) else None
+
+    def _weights_of(self, published: Published) -> dict[str, Stored]:
+        """With those that the model has no use for, under their keys in the files."""
+        files = published.model.weights
+        if outlines_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
+            raise published.model.refusal("no longer has the weights that it had; restore them.")
+        weights = self._keys.weights(files) | {key: files[key] for key in self._keys.others}
+        deltas = self._adapter_of(published)
+        return weights | {name: delta.added_to(weights[name]) for name, delta in deltas.items()}
+
+    @property
+    def _copies_weights(self) -> bool:
+        return bool(self._keys.others)
+
+    def _fresh_value(
+        self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
+    ) -> Tensor:
+        return initial_part(self._sized_outline, name, index, self.config.seed, dtype)
+
+    def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
+        return tokenizer_of_transformers(source, self.origin.stops())
+
+    @property
+    def _vocab_size(self) -> int:
+        return self.origin.vocab_size or len(self._outline.get_input_embeddings().weight)
+
+    @cached_property
+    def _sized_outline(self) -> Any:
+        """As `_outline`, with rows for the run's new tokens."""
+        return self.build_model() if self.origin.vocab_size else self._outline
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._trains = True
+        tokenizer, source = self.tokenizer, self._tokenizer_source
+        is_foreign = (
+            source and not self._published and not source.with_tokenizer(*self._TOKENIZER_FILES)
+        )
+        if tokenizer and is_foreign:  # The config's numbers are those of another tokenizer.
+            ids = {"bos_token_id": [*tokenizer.opening, None][0], "eos_token_id": tokenizer.end_id}
+            self.origin = replace(self.origin, config=self.origin.config | ids, generation={})
+        if self._published and not self._is_planned and (others := self._keys.others):
+            log.info(
+                f"The model has no use for {len(others):,} of the weights, such as {others[0]}"
+            )
+        if self.origin.samples != "text" and self.config.packing and not can_pack(self._outline):
+            log.info(f"{self._family} mixes tokens outside its attention, so chats are padded")
+
+    @property
+    def _family(self) -> str:
+        return self._settings["model_type"]
+
+    @cached_property
+    def _plan(self) -> SplitPlan:
+        return split_plan(self._outline)
+
+    def plan(self) -> SplitPlan:
+        return self._plan
+
+    @cached_property
+    def _obstacle_to_stages(self) -> str | None:
+        return obstacle_to_stages(self._outline)
+
+    @property
+    def _noise(self) -> list[str]:
+        """TRL too turns it off for preferences."""
+        kept = self.origin.samples != "pairs" if self.config.noise is None else self.config.noise
+        return noise_of(self._outline) if kept else []
+
+    @property
+    def _runs_every_block(self) -> bool:
+        return not any("layerdrop" in setting for setting in self._noise)
+
+    def _check(self, layout: Layout) -> None:
+        config, model = self.config, self._outline
+        if config.seq_len > (limit := positions_of(self._settings) or math.inf):
+            raise ShoalError(
+                f"--seq-len {config.seq_len} is more than the model's {limit} positions; lower it."
+            )
+        limit = length_dependent_from(model) or math.inf
+        if self.origin.samples != "text" and config.seq_len > limit:
+            raise ShoalError(
+                f"past {limit} tokens the positions of {self._family} depend on the other chats "
+                f"in a batch; use a --seq-len of at most {limit}."
+            )
+        if layout.cp > 1 and not (can_pack(model) and config.seq_len <= limit):
+            raise ShoalError(
+                f"cp cannot split {self._family}, whose tokens depend on each other outside its "
+                "attention; use --recompute or --offload activations for long samples."
+            )
+        if layout.cp > 1 and not config.packing:
+            raise ShoalError("cp needs Shoal's attention; leave --no-packing out.")
+        require_whole_heads(model, self._plan, layout)
+        if layout.ep > 1 and not foreign_experts(model):
+            raise ShoalError(
+                f"--layout {layout} shares out experts, and {self._family} has none that use "
+                "transformers' interface for experts; use fsdp."
+            )
+        if layout.pp > 1 and self._obstacle_to_stages:
+            raise ShoalError(f"pp cannot split {self._family}, as {self._obstacle_to_stages}.")
+        if layout.size() > 1 and config.noise is None and self._noise and self._trains:
+            raise ShoalError(
+                f"{self._family} has {self._noise[0]}, whose draws depend on the layout; add "
+                "--noise False to train without them, or --noise True to accept that."
+            )
+
+    def build_model(self) -> Any:
+        return outline_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
+
+    def _balance_coefficient(self) -> float:
+        """As transformers has it, or for preferences as TRL does."""
+        model, given = self._outline, self.config.balance_loss
+        if (own := balance_coefficient(model)) is None and given:
+            raise ShoalError(f"{self._family} has no balance loss; leave --balance-loss out.")
+        is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
+        return (own or 0.0) * (is_on or self.origin.samples == "pairs") if given is None else given
+
+    def _adapt(self, model: Any) -> None:
+        for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
+            home, _, slot = name.rpartition(".")
+            if buffer.is_meta:
+                value = whole_value(self._outline, name, self.config.seed).to(buffer.dtype)
+                setattr(model.get_submodule(home), slot, value)
+        if hasattr(config := model.config.get_text_config(), "output_router_logits"):
+            config.output_router_logits = False
+        if noise_of(model) and not self._noise:
+            for child in model.children():
+                child.eval()
+        packs = self.config.packing and can_pack(model)
+        Scoring(model, packs, shares=not self._noise, balance=self._balance_coefficient())
+        scoring_of(model).criterion = self._criterion
+        super()._adapt(model)
+
+    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        config, mesh = self.config, mesh_of(model)
+        if scoring_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
+            own = max(inputs["lengths"].flatten().tolist(), default=1)
+            longest = max(gather_json(own, mesh._data))
+            cut = {name: inputs[name][..., :longest] for name in ("tokens", "targets")}
+            batch = inputs | cut, batch[1]
+        batch = super()._completed(model, batch)
+        if (balance := scoring_of(model).balance) and model.training and mesh:
+            most = -(-config.batch // mesh.data_size)
+            several = mesh._layout.pp > 1 or most > (config.micro_batch or most)
+            balance.begin_step(
+                partial(self._passes, model, batch[0]) if several else None, config.batch
+            )
+        return batch
+
+    def _load(self, model: nn.Module) -> dict[str, Any]:
+        layers = scoring_of(model).take_load()
+        return {"tokens_per_expert": layers, "dropped_tokens": [0] * len(layers)} if layers else {}
+
+    def _continuation(
+        self, model: Any, tokens: list[int], sampling: Sampling, stops: set[int]
+    ) -> Iterable[int]:
+        assert self.tokenizer is not None
+        room = (positions_of(self._settings) or math.inf) - len(tokens)
+        if room < 1:
+            raise ShoalError(
+                f"--prompt has {len(tokens):,} tokens, too many for the model; shorten it."
+            )
+        if not sampling.max_tokens:
+            return []
+        draws = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": 1.0}
+        prompt = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
+        torch.manual_seed(key_of(sampling.seed))
+        with scoring_of(model).as_published():
+            out = model.generate(
+                prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=int(min(sampling.max_tokens, room)),
+                do_sample=sampling.temperature > 0,
+                **draws if sampling.temperature else {},
+                eos_token_id=sorted(stops),
+                pad_token_id=min(stops),
+                suppress_tokens=list(range(self.tokenizer.size, self._vocab_size)) or None,
+                use_cache=True,
+            )
+        return out[0, len(tokens) :].tolist()
+
+    def _write_model(
+        self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
+        rounding: Rounding | None = None,
+    ) -> str:  # fmt: skip
+        if self._copies_weights:
+            published = self._weights_of(self._sources.published())
+            weights = {**weights, **{key: published[key] for key in self._keys.others}}
+        write_model(self._keys, weights, self.origin, dtype, rounding or Rounding(), staging)
+        return f"load it with transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})"

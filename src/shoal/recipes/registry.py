@@ -1,0 +1,126 @@
+"""Finds a recipe by name, and opens a trained run."""
+
+import importlib
+import importlib.util
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from shoal.checkpoint import load
+from shoal.devices import device_of, require_precision
+from shoal.distributed import Mesh, init
+from shoal.errors import ShoalError, _suggest
+from shoal.launch import has_launcher
+from shoal.random import key_of
+from shoal.recipes.trust import require_trusted
+from shoal.training import (
+    Recipe,
+    RunFolder,
+    full_path,
+    placed_model,
+    read_options,
+    saved_config,
+    short_name,
+)
+
+log = logging.getLogger("shoal")
+
+_BUILT_IN = {
+    "gpt": ("shoal.recipes.gpt.recipe", "GPTRecipe"),
+    "lm": ("shoal.recipes.lm.recipe", "LMRecipe"),
+    "ernie": ("shoal.recipes.ernie.recipe", "ErnieRecipe"),
+    "ctr": ("shoal.recipes.ctr.recipe", "CTRRecipe"),
+    "fno": ("shoal.recipes.fno.recipe", "FNORecipe"),
+}
+
+
+def find_recipe(name: str) -> type[Recipe[Any]]:
+    """A built-in recipe, or a user's own as FILE.py:CLASS."""
+    if name in _BUILT_IN:
+        module, attribute = _BUILT_IN[name]
+        return getattr(importlib.import_module(module), attribute)
+    file, _, attribute = name.rpartition(":")
+    if not file.endswith(".py"):
+        cure = (
+            "write FILE.py:CLASS."
+            if ".py" in name
+            else _suggest(name, [*_BUILT_IN, "FILE.py:CLASS"])
+        )
+        raise ShoalError(f"there is no recipe {name!r}; {cure}")
+    path = Path(full_path(file))
+    if not path.is_file():
+        raise ShoalError(f"the recipe's file {path} does not exist; check the path.")
+    members = vars(_user_module(path)).items()
+    recipes = {
+        k: v
+        for k, v in members
+        if isinstance(v, type) and issubclass(v, Recipe) and v is not Recipe
+    }
+    if attribute not in recipes:
+        cure = _suggest(attribute, recipes) if recipes else "subclass shoal.Recipe."
+        raise ShoalError(f"{path} has no recipe {attribute}; {cure}")
+    if missing := sorted(recipes[attribute].__abstractmethods__):
+        raise ShoalError(f"{attribute} in {path} is not complete; define {' and '.join(missing)}.")
+    recipes[attribute]._name = f"{path}:{attribute}"
+    return recipes[attribute]
+
+
+@cache
+def _user_module(path: Path) -> ModuleType:
+    name = f"shoal_recipe_{abs(key_of(str(path)))}"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    sys.path.append(str(path.parent))  # It may import its neighbours, as a script can.
+    spec.loader.exec_module(module)
+    return module
+
+
+def recipe_of(path: str | Path, named: str | None, command: Sequence[str]) -> type[Recipe[Any]]:
+    """What to open a run with: the recipe that the user has `named`, or else the run's own."""
+    run = RunFolder.named(path)
+    run.latest_checkpoint()
+    if named is not None:
+        return find_recipe(named)
+    if (saved := str(read_options(run.config)[0])) not in _BUILT_IN:
+        require_trusted(saved, run, command)
+        if not has_launcher():  # The launcher has said it.
+            log.info(f"Running the recipe in {saved.rpartition(':')[0]}")
+    return find_recipe(saved)
+
+
+def saved_recipe(
+    path: str | Path, kind: type[Recipe[Any]] | None = None, **changes: Any
+) -> Recipe[Any]:
+    """The recipe of a run that has a checkpoint, with `changes` to its options."""
+    run, kind = RunFolder.named(path), kind or recipe_of(path, None, ())
+    config = replace(saved_config(kind, run), recompute=None, compile=False)
+    if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
+        raise ShoalError(f"{short_name(kind._name)} reads no text; leave --encoding out.")
+    recipe = kind(replace(config, **changes), run.path)
+    if not kind.prepare.__module__.startswith("shoal."):  # Ours need nothing but their assets.
+        recipe.prepare()
+    return recipe
+
+
+def open_run(
+    path: str | Path,
+    device: str,
+    layout: str | None = None,
+    kind: type[Recipe[Any]] | None = None,
+    **changes: Any,
+) -> tuple[Recipe[Any], nn.Module, Mesh]:
+    """A run's recipe, and its model in eval mode."""
+    recipe = saved_recipe(path, kind, **changes)
+    mesh = init(layout, device=device, dtensor_rules=False)
+    require_precision(device_of(mesh.device), recipe.config.precision)
+    model = placed_model(recipe, mesh, initialise=False)
+    load(RunFolder.named(path).model_checkpoint(), model=model)
+    return recipe, model.eval(), mesh

@@ -1,0 +1,70 @@
+"""The report as one HTML file, with no scripts and nothing to fetch."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from html import escape
+from importlib.resources import files
+from pathlib import Path
+from statistics import median
+
+from shoal.report.charts import card, figure, table
+from shoal.report.run import Run
+from shoal.report.sections import sections
+
+_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_OPENING = (
+    '<!doctype html><html lang="en"><meta charset="utf-8">'
+    f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+)
+
+
+def _summary(run: Run) -> dict[str, str]:
+    history, options = run.history, run.options
+    seconds = history.total("step_seconds")
+    # The median, since the first step of each attempt also compiles.
+    times = [taken for _, taken in history.means("step_seconds")]
+    usual = median(times[1:] or times or [math.inf])
+    latest = {"loss": history.means("loss")[-1][1]} if history.means("loss") else {}
+    latest |= history.evaluations[-1] if history.evaluations else {}
+    return {
+        "run": run.name,
+        "recipe": options.get("recipe", "").rpartition("/")[2],
+        "parameters": figure(run.facts.parameters),
+        "layout": f"{options.get('layout')}, {options.get('precision')}",
+        "step": f"{history.step:,} of {int(options.get('steps', 0)):,}",
+        "time": str(timedelta(seconds=round(seconds))),
+        f"{run.facts.unit}/s": figure(round(run.facts.per_step / (usual or 1))),
+        **{k: figure(v) for k, v in latest.items() if k != "step" and v is not None},
+    }
+
+
+def _options(runs: Sequence[Run]) -> str:
+    names = dict.fromkeys(name for run in runs for name in run.options if name != "format-version")
+    rows = [[name, *(run.options.get(name, "") for run in runs)] for name in names]
+    if not runs[1:]:
+        return f"<details><summary>Options</summary>{table(['option', 'value'], rows)}</details>"
+    differing = (row for row in rows if len(set(row[1:])) > 1)
+    return card("Options that differ", table(["option", *(r.name for r in runs)], differing))
+
+
+def page(runs: Sequence[Run], refresh: int | None = None) -> str:
+    """With `refresh`, a browser loads it again after that many seconds."""
+    title, summaries = escape(" · ".join(run.name for run in runs)), list(map(_summary, runs))
+    columns = dict.fromkeys(name for summary in summaries for name in summary)
+    overview = table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
+    style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
+    return (
+        f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">'
+        + (f'<meta http-equiv="refresh" content="{refresh}">' if refresh else "")
+        + f"<title>{title}</title><style>{style}</style><h1>{title}</h1>{overview}"
+        f"<main>{''.join(sections(runs))}</main>{_options(runs)}</html>\n"
+    )
+
+
+def is_page(path: Path) -> bool:
+    """Whether the file is a report."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(len(_OPENING)) == _OPENING.encode()

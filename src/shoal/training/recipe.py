@@ -1,0 +1,229 @@
+"""What a recipe supplies. The trainer owns everything else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from shoal.checkpoint import SavedWeights
+from shoal.data import Indices, Samples, replacing_model, write_weights
+from shoal.distributed import Layout, Mesh
+from shoal.errors import ShoalError
+from shoal.parallel import SplitPlan, count_targets
+from shoal.training.config import TrainConfig
+from shoal.training.optimizer import usual_optimizer
+from shoal.training.run_folder import RunFolder
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How `generate` picks tokens."""
+
+    max_tokens: int
+    temperature: float
+    top_k: int
+    seed: int
+    chat: bool = False
+    """Whether the prompt is a user's message, to be answered."""
+
+
+@dataclass(frozen=True)
+class Exporting:
+    """How `export` writes a model. By default, as its recipe does."""
+
+    dtype: torch.dtype | None = None
+    adapter: bool = False
+    since: Path | None = None
+
+
+class Recipe(ABC, Generic[Config]):
+    """A task for `shoal train FILE.py:NAME`. It needs `samples`, `build_model` and `loss`.
+
+    The methods with an underscore serve the built-in recipes, and may change.
+    """
+
+    config_type: ClassVar[type[TrainConfig]] = TrainConfig
+    """A frozen dataclass whose fields become the command's options."""
+    _name: ClassVar[str]
+    _source: Path | None = None
+    """For a new run, the checkpoint of the run that --init-from names."""
+    _is_planned = False
+    """Then the run will only be traced, and a published model's weights are not fetched."""
+    _has_deltas = False
+    _rounds_weights = False
+    """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
+
+    def __init__(self, config: Config, assets: Path | None) -> None:
+        """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
+        self.config, self.assets = config, assets
+
+    def prepare(self) -> None:
+        """Learn what the model needs from the data, or from `assets`."""
+
+    def save_assets(self, folder: Path) -> None:
+        """Keep what `prepare` learned, such as a tokenizer."""
+
+    @abstractmethod
+    def samples(self, paths: Sequence[str]) -> Any:
+        """The samples in `paths`, or the built-in ones if there are none.
+
+        Return (inputs, targets) with the samples first, or a torch Dataset of such pairs.
+        """
+
+    @abstractmethod
+    def build_model(self) -> nn.Module:
+        """The single-device model. Torch's generator has just been seeded with --seed."""
+
+    def initial_value(
+        self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
+    ) -> Tensor | float:
+        """The part `[index]` of a parameter or buffer, as a function of the seed and the name.
+
+        Define it to have the model built on the meta device, so that no process holds all of it.
+        """
+        raise NotImplementedError
+
+    def plan(self) -> SplitPlan:
+        """How `tp` and `pp` split the model."""
+        return {}
+
+    @abstractmethod
+    def loss(self, output: Any, targets: Any) -> Tensor | Mapping[str, Tensor]:
+        """The mean over the micro-batch's targets; or named sums, whose means then add up."""
+
+    def counts(self, targets: Any) -> float | Mapping[str, float]:
+        """How many terms that mean has, or each sum. By default the class labels, or samples."""
+        return count_targets(targets)
+
+    def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        """For the model as it is split. Each group's own rate is its peak in the schedule."""
+        return usual_optimizer(model, self.config.optim)
+
+    def scheduled_rate(self, step: int, steps: int) -> float:
+        """The learning rate of `step`, counted from 1, for a group that peaks at --optim.lr."""
+        return self.config.optim.learning_rate(step, steps)
+
+    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
+        """Further entries in a step's line of metrics. Every rank calls it, after the update."""
+        return {}
+
+    def observe(self, output: Any, targets: Any) -> Tensor | None:
+        """Rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
+        return None
+
+    def scores(self, observations: Tensor) -> dict[str, float | None]:
+        """An evaluation's metrics other than the loss, from float64 rows in any order."""
+        return {}
+
+    @classmethod
+    def _pretrained_config(cls, source: str) -> TrainConfig:
+        """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
+        raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
+
+    def _converts(self, checkpoint: Path) -> bool:
+        """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
+        return False
+
+    def _own_origin(self, run: RunFolder) -> None:
+        """Put into the run what it will go on needing of the model that it began with."""
+
+    def _adapt(self, model: nn.Module) -> None:
+        """Change the built model, now that it is in training mode and in the run's precision."""
+
+    def _begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+        """Set whatever follows the schedule besides the optimizer's rate."""
+
+    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        """The batch, with whatever passes of the model add to it first. Every rank calls it."""
+        return batch
+
+    def _lengths(self, inputs: Any) -> Tensor | None:
+        """The real tokens of a batch's samples, if padding costs nothing."""
+        return None
+
+    @property
+    def _runs_every_block(self) -> bool:
+        """Whether every rank is known to, though the model is not Shoal's own."""
+        return False
+
+    def _describe_data(self) -> Iterable[str]:
+        """Lines to show before training."""
+        return ()
+
+    def _data_weights(self) -> Sequence[float]:
+        """Each path's share of the samples, for a recipe whose batches can be joined."""
+        return ()
+
+    def _latest(self, samples: Samples, count: int) -> Indices | None:
+        """Return the places of the latest samples, the oldest first, if they have times."""
+        return None
+
+    def _figures(
+        self, model: nn.Module, samples: Samples, observations: Tensor | None
+    ) -> dict[str, Any]:
+        """What the report is to draw of an evaluation. Every rank calls it."""
+        return {}
+
+    def _review(self, model: nn.Module, samples: Samples) -> None:
+        """Say what `shoal eval` should notice about its data."""
+
+    def _check(self, layout: Layout) -> None:
+        """Refuse options that do not go together or do not suit `layout`, before data is read."""
+
+    def _connect(self, mesh: Mesh) -> AbstractContextManager[Any]:
+        """Hold whatever the model needs outside this process, such as servers, while it trains."""
+        return nullcontext()
+
+    def _disconnect(self) -> None:
+        """Free what an attempt that crashed after its last checkpoint has left there."""
+
+    def _throughput(self) -> tuple[str, int]:
+        """What speed is counted in, and how many of those make a sample."""
+        return "samples", 1
+
+    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+        """Lines about a step for the progress display; a plain log shows only the first."""
+        return []
+
+    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+        raise ShoalError(f"a run of {self._name} cannot generate text; try shoal eval.")
+
+    def _predict(
+        self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
+    ) -> None:
+        """Write the model's output for each sample in `paths`, with the columns in `keep`."""
+        raise ShoalError(f"a run of {self._name} cannot score rows; try shoal eval.")
+
+    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+        if how.adapter or how.dtype:
+            option, name = "--adapter" if how.adapter else "--dtype", short_name(self._name)
+            raise ShoalError(f"{option} is for runs of gpt and lm, not of {name}; leave it out.")
+        return self._export(weights, folder)
+
+    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+        """Write the model for use elsewhere, and say how to load it."""
+        paired = []
+
+        def storable(name: str) -> tuple[str, Tensor]:
+            if (tensor := weights[name]).dtype != torch.complex128:
+                return name, tensor
+            paired.append(name)
+            return name, torch.view_as_real(tensor)
+
+        with replacing_model(folder) as staging:
+            write_weights(map(storable, weights), staging)
+        caveat = "; the format has no complex128, so apply torch.view_as_complex to "
+        advice = "its safetensors files have the model's own names"
+        return advice + caveat + ", ".join(paired) if paired else advice
+
+
+def short_name(name: str) -> str:
+    """A recipe's name, less the file that it is in."""
+    return name.rpartition(":")[2]

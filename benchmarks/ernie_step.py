@@ -67,7 +67,7 @@ def main() -> None:
         arguments += ["--data", options.data] if options.data else []
         spec = specify_command(arguments, None)
         model = Trainer(spec, shoal.init(device="cpu")).model
-        spec.recipe._export(dict(model.named_parameters()), Path(folder))
+        spec.recipe.write_export(dict(model.named_parameters()), Path(folder))
         peer = partial(
             transformers_step, arguments, folder, steps=warmup + options.rounds * repeats
         )

@@ -44,7 +44,7 @@ def assert_peft_loads(run, base):
     model = peft.AutoPeftModelForCausalLM.from_pretrained(exported(run, "--adapter", name="back"))
     assert model.peft_config["default"].base_model_name_or_path == str(base)
     recipe, own, _ = open_run(run, "cpu")
-    if recipe._name == "gpt":
+    if recipe.recipe_name == "gpt":
         wanted = own(torch.arange(7, 40)[None]).detach()
     else:
         with scoring_of(own).as_published():

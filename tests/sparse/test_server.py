@@ -275,7 +275,7 @@ def test_run_that_goes_on_elsewhere_frees_its_old_table(addresses, tmp_path, mon
     (data := tmp_path / "a.csv").write_text("label,a\n" + "0,x\n1,y\n" * 20)
     options = f"train ctr --batch 4 --steps 4 --device cpu --servers {addresses[0]} --data", data
     with monkeypatch.context() as crash:
-        crash.setattr(CTRRecipe, "_disconnect", lambda self: None)
+        crash.setattr(CTRRecipe, "release_servers", lambda self: None)
         command(*options, f"--stop-at {4 if ending == 'finished' else 2} --out", tmp_path / "run")
     out = tmp_path / ("other" if ending in ("moved", "copied") else "run")
     (shutil.copytree if ending == "copied" else os.rename)(tmp_path / "run", out)

@@ -65,11 +65,11 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     table: dict[str, Any] = {}
     if given.config:
         recipe, table = read_options(Path(given.config))
-        if short_name(recipe or kind._name) != short_name(kind._name):
+        if short_name(recipe or kind.recipe_name) != short_name(kind.recipe_name):
             raise ShoalError(f"{given.config} is for the recipe {recipe}; train that one with it.")
         table = config._heeded(table, _typed(arguments), given.config)
     from_file = updated(config, table, Path(given.config or ""))
-    out = given.out or from_file.out or f"runs/{short_name(kind._name)}"
+    out = given.out or from_file.out or f"runs/{short_name(kind.recipe_name)}"
     typed = replace(from_file, branch_from=given.branch_from) if given.branch_from else from_file
     resumes, branch = RunFolder(out).saved_steps(), typed._added.branch_from
     if resumes or branch:
@@ -139,13 +139,13 @@ def train_command(arguments: list[str]) -> Failure | None:
             print("\n".join(describe(spec)))
         return None
     if not has_launcher():
-        note_training(kind._name, spec.run)
+        note_training(kind.recipe_name, spec.run)
     if (
         place is None
         and spec.start >= spec.last
         and not damage_in(spec.run, spec.start, everyone())
     ):
-        spec.recipe._disconnect()
+        spec.recipe.release_servers()
         conclude(spec, spec.start, trained=False)
         return None
     if not has_launcher():

@@ -88,7 +88,7 @@ def eval_command(arguments: list[str]) -> Failure | None:
     samples = samples_of(recipe, paths) if paths else split_samples(recipe)[1]
     scores, _ = evaluate(recipe, model, samples, mesh)
     if mesh.rank == 0:
-        recipe._review(model, samples)
+        recipe.review_data(model, samples)
         print_result(json.dumps(scores))
     return None
 
@@ -124,7 +124,7 @@ def generate_command(arguments: list[str]) -> None:
     recipe, model, _ = open_run(options.run, options.device, kind=kind)
     picking = options.max_tokens, options.temperature, options.top_k, options.seed
     sampling = Sampling(*picking, options.chat)
-    print_result(recipe._generate(model, options.prompt, sampling))
+    print_result(recipe.generate_text(model, options.prompt, sampling))
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def predict_command(arguments: list[str]) -> None:
     kind = options.kind("predict", *arguments)
     recipe, model, _ = open_run(options.run, options.device, kind=kind, encoding=options.encoding)
     with writing(options.out, out.parent):
-        recipe._predict(model, options.data, out, [*chain(*options.keep)])
+        recipe.predict_rows(model, options.data, out, [*chain(*options.keep)])
     log.info(f"Wrote {options.out}")
 
 
@@ -179,11 +179,11 @@ def export_command(arguments: list[str]) -> None:
         raise ShoalError("--out is empty; name a folder for the model.")
     share_threads(1)
     recipe = saved_recipe(options.run, options.kind("export", *arguments))
-    if options.since is not None and not recipe._has_deltas:
+    if options.since is not None and not recipe.exports_deltas:
         raise ShoalError("--since is for runs of ctr; leave it out.")
     since = None if options.since is None else Path(full_path(options.since))
     weights = SavedWeights(RunFolder.named(options.run).model_checkpoint())
     with writing(options.out, folder := Path(options.out).expanduser()):
         how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter, since)
-        advice = recipe._export_as(weights, folder, how)
+        advice = recipe.export_model(weights, folder, how)
     log.info(f"Wrote {options.out}; {advice}")

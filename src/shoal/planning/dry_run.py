@@ -46,7 +46,7 @@ def describe(spec: RunSpec) -> Iterator[str]:
     estimator.spec = spec = spec.for_device(card.has_bf16)
     config = spec.config
     total = sum(parameter.numel() for parameter in model.parameters())
-    yield f"Dry run of {short_name(spec.recipe._name)} on {layout}, in {config.precision}"
+    yield f"Dry run of {short_name(spec.recipe.recipe_name)} on {layout}, in {config.precision}"
     learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     some = f", {learning:,} trained" if learning < total else ""
     yield f"Parameters: {total:,} in total, {active_parameters(model):,} active{some}"

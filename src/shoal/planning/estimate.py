@@ -104,8 +104,9 @@ class Estimator:
             except ShoalError:
                 raise
             except Exception as error:  # A user's model may need its values in any way.
+                name = short_name(self.spec.recipe.recipe_name)
                 raise ShoalError(
-                    f"a step of {short_name(self.spec.recipe._name)} cannot be traced without its "
+                    f"a step of {name} cannot be traced without its "
                     f"values ({' '.join(repr(error).split()):.200}); give a --layout by hand."
                 ) from error
         return self._counts[choice, passes]

@@ -87,7 +87,7 @@ class _Phases:
 def _thinned(recipe: Recipe[Any], blocks: Blocks, kept: Collection[str], phases: _Phases) -> Any:
     """The recipe, for a model with only the `kept` blocks and no values."""
     probe: Any = copy.copy(recipe)
-    probe._source, plan = None, dict[str, Any]()
+    probe.init_checkpoint, plan = None, dict[str, Any]()
 
     def build_model() -> nn.Module:
         with _disable_current_modes():

@@ -72,7 +72,8 @@ def describe_plan(
     """`arguments` are those of `shoal train`, less the ones that a plan chooses."""
     spec, card = search.estimator.spec, search.estimator.card
     config, kind = spec.config, "process(es) on this machine" if card.threads else card.name
-    yield f"Estimates for {short_name(spec.recipe._name)} on {cards:,} {kind}. Nothing was run."
+    name = short_name(spec.recipe.recipe_name)
+    yield f"Estimates for {name} on {cards:,} {kind}. Nothing was run."
     yield f"Each has room for {size_of(card.room)}, and reaches {rates_of(card, config.precision)}."
     if ranked:
         yield from ("", *_table(ranked, spec.steps), "")

@@ -68,7 +68,7 @@ def find_recipe(name: str) -> type[Recipe[Any]]:
         raise ShoalError(f"{path} has no recipe {attribute}; {cure}")
     if missing := sorted(recipes[attribute].__abstractmethods__):
         raise ShoalError(f"{attribute} in {path} is not complete; define {' and '.join(missing)}.")
-    recipes[attribute]._name = f"{path}:{attribute}"
+    recipes[attribute].recipe_name = f"{path}:{attribute}"
     return recipes[attribute]
 
 
@@ -103,7 +103,7 @@ def saved_recipe(
     run, kind = RunFolder.named(path), kind or recipe_of(path, None, ())
     config = replace(saved_config(kind, run), recompute=None, compile=False)
     if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
-        raise ShoalError(f"{short_name(kind._name)} reads no text; leave --encoding out.")
+        raise ShoalError(f"{short_name(kind.recipe_name)} reads no text; leave --encoding out.")
     recipe = kind(replace(config, **changes), run.path)
     if not kind.prepare.__module__.startswith("shoal."):  # Ours need nothing but their assets.
         recipe.prepare()

@@ -61,7 +61,7 @@ def _evaluate(
     round_weights(model)
     for start in range(0, len(samples), at_once):
         indices = own_share(np.arange(start, min(start + at_once, len(samples))), mesh)
-        batch = recipe._completed(model, samples.batch(indices))
+        batch = recipe.complete_batch(model, samples.batch(indices))
         inputs, targets = inputs_for(model, batch[0], mesh.device), to_device(batch[1], mesh.device)
         with config.autocast(device_of(mesh.device)), pass_of(len(indices)):
             output = call_model(model, inputs)

@@ -23,7 +23,7 @@ def sample_lengths(spec: RunSpec) -> tuple[Indices, Indices | None]:
         return training_order(spec.training, 0, count, spec.config.seed)[0]
 
     def lengths(some: Indices) -> Any:
-        return spec.recipe._lengths(spec.training.batch(some, np.zeros_like(some))[0])
+        return spec.recipe.sample_lengths(spec.training.batch(some, np.zeros_like(some))[0])
 
     if lengths(first(1)) is None:
         return first(min(count, _AT_ONCE)), None

@@ -34,10 +34,10 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         spec = _claim(spec, mesh, stack)
         if spec.start >= last:
             if mesh.rank == 0:
-                spec.recipe._disconnect()
+                spec.recipe.release_servers()
             conclude(spec, spec.start, trained=False)
             return None
-        stack.enter_context(spec.recipe._connect(mesh))
+        stack.enter_context(spec.recipe.connect_servers(mesh))
         trainer = Trainer(spec, mesh, verified=spec.start > 0 and not spec.branch)
         parameters, recorder = _count_parameters(trainer.model), None
         with taking_time(mesh.group()):
@@ -117,10 +117,10 @@ def _open_run(spec: RunSpec) -> None:
     table = {name: value for name, value in to_table(spec.config).items() if name != "config"}
     with run.writing():
         run.clear_leftovers()
-        run.write_config(spec.recipe._name, table)
+        run.write_config(spec.recipe.recipe_name, table)
         if spec.branch:
             shutil.copyfile(RunFolder.named(spec.branch).metrics, run.metrics)
-        spec.recipe._own_origin(run)
+        spec.recipe.keep_base(run)
         if spec.branch or not spec.start:
             before = {
                 path: path.stat().st_mtime_ns for path in run.path.iterdir() if path.is_file()

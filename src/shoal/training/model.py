@@ -93,7 +93,7 @@ def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
     adopt_experts(model)
     for part in pretrained_parts(model) if real == torch.float64 else ():
         keep_double(part)
-    recipe._adapt(model)
+    recipe.adapt_model(model)
     return model
 
 
@@ -134,7 +134,7 @@ def _is_built_in(model: nn.Module) -> bool:
 
 
 def _policy(recipe: Recipe[Any], model: nn.Module) -> Precision:
-    return recipe.config._policy(recipe._rounds_weights or _is_built_in(model))
+    return recipe.config._policy(recipe.supports_half_weights or _is_built_in(model))
 
 
 def with_precision(
@@ -144,7 +144,9 @@ def with_precision(
     precision = asked.precision
     if precision == "auto":
         precision = "bf16" if has_fast_bf16 or asked.half_weights else "fp32"
-    suits = precision == "bf16" and has_fast_bf16 and kind._rounds_weights and not asked.deny_ops
+    suits = (
+        precision == "bf16" and has_fast_bf16 and kind.supports_half_weights and not asked.deny_ops
+    )
     half_weights = suits if asked.half_weights is None else asked.half_weights
     return replace(config, precision=precision, half_weights=half_weights)
 
@@ -155,7 +157,7 @@ def require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
             f"--batch {batch} leaves some of the {shares} processes of --layout {layout} "
             f"without a sample; use a batch of {shares} or more, or a smaller layout."
         )
-    recipe._check(layout)
+    recipe.check_options(layout)
     if layout.ep > 1 and not any(isinstance(m, RecomputesAlone) for m in model.modules()):
         raise ShoalError(f"--layout {layout} shares out experts, and this model has none.")
     recomputed_modules(model, split_of(recipe, model, layout), recipe.config.recompute)

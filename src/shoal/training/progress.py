@@ -26,9 +26,9 @@ _LOG_SECONDS = 10.0
 
 
 def describe_length(spec: RunSpec) -> Iterator[str]:
-    config, (unit, per_sample) = spec.config, spec.recipe._throughput()
+    config, (unit, per_sample) = spec.config, spec.recipe.throughput_unit()
     samples, data = spec.steps * config.batch, spec.training
-    yield from spec.recipe._describe_data()
+    yield from spec.recipe.describe_data()
     yield (
         f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
         f"{samples * per_sample:,} {unit}, or {samples / len(data):,.2f} epochs; "
@@ -42,9 +42,9 @@ def describe_length(spec: RunSpec) -> Iterator[str]:
 
 
 def announce(spec: RunSpec, parameters: int) -> None:
-    config = spec.config
+    config, name = spec.config, short_name(spec.recipe.recipe_name)
     log.info(
-        f"Training {short_name(spec.recipe._name)} with {parameters:,} parameters on {spec.layout} "
+        f"Training {name} with {parameters:,} parameters on {spec.layout} "
         f"({spec.device.name}, {config.precision}); see {spec.run.path / 'report.html'}"
     )
     log.info("\n".join(describe_length(spec)))
@@ -105,8 +105,8 @@ class Progress:
             return
         self._shown_at = time.monotonic()
         spec, config = self._spec, self._spec.config
-        unit, per_sample = spec.recipe._throughput()
-        seconds, summary = median(self._seconds), spec.recipe._summary(line)
+        unit, per_sample = spec.recipe.throughput_unit()
+        seconds, summary = median(self._seconds), spec.recipe.progress_lines(line)
         figures = [f"step {step}/{spec.steps}", f"loss {_figure(line['loss'])}"]
         # The first step also compiles the kernels, and says nothing about speed.
         if len(self._seconds) > 2:

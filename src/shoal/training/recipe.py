@@ -46,18 +46,18 @@ class Exporting:
 class Recipe(ABC, Generic[Config]):
     """A task for `shoal train FILE.py:NAME`. It needs `samples`, `build_model` and `loss`.
 
-    The methods with an underscore serve the built-in recipes, and may change.
+    Every other method has a default. The built-in recipes use these hooks and no others.
     """
 
     config_type: ClassVar[type[TrainConfig]] = TrainConfig
     """A frozen dataclass whose fields become the command's options."""
-    _name: ClassVar[str]
-    _source: Path | None = None
+    recipe_name: ClassVar[str]
+    init_checkpoint: Path | None = None
     """For a new run, the checkpoint of the run that --init-from names."""
-    _is_planned = False
+    is_only_traced = False
     """Then the run will only be traced, and a published model's weights are not fetched."""
-    _has_deltas = False
-    _rounds_weights = False
+    exports_deltas = False
+    supports_half_weights = False
     """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
@@ -123,28 +123,28 @@ class Recipe(ABC, Generic[Config]):
         return {}
 
     @classmethod
-    def _pretrained_config(cls, source: str) -> TrainConfig:
+    def pretrained_config(cls, source: str) -> TrainConfig:
         """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
         raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
 
-    def _converts(self, checkpoint: Path) -> bool:
+    def converts_checkpoint(self, checkpoint: Path) -> bool:
         """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
         return False
 
-    def _own_origin(self, run: RunFolder) -> None:
+    def keep_base(self, run: RunFolder) -> None:
         """Put into the run what it will go on needing of the model that it began with."""
 
-    def _adapt(self, model: nn.Module) -> None:
+    def adapt_model(self, model: nn.Module) -> None:
         """Change the built model, now that it is in training mode and in the run's precision."""
 
-    def _begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+    def begin_step(self, model: nn.Module, step: int, steps: int) -> None:
         """Set whatever follows the schedule besides the optimizer's rate."""
 
-    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+    def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         """The batch, with whatever passes of the model add to it first. Every rank calls it."""
         return batch
 
-    def _lengths(self, inputs: Any) -> Tensor | None:
+    def sample_lengths(self, inputs: Any) -> Tensor | None:
         """The real tokens of a batch's samples, if padding costs nothing."""
         return None
 
@@ -153,61 +153,61 @@ class Recipe(ABC, Generic[Config]):
         """Whether every rank is known to, though the model is not Shoal's own."""
         return False
 
-    def _describe_data(self) -> Iterable[str]:
+    def describe_data(self) -> Iterable[str]:
         """Lines to show before training."""
         return ()
 
-    def _data_weights(self) -> Sequence[float]:
+    def mixture_weights(self) -> Sequence[float]:
         """Each path's share of the samples, for a recipe whose batches can be joined."""
         return ()
 
-    def _latest(self, samples: Samples, count: int) -> Indices | None:
+    def latest_samples(self, samples: Samples, count: int) -> Indices | None:
         """Return the places of the latest samples, the oldest first, if they have times."""
         return None
 
-    def _figures(
+    def report_figures(
         self, model: nn.Module, samples: Samples, observations: Tensor | None
     ) -> dict[str, Any]:
         """What the report is to draw of an evaluation. Every rank calls it."""
         return {}
 
-    def _review(self, model: nn.Module, samples: Samples) -> None:
+    def review_data(self, model: nn.Module, samples: Samples) -> None:
         """Say what `shoal eval` should notice about its data."""
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         """Refuse options that do not go together or do not suit `layout`, before data is read."""
 
-    def _connect(self, mesh: Mesh) -> AbstractContextManager[Any]:
+    def connect_servers(self, mesh: Mesh) -> AbstractContextManager[Any]:
         """Hold whatever the model needs outside this process, such as servers, while it trains."""
         return nullcontext()
 
-    def _disconnect(self) -> None:
+    def release_servers(self) -> None:
         """Free what an attempt that crashed after its last checkpoint has left there."""
 
-    def _throughput(self) -> tuple[str, int]:
+    def throughput_unit(self) -> tuple[str, int]:
         """What speed is counted in, and how many of those make a sample."""
         return "samples", 1
 
-    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         """Lines about a step for the progress display; a plain log shows only the first."""
         return []
 
-    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
-        raise ShoalError(f"a run of {self._name} cannot generate text; try shoal eval.")
+    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+        raise ShoalError(f"a run of {self.recipe_name} cannot generate text; try shoal eval.")
 
-    def _predict(
+    def predict_rows(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         """Write the model's output for each sample in `paths`, with the columns in `keep`."""
-        raise ShoalError(f"a run of {self._name} cannot score rows; try shoal eval.")
+        raise ShoalError(f"a run of {self.recipe_name} cannot score rows; try shoal eval.")
 
-    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+    def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.adapter or how.dtype:
-            option, name = "--adapter" if how.adapter else "--dtype", short_name(self._name)
+            option, name = "--adapter" if how.adapter else "--dtype", short_name(self.recipe_name)
             raise ShoalError(f"{option} is for runs of gpt and lm, not of {name}; leave it out.")
-        return self._export(weights, folder)
+        return self.write_export(weights, folder)
 
-    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+    def write_export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         """Write the model for use elsewhere, and say how to load it."""
         paired = []
 

@@ -15,7 +15,7 @@ _REFRESH_SECONDS = 15
 class Recorder:
     def __init__(self, spec: RunSpec, parameters: int) -> None:
         self._folder, self._run = spec.run, Run.read(spec.run.path)
-        facts, (unit, per_sample) = self._run.facts, spec.recipe._throughput()
+        facts, (unit, per_sample) = self._run.facts, spec.recipe.throughput_unit()
         facts.parameters, facts.unit = parameters, unit
         facts.per_step = per_sample * spec.config.batch
         self.figures = facts.figures

@@ -57,8 +57,8 @@ class RunSpec:
         """Where the weights come from, unless the recipe supplies them."""
         if self.start:
             return self.branch or self.run.checkpoint(self.start)
-        source = self.recipe._source
-        return None if source is None or self.recipe._converts(source) else source
+        source = self.recipe.init_checkpoint
+        return None if source is None or self.recipe.converts_checkpoint(source) else source
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
@@ -69,8 +69,10 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
     """The options of a run that has a checkpoint."""
     run.latest_checkpoint()
     recipe, table = read_options(run.config)
-    if short_name(str(recipe)) != short_name(kind._name):
-        raise ShoalError(f"{run.path} is a run of {recipe}, not of {kind._name}; name another.")
+    if short_name(str(recipe)) != short_name(kind.recipe_name):
+        raise ShoalError(
+            f"{run.path} is a run of {recipe}, not of {kind.recipe_name}; name another."
+        )
     config = kind.config_type()
     earlier = {name: was for name, was in config.EARLIER.items() if not config._is_users(name)}
     return updated(config, earlier | table, run.config)
@@ -79,7 +81,7 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
     """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
     if not (run := RunFolder.named(source)).config.exists():
-        return kind._pretrained_config(path_or_hub_name(source))._as_source()
+        return kind.pretrained_config(path_or_hub_name(source))._as_source()
     saved, config = saved_config(kind, run)._as_source(), kind.config_type()
     return replace(config, out=source, **{name: getattr(saved, name) for name in config.INHERITED})
 
@@ -117,8 +119,8 @@ def specify_run(
     settled = with_precision(config, config, kind, device._has_fast_bf16())
     require_precision(device, settled.precision)
     recipe = kind(replace(settled, layout=str(layout), nproc=layout.size()), assets)
-    recipe._source, recipe._is_planned = first, planned
-    recipe._check(Layout())
+    recipe.init_checkpoint, recipe.is_only_traced = first, planned
+    recipe.check_options(Layout())
     recipe.prepare()
     size = ModelSize.of(require_layout(recipe, layout))
     if size.is_complex:  # Torch has no complex numbers, and no FFT, in bf16.

@@ -37,7 +37,7 @@ def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
 
 
 def split_samples(recipe: Recipe[Any]) -> Splits:
-    config, weights = recipe.config, recipe._data_weights()
+    config, weights = recipe.config, recipe.mixture_weights()
     if weights and len(weights) != len(config.data):
         raise ShoalError(
             f"--data-weights has {len(weights)} number(s) and --data {len(config.data)} path(s); "
@@ -72,7 +72,7 @@ def split_samples(recipe: Recipe[Any]) -> Splits:
     whole, validation, test = parts[0], None, None
     for_val, for_test = count_of(val_share, whole), count_of(test_share, whole)
     is_timed = way in ("auto", "before") and 0 < for_val + for_test < len(whole)
-    if is_timed and (latest := recipe._latest(whole, for_val + for_test)) is not None:
+    if is_timed and (latest := recipe.latest_samples(whole, for_val + for_test)) is not None:
         parts[0] = without(whole, latest)
         validation, test = (only(whole, x) if len(x) else None for x in np.split(latest, [for_val]))
     validation = validation or held_out(config.val_data, val_share)

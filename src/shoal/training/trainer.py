@@ -50,7 +50,9 @@ class Trainer:
         if checkpoint is not None:
             optimizer = self.optimizer if spec.start else None
             extra = load_in(mesh.group(), checkpoint, self.model, optimizer, verified)
-        elif self._tables and (source := spec.recipe._source):  # The recipe has converted the rest.
+        elif self._tables and (
+            source := spec.recipe.init_checkpoint
+        ):  # The recipe has converted the rest.
             read_tables(source, Manifest.read(source), tables(self.model), mesh.group())
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self.best: list[Any] | None = None
@@ -67,10 +69,10 @@ class Trainer:
         spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
         began, lr = time.perf_counter(), recipe.scheduled_rate(step, spec.steps)
         batch = self._ahead.pop(step, None) or self._batch(step)
-        recipe._begin_step(self.model, step, spec.steps)
+        recipe.begin_step(self.model, step, spec.steps)
         round_weights(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
-        batch = recipe._completed(self.model, batch)
+        batch = recipe.complete_batch(self.model, batch)
         with self._mfu.counting():
             losses = forward_backward(
                 self.model,
@@ -153,7 +155,7 @@ class Trainer:
         recipe, samples = self.spec.recipe, self.spec.validation
         scores, observations = self._evaluate(samples)
         _require_finite(scores, step)
-        self.figures = recipe._figures(self.model, samples, observations)
+        self.figures = recipe.report_figures(self.model, samples, observations)
         for name, part in corpora_in(samples, recipe.config).items():
             scores[f"val_loss_{name}"] = self._evaluate(part)[0]["val_loss"]
         if step == self.spec.steps:

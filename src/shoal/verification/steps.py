@@ -64,7 +64,7 @@ def record(spec: RunSpec, mesh: Mesh, folder: Path) -> None:
             values = {name: _real(t) for name, t in tensors.items()}
             save_file(values, folder / f"{step} {quantity}")
 
-    with spec.recipe._connect(mesh):
+    with spec.recipe.connect_servers(mesh):
         trainer, states, notes = Trainer(spec, mesh), list[Tensor](), []
         trainer.model.register_forward_pre_hook(lambda *_: states.append(torch.get_rng_state()))
         trainer.model.register_forward_hook(lambda *_: states.append(torch.get_rng_state()))
@@ -89,7 +89,7 @@ def compare(spec: RunSpec, mesh: Mesh, folder: Path) -> Report:
         mesh.rank == 0 and json.loads((folder / _NOTES).read_text()), mesh.group()
     )[0]
     report = Report(str(spec.layout), spec.config.precision, recorded["notes"])
-    with spec.recipe._connect(mesh):
+    with spec.recipe.connect_servers(mesh):
         trainer = Trainer(spec, mesh)
         every = placements(trainer.model)
         where = {name: every[tensor] for name, tensor in named_tensors(trainer.model)}

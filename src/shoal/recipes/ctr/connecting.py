@@ -22,7 +22,7 @@ class UsesServers(Recipe[CTRConfig]):
     _servers: Servers | None = None
     _trains = False
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         place = Place.from_environment()
         if place and place.local_size < place.size and self.config.local_servers():
             raise ShoalError(
@@ -31,7 +31,7 @@ class UsesServers(Recipe[CTRConfig]):
             )
 
     @contextmanager
-    def _connect(self, mesh: Mesh) -> Iterator[None]:
+    def connect_servers(self, mesh: Mesh) -> Iterator[None]:
         count, self._trains = self.config.local_servers(), True
         namespace = Namespace(full_path(self.config.out or ""))
         with ExitStack() as stack:
@@ -56,11 +56,11 @@ class UsesServers(Recipe[CTRConfig]):
                 # After a lost peer the run is expected back, and the servers may be out of reach.
                 if mesh.rank == 0 and not isinstance(error, PeerError):
                     with suppress(ShoalError):
-                        self._disconnect()
+                        self.release_servers()
                 raise
             with failing_together(mesh.group()):
                 if mesh.rank == 0:
-                    self._disconnect()
+                    self.release_servers()
 
     def _reach(self, addresses: Any, token: str | None = None, namespace: str = "") -> Servers:
         timeout = _SERVER_TIMEOUT_SHARE * self.config.timeout
@@ -72,7 +72,7 @@ class UsesServers(Recipe[CTRConfig]):
             insecure=self.config.insecure,
         )
 
-    def _disconnect(self) -> None:
+    def release_servers(self) -> None:
         namespace = Namespace(full_path(self.config.out or ""))
         if self.config.local_servers() is None and namespace.earlier():
             namespace.free(self._reach(self.config.servers))

@@ -57,9 +57,9 @@ _ROWS_FOR_UNSEEN = 10_000
 
 
 class CTRRecipe(UsesServers):
-    _name = "ctr"
+    recipe_name = "ctr"
     config_type = CTRConfig
-    _has_deltas = True
+    exports_deltas = True
     _class_weights: Array | None = None
     """Of a new run's training rows."""
 
@@ -88,7 +88,7 @@ class CTRRecipe(UsesServers):
     @property
     def _is_new(self) -> bool:
         """Whether the run has yet to settle its columns."""
-        return self.assets is None or self._source is not None
+        return self.assets is None or self.init_checkpoint is not None
 
     def _guessed(self, files: list[TabularFile], key: object) -> Schema:
         """Return how to read the columns, as the first rows suggest."""
@@ -134,7 +134,11 @@ class CTRRecipe(UsesServers):
         if not config.data:
             log.info("The built-in data is a generated click log, and not a record of real clicks")
         advice = "as in the earlier run" if self.assets else "correct any with --columns NAME=KIND"
-        advice = "with --columns" if self._source and self._converts(self._source) else advice
+        advice = (
+            "with --columns"
+            if self.init_checkpoint and self.converts_checkpoint(self.init_checkpoint)
+            else advice
+        )
         log.info("\n".join([f"Columns ({advice}):", *describe(self.schema)]))
         # Servers find them compiled, and so meet their first deadline.
         dtype = str(weight_dtype(config)).removeprefix("torch.")
@@ -157,7 +161,7 @@ class CTRRecipe(UsesServers):
         log.info(f"{files[0].path.name}{others} ({files[0].format}): {clicks.report()}")
         return replace(clicks, dropout=self.config.id_dropout, seed=self.config.seed)
 
-    def _latest(self, samples: Samples, count: int) -> Indices | None:
+    def latest_samples(self, samples: Samples, count: int) -> Indices | None:
         assert isinstance(samples, Clicks)
         return samples.latest(count)
 
@@ -178,13 +182,17 @@ class CTRRecipe(UsesServers):
         )
         return ClickModel(config.model, self.schema, table)
 
-    def _converts(self, checkpoint: Path) -> bool:
+    def converts_checkpoint(self, checkpoint: Path) -> bool:
         old, new = ([c.name for c in each.features] for each in (self._earlier, self.schema))
         return old != new
 
     @cached_property
     def _start(self) -> Mapping[str, Tensor]:
-        return SavedWeights(self._source) if self._source and self._converts(self._source) else {}
+        return (
+            SavedWeights(self.init_checkpoint)
+            if self.init_checkpoint and self.converts_checkpoint(self.init_checkpoint)
+            else {}
+        )
 
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
@@ -206,7 +214,7 @@ class CTRRecipe(UsesServers):
         std = 0.01 if name == "number_vectors" else shape[1] ** -0.5
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
-    def _begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+    def begin_step(self, model: nn.Module, step: int, steps: int) -> None:
         """At a constant rate, the last batches' noise would stay in common ids' vectors."""
         assert isinstance(model, ClickModel)
         if (table := self.config.table).optimizer == "wide_adagrad":
@@ -259,7 +267,9 @@ class CTRRecipe(UsesServers):
             scores |= {name + suffix: value for name, value in found.items()}
         return scores
 
-    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+    def report_figures(
+        self, model: nn.Module, samples: Samples, observations: Any
+    ) -> dict[str, Any]:
         unseen = self._unseen(model).add_samples(samples, _ROWS_FOR_UNSEEN)
         figures: dict[str, Any] = {"unseen": unseen.shares()}
         for suffix, logits, labels, weights, _ in self._by_label(observations):
@@ -273,7 +283,7 @@ class CTRRecipe(UsesServers):
     def _report(self, unseen: Unseen) -> None:
         unseen.report(Facts.read(self.assets).figures.get("unseen", {}) if self.assets else {})
 
-    def _review(self, model: nn.Module, samples: Samples) -> None:
+    def review_data(self, model: nn.Module, samples: Samples) -> None:
         self._report(self._unseen(model).add_samples(samples))
 
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
@@ -281,10 +291,10 @@ class CTRRecipe(UsesServers):
         size = model.ids.table._mode.size
         return {"table_rows": size.rows, "table_bytes": size.bytes}
 
-    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         return [f"table: {metrics['table_rows']:,} rows, {metrics['table_bytes'] / 2**20:,.1f} MiB"]
 
-    def _predict(
+    def predict_rows(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         assert isinstance(model, ClickModel)
@@ -293,13 +303,13 @@ class CTRRecipe(UsesServers):
         write_scores(model, self.schema, files, out, keep, unseen, {*map(Path, paths)})
         self._report(unseen)
 
-    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+    def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.since is None or how != Exporting(since=how.since):
-            return super()._export_as(weights, folder, how)
+            return super().export_model(weights, folder, how)
         export_delta(Trained.in_checkpoint(weights, self.config, self.schema), how.since, folder)
         return f"take it up with ClickPredictor.apply({str(folder)!r}), or shoal score --deltas"
 
-    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+    def write_export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         assert isinstance(weights, SavedWeights)
         export(Trained.in_checkpoint(weights, self.config, self.schema), folder)
         return f"load it with shoal.ClickPredictor({str(folder)!r})"

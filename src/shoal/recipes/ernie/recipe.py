@@ -37,16 +37,16 @@ Readers = dict[str, Callable[[tuple[slice, ...]], Tensor]]
 
 
 class ErnieRecipe(Recipe[ErnieConfig]):
-    _name = "ernie"
+    recipe_name = "ernie"
     config_type = ErnieConfig
-    _rounds_weights = True
+    supports_half_weights = True
 
     def __init__(self, config: ErnieConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
         self._imports = config.init_from if assets is None else None
 
     @classmethod
-    def _pretrained_config(cls, source: str) -> ErnieConfig:
+    def pretrained_config(cls, source: str) -> ErnieConfig:
         usual, (model, vocab_size) = (
             ErnieConfig(),
             transformers.read_config(PretrainedModel(source)),
@@ -54,13 +54,13 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         optim, seq_len = replace(usual.optim, lr=CONTINUING_LR), min(usual.seq_len, model.positions)
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
-    def _data_weights(self) -> Sequence[float]:
+    def mixture_weights(self) -> Sequence[float]:
         return self.config.data_weights
 
-    def _lengths(self, inputs: Any) -> Tensor:
+    def sample_lengths(self, inputs: Any) -> Tensor:
         return inputs[2]
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         config = self.config
         require_whole_heads(config.model.heads, layout)
         if config.seq_len > (positions := config.model.positions):
@@ -113,11 +113,11 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         config, (task, labels) = self.config, self._earlier
         if config.task is None:
             return Pretraining(config, self.tokenizer)
-        is_new = self.assets is None or self._source is not None
+        is_new = self.assets is None or self.init_checkpoint is not None
         kind = Classifying if config.task == "classify" else Tagging
         return kind(config, self.tokenizer, labels if task == config.task else [], is_new)
 
-    def _converts(self, checkpoint: Path) -> bool:
+    def converts_checkpoint(self, checkpoint: Path) -> bool:
         labels = self._task.labels if isinstance(self._task, Labelling) else []
         return self._earlier != (self.config.task, labels)
 
@@ -129,15 +129,15 @@ class ErnieRecipe(Recipe[ErnieConfig]):
     def _pretrained(self) -> Readers:
         if self._imports:
             return transformers.weight_readers(PretrainedModel(self._imports), self._outline())
-        if self._source is None or not self._converts(self._source):
+        if self.init_checkpoint is None or not self.converts_checkpoint(self.init_checkpoint):
             return {}
-        weights = SavedWeights(self._source)
+        weights = SavedWeights(self.init_checkpoint)
         kept = (name for name in weights if not name.startswith("classifier"))
         return {name: partial(lambda name, index: weights[name][index], name) for name in kept}
 
     def prepare(self) -> None:
         config, paths = self.config, self.config.val_data or self.config.data
-        if self._imports and not (config.data or self._is_planned):
+        if self._imports and not (config.data or self.is_only_traced):
             raise PretrainedModel(self._imports).refusal(
                 "has nothing to learn from; give it --data."
             )
@@ -152,7 +152,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         self.config = replace(config, vocab_size=size)
         if config.task:
             self.samples(config.data)
-        if (self._imports or self._source) and not self._is_planned:
+        if (self._imports or self.init_checkpoint) and not self.is_only_traced:
             settled = self._task.unused() | {name.split(".")[0] for name in self._pretrained}
             fresh = {name for name, _ in self._outline().named_children()} - settled
             heads = (head for name, head in transformers.HEADS.items() if name in fresh)
@@ -165,7 +165,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
             return kept_files(RunFolder(self.assets).origin / "model", self.assets)
         return PretrainedModel(self._imports).other_files() if self._imports else {}
 
-    def _own_origin(self, run: RunFolder) -> None:
+    def keep_base(self, run: RunFolder) -> None:
         if self.assets != run.path and ((files := self._published_files()) or run.origin.exists()):
             with run.replacing_origin() as folder:
                 copy_files(files, folder / "model")
@@ -203,24 +203,26 @@ class ErnieRecipe(Recipe[ErnieConfig]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return self._task.scores(observations)
 
-    def _describe_data(self) -> Iterable[str]:
+    def describe_data(self) -> Iterable[str]:
         return self._task.describe_data()
 
-    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+    def report_figures(
+        self, model: nn.Module, samples: Samples, observations: Any
+    ) -> dict[str, Any]:
         return self._task.figures(samples, observations)
 
-    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         return self._task.summary(metrics)
 
-    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         return self._task.generate(model, prompt, sampling)
 
-    def _predict(
+    def predict_rows(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         self._task.predict(model, paths, out, keep)
 
-    def _export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
+    def write_export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
         transformers.export(self.config, self._task, weights, folder, self._published_files())
         return (
             f"load it with transformers.{self._task.architecture}.from_pretrained({str(folder)!r})"

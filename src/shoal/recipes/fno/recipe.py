@@ -40,13 +40,13 @@ def relative_errors(output: Tensor, targets: Tensor) -> Tensor:
 
 class FNORecipe(Recipe[FNOConfig]):
     config_type = FNOConfig
-    _name = "fno"
+    recipe_name = "fno"
 
     @cached_property
     def scales(self) -> Scales:
         return Scales.read(self.assets) if self.assets else Scales.of(self._pairs(self.config.data))
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         if self.config.data and self.config.grid:
             raise ShoalError("--grid is for the built-in data, and --data has its own; drop one.")
 
@@ -109,7 +109,9 @@ class FNORecipe(Recipe[FNOConfig]):
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         return {"relative_l2": observations.mean().item(), "worst_l2": observations.max().item()}
 
-    def _figures(self, model: nn.Module, samples: Samples, observations: Any) -> dict[str, Any]:
+    def report_figures(
+        self, model: nn.Module, samples: Samples, observations: Any
+    ) -> dict[str, Any]:
         """The first channel of a few samples, on a grid that is coarse enough to keep."""
         x, y = samples.batch(np.arange(min(_SHOWN, len(samples))))
         pairs = torch.stack([y, self._outputs(model, x).to(y.dtype)], 1)[:, :, 0]
@@ -123,7 +125,7 @@ class FNORecipe(Recipe[FNOConfig]):
         with self.config.autocast(device_of(device)):
             return model(x.to(device)).cpu()
 
-    def _predict(
+    def predict_rows(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         if keep:

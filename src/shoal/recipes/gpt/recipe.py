@@ -44,15 +44,15 @@ def _design_of(model: ModelConfig) -> dict[str, Any]:
 
 
 class GPTRecipe(LanguageRecipe[GPTConfig]):
-    _name = "gpt"
+    recipe_name = "gpt"
     config_type = GPTConfig
-    _rounds_weights = True
+    supports_half_weights = True
 
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
 
     @classmethod
-    def _pretrained_config(cls, source: str) -> GPTConfig:
+    def pretrained_config(cls, source: str) -> GPTConfig:
         published, usual = Published(source), GPTConfig()
         model, vocab_size = read_config(published.model)
         optim = replace(usual.optim, lr=CONTINUING_LR)
@@ -69,11 +69,11 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         """Only a dense model has this weight."""
         return f"blocks.{self.config.model.layers - 1}.mlp.up.weight"
 
-    def _converts(self, checkpoint: Path) -> bool:
+    def converts_checkpoint(self, checkpoint: Path) -> bool:
         model, saved = self.config.model, Manifest.read(checkpoint).tensors
         upcycles = f"model/{self._last_mlp}" in saved and model.experts > 0
         looks_ahead = model.mtp_depth > 0 or any(name.startswith("model/ahead.") for name in saved)
-        return super()._converts(checkpoint) or upcycles or looks_ahead
+        return super().converts_checkpoint(checkpoint) or upcycles or looks_ahead
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         return published_weights(published)
@@ -86,7 +86,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def _design(self) -> object:
         return _design_of(self.config.model)
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
         if self.config.seq_len > (positions := self.config.model.context or math.inf):
             style = self.config.model.style
@@ -135,14 +135,14 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         with torch.device("cpu"):  # So that its parameters start as its constructor leaves them.
             return self.build_router()
 
-    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+    def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         """transformers would compute something else than a user's own router or layers do."""
         homes = {type(module).__module__ for module in self._outline().modules()}
         if all(home.startswith(("shoal.", "torch.")) for home in homes):
-            return super()._export_as(weights, folder, how)
+            return super().export_model(weights, folder, how)
         if how != Exporting():
             raise ShoalError("a model with layers of your own takes no --adapter or --dtype.")
-        return self._export(weights, folder)
+        return self.write_export(weights, folder)
 
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype

@@ -102,7 +102,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             return self._their_tokenizer(source)
         if config.tokenizer:
             return load_tokenizer(config.tokenizer)
-        if self._published and not (self._data.has_stores() or self._is_planned):
+        if self._published and not (self._data.has_stores() or self.is_only_traced):
             raise self._published.named.refusal("has no tokenizer.json; name one with --tokenizer.")
         return self._data.own_tokenizer(self._vocab_size)
 
@@ -125,7 +125,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             raise ShoalError(
                 "--lora.alpha and --lora.targets need a --lora.rank; add one, such as 8."
             )
-        if self._published and not (config.data or self._is_planned):
+        if self._published and not (config.data or self.is_only_traced):
             raise self._published.named.refusal("has nothing to learn from; give it --data.")
         # Opened first, so that a wrong path is found before a tokenizer is trained.
         for paths in (config.data, config.val_data or config.data):
@@ -145,7 +145,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             )
         if self._published or self._needs_start:
             _ = self._start  # So that it is refused now, if it has to be.
-        if self._published and not self._is_planned:
+        if self._published and not self.is_only_traced:
             self._sources.files()  # So that a dry run leaves them in the hub's cache.
 
     def _settle_tokens(self, tokenizer: Tokenizer) -> None:
@@ -193,23 +193,23 @@ class LanguageRecipe(StartsFromWeights[Config]):
             return self._data.chats(paths, self._template, self._vocab_size)
         return self._data.windows(paths, self.tokenizer, self._vocab_size)
 
-    def _data_weights(self) -> Sequence[float]:
+    def mixture_weights(self) -> Sequence[float]:
         return self.config.data_weights
 
-    def _lengths(self, inputs: Any) -> Tensor | None:
+    def sample_lengths(self, inputs: Any) -> Tensor | None:
         return inputs.get("lengths")
 
-    def _describe_data(self) -> Iterator[str]:
+    def describe_data(self) -> Iterator[str]:
         yield from self._data.describe(self.tokenizer) if self.tokenizer else ()
 
-    def _throughput(self) -> tuple[str, int]:
+    def throughput_unit(self) -> tuple[str, int]:
         return "tokens", self._data.tokens_per_sample()
 
     def _passes(self, model: nn.Module, inputs: Any) -> list[Any]:
         autocast = partial(self.config.autocast, device_of(_mesh(model).device))
         return forward_only(model, inputs, self.config.micro_batch, autocast)
 
-    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+    def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         """A pair's targets are the losses of the model that the run began with."""
         inputs = batch[0]
         if "lengths" in inputs:
@@ -259,7 +259,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             )
         return metrics | self._load(model)
 
-    def _summary(self, metrics: Mapping[str, Any]) -> list[str]:
+    def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         lines = []
         if "reward_margin" in metrics:
             margin, accuracy = metrics["reward_margin"], metrics["reward_accuracy"]
@@ -272,7 +272,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             lines += describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
         return lines
 
-    def _generate(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
         if (tokenizer := self.tokenizer) is None:
             raise ShoalError(
                 f"{self.assets} was trained on a token store with no tokenizer; copy the store's "
@@ -313,7 +313,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         if generation := self._generation_config():
             (folder / GENERATION).write_text(json.dumps(generation, indent=1))
 
-    def _export_as(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
+    def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.adapter and not self.config.lora.rank:
             raise ShoalError(f"{self.assets} was trained without --lora.rank; leave --adapter out.")
         if how.adapter and self.config.train:

@@ -60,7 +60,7 @@ class StartsFromWeights(Recipe[Config]):
 
     @property
     def _is_new(self) -> bool:
-        return self.assets is None or self._source is not None
+        return self.assets is None or self.init_checkpoint is not None
 
     @cached_property
     def _published(self) -> Published | None:
@@ -71,14 +71,17 @@ class StartsFromWeights(Recipe[Config]):
     @cached_property
     def origin(self) -> Origin:
         kept = (self.assets and Origin.read(self.assets)) or Origin()
-        if self._source is not None:
-            base, digest = os.path.abspath(self._source), digest_of_checkpoint(self._source)
+        if self.init_checkpoint is not None:
+            base, digest = (
+                os.path.abspath(self.init_checkpoint),
+                digest_of_checkpoint(self.init_checkpoint),
+            )
             kept = replace(Sources(kept, self.assets).upgraded(), first_rows=None)
             return replace(kept, date=Origin().date, base=base, is_checkpoint=True, digest=digest)
         if (published := self._published) is None:
             return kept
         origin = Origin(config=published.model.settings, generation=published.generation())
-        return origin if self._is_planned else identified(origin, published)
+        return origin if self.is_only_traced else identified(origin, published)
 
     @property
     def _sources(self) -> Sources:
@@ -98,7 +101,7 @@ class StartsFromWeights(Recipe[Config]):
     def _start(self) -> dict[str, Stored]:
         """The weights that the run began with, but for those that the seed gives."""
         if self._published:
-            return {} if self._is_planned else self._weights_of(self._published)
+            return {} if self.is_only_traced else self._weights_of(self._published)
         if self.origin.is_checkpoint:
             parent, saved = self._parent
             return parent._trained(saved)
@@ -114,7 +117,7 @@ class StartsFromWeights(Recipe[Config]):
     @cached_property
     def _parent(self) -> tuple["StartsFromWeights[Config]", SavedWeights]:
         """The run with whose checkpoint this one began, and that checkpoint."""
-        folder = self._source or self._sources.checkpoint()
+        folder = self.init_checkpoint or self._sources.checkpoint()
         return self._recipe_of(folder), SavedWeights(folder, known_digest)
 
     def _untuned(self) -> dict[str, Stored]:
@@ -125,7 +128,7 @@ class StartsFromWeights(Recipe[Config]):
             return self._start
         return {}
 
-    def _own_origin(self, run: RunFolder) -> None:
+    def keep_base(self, run: RunFolder) -> None:
         resumes, has_folder = self.assets == run.path and not self._is_new, run.origin.exists()
         # A new run also clears what an attempt that never saved has left.
         if (resumes and has_folder) or not (self.origin.base or has_folder):
@@ -159,7 +162,7 @@ class StartsFromWeights(Recipe[Config]):
         run = RunFolder.named(checkpoint)
         return type(self)(saved_config(type(self), run), run.path)  # type: ignore[arg-type]
 
-    def _converts(self, checkpoint: Path) -> bool:
+    def converts_checkpoint(self, checkpoint: Path) -> bool:
         source = self._recipe_of(checkpoint)
         grows = self.origin.vocab_size > source.origin.vocab_size
         return self.config._is_partial or source.config._is_partial or grows
@@ -186,7 +189,7 @@ class StartsFromWeights(Recipe[Config]):
         std = 1 / math.sqrt(3 * shape[-1])  # That of a linear layer's usual uniform values.
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
-    def _adapt(self, model: nn.Module) -> None:
+    def adapt_model(self, model: nn.Module) -> None:
         if self.config.lora.rank:
             attach_adapters(model, self.config.lora, self.plan(), self.origin.adapts_shared)
         if self.origin.token_rows:
@@ -197,7 +200,7 @@ class StartsFromWeights(Recipe[Config]):
             keep_base_narrow(model, self._came_narrow(model) - learned)
 
     def _came_narrow(self, model: nn.Module) -> set[str]:
-        if not (self._is_planned and self._published):
+        if not (self.is_only_traced and self._published):
             return {name for name, stored in self._start.items() if stored.dtype == torch.bfloat16}
         settings = self._published.model.settings
         is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))

@@ -43,11 +43,11 @@ log = logging.getLogger("shoal")
 
 
 class LMRecipe(LanguageRecipe[LMConfig]):
-    _name = "lm"
+    recipe_name = "lm"
     config_type = LMConfig
     _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
     _trains = False
-    _rounds_weights = True
+    supports_half_weights = True
 
     def __init__(self, config: LMConfig, assets: Path | None) -> None:
         super().__init__(config, assets)
@@ -58,7 +58,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             )
 
     @classmethod
-    def _pretrained_config(cls, source: str) -> LMConfig:
+    def pretrained_config(cls, source: str) -> LMConfig:
         return LMConfig().within(Published(source).model)
 
     @cached_property
@@ -88,7 +88,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             return super().origin
         outline = self._outline
         if self._published:
-            stored = {} if self._is_planned else outlines_of(source.model.weights)
+            stored = {} if self.is_only_traced else outlines_of(source.model.weights)
             return replace(super().origin, stored=stored)
         config = {**outline.config.to_diff_dict(), "architectures": [type(outline).__name__]}
         return Origin(config=config, generation=source.generation(), stored=usual_outlines(outline))
@@ -162,7 +162,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         if tokenizer and is_foreign:  # The config's numbers are those of another tokenizer.
             ids = {"bos_token_id": [*tokenizer.opening, None][0], "eos_token_id": tokenizer.end_id}
             self.origin = replace(self.origin, config=self.origin.config | ids, generation={})
-        if self._published and not self._is_planned and (others := self._keys.others):
+        if self._published and not self.is_only_traced and (others := self._keys.others):
             log.info(
                 f"The model has no use for {len(others):,} of the weights, such as {others[0]}"
             )
@@ -194,7 +194,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _runs_every_block(self) -> bool:
         return not any("layerdrop" in setting for setting in self._noise)
 
-    def _check(self, layout: Layout) -> None:
+    def check_options(self, layout: Layout) -> None:
         config, model = self.config, self._outline
         if config.seq_len > (limit := positions_of(self._settings) or math.inf):
             raise ShoalError(
@@ -238,7 +238,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
         return (own or 0.0) * (is_on or self.origin.samples == "pairs") if given is None else given
 
-    def _adapt(self, model: Any) -> None:
+    def adapt_model(self, model: Any) -> None:
         for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
             home, _, slot = name.rpartition(".")
             if buffer.is_meta:
@@ -252,16 +252,16 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         packs = self.config.packing and can_pack(model)
         Scoring(model, packs, shares=not self._noise, balance=self._balance_coefficient())
         scoring_of(model).criterion = self._criterion
-        super()._adapt(model)
+        super().adapt_model(model)
 
-    def _completed(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+    def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         config, mesh = self.config, mesh_of(model)
         if scoring_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
             own = max(inputs["lengths"].flatten().tolist(), default=1)
             longest = max(gather_json(own, mesh._data))
             cut = {name: inputs[name][..., :longest] for name in ("tokens", "targets")}
             batch = inputs | cut, batch[1]
-        batch = super()._completed(model, batch)
+        batch = super().complete_batch(model, batch)
         if (balance := scoring_of(model).balance) and model.training and mesh:
             most = -(-config.batch // mesh.data_size)
             several = mesh._layout.pp > 1 or most > (config.micro_batch or most)

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.data.tabular.cells import ids_of_cells
-from shoal.recipes.ctr.click_rows import Coding, batch_of, signed_logarithms, unpadded
+from shoal.data.tabular.batches import Coding, batch_of, signed_logarithms, unpadded
+from shoal.data.tabular.scanning import ids_of_cells
 from shoal.sparse.storage.bags import pool, spread
 
 

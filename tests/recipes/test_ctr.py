@@ -18,10 +18,10 @@ from safetensors.numpy import load_file
 from sklearn.metrics import log_loss, roc_auc_score
 
 import shoal
+from shoal.data.tabular.schema import Column, Schema
 from shoal.recipes.ctr.builtin import generated_clicks
 from shoal.recipes.ctr.config import ModelConfig
 from shoal.recipes.ctr.model import ClickModel
-from shoal.recipes.ctr.schema import Column, Schema
 from shoal.training.run_folder import RunFolder
 from tests.runs import assert_same_curve, command, metrics, refusal, shell, words
 

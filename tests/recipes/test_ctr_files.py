@@ -13,15 +13,14 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import shoal
-from shoal.data.tabular import blocks
+from shoal.data.tabular import blocks, parsing
 from shoal.data.tabular.blocks import Block
+from shoal.data.tabular.cells import Cells
 from shoal.data.tabular.delimited import Header, Records
-from shoal.recipes.ctr import parsing
-from shoal.recipes.ctr.cells import Cells
+from shoal.data.tabular.inference import describe
+from shoal.data.tabular.schema import Column, Schema
 from shoal.recipes.ctr.config import CTRConfig
-from shoal.recipes.ctr.inference import describe
 from shoal.recipes.ctr.recipe import CTRRecipe
-from shoal.recipes.ctr.schema import Column, Schema
 
 BIG = 2**63 + 5
 CSV = f"label,user,tags,price\n1,{BIG},a|é,1.5\n0,007,,\n1,7,b,-2\n"

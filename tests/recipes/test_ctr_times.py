@@ -6,7 +6,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import shoal
-from shoal.recipes.ctr import times
+from shoal.data.tabular import times
 from shoal.recipes.ctr.config import CTRConfig
 from shoal.recipes.ctr.recipe import CTRRecipe
 from shoal.training import split_samples

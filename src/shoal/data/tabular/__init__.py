@@ -1,28 +1,26 @@
-"""Readers of CSV, Parquet, JSON and Paddle's slot files."""
+"""Tabular files: their readers, and how their columns become ids, numbers, times and labels."""
 
-from shoal.data.tabular.blocks import Block, column_name, column_names, count_lines, lacking
-from shoal.data.tabular.cells import (
-    DATE_ID,
-    ID,
-    LABEL,
-    NUMBER,
-    SKIPPED,
-    WHOLE_ID,
-    close_gaps,
-    deal,
-    ids_of_cells,
-    plain_rows,
-)
-from shoal.data.tabular.delimited import Records
-from shoal.data.tabular.formats import (
-    Format,
-    TabularFile,
-    open_tabular,
-    tabular_files,
+from shoal.data.tabular.batches import unpadded
+from shoal.data.tabular.blocks import Block, column_name, lacking
+from shoal.data.tabular.cells import Cells
+from shoal.data.tabular.formats import Format, TabularFile, open_tabular, tabular_files
+from shoal.data.tabular.inference import (
+    NEVER_REPEATS,
+    OF_DAYS,
+    SHARE_OF_NEW,
+    Corrections,
+    describe,
+    infer_schema,
+    require_targets,
+    revised_schema,
 )
 from shoal.data.tabular.objects import block_of, forget_names, require_keys
+from shoal.data.tabular.parsing import DTYPES, Targets, shape_of_targets, write_rows
 from shoal.data.tabular.partitions import partition_keys
 from shoal.data.tabular.rows import Row, rows_in
+from shoal.data.tabular.schema import COLUMNS, Column, Rows, Schema
+from shoal.data.tabular.spellings import DATES
+from shoal.data.tabular.times import covered, joined, latest, ordering
 from shoal.data.tabular.writers import write_table
 
 __all__: list[str] = []

@@ -1,250 +1,287 @@
-"""Loops over the bytes of tabular files: where records end, and which id a piece of text is."""
+"""Reads a column of any Arrow type as ids, as numbers or as labels."""
 
-from typing import Any
+import copy
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from shoal.ops.numba import Array, kernel, lean_kernel, lowest_bit, mix, word_at
+from shoal.data.tabular.blocks import Block
+from shoal.data.tabular.scanning import ids_of_cells
+from shoal.data.tabular.spellings import (
+    DATES,
+    ISO_DATE,
+    MIDNIGHT,
+    RESHAPED,
+    SPAN,
+    THOUSANDS_POINTS,
+    UNUSUAL,
+    Spelling,
+    of_a_usual_type,
+    one_text,
+    readings,
+    unbracketed,
+    usual_spelling,
+)
+from shoal.data.tabular.times import seconds_of
+from shoal.errors import ShoalError
+from shoal.ops.numba import Array
 
-_QUOTE, _NEWLINE, _SPACE, _MINUS, _POINT, _ZERO = b'"\n -.0'
-_BRACKET, _COLON, _E = b"[:e"
-_EACH_BYTE = np.uint64(0x0101010101010101)
-_TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
+MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
+_NO_TIME = pa.array([*MISSING.to_pylist(), "nat"])
+_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_TRUTHS = {"true": "1", "false": "0"}
+_LABELS = {
+    **dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0),
+    **dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0),
+}
 
 
-@kernel
-def record_ends(data: Array, delimiter: int) -> tuple[int, int]:
-    """How many line breaks are outside quotes, and the place just past the last, or 0.
+def flags(mask: pa.Array) -> Array:
+    return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
 
-    Only a field's start opens a quote.
+
+def _iso_seconds(text: pa.Array) -> Array | None:
+    """Read ISO times that all have a zone, or all lack one."""
+    for zone in (None, "UTC"):
+        with suppress(pa.ArrowInvalid):
+            moments = text.cast(pa.timestamp("us", zone)).cast(pa.int64())
+            return moments.to_numpy(zero_copy_only=False) / 1e6
+    return None
+
+
+class Cells:
+    """A column's values, one after another, and the bounds of each row's if it may have several.
+
+    Unless `uniform`, some types and spellings of one value differ, as they did for older models.
     """
-    count, end, quoted, may_open = 0, 0, False, True
-    for index in range(len(data)):
-        byte = data[index]
-        if byte == _QUOTE and (quoted or may_open):
-            quoted, may_open = not quoted, True  # A doubled quote closes and opens again.
-        elif not quoted:
-            may_open = byte in (delimiter, _NEWLINE)
-            if byte == _NEWLINE:
-                count, end = count + 1, index + 1
-    return count, end
 
+    def __init__(self, block: Block, name: str, uniform: bool = False) -> None:
+        self.block, self.name, self._uniform = block, name, uniform
+        values = block.columns.get(name, pa.nulls(block.rows))
+        self.bounds: Array | None = None
+        is_list = pa.types.is_nested(values.type) and not pa.types.is_map(values.type)
+        if is_list and hasattr(values.type, "value_type"):
+            sizes = pc.list_value_length(values).fill_null(0).to_numpy()
+            self.bounds, values = np.append(0, sizes.cumsum()), values.flatten()
+        self.values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+        self.values = of_a_usual_type(self.values) if uniform else self.values
+        kind = self.values.type
+        self.numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
-@lean_kernel
-def _whole_number(data: Array, start: int, stop: int) -> tuple[bool, Any]:
-    """Whether the text is a 64-bit integer as a program would print it, and its bits."""
-    negative = data[start] == _MINUS
-    first = index = start + negative
-    value, most = np.uint64(0), np.uint64(2**63 if negative else 2**64 - 1)
-    while index < stop and 0 <= data[index] - _ZERO <= 9:
-        digit = np.uint64(data[index] - _ZERO)
-        if index - first >= 18 and value > (most - digit) // np.uint64(10):
-            return False, 0
-        value = value * np.uint64(10) + digit
-        index += 1
-    if index == first or (data[first] == _ZERO and index > first + 1):
-        return False, 0
-    # A column of integers with gaps is often saved as floats: 7.0 is 7.
-    if index + 1 < stop and data[index] == _POINT:
-        index += 1
-        while index < stop and data[index] == _ZERO:
-            index += 1
-    return index == stop, -np.int64(value) if negative else np.int64(value)
+    def refusal(self, place: int, problem: str) -> ShoalError:
+        """About the value at `place`."""
+        row = place if self.bounds is None else np.searchsorted(self.bounds, place, "right") - 1
+        value = self.values[place].as_py()
+        shown = "empty" if value is None else f"{value!r:.50}"
+        return ShoalError(f"{self.block.where(int(row))}: {self.name} is {shown}, {problem}")
 
+    def text(self) -> pa.Array:
+        values = self.values
+        try:
+            if pa.types.is_decimal(values.type):
+                return pa.array(
+                    [None if v is None else f"{v:f}" for v in values.to_pylist()], "string"
+                )
+            return values.cast(pa.string())
+        except pa.ArrowException:
+            problem = f"of type {values.type}; leave it out with --columns {self.name}=skip."
+            raise self.refusal(0, problem) from None
 
-@lean_kernel
-def _word(data: Array, start: int, stop: int) -> Any:
-    """The first 8 bytes from `start`, or those before `stop`, with the first lowest."""
-    if start + 8 <= len(data):
-        unwanted = np.uint64(8 * max(0, start + 8 - stop))
-        return np.int64(word_at(data, start) << unwanted >> unwanted)
-    word = np.int64(0)
-    for index in range(start, stop):
-        word |= np.int64(data[index]) << 8 * (index - start)
-    return word
+    def _changed(
+        self,
+        text: pa.Array,
+        chosen: pa.Array,
+        change: Callable[[str], str | None],
+        problem: str = "",
+    ) -> pa.Array:
+        """With `change` made to the chosen values. Where it gives None, the value is refused."""
+        if not (mask := flags(chosen)).any():
+            return text
+        coded = text.filter(mask).dictionary_encode()
+        changed = pa.array(map(change, coded.dictionary.to_pylist()), "string").take(coded.indices)
+        if changed.null_count:
+            raise self.refusal(np.flatnonzero(mask)[flags(changed.is_null()).argmax()], problem)
+        return pc.replace_with_mask(text, pa.array(mask), changed)
 
+    def usual_text(self, text: pa.Array) -> pa.Array:
+        return self._changed(text, pc.invert(pc.string_is_ascii(text)), one_text)
 
-_LETTERS = 0x4040404040404040  # Every letter has that bit.
+    def split(self, separators: str) -> "Cells":
+        """With each text cut at any of these characters, or read as a list in brackets."""
+        if self.numeric or not separators:
+            return self
+        text, cuts = self.text(), "".join(f"\\x{ord(each):02x}" for each in separators)
+        data = bytes(text.buffers()[2] or b"")
+        if data.isascii() and not any(byte in data for byte in f"[{separators}".encode()):
+            return self
+        listed = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
+        problem = "a list that was cut short when it was printed; save all of it."
+        text = self._changed(text, listed, partial(unbracketed, separator=separators[0]), problem)
+        text = self.usual_text(text)
+        lists = pc.split_pattern_regex(pc.if_else(pc.equal(text, ""), None, text), f"[{cuts}]")
+        ends = np.append(0, pc.list_value_length(lists).fill_null(0).to_numpy().cumsum())
+        parts = copy.copy(self)
+        parts.values, parts.bounds = (
+            lists.flatten(),
+            ends if self.bounds is None else ends[self.bounds],
+        )
+        return parts
 
+    def _refuse_reshaped(self, text: pa.Array, pattern: str) -> None:
+        if (odd := flags(pc.match_substring_regex(text, pattern))).any():
+            problem = (
+                "where a whole number belongs; save it with all its digits and nothing between."
+            )
+            raise self.refusal(int(odd.argmax()), problem)
 
-@lean_kernel
-def _id_of(data: Array, start: Any, stop: Any) -> int:
-    word = _word(data, start, stop)
-    if not word & _LETTERS:
-        is_number, value = _whole_number(data, start, stop)
-        if is_number:
-            return value
-    state = mix(mix(stop - start) ^ word)
-    for first in range(start + 8, stop, 8):
-        state = mix(state ^ _word(data, first, stop))
-    if stop - start == 4 and word | 0x20202020 == _TRUE:
-        return 1
-    return 0 if stop - start == 5 and word | 0x2020202020 == _FALSE else state
+    def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
+        data = bytes(text.buffers()[2] or b"")  # Each pattern below takes long to compile.
+        if spelling not in DATES and (data.isalnum() if spelling == "text" else data.isdigit()):
+            return text
+        text = text if spelling == "exact" else self.usual_text(text)
+        text = pc.ascii_trim_whitespace(text) if self._uniform else text
+        if spelling == "whole":
+            self._refuse_reshaped(
+                text, RESHAPED + f"|{THOUSANDS_POINTS}" * self.block.decimal_comma
+            )
+        text = self._dates(text, spelling) if spelling in DATES else text
+        if not self._uniform:
+            return text
+        if spelling != "text":  # Among names, NA may be one.
+            text = pc.if_else(pc.is_in(pc.ascii_lower(text), MISSING), "", text)
+        return self._changed(text, pc.match_substring_regex(text, UNUSUAL), usual_spelling)
 
+    def _dates(self, text: pa.Array, spelling: Spelling) -> pa.Array:
+        def one_date(value: str) -> str | None:
+            return found[0] if len(found := readings(value, spelling)) == 1 else None
 
-@kernel
-def ids_of_cells(offsets: Array, data: Array, separator: int) -> tuple[Array, Array]:
-    """The ids in cells of text, which a `separator` byte (or -1) splits, and each cell's count."""
-    cells, found = len(offsets) - 1, 0
-    ids = np.empty(cells if separator < 0 else cells + (offsets[-1] - offsets[0]) // 2, np.int64)
-    counts = np.zeros(cells, np.int32)
-    for cell in range(cells):
-        start, end = np.int64(offsets[cell]), np.int64(offsets[cell + 1])
-        while start < end:
-            cut = end if separator < 0 else start
-            while cut < end and data[cut] != separator:
-                cut += 1
-            stop = cut
-            while start < stop and data[start] <= _SPACE:
-                start += 1
-            while start < stop and data[stop - 1] <= _SPACE:
-                stop -= 1
-            if start < stop:
-                ids[found] = _id_of(data, start, stop)
-                found += 1
-                counts[cell] += 1
-            start = cut + 1
-    return ids[:found], counts
+        usual = pc.and_not(pc.match_substring_regex(text, ISO_DATE), pc.ends_with(text, MIDNIGHT))
+        problem = (
+            "not one clear date; write it like 2024-01-31, or train with "
+            f"--columns {self.name}=date:dmy, {self.name}=date:mdy or {self.name}=id."
+        )
+        unusual = pc.and_not(pc.match_substring_regex(text, "[0-9]"), usual)
+        return self._changed(text, unusual, one_date, problem)
 
-
-@kernel
-def deal(ids: Array, counts: Array, key: int, cursors: Array, out: Array) -> None:
-    """Append one column's ids, each XOR `key`, to their rows, which go on at `cursors`."""
-    taken = 0
-    for row in range(len(counts)):
-        for _ in range(counts[row]):
-            out[cursors[row]] = ids[taken] ^ key
-            cursors[row] += 1
-            taken += 1
-
-
-SKIPPED, LABEL, NUMBER, ID, WHOLE_ID, DATE_ID = range(6)
-_MIDNIGHT = int.from_bytes(b"00:00:00", "little")
-
-
-@lean_kernel
-def _is_iso_date(data: Array, start: int, stop: int) -> bool:
-    """Shaped like 2024-01-31, or like 2024-01-31 09:30:00 at any time but midnight."""
-    if stop - start == 19:
-        if data[start + 10] != _SPACE or _word(data, start + 11, stop) == _MIDNIGHT:
-            return False
-    elif stop - start != 10:
-        return False
-    return bool(data[start + 4] == _MINUS and data[start + 7] == _MINUS)
-
-
-@lean_kernel
-def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
-    """Whether it may be a list, a time, or a fraction that is long, padded or has an exponent."""
-    if data[start] > _ZERO + 9:
-        return bool(data[start] == _BRACKET)
-    if stop - start >= 16 and data[start + 4] == _MINUS and data[start + 13] == _COLON:
-        return not _is_iso_date(data, start, stop) or data[start + 16] != _COLON
-    for index in range(max(start + 2, stop - 4), stop - 1):
-        if data[index] < _POINT and data[index - 1] | 0x20 == _E:
-            return True
-    if _word(data, start, stop) & _LETTERS or (data[stop - 1] != _ZERO and stop - start < 7):
-        return False
-    points = 0
-    for index in range(start, stop):
-        if data[index] > _COLON:
-            return False
-        points += data[index] == _POINT
-    return points == 1 and not _whole_number(data, start, stop)[0]
-
-
-@lean_kernel
-def _plain_number(data: Array, start: int, stop: int) -> float:
-    """A decimal of up to 15 digits, whose quotient rounds correctly; or else infinity."""
-    if start == stop:
-        return np.nan
-    negative, digits, point = data[start] == _MINUS, 0, False
-    value, divisor = 0.0, 1.0
-    for index in range(start + negative, stop):
-        if data[index] == _POINT and not point:
-            point = True
-        elif 0 <= data[index] - _ZERO <= 9:
-            value, digits = 10 * value + (data[index] - _ZERO), digits + 1
-            divisor *= 10 if point else 1
+    def ids(self, separator: str | None, spelling: Spelling = "exact") -> tuple[Array, Array]:
+        """The ids, and how many each row has. A value is the same id in any type of column."""
+        if self._uniform and separator:
+            return self.split(separator).ids(None, spelling)
+        if pa.types.is_integer(self.values.type) and spelling not in DATES:
+            ids = self.values.drop_null().to_numpy().astype(np.int64)
+            counts = flags(self.values.is_valid()).astype(np.int32)
         else:
-            return np.inf
-    if not 0 < digits <= 15 or (negative and value == 0):
-        return np.inf
-    return (-value if negative else value) / divisor
+            text = self._float_text() if pa.types.is_floating(self.values.type) else self.text()
+            text = self._respelled(text.fill_null("") if text.null_count else text, spelling)
+            offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
+            data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+            offsets.flags.writeable = data.flags.writeable = False
+            ids, counts = ids_of_cells(offsets, data, ord(separator) if separator else -1)
+        if self.bounds is not None:
+            counts = np.diff(np.append(0, counts.cumsum())[self.bounds]).astype(np.int32)
+        return ids, counts
 
+    def _float_text(self) -> pa.Array:
+        values = self.values.to_numpy(zero_copy_only=False)
+        if (inexact := np.abs(values) > 2 ** (np.finfo(values.dtype).nmant + 1)).any():
+            problem = "a float too large to be an exact id; store ids as integers or as text."
+            raise self.refusal(int(inexact.argmax()), problem)
+        whole = pa.array(np.nan_to_num(values).astype(np.int64), mask=np.isnan(values))
+        return pc.if_else(np.mod(values, 1) > 0, self.text(), whole.cast(pa.string()))
 
-@lean_kernel
-def _first_of(word: Any, byte: int) -> Any:
-    """A word whose lowest set bit is in the first byte that equals `byte`, or else 0."""
-    zeroed = word ^ (_EACH_BYTE * np.uint64(byte))
-    return (zeroed - _EACH_BYTE) & ~zeroed & (_EACH_BYTE << np.uint64(7))
+    def numbers(self, width: int, spelling: Spelling = "exact") -> Array:
+        """(rows, width) float64 values, with NaN for missing ones."""
+        return self.split("|")._numbers(width, spelling)
 
+    def _numbers(self, width: int, spelling: Spelling) -> Array:
+        if spelling == "whole" and self.block.decimal_comma:
+            self._refuse_reshaped(self.text(), THOUSANDS_POINTS)
+        values = self._floats()
+        if (infinite := np.isinf(values)).any():
+            raise self.refusal(int(infinite.argmax()), "not a finite number; leave the cell empty.")
+        if self.bounds is None and width == 1:
+            return values[:, None]
+        bounds = np.arange(len(values) + 1) if self.bounds is None else self.bounds
+        sizes = np.diff(bounds)
+        is_given = np.diff(np.append(0, (~np.isnan(values)).cumsum())[bounds]) > 0
+        if (odd := is_given & (sizes != width)).any():
+            raise ShoalError(
+                f"{self.block.where(int(odd.argmax()))}: {self.name} has {sizes[odd.argmax()]} "
+                f"number(s); give {width} or none, or read it with --columns {self.name}=id."
+            )
+        out = np.full((self.block.rows, width), np.nan)
+        out[is_given] = values[is_given.repeat(sizes)].reshape(-1, width)
+        return out
 
-@lean_kernel
-def _end_of_cell(data: Array, place: int, delimiter: int) -> int:
-    while place + 8 <= len(data):
-        word = word_at(data, place)
-        found = _first_of(word, delimiter) | _first_of(word, _NEWLINE)
-        if found:
-            return place + (lowest_bit(found) >> 3)
-        place += 8
-    while data[place] != delimiter and data[place] != _NEWLINE:
-        place += 1
-    return place
+    def _floats(self) -> Array:
+        values = self.values if self.numeric or self.values.type == pa.bool_() else self.text()
+        try:
+            floats = values.cast(pa.float64(), safe=False)
+        except pa.ArrowInvalid:
+            text = pc.utf8_lower(pc.utf8_trim_whitespace(values))
+            text = pc.if_else(pc.is_in(text, MISSING), None, pc.replace_substring(text, "−", "-"))
+            text = self._changed(text, pc.match_substring_regex(text, SPAN), usual_spelling)
+            text = self._changed(text, pc.is_in(text, pa.array([*_TRUTHS])), _TRUTHS.get)
+            if self.block.decimal_comma:
+                text = pc.replace_substring(text, ",", ".")
+            if (bad := flags(pc.invert(pc.match_substring_regex(text, _NUMBER)))).any():
+                problem = (
+                    f"not a plain number; write it like 1234.5, or give --columns {self.name}=id."
+                )
+                raise self.refusal(int(bad.argmax()), problem) from None
+            floats = text.cast(pa.float64())
+        return floats.to_numpy(zero_copy_only=False)
 
+    def times(self, spelling: Spelling) -> Array:
+        """Return (rows,) seconds since 1970, with NaN for missing ones."""
+        if self.bounds is not None:
+            if ((sizes := np.diff(self.bounds)) > 1).any():
+                raise self.refusal(self.bounds[sizes.argmax()] + 1, "a second time; keep one.")
+            return np.where(
+                sizes == 1, np.append(self._times(spelling), 0)[self.bounds[:-1]], np.nan
+            )
+        return self._times(spelling)
 
-@lean_kernel
-def close_gaps(ids: Array, counts: Array, bounds: Array) -> None:
-    """Move the flat `ids` whose counts (rows, columns) are 1 together, and fill in the bounds."""
-    filled = bounds[0] = 0
-    for row in range(len(counts)):
-        for column in range(counts.shape[1]):
-            ids[np.uint64(filled)] = ids[np.uint64(row * counts.shape[1] + column)]
-            filled += counts[row, column]
-        bounds[row + 1] = filled
+    def _times(self, spelling: Spelling) -> Array:
+        text = self.text()
+        if (usual := _iso_seconds(text)) is not None:
+            return usual
+        with suppress(pa.ArrowInvalid):
+            numbers = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            return seconds_of(numbers, spelling in DATES)
+        text = pc.ascii_trim_whitespace(self.usual_text(text))
+        text = pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_TIME), None, text)
+        plain = pc.replace_substring(text, ",", ".") if self.block.decimal_comma else text
+        is_number = pc.match_substring_regex(plain, _NUMBER)
+        numbers = pc.if_else(is_number, plain, None).cast(pa.float64())
+        dates = self._dates(
+            pc.if_else(is_number, None, text), spelling if spelling in DATES else "date"
+        )
+        if (seconds := _iso_seconds(dates := pc.replace_substring(dates, "+00:00", ""))) is None:
+            odd = next(n for n in range(len(dates)) if _iso_seconds(dates[n : n + 1]) is None)
+            problem = f"not a time; write it like 2024-01-31, or give --columns {self.name}=skip."
+            raise self.refusal(odd, problem)
+        return np.fmax(
+            seconds, seconds_of(numbers.to_numpy(zero_copy_only=False), spelling in DATES)
+        )
 
-
-@lean_kernel
-def plain_rows(
-    data: Array, delimiter: int, roles: Array, keys: Array, ids: Array, counts: Array,
-    numbers: Array, labels: Array,
-) -> bool:  # fmt: skip
-    """Read lines without quotes, given each column's (role, place); False if any is not plain.
-
-    The general reader is its specification. `ids` gets a cell for every row and id column.
-    """
-    stop = -1
-    for row in range(len(labels)):
-        for column in range(len(roles)):
-            start = stop + 1
-            stop = _end_of_cell(data, start, delimiter)
-            role, place = roles[column, 0], roles[column, 1]
-            if (data[stop] == _NEWLINE) != (column == len(roles) - 1):
-                return False
-            if role >= ID:
-                counts[row, place] = start < stop
-                if start < stop:
-                    if data[start] <= _SPACE or data[stop - 1] <= _SPACE:
-                        return False
-                    if role == DATE_ID and not _is_iso_date(data, start, stop):
-                        return False
-                    if role == WHOLE_ID and data[start] <= _ZERO + 9:
-                        is_number, value = _whole_number(data, start, stop)
-                        if not is_number:
-                            return False
-                    elif (role == WHOLE_ID and stop - start <= 4) or _has_other_spellings(
-                        data, start, stop
-                    ):  # Perhaps a word for none.
-                        return False
-                    else:
-                        value = _id_of(data, start, stop)
-                    ids[row, place] = value ^ keys[place]
-            elif role == NUMBER:
-                numbers[row, place] = _plain_number(data, start, stop)
-                if numbers[row, place] == np.inf:
-                    return False
-            elif role == LABEL:
-                if stop - start != 1 or not 0 <= data[start] - _ZERO <= 1:
-                    return False
-                labels[row] = data[start] - _ZERO
-    return True
+    def labels(self) -> Array:
+        """(rows,) float32 zeros and ones, with NaN where a row has no label."""
+        coded = self.text().fill_null("").dictionary_encode()
+        words = (word.strip().lower().replace(",", ".") for word in coded.dictionary.to_pylist())
+        plain = (word.rstrip("0").rstrip(".") if "." in word else word for word in words)
+        known = np.array([_LABELS.get(word, -1 if word else np.nan) for word in plain], np.float32)
+        labels = known[coded.indices.to_numpy()]
+        if (labels < 0).any():
+            problem = "not a label; use 1 and 0, true and false, or yes and no, or another --label."
+            raise self.refusal(int((labels < 0).argmax()), problem)
+        if self.bounds is None:
+            return labels
+        sizes = np.diff(self.bounds)
+        if (sizes > 1).any():
+            raise self.refusal(self.bounds[(sizes > 1).argmax()] + 1, "a second label; keep one.")
+        return np.where(sizes == 1, np.append(labels, np.float32(0))[self.bounds[:-1]], np.nan)

@@ -21,7 +21,7 @@ from shoal.data.tabular.blocks import (
     lacking,
     whole_records,
 )
-from shoal.data.tabular.cells import record_ends
+from shoal.data.tabular.scanning import record_ends
 from shoal.errors import ShoalError
 
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]

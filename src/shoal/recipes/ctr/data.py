@@ -12,13 +12,18 @@ import torch
 from torch import Tensor
 
 from shoal.data import Indices, cached, from_each_stride
-from shoal.data.tabular import TabularFile
+from shoal.data.tabular import (
+    DTYPES,
+    Rows,
+    Schema,
+    TabularFile,
+    joined,
+    latest,
+    shape_of_targets,
+    write_rows,
+)
 from shoal.ops.numba import Array
 from shoal.random import key_of
-from shoal.recipes.ctr.parsing import DTYPES, write_rows
-from shoal.recipes.ctr.schema import Rows, Schema
-from shoal.recipes.ctr.targets import shape_of_targets
-from shoal.recipes.ctr.times import joined, latest
 
 _ROWS_IN_A_SAMPLE = 1 << 16
 

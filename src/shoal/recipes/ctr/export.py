@@ -20,13 +20,12 @@ from torch import Tensor
 
 from shoal.checkpoint import Manifest, SavedWeights, saved_pages
 from shoal.data import file_digest, json_digest
+from shoal.data.tabular import COLUMNS, Schema
 from shoal.errors import ShoalError, _require_version
 from shoal.parallel import Page
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.recipes.ctr.identity import Identity
 from shoal.recipes.ctr.model import ClickModel
-from shoal.recipes.ctr.schema import NAME as COLUMNS
-from shoal.recipes.ctr.schema import Schema
 from shoal.sparse import Table
 from shoal.sparse.service import from_batch, owned, to_batch
 from shoal.training import RunFolder

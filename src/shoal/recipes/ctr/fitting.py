@@ -4,11 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from shoal.data.tabular import (
+    NEVER_REPEATS,
+    SHARE_OF_NEW,
+    Column,
+    Schema,
+    covered,
+    joined,
+    ordering,
+)
 from shoal.ops.numba import Array
 from shoal.recipes.ctr.data import Clicks
-from shoal.recipes.ctr.schema import Column, Schema
-from shoal.recipes.ctr.survey import NEVER_REPEATS, SHARE_OF_NEW
-from shoal.recipes.ctr.times import covered, joined, ordering
 from shoal.sparse.storage import shards_of
 
 _BUCKETS, _ROWS_IN_A_BUCKET, _WIDEST_WITH_BUCKETS = 32, 64, 16

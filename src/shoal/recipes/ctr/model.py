@@ -10,13 +10,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from shoal.data.tabular import Schema, unpadded
 from shoal.nn import Linear
 from shoal.ops import Moments, linear, linear_and_moments
 from shoal.parallel import ReadsOnHost
-from shoal.recipes.ctr.click_rows import unpadded
 from shoal.recipes.ctr.config import ModelConfig
 from shoal.recipes.ctr.layers import Cross, HistoryAttention, MMoE
-from shoal.recipes.ctr.schema import Schema
 from shoal.sparse import EmbeddingBag, Table
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
+from shoal.data.tabular import Rows, Schema
 from shoal.ops.numba import Array
-from shoal.recipes.ctr.schema import Rows, Schema
 from shoal.recipes.ctr.unseen import Unseen
 from shoal.sparse import Table
 

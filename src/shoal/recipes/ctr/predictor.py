@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 
 from shoal.checkpoint import SavedWeights
-from shoal.data.tabular import block_of, require_keys
+from shoal.data.tabular import DATES, Rows, Schema, block_of, require_keys
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.recipes.ctr.config import CTRConfig
@@ -22,9 +22,7 @@ from shoal.recipes.ctr.export import SETTINGS, Trained, reading
 from shoal.recipes.ctr.identity import Identity
 from shoal.recipes.ctr.model import ClickModel
 from shoal.recipes.ctr.recipe import CTRRecipe
-from shoal.recipes.ctr.schema import Rows, Schema
 from shoal.recipes.ctr.scoring import score_rows
-from shoal.recipes.ctr.spellings import DATES
 from shoal.sparse import SGD, Table
 from shoal.sparse.storage import watch_forks
 from shoal.training import RunFolder, saved_config

@@ -16,7 +16,20 @@ from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
 from shoal.data import Indices, Samples, cached, stamps
-from shoal.data.tabular import TabularFile, column_name, open_tabular, partition_keys, tabular_files
+from shoal.data.tabular import (
+    Corrections,
+    Schema,
+    TabularFile,
+    Targets,
+    column_name,
+    describe,
+    infer_schema,
+    open_tabular,
+    partition_keys,
+    require_targets,
+    revised_schema,
+    tabular_files,
+)
 from shoal.ops.numba import Array
 from shoal.random import normal
 from shoal.recipes.ctr.builtin import generated_clicks
@@ -26,13 +39,6 @@ from shoal.recipes.ctr.data import Clicks
 from shoal.recipes.ctr.deltas import export_delta
 from shoal.recipes.ctr.export import Trained, export
 from shoal.recipes.ctr.fitting import fitted, without_unrepeated
-from shoal.recipes.ctr.inference import (
-    Corrections,
-    describe,
-    infer_schema,
-    require_targets,
-    revised_schema,
-)
 from shoal.recipes.ctr.metrics import area_under_curve, curves, measures
 from shoal.recipes.ctr.mistakes import (
     require_both_classes,
@@ -42,9 +48,7 @@ from shoal.recipes.ctr.mistakes import (
 )
 from shoal.recipes.ctr.model import ClickModel, output_of, row_width
 from shoal.recipes.ctr.retraining import carried_over, with_earlier_scales
-from shoal.recipes.ctr.schema import Schema
 from shoal.recipes.ctr.scoring import left_out_of, write_scores
-from shoal.recipes.ctr.targets import Targets
 from shoal.recipes.ctr.unseen import Unseen
 from shoal.report import Facts
 from shoal.sparse import Table

@@ -5,9 +5,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from shoal.data.tabular import Schema
 from shoal.recipes.ctr.config import CTRConfig
 from shoal.recipes.ctr.model import feature_axes, row_width
-from shoal.recipes.ctr.schema import Schema
 
 
 def with_earlier_scales(schema: Schema, earlier: Schema) -> Schema:

@@ -10,14 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from shoal.data.tabular import Block, TabularFile, column_name, lacking, write_table
+from shoal.data.tabular import (
+    Block,
+    Cells,
+    Rows,
+    Schema,
+    TabularFile,
+    column_name,
+    lacking,
+    write_table,
+)
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.parallel import inputs_for
-from shoal.recipes.ctr.cells import Cells
 from shoal.recipes.ctr.data import describe_absent
 from shoal.recipes.ctr.model import ClickModel
-from shoal.recipes.ctr.schema import Rows, Schema
 from shoal.recipes.ctr.unseen import Unseen
 
 log = logging.getLogger("shoal")

@@ -6,11 +6,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from shoal.data import Samples
+from shoal.data.tabular import DATES, OF_DAYS, Schema, unpadded
 from shoal.ops.numba import Array
-from shoal.recipes.ctr.click_rows import unpadded
-from shoal.recipes.ctr.schema import Schema
-from shoal.recipes.ctr.spellings import DATES
-from shoal.recipes.ctr.survey import OF_DAYS
 from shoal.sparse import Table
 
 log = logging.getLogger("shoal")

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shoal.data import Indices
+from shoal.data.order import Indices
 from shoal.ops.numba import Array
 
 NAMED_AS_TIME = re.compile(r"(.*_)?(date|day|dt|ds|ts|hour|epoch|at)(_.*)?|.*time(stamp)?(_.*)?")

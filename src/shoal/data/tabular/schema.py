@@ -10,17 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.data.tabular import Block, column_name, deal, lacking
+from shoal.data.tabular.batches import Coding, batch_of, signed_logarithms
+from shoal.data.tabular.blocks import Block, column_name, lacking
+from shoal.data.tabular.cells import Cells
+from shoal.data.tabular.scanning import deal
+from shoal.data.tabular.spellings import Spelling
+from shoal.data.tabular.times import place_in
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array
 from shoal.random import key_of
-from shoal.recipes.ctr.cells import Cells
-from shoal.recipes.ctr.click_rows import Coding, batch_of, signed_logarithms
-from shoal.recipes.ctr.spellings import Spelling
-from shoal.recipes.ctr.times import place_in
 from shoal.writing import write_text
 
-NAME = "columns.json"
+COLUMNS = "columns.json"
 _VERSION = 4
 _MOST_IDS = 2**16 - 1
 _FURTHEST = 8.0
@@ -236,16 +237,16 @@ class Schema:
         )  # fmt: skip
 
     def save(self, folder: Path) -> None:
-        write_text(folder / NAME, json.dumps(self.to_json(), indent=1))
+        write_text(folder / COLUMNS, json.dumps(self.to_json(), indent=1))
 
     @classmethod
     def load(cls, folder: Path) -> "Schema":
         try:
-            fields = json.loads((folder / NAME).read_bytes())
-            _require_version(folder / NAME, fields["version"], _VERSION)
+            fields = json.loads((folder / COLUMNS).read_bytes())
+            _require_version(folder / COLUMNS, fields["version"], _VERSION)
             return cls.from_json(fields)
         except (OSError, ValueError, KeyError, TypeError):
-            raise ShoalError(f"{folder / NAME} is missing or damaged; restore it.") from None
+            raise ShoalError(f"{folder / COLUMNS} is missing or damaged; restore it.") from None
 
 
 def _with_tuples(value: Any) -> Any:

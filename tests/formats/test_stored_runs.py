@@ -10,7 +10,7 @@ import torch
 
 import shoal
 from shoal.recipes import trust
-from shoal.recipes.ctr.namespace import Namespace
+from shoal.recipes.recsys.recipe import Namespace
 from shoal.training import RunFolder
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, backward

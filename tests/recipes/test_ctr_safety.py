@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 import shoal
 from shoal.recipes.ctr import Follower
-from shoal.recipes.ctr.deltas import export_delta
-from shoal.recipes.ctr.export import Trained
+from shoal.recipes.recsys.deltas import export_delta
+from shoal.recipes.recsys.export import Trained
 from tests.clicks import SMALL, plain_log, saved
 from tests.runs import command, refusal
 

@@ -22,8 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from starlette.exceptions import HTTPException
 
 import shoal
-from shoal.recipes.ctr import batches
-from shoal.recipes.ctr import service as service_module
+from shoal.recipes.recsys import service as service_module
 from tests.clicks import SMALL
 from tests.runs import command, words
 
@@ -206,7 +205,7 @@ def answers_to(predictor, requests):
     """Of requests that all arrive before the first is scored."""
 
     async def ask():
-        queue = batches.Batches(predictor, 100, lambda *_: None)
+        queue = service_module.Batches(predictor, 100, lambda *_: None)
         bodies = (bytearray(json.dumps({"rows": rows}).encode()) for rows in requests)
         return await asyncio.gather(*map(queue.score, bodies), return_exceptions=True)
 

@@ -1,10 +1,12 @@
-"""The click model, as single-device code.
+"""The click model, as single-device code, and how its weights carry over to other columns.
 
 Shapes: B rows, L the most ids in one, F embedded columns, N numbers, D the size of an id's vector,
-W a table row's width, K labels.
+W a table row's width, K labels, X features, E experts, T ids of all rows' histories.
 """
 
 import re
+from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import torch
@@ -14,9 +16,62 @@ from shoal.data.tabular import Schema, unpadded
 from shoal.nn import Linear
 from shoal.ops import Moments, linear, linear_and_moments
 from shoal.parallel import ReadsOnHost
-from shoal.recipes.ctr.config import ModelConfig
-from shoal.recipes.ctr.layers import Cross, HistoryAttention, MMoE
+from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.sparse import EmbeddingBag, Table
+
+
+def _stack(widths: Sequence[int]) -> nn.Sequential:
+    return nn.Sequential(*(m for sizes in pairwise(widths) for m in (Linear(*sizes), nn.ReLU())))
+
+
+class Cross(nn.ModuleList):
+    """DCN-v2's layers (Wang et al., 2021), each of which adds x0 * (W x + b) to x."""
+
+    def __init__(self, features: int, layers: int) -> None:
+        super().__init__(Linear(features, features) for _ in range(layers))
+
+    def forward(self, first: Tensor) -> Tensor:
+        x = first
+        for layer in self:
+            x = x + first * layer(x)
+        return x
+
+
+class MMoE(nn.Module):
+    """Ma et al., 2018. The experts have all but the last of the hidden layers, and towers that."""
+
+    def __init__(self, features: int, hidden: Sequence[int], experts: int, labels: int) -> None:
+        super().__init__()
+        shared = hidden[:-1] or hidden
+        tower = hidden[len(shared) - 1 :]
+        self.experts = nn.ModuleList(_stack([features, *shared]) for _ in range(experts))
+        self.gates = Linear(features, labels * experts)
+        self.towers = nn.ModuleList(
+            _stack(tower).append(Linear(tower[-1], 1)) for _ in range(labels)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(B, X) to logits (B, K)."""
+        outputs = torch.stack([expert(x) for expert in self.experts], 1)
+        shares = self.gates(x).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
+        mixed = shares.to(outputs.dtype) @ outputs
+        return torch.cat([tower(mixed[:, k]) for k, tower in enumerate(self.towers)], 1)
+
+
+class HistoryAttention(nn.Module):
+    """DIN's unit (Zhou et al., 2018), which also sees how far back in the history an id is."""
+
+    _HIDDEN = 32
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.hidden, self.out = Linear(3 * width + 2, self._HIDDEN), Linear(self._HIDDEN, 1)
+
+    def forward(self, past: Tensor, candidates: Tensor, ages: Tensor) -> Tensor:
+        """(T, 1) weights, for rows (T, W) and ages (T,) that are 0 for the latest."""
+        recency = 1 / (1 + ages[:, None].to(past.dtype))
+        x = torch.cat([past, candidates, past * candidates, recency, recency.log()], 1)
+        return recency + self.out(self.hidden(x).relu())
 
 
 def row_width(config: ModelConfig, dim: int) -> int:
@@ -158,3 +213,27 @@ def output_of(name: str, config: ModelConfig) -> int | None:
     last = 2 * (len(config.hidden) > 1)  # A tower's layer and its ReLU come first.
     found = re.fullmatch(rf"out\.bias|mixture\.towers\.(\d+)\.{last}\.bias", name)
     return int(found[1] or 0) if found else None
+
+
+def with_earlier_scales(schema: Schema, earlier: Schema) -> Schema:
+    def scales(of: Schema) -> dict[tuple[str, int], tuple[float, float]]:
+        places = [(column.name, n) for column in of.number_columns for n in range(column.width)]
+        return dict(zip(places, zip(of.means, of.deviations, strict=True), strict=True))
+
+    old = scales(earlier)
+    pairs = [old.get(place, new) for place, new in scales(schema).items()]
+    return replace(schema, means=tuple(m for m, _ in pairs), deviations=tuple(d for _, d in pairs))
+
+
+def carried_over(
+    name: str, weight: Tensor, config: CTRConfig, earlier: Schema, schema: Schema
+) -> Tensor:
+    width = row_width(config.model, config.table.dim)
+    old, new = (feature_axes(config.model, each, width, name) for each in (earlier, schema))
+    for dim, features in new.items():
+        places = {feature: place for place, feature in enumerate(old[dim])}
+        weight = torch.cat([weight, torch.zeros_like(weight.narrow(dim, 0, 1))], dim)
+        weight = weight.index_select(
+            dim, torch.tensor([places.get(f, len(places)) for f in features])
+        )
+    return weight

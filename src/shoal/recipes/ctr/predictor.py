@@ -17,12 +17,11 @@ from shoal.data.tabular import DATES, Rows, Schema, block_of, require_keys
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.recipes.ctr.config import CTRConfig
-from shoal.recipes.ctr.deltas import DELTA, Delta
-from shoal.recipes.ctr.export import SETTINGS, Trained, reading
-from shoal.recipes.ctr.identity import Identity
 from shoal.recipes.ctr.model import ClickModel
 from shoal.recipes.ctr.recipe import CTRRecipe
 from shoal.recipes.ctr.scoring import score_rows
+from shoal.recipes.recsys.deltas import DELTA, Delta
+from shoal.recipes.recsys.export import SETTINGS, Identity, Trained, reading
 from shoal.sparse import SGD, Table
 from shoal.sparse.storage import watch_forks
 from shoal.training import RunFolder, saved_config

@@ -34,11 +34,7 @@ from shoal.ops.numba import Array
 from shoal.random import normal
 from shoal.recipes.ctr.builtin import generated_clicks
 from shoal.recipes.ctr.config import CTRConfig
-from shoal.recipes.ctr.connecting import UsesServers
-from shoal.recipes.ctr.data import Clicks
-from shoal.recipes.ctr.deltas import export_delta
-from shoal.recipes.ctr.export import Trained, export
-from shoal.recipes.ctr.fitting import fitted, without_unrepeated
+from shoal.recipes.ctr.data import Clicks, fitted, without_unrepeated
 from shoal.recipes.ctr.metrics import area_under_curve, curves, measures
 from shoal.recipes.ctr.mistakes import (
     require_both_classes,
@@ -46,10 +42,17 @@ from shoal.recipes.ctr.mistakes import (
     require_known_histories,
     require_no_leak,
 )
-from shoal.recipes.ctr.model import ClickModel, output_of, row_width
-from shoal.recipes.ctr.retraining import carried_over, with_earlier_scales
-from shoal.recipes.ctr.scoring import left_out_of, write_scores
-from shoal.recipes.ctr.unseen import Unseen
+from shoal.recipes.ctr.model import (
+    ClickModel,
+    carried_over,
+    output_of,
+    row_width,
+    with_earlier_scales,
+)
+from shoal.recipes.ctr.scoring import Unseen, left_out_of, write_scores
+from shoal.recipes.recsys.deltas import export_delta
+from shoal.recipes.recsys.export import Trained, export
+from shoal.recipes.recsys.recipe import UsesServers
 from shoal.report import Facts
 from shoal.sparse import Table
 from shoal.sparse.storage import SGD, compile_kernels

@@ -3,8 +3,9 @@
 The table is read and written a page at a time, and is never held whole.
 """
 
+import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -22,9 +23,9 @@ from shoal.checkpoint import Manifest, SavedWeights, saved_pages
 from shoal.data import file_digest, json_digest
 from shoal.data.tabular import COLUMNS, Schema
 from shoal.errors import ShoalError, _require_version
+from shoal.ops.numba import Array, kernel, mix
 from shoal.parallel import Page
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
-from shoal.recipes.ctr.identity import Identity
 from shoal.recipes.ctr.model import ClickModel
 from shoal.sparse import Table
 from shoal.sparse.service import from_batch, owned, to_batch
@@ -35,6 +36,33 @@ SETTINGS, DENSE, TABLE = "model.json", "dense.safetensors", "table.parquet"
 FILES = DENSE, TABLE, COLUMNS
 _FORMAT, _VERSION = "shoal-ctr", 3
 _BYTES_AT_ONCE = 4 << 20
+
+
+@kernel
+def _hashes(ids: Array, words: Array) -> Array:
+    out = np.empty(len(ids), np.int64)
+    for row in range(len(ids)):
+        state = mix(ids[row])
+        for word in words[row]:
+            state = mix(state ^ np.int64(word))
+        out[row] = state
+    return out
+
+
+class Identity:
+    def __init__(self, dense: Mapping[str, Tensor]) -> None:
+        self._dense, self._sum = hashlib.sha256(), 0
+        for name in sorted(dense):
+            self._dense.update(name.encode() + dense[name].numpy().tobytes())
+
+    def add(self, page: Page) -> Array:
+        """Returns a hash of each row with its id."""
+        hashes = _hashes(page["id"], np.ascontiguousarray(page["weight"]).view(np.uint32))
+        self._sum = (self._sum + int(hashes.sum())) % 2**64
+        return hashes
+
+    def __str__(self) -> str:
+        return self._dense.hexdigest()[:16] + f"{self._sum:016x}"
 
 
 @contextmanager

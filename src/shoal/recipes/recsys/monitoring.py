@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from shoal.data.tabular import Rows, Schema
 from shoal.ops.numba import Array
-from shoal.recipes.ctr.unseen import Unseen
+from shoal.recipes.ctr.scoring import Unseen
 from shoal.sparse import Table
 
 _SECONDS = 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10

@@ -9,10 +9,9 @@ from typing import Any
 
 from shoal.data import stamps
 from shoal.errors import ShoalError
-from shoal.recipes.ctr.deltas import DELTA, Delta
-from shoal.recipes.ctr.export import SETTINGS, TABLE
-from shoal.recipes.ctr.history import History, Link
 from shoal.recipes.ctr.predictor import ClickPredictor
+from shoal.recipes.recsys.deltas import DELTA, Delta, History, Link
+from shoal.recipes.recsys.export import SETTINGS, TABLE
 
 log = logging.getLogger("shoal")
 

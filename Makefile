@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test drills test-all test-lowest lint bench gpu-check rehearsal
+.PHONY: demo test integration test-all test-lowest lint bench gpu-check gpu-dry-run
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -13,8 +13,8 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST)
 
-drills: .venv/.installed-dev
-	$(PYTEST) -m drill --dist load
+integration: .venv/.installed-dev
+	$(PYTEST) -m integration --dist load
 
 test-all: .venv/.installed-dev
 	$(PYTEST) -m ""
@@ -49,10 +49,10 @@ gpu-check: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu_check.py
 
 # What can be shown of the GPU's path without a GPU, beyond the tests.
-rehearsal: .venv/.installed-dev
+gpu-dry-run: .venv/.installed-dev
 	$(BIN)/python benchmarks/ahead_of_time.py
 	$(PYTEST) -m slow -k "preset_fits or triton_kernels"
-	$(BIN)/python benchmarks/gpu_check.py --rehearse
+	$(BIN)/python benchmarks/gpu_check.py --dry-run
 
 # The peers get an environment of their own. docs/benchmarks.md explains the variables.
 bench: .venv/bench/.installed

@@ -1,6 +1,6 @@
 """All that needs a GPU, in 8 minutes. The most telling rows come first, each as it ends.
 
-With --rehearse the CPU stands in, with Triton's interpreter and at a tiny size. That shows that
+With --dry-run the CPU stands in, with Triton's interpreter and at a tiny size. That shows that
 the checks run, and says nothing of speed.
 """
 
@@ -22,7 +22,7 @@ import gpu_recipes
 import gpu_step
 import torch
 from gpu_turns import Row
-from stand_in import card_or_stand_in
+from stand_in import gpu_or_stand_in
 
 from shoal.ops.cases import TOLERANCE, error_of
 
@@ -45,7 +45,7 @@ _UNMET = 3  # The exit code of a part that ran to its end, and missed a target.
 def tests(device: str) -> Iterator[Row]:
     with tempfile.NamedTemporaryFile(suffix=".xml") as report:
         workers = "4" if device == "cuda" else "2"
-        command = ["pytest", "-q", "-m", "cuda", "-n", workers, f"--junitxml={report.name}"]
+        command = ["pytest", "-q", "-m", "gpu", "-n", workers, f"--junitxml={report.name}"]
         subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=False)
         cases = list(ElementTree.parse(report.name).iter("testcase"))
     faults = [(c, f) for c in cases for f in c if f.tag in ("failure", "error", "skipped")]
@@ -56,11 +56,11 @@ def tests(device: str) -> Iterator[Row]:
 
 
 def kernels(device: str) -> Iterator[Row]:
-    card = card_or_stand_in(device).bind(0)
+    gpu = gpu_or_stand_in(device).bind(0)
     for operation, *variant in KERNELS + FULL_SIZE * (device == "cuda"):
         name, limit = f"kernel: {operation} {variant or ''}", TOLERANCE[torch.bfloat16]
         try:
-            error = error_of(operation, card, torch.bfloat16, *variant)
+            error = error_of(operation, gpu, torch.bfloat16, *variant)
             yield Row(name, f"{error:.2%} off", f"under {limit:.1%}", error <= limit)
         except Exception as failure:
             yield Row(name, repr(failure), "runs", False)
@@ -93,9 +93,9 @@ def run_part(part: str, device: str) -> None:
     sys.exit(_UNMET * missed)
 
 
-def run_stage(parts: list[str], deadline: float, rehearse: bool) -> bool:
+def run_stage(parts: list[str], deadline: float, dry_run: bool) -> bool:
     """Each part has a process of its own, so that one that crashes or hangs stops no other."""
-    command, met = [sys.executable, __file__, *["--rehearse"] * rehearse, "--part"], True
+    command, met = [sys.executable, __file__, *["--dry-run"] * dry_run, "--part"], True
     started = {part: subprocess.Popen([*command, part], start_new_session=True) for part in parts}
     try:
         for part, process in started.items():
@@ -116,24 +116,24 @@ def run_stage(parts: list[str], deadline: float, rehearse: bool) -> bool:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--only", nargs="+", choices=PARTS, help="these share the 8 minutes")
     parser.add_argument("--part", help=argparse.SUPPRESS)
     options, began = parser.parse_args(), time.monotonic()
     if options.part:
-        return run_part(options.part, "cpu" if options.rehearse else "cuda")
-    if options.rehearse:
-        os.environ.update(TRITON_INTERPRET="1", SHOAL_REHEARSAL="1", CUDA_VISIBLE_DEVICES="")
+        return run_part(options.part, "cpu" if options.dry_run else "cuda")
+    if options.dry_run:
+        os.environ.update(TRITON_INTERPRET="1", SHOAL_GPU_DRY_RUN="1", CUDA_VISIBLE_DEVICES="")
     elif not torch.cuda.is_available():
-        sys.exit("torch finds no GPU; make rehearsal runs the same checks on the CPU.")
-    card = "A rehearsal on the CPU" if options.rehearse else torch.cuda.get_device_name()
-    print(f"{card}; torch {torch.__version__}\n| Check | Result | Target | Met |")
+        sys.exit("torch finds no GPU; make gpu-dry-run runs the same checks on the CPU.")
+    gpu = "A dry run on the CPU" if options.dry_run else torch.cuda.get_device_name()
+    print(f"{gpu}; torch {torch.__version__}\n| Check | Result | Target | Met |")
     print("|---" * 4 + "|", flush=True)
-    met, patience = [], 4 if options.rehearse else 1
+    met, patience = [], 4 if options.dry_run else 1
     for parts, end in STAGES.items():
         deadline = began + patience * (max(STAGES.values()) if options.only else end)
         chosen = [part for part in parts if part in (options.only or PARTS)]
-        met.append(run_stage(chosen, deadline, options.rehearse))
+        met.append(run_stage(chosen, deadline, options.dry_run))
     sys.exit(not all(met))
 
 

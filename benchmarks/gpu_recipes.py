@@ -50,7 +50,7 @@ def _write_inputs(folder: Path) -> None:
 
 def _job(inputs: str, device: str, name: str, commands: str) -> Row:
     row = partial(Row, f"recipe: {name}", target="runs on the kernels")
-    # A rehearsal has the CPU's plain operators here, and the other rows stand in for the kernels.
+    # A dry run has the CPU's plain operators here, and the other rows stand in for the kernels.
     environment = os.environ | {"OMP_NUM_THREADS": "1", "SHOAL_KERNELS": str(int(device == "cuda"))}
     with tempfile.TemporaryDirectory() as folder:
         for command in commands.split(";"):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 from harness import Setup, speedup, take_turns
-from stand_in import card_or_stand_in
+from stand_in import gpu_or_stand_in
 
 SHOAL, WARMUP = "Shoal", 3
 # The rounds, and the steps in each.
@@ -34,7 +34,7 @@ def steps_taken(device: str) -> int:
 def _warmed(setup: Setup, device: str, report: Path) -> Callable[[], object]:
     """All contenders compile at once. One that fails says why, and leaves the others to go on."""
     try:
-        kind = card_or_stand_in(device)
+        kind = gpu_or_stand_in(device)
         step = setup()
         first, *_ = (step() for _ in range(WARMUP - 1))
         if device == "cuda":

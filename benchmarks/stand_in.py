@@ -1,4 +1,4 @@
-"""CUDA's code path on the CPU, for a rehearsal.
+"""CUDA's code path on the CPU, for a dry run of the GPU checks.
 
 Triton's kernels run in its interpreter. Torch's variable-length flash operators get the CPU's flash
 kernel, one sequence at a time, and `flex_attention` runs uncompiled.
@@ -78,10 +78,10 @@ def _flash_on_cpu() -> torch.library.Library:
 
 
 @contextmanager
-def standing_in(card: torch.device | None = None) -> Iterator[None]:
+def standing_in(gpu: torch.device | None = None) -> Iterator[None]:
     _flash_on_cpu()
     with (
-        mock.patch.dict(all_devices(), cpu=StandIn(card or torch.device("cpu"))),
+        mock.patch.dict(all_devices(), cpu=StandIn(gpu or torch.device("cpu"))),
         mock.patch.object(flex, "compiled", lambda: flex._attend),
         mock.patch.object(flex_attention, "_validate_device", lambda *_: None),
         mock.patch.object(flex_attention, "_warn_once", lambda *_, **__: None),
@@ -92,7 +92,7 @@ def standing_in(card: torch.device | None = None) -> Iterator[None]:
 _for_good = ExitStack()
 
 
-def card_or_stand_in(name: str) -> CUDA:
+def gpu_or_stand_in(name: str) -> CUDA:
     """For the rest of this process, "cpu" stands in for "cuda"."""
     if name == "cpu":
         _for_good.enter_context(standing_in())

@@ -1,6 +1,5 @@
 import os
 import random
-from itertools import groupby
 from pathlib import Path
 
 import pytest
@@ -22,16 +21,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """Steps by the golden ratio, which keeps time with no parameter's cycle."""
-    for _, cases in groupby(items, lambda item: item.nodeid.partition("[")[0]):
-        for place, case in enumerate(cases):
-            is_sampled = case.get_closest_marker("sampled") and not case.get_closest_marker("slow")
-            if is_sampled and place * 0.618 % 1 > 1 / 3:
-                case.add_marker("drill")
-
-
 @pytest.fixture
 def interpreter():
     """The CPU takes CUDA's code path, with the kernels in Triton's interpreter."""
@@ -43,19 +32,19 @@ def interpreter():
 
 
 @pytest.fixture
-def card(request):
-    """The name of the GPU, or of its stand-in. Mark a test that takes it with `cuda`."""
+def gpu(request):
+    """The name of the GPU, or of its stand-in. Mark a test that takes it with `gpu`."""
     if torch.cuda.is_available():
         return "cuda"
-    if not os.environ.get("SHOAL_REHEARSAL"):
+    if not os.environ.get("SHOAL_GPU_DRY_RUN"):
         pytest.skip("there is no GPU")
     request.getfixturevalue("interpreter")
     return "cpu"
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    return request.getfixturevalue("card") if request.param == "cuda" else "cpu"
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -112,7 +112,7 @@ def is_large(page):
     return any(model in words for words in commands_in(page) for model in LARGE_MODELS)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 @pytest.mark.parametrize("page", list(filter(commands_in, PAGES)), ids=lambda page: page.name)
 def test_commands_run(page, files, on, hub):
     """Up to the first that starts from a large model."""

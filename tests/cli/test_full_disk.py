@@ -13,7 +13,7 @@ from shoal.cli.failures import failure_of
 from tests.jobs import APART, require_namespaces
 from tests.runs import TINY_GPT, assert_identical, command, words
 
-pytestmark = pytest.mark.drill
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, shell
 
-pytestmark = pytest.mark.drill
+pytestmark = pytest.mark.integration
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"

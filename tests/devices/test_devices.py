@@ -56,7 +56,7 @@ def test_npu_without_torch_npu_is_refused(tmp_path):
     assert "torch_npu is not installed" in refusal("train ernie --device npu --out", tmp_path)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_doctor_names_a_torch_npu_that_breaks_torch_and_checks_the_cpu(tmp_path):
     source = "raise ImportError('undefined symbol')"
     installed(tmp_path, "torch_npu", "2.1.0.post3", source, "torch.backends", ["npu = torch_npu:x"])

@@ -14,6 +14,7 @@ from shoal.nn.attention.packed import Dropout
 from shoal.training.trainer import Trainer
 from tests.recipes.test_ernie import TINY_ERNIE
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, words
+from tests.tiers import integration
 from tests.workers import Workers
 
 
@@ -36,8 +37,7 @@ def npu(tmp_path_factory):
         pool.close()
 
 
-@pytest.mark.parametrize("recipe", ["gpt", "ernie", "ctr"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", ["gpt", integration("ernie"), integration("ctr")])
 def test_recipe_trains_saves_and_resumes_as_on_the_cpu(npu, text, tmp_path, recipe):
     options = {
         "gpt": words(TINY_GPT, "--model.gate gshard --data", text),
@@ -51,19 +51,19 @@ def test_recipe_trains_saves_and_resumes_as_on_the_cpu(npu, text, tmp_path, reci
     assert_same_curve(tmp_path / "npu", tmp_path / "cpu", 1e-4)
 
 
-@pytest.mark.drill
-def test_ernie_in_fp16_on_two_cards_resumes_on_them_and_on_the_cpu(npu, text, tmp_path):
+@pytest.mark.integration
+def test_ernie_in_fp16_on_two_devices_resumes_on_them_and_on_the_cpu(npu, text, tmp_path):
     arguments = words("train ernie", TINY_ERNIE, "--steps 6 --loss-scale 256 --data", text, "--out")
     for stop in (2, 4):
         npu(2, command, arguments, tmp_path / "npu", f"--precision fp16 --nproc 2 --stop-at {stop}")
     assert 'device = "auto"' in (tmp_path / "npu" / "config.toml").read_text()
-    assert npu(2, bound_card) == [0, 1]
+    assert npu(2, bound_device) == [0, 1]
     command(arguments, tmp_path / "npu", "--device cpu")
     command(arguments, tmp_path / "cpu", "--device cpu")
     assert_same_curve(tmp_path / "npu", tmp_path / "cpu", 0.01)
 
 
-def bound_card():
+def bound_device():
     return torch.npu.bound
 
 
@@ -152,14 +152,14 @@ def test_one_ranks_overflow_skips_the_step_on_all(on, npu, text, tmp_path, devic
 
 
 @pytest.mark.parametrize("precision", ["fp64", "bf16"])
-def test_precision_that_the_card_lacks_is_refused(npu, tmp_path, precision):
+def test_precision_that_the_device_lacks_is_refused(npu, tmp_path, precision):
     (message,) = npu(1, refusal, f"train gpt --device npu --precision {precision} --out", tmp_path)
     assert (
         message == f"--precision {precision} is not available on this npu device; use fp32 or fp16."
     )
 
 
-def test_more_processes_than_cards_are_refused(tmp_path, npu):
+def test_more_processes_than_devices_are_refused(tmp_path, npu):
     assert "this machine has 2" in npu(1, too_many)[0]
 
 

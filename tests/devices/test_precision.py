@@ -22,6 +22,7 @@ from tests.runs import (
     weights,
     words,
 )
+from tests.tiers import integration
 
 
 def test_passes_are_those_of_a_model_in_bf16_and_small_updates_still_add_up():
@@ -57,9 +58,12 @@ def options(text):
 
 @pytest.mark.parametrize(
     ("recipe", "layout", "precision"),
-    [("gpt", "fsdp=2,ep=2", "bf16"), ("gpt", "pp=2", "fp16"), ("ernie", "tp=2", "bf16")],
+    [
+        ("gpt", "fsdp=2,ep=2", "bf16"),
+        integration("gpt", "pp=2", "fp16"),
+        integration("ernie", "tp=2", "bf16"),
+    ],
 )
-@pytest.mark.sampled
 def test_split_run_follows_fp32_and_resumes_exactly(
     on, options, tmp_path, recipe, layout, precision
 ):

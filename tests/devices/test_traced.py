@@ -9,6 +9,7 @@ from tracing import trace
 
 from shoal.planning.fake_gpu import CARD, FakeCard
 from tests.runs import words
+from tests.tiers import integration
 
 GPT = "gpt --precision bf16 --seq-len 32 --vocab-size 320 --model.hidden 256 --model.heads 2"
 ERNIE = "ernie --seq-len 32 --vocab-size 320 --model.hidden 32 --model.heads 2"
@@ -33,15 +34,14 @@ def test_fake_card_counts_memory_and_each_kind_of_wait():
 @pytest.mark.parametrize(
     ("options", "waits"),
     [
-        (f"{GPT} --model.gate gshard", 0),
+        integration(f"{GPT} --model.gate gshard", 0),
         (f"{GPT} --layout fsdp=2,tp=2 --model.gate sigmoid --half-weights", 0),
         (f"{GPT} --layout ep=4", 1),
-        (f"{GPT} --layout ep=4 --model.shared-experts 1 --model.style gpt2", 1),
-        (f"{ERNIE} --precision bf16", 0),
-        (f"{ERNIE} --precision fp32", 0),
+        integration(f"{GPT} --layout ep=4 --model.shared-experts 1 --model.style gpt2", 1),
+        integration(f"{ERNIE} --precision bf16", 0),
+        integration(f"{ERNIE} --precision fp32", 0),
     ],
 )
-@pytest.mark.sampled
 def test_waits_in_a_layer(run, options, waits):
     assert waits_in_a_layer(run, options) == waits
 
@@ -72,16 +72,17 @@ def test_loss_needs_no_memory_for_further_tokens(run, layout):
     "options",
     [
         "--model.gate switch --recompute experts",
-        "--layout fsdp=2,ep=2,tp=2 --recompute --model.shared-experts 1 --half-weights",
+        integration(
+            "--layout fsdp=2,ep=2,tp=2 --recompute --model.shared-experts 1 --half-weights"
+        ),
     ],
 )
-@pytest.mark.sampled
 def test_all_blocks_share_one_graph(run, options):
     found = run(f"{GPT} --model.layers 2 --compile {options}")
     assert (found.graphs, found.breaks) == (1, 0)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_no_graph_of_ernie_breaks(run):
     found = run(f"{ERNIE} --precision bf16 --model.layers 1 --compile")
     assert found.graphs and not found.breaks

@@ -18,7 +18,7 @@ from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
 
 
-class OnCard(torch.Tensor):
+class OnGPU(torch.Tensor):
     """Like cuFFT, lets the imaginary parts of the first and the last bin into the result."""
 
     is_cpu = False
@@ -45,13 +45,13 @@ def assert_inverts_as_numpy(move, name, options):
 
 @pytest.mark.parametrize(("name", "options"), SPECTRA)
 def test_real_inverse_ignores_what_no_real_signal_has(name, options):
-    assert_inverts_as_numpy(lambda x: x.as_subclass(OnCard), name, options)
+    assert_inverts_as_numpy(lambda x: x.as_subclass(OnGPU), name, options)
 
 
-@pytest.mark.cuda
-def test_real_inverse_on_a_card(card):
+@pytest.mark.gpu
+def test_real_inverse_on_a_gpu(gpu):
     for name, options in SPECTRA:
-        assert_inverts_as_numpy(lambda x: x.to(card), name, options)
+        assert_inverts_as_numpy(lambda x: x.to(gpu), name, options)
 
 
 STUCK = """

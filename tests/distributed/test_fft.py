@@ -6,6 +6,7 @@ from torch.distributed.tensor import Shard
 
 import shoal
 from shoal.distributed import transport
+from tests.tiers import integration
 
 
 def matches(name, shape, arguments, layout, dims):
@@ -28,18 +29,17 @@ def matches(name, shape, arguments, layout, dims):
     ("suffix", "shape", "arguments"),
     [
         ("", (24,), {}),
-        ("", (13,), {"norm": "ortho"}),
-        ("", (10,), {"n": 15, "norm": "forward"}),
+        integration("", (13,), {"norm": "ortho"}),
+        integration("", (10,), {"n": 15, "norm": "forward"}),
         ("", (2, 21), {"n": 12}),
-        ("", (9, 5), {"dim": 0}),
-        ("2", (7, 6), {}),
-        ("2", (3, 2), {"s": (4, 5), "norm": "ortho"}),
+        integration("", (9, 5), {"dim": 0}),
+        integration("2", (7, 6), {}),
+        integration("2", (3, 2), {"s": (4, 5), "norm": "ortho"}),
         ("2", (5, 2, 6), {"dim": (2, 0)}),
-        ("n", (5, 4, 3), {}),
-        ("n", (2, 5, 6, 3), {"s": (4, 6, 4)}),
+        integration("n", (5, 4, 3), {}),
+        integration("n", (2, 5, 6, 3), {"s": (4, 6, 4)}),
     ],
 )
-@pytest.mark.sampled
 def test_transform_and_gradient_match_torch(on, kind, suffix, shape, arguments):
     last = len(shape) - 1
     cases = [("tp=4", {"tp": dim}) for dim in range(len(shape))]

@@ -15,6 +15,7 @@ from shoal.training import RunFolder
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, backward
 from tests.runs import assert_same_curve, command, metrics
+from tests.tiers import integration_except
 
 HERE = Path(__file__).parent
 DATA = {"gpt": "text.txt", "ernie": "text.txt", "ctr": "clicks.csv", "fno": "fields.npz"}
@@ -97,8 +98,16 @@ LAYOUTS = {
 }
 
 
-@pytest.mark.parametrize(("recipe", "layout"), [(r, each) for r in LAYOUTS for each in LAYOUTS[r]])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("recipe", "layout"),
+    integration_except(
+        [(r, each) for r in LAYOUTS for each in LAYOUTS[r]],
+        ("gpt", "fsdp=2,ep=2"),
+        ("ernie", "tp=2,pp=2"),
+        ("ctr", "fsdp=2"),
+        ("fno", "dp=1"),
+    ),
+)
 def test_run_stored_from_a_split_layout_follows_its_curve_on_any(on, recipe, layout, tmp_path):
     """These ran in fp64."""
     stored = HERE / "version-1" / "split" / recipe

@@ -17,7 +17,7 @@ from shoal.training.run_folder import RunFolder
 from tests.jobs import Job, adopting_orphans, is_alive, require_namespaces, until
 from tests.runs import assert_identical, command, metrics, shell, words
 
-pytestmark = pytest.mark.drill
+pytestmark = pytest.mark.integration
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = "torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"

@@ -11,7 +11,7 @@ import pytest
 from tests.jobs import Job, until
 from tests.runs import assert_same_curve, command, metrics
 
-pytestmark = pytest.mark.drill
+pytestmark = pytest.mark.integration
 
 SERVER, OPTIONS = (
     3,

@@ -75,7 +75,7 @@ def test_the_gpu_path_on_the_cpu(interpreter, monkeypatch, name):
     assert_right(name, torch.float16, 3e-3, asked=[140, 1, 70, 2])
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_changing_lengths_compile_flex_attention_only_at_first(interpreter, monkeypatch):
     graphs = []
 
@@ -106,11 +106,11 @@ def test_a_compiler_that_fails_gives_one_line_and_plain_torch(interpreter, monke
     assert "flex_attention does not compile (RuntimeError('no C compiler'))" in line
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", OPTIONS)
-def test_a_gpu(card, name):
-    assert_right(name, torch.float16, 3e-3, device=card)
-    assert_right(name, torch.float16, 3e-3, seen=[90, 90], packed=False, device=card)
+def test_a_gpu(gpu, name):
+    assert_right(name, torch.float16, 3e-3, device=gpu)
+    assert_right(name, torch.float16, 3e-3, seen=[90, 90], packed=False, device=gpu)
 
 
 @pytest.mark.parametrize("options", [{"causal": False}, {"window": 80, "softcap": 2.0}], ids=str)

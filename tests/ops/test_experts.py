@@ -22,6 +22,7 @@ from shoal.ops.triton import launch
 from shoal.ops.triton import tilings as tilings_module
 from tests.closeness import assert_tensors_equal
 from tests.ops.test_kernels import assert_matches
+from tests.tiers import integration
 
 
 def clamped(x):
@@ -98,11 +99,11 @@ def test_triton_in_the_interpreter(trusted, kind, rank):
     assert_matches(ours, by_hand, *(x.half() for x in inputs), tolerance=3e-3)
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("kind", KINDS)
-def test_triton_on_a_gpu(card, kind):
+def test_triton_on_a_gpu(gpu, kind):
     ours, by_hand, inputs = layer(kind, 3, count=60)
-    assert_matches(ours, by_hand, *(x.to(card).half() for x in inputs), tolerance=3e-3)
+    assert_matches(ours, by_hand, *(x.to(gpu).half() for x in inputs), tolerance=3e-3)
 
 
 def test_stacks_are_read_as_they_are_stored_and_nothing_of_their_size_is_kept(trusted):
@@ -139,8 +140,9 @@ def test_weight_gradients_are_added_straight_into_the_masters(trusted, kind):
     assert len(calls) == len(masters)
 
 
-@pytest.mark.parametrize("variant", [(1, 0, 0, 1), (2, 1, 1, 0), (3, 0, 0, 0)], ids=str)
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "variant", [(1, 0, 0, 1), integration((2, 1, 1, 0)), integration((3, 0, 0, 0))], ids=str
+)
 def test_all_tilings_give_the_same_bits(device, request, monkeypatch, variant):
     if device == "cpu":
         request.getfixturevalue("interpreter")
@@ -184,7 +186,7 @@ def test_a_gpu_keeps_the_fastest_tiling_that_runs_and_gives_the_same_bits(tmp_pa
     assert chosen() == fast and json.loads(cached.read_text())["version"] == 1
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_timing_at_first_use_leaves_the_result_as_it_was(interpreter, tmp_path, monkeypatch):
     case = CASES["experts"](Draws(torch.device("cpu")), 1, 0, 0, 0, 0, 72, 72, 4)
     inputs = [x.half() for x in case.inputs]

@@ -1,4 +1,4 @@
-"""The Triton kernels in Triton's interpreter, and on a card, against plain torch in fp64."""
+"""The Triton kernels in Triton's interpreter, and on a GPU, against plain torch in fp64."""
 
 import logging
 
@@ -38,7 +38,7 @@ def assert_near(kernel, reference, inputs, dtype):
     inputs = [x.to(dtype) for x in inputs]
     expected = outcome(reference, [x.double() for x in inputs])
     actual = outcome(kernel, inputs)
-    # The interpreter cuts bf16 off where a card rounds it, which doubles the error.
+    # The interpreter cuts bf16 off where a GPU rounds it, which doubles the error.
     tolerance = 3 * torch.finfo(dtype).eps
     assert_tensors_equal(dict(enumerate(actual)), dict(enumerate(expected)), tolerance)
 
@@ -49,10 +49,10 @@ def test_kernel_and_its_gradients_in_the_interpreter(interpreter, variant, dtype
     assert_near(*CASES[variant[0]](Draws(CPU), *variant[1:]), dtype)
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize("variant", VARIANTS, ids=str)
-def test_kernel_on_a_card_is_right_and_repeats_itself_exactly(card, variant):
-    case = CASES[variant[0]](Draws(torch.device(card)), *variant[1:])
+def test_kernel_on_a_gpu_is_right_and_repeats_itself_exactly(gpu, variant):
+    case = CASES[variant[0]](Draws(torch.device(gpu)), *variant[1:])
     assert_near(*case, torch.float16)
     inputs = [x.bfloat16() for x in case.inputs]
     torch.testing.assert_close(*(outcome(case.kernel, inputs) for _ in "ab"), rtol=0, atol=0)

@@ -10,9 +10,9 @@ from torch import nn
 import shoal
 from shoal.optim import muon
 from tests.closeness import assert_tensors_equal
-from tests.recipes.test_gpt_layouts import slow_unless
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
 from tests.runs import TINY_GPT, assert_same_curve, command, weights, words
+from tests.tiers import integration, slow
 
 
 class Model(nn.Module):
@@ -99,9 +99,9 @@ def run(text, tmp_path_factory):
         "fsdp=2,tp=2",
         "pp=2,ep=2",
         "fsdp=3 --offload optimizer",
-        slow_unless(False, "dp=2,cp=2"),
-        slow_unless(False, "fsdp=2,ep=2,cp=2"),
-        slow_unless(False, "dp=2,tp=2,pp=2"),
+        slow("dp=2,cp=2"),
+        slow("fsdp=2,ep=2,cp=2"),
+        slow("dp=2,tp=2,pp=2"),
     ],
 )
 def test_a_layout_follows_one_process(on, run, layout, tmp_path):
@@ -116,8 +116,7 @@ def test_a_run_resumes_on_any_layout(on, run, tmp_path):
     assert_same_curve(tmp_path, run[1])
 
 
-@pytest.mark.parametrize("recipe", ["lm", "lm --lora.rank 2", "ernie"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", ["lm", integration("lm --lora.rank 2"), integration("ernie")])
 def test_other_recipes_take_it(on, recipe, root, text, tmp_path):  # noqa: F811
     ernie = "ernie --model.hidden 16 --model.layers 2 --model.heads 2 --seq-len 16 --vocab-size 200"
     own = words(ernie, "--data", text) if recipe == "ernie" else tuning(root, recipe)

@@ -10,6 +10,7 @@ from torch import optim
 import shoal
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, Pair, backward
+from tests.tiers import integration_except
 
 KINDS = [optim.Adafactor, optim.Adagrad, optim.Muon]
 
@@ -47,8 +48,7 @@ def across_layouts(layouts, kind, door, folder):
 
 
 @pytest.mark.parametrize("door", [shoal.distribute, shoal.parallelize])
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("kind", integration_except(KINDS, optim.Adafactor))
 def test_it_follows_one_process_and_resumes_on_any_layout(on, tmp_path, kind, door):
     on(2, across_layouts, [*AXES, "fsdp=2"], kind, door, tmp_path / "two")
     on(

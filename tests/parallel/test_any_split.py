@@ -142,7 +142,7 @@ def compare(case):
     assert_tensors_equal(trained(split, case, own, case.micro_batch), expected)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 @settings(max_examples=20)
 @given(CASES)
 def test_drawn_model_trains_as_on_one_process(on, case):

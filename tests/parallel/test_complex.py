@@ -13,12 +13,14 @@ from tests.distributed.operations import OPERATIONS, PLACEMENTS, check
 from tests.parallel.test_parallelize import own
 from tests.parallel.test_splits import compare_and_update
 from tests.runs import assert_same_curve, command, metrics, shell, weights
+from tests.tiers import integration_except
 
 EXPRESSIONS = [expression for group in OPERATIONS.values() for expression in group]
 
 
-@pytest.mark.parametrize("expression", EXPRESSIONS)
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "expression", integration_except(EXPRESSIONS, *(group[0] for group in OPERATIONS.values()))
+)
 def test_operation_matches_one_process_under_every_placement(on, expression):
     for placement in PLACEMENTS:
         on(4, check, expression, placement)

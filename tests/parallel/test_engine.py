@@ -17,6 +17,7 @@ from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, Block, Net, Pair, backward, descend, train
 from tests.parallel.test_parallelize import Model
 from tests.parallel.test_splits import PLAN, TIED, Awkward, batch, loss_fn
+from tests.tiers import integration
 
 SCHEDULES = ["1f1b", "interleaved", "zero-bubble"]
 
@@ -128,10 +129,10 @@ def scheduled(layout, schedule, options):
     ("layout", "options"),
     [
         ("pp=2", {}),
-        ("dp=2,pp=2", {"recompute": "blocks"}),
-        ("tp=2,pp=2", {}),
+        integration("dp=2,pp=2", {"recompute": "blocks"}),
+        integration("tp=2,pp=2", {}),
         ("fsdp=2,pp=2", {}),
-        ("fsdp=2,pp=2", {"sharding_stage": 2, "recompute": "blocks"}),
+        integration("fsdp=2,pp=2", {"sharding_stage": 2, "recompute": "blocks"}),
     ],
 )
 @pytest.mark.parametrize(
@@ -142,7 +143,6 @@ def scheduled(layout, schedule, options):
         ("zero-bubble", "ScheduleInterleavedZeroBubble"),
     ],
 )
-@pytest.mark.sampled
 def test_each_schedule_follows_one_process(on, layout, options, schedule, name):
     assert name in on(layout, scheduled, layout, schedule, options)[0]
 

@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 import shoal
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, PLAN, UNSTAGED, Net, Pair, backward, descend, train
+from tests.tiers import integration, integration_except
 
 EVERY = [*AXES, "fsdp=2,tp=2", "fsdp=2,pp=2"]
 ELEMENTWISE = [
@@ -51,8 +52,7 @@ def stock_optimizers(layout):
     Pair(layout).both(partial(optimised, Lamb))
 
 
-@pytest.mark.parametrize("layout", AXES)
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", integration_except(AXES, "fsdp=2", "tp=2"))
 def test_torchs_optimizers_and_a_users_own_follow_one_process(on, layout):
     on(layout, stock_optimizers, layout)
 
@@ -137,10 +137,17 @@ def compare(layout, program, door=shoal.distribute):
 
 
 @pytest.mark.parametrize(
-    "program", [penalised, clipped, averaged, hooked, converted, swapped_by_data]
+    "program",
+    [
+        penalised,
+        clipped,
+        integration(averaged),
+        integration(hooked),
+        integration(converted),
+        integration(swapped_by_data),
+    ],
 )
 @pytest.mark.parametrize("layout", EVERY)
-@pytest.mark.sampled
 def test_program_over_parameters_follows_one_process(on, layout, program):
     on(layout, compare, layout, program)
 

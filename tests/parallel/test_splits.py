@@ -17,6 +17,7 @@ from shoal.distributed.layout import Layout
 from shoal.parallel import local, placements, resolve
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import DOORS, batch, loss_fn, own
+from tests.tiers import integration, integration_except
 
 PLAN = {"blocks.*.up": shoal.Columns(), "blocks.*.down": shoal.Rows(), "blocks.*": shoal.Stage()}
 TIED = {"embedding": shoal.Rows(), "head": shoal.Columns(gather=True), "frozen": shoal.Rows()}
@@ -103,18 +104,31 @@ def follows_one_process(layout, flavour, recompute, door, folder):
 
 @pytest.mark.parametrize(
     ("layout", "flavour", "recompute"),
-    [
-        *(
-            (layout, flavour, None)
-            for layout in ("dp=2", "fsdp=2", "tp=2", "pp=2")
-            for flavour in OPTIMIZERS
-        ),
-        *((layout, "foreach", None) for layout in ("fsdp=4", "pp=4", "dp=2,fsdp=2", "dp=2,pp=2")),
-        *((layout, "fused", "blocks") for layout in ("fsdp=2,tp=2", "fsdp=2,pp=2", "tp=2,pp=2")),
-    ],
+    integration_except(
+        [
+            *(
+                (layout, flavour, None)
+                for layout in ("dp=2", "fsdp=2", "tp=2", "pp=2")
+                for flavour in OPTIMIZERS
+            ),
+            *(
+                (layout, "foreach", None)
+                for layout in ("fsdp=4", "pp=4", "dp=2,fsdp=2", "dp=2,pp=2")
+            ),
+            *(
+                (layout, "fused", "blocks")
+                for layout in ("fsdp=2,tp=2", "fsdp=2,pp=2", "tp=2,pp=2")
+            ),
+        ],
+        ("dp=2", "default", None),
+        ("fsdp=2", "foreach", None),
+        ("tp=2", "fused", None),
+        ("pp=2", "default", None),
+        ("dp=2,fsdp=2", "foreach", None),
+        ("fsdp=2,tp=2", "fused", "blocks"),
+    ),
 )
 @pytest.mark.parametrize("door", DOORS)
-@pytest.mark.sampled
 def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute, door):
     on(layout, follows_one_process, layout, flavour, recompute, door, tmp_path / "saved")
 
@@ -243,8 +257,7 @@ def run_example(name, layout):
     return [float(line.split()[-1]) for line in out.getvalue().splitlines()]
 
 
-@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "fsdp=2"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", ["tp=2", integration("pp=2"), integration("fsdp=2")])
 def test_unmodified_transformers_model_learns_the_same(on, layout):
     expected = run_example("transformers_plan.py", "dp=1")
     assert expected[-1] < expected[0] / 2

@@ -14,6 +14,7 @@ import shoal
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, PLAN, UNSTAGED, Block, Net, Pair, backward, descend, train
 from tests.parallel.test_parallelize import DOORS
+from tests.tiers import integration, integration_except
 
 
 def compare(layout, build, program=train, door=shoal.distribute, **options):
@@ -43,8 +44,7 @@ def own_checkpoints(layout, door):
 
 
 @pytest.mark.parametrize("door", DOORS)
-@pytest.mark.parametrize("layout", [*AXES, "fsdp=2,pp=2"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", integration_except([*AXES, "fsdp=2,pp=2"], "fsdp=2", "tp=2"))
 def test_block_may_checkpoint_its_own_activations(on, layout, door):
     on(layout, own_checkpoints, layout, door)
 
@@ -130,8 +130,7 @@ def after_a_failure(model, x, y):
 @pytest.mark.parametrize(
     "program", [thawed, by_layers, two_forwards, slope_penalty, after_a_failure]
 )
-@pytest.mark.parametrize("layout", [*UNSTAGED, "dp=2,fsdp=2"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", integration_except([*UNSTAGED, "dp=2,fsdp=2"], "fsdp=2"))
 def test_hand_written_loop_follows_one_process(on, layout, program, door):
     on(layout, partial(compare, prepare=freeze_first), layout, Net, program, door)
 
@@ -215,8 +214,7 @@ def parameters_between(layout, door):
 
 
 @pytest.mark.parametrize("door", DOORS)
-@pytest.mark.parametrize("layout", ["tp=2", "fsdp=2,tp=2"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", ["tp=2", integration("fsdp=2,tp=2")])
 def test_parameters_between_columns_and_rows_get_whole_gradients(on, layout, door):
     on(layout, parameters_between, layout, door)
 

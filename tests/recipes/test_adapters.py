@@ -12,6 +12,7 @@ from shoal.nn.transformers import scoring_of
 from shoal.recipes import open_run
 from tests import families
 from tests.runs import refusal
+from tests.tiers import integration, integration_except
 from tests.tuning import exported, load, logits_of, publish_wrapper, tune
 
 LORA = "--lora.rank 2"
@@ -54,12 +55,15 @@ def assert_peft_loads(run, base):
 
 @pytest.mark.parametrize(
     ("recipe", "family"),
-    [
-        *(("lm", family) for family in ("qwen3_moe", "gpt_oss", "llama")),
-        *(("gpt", family) for family in ("gpt2", "llama", "qwen3_moe")),
-    ],
+    integration_except(
+        [
+            *(("lm", family) for family in ("qwen3_moe", "gpt_oss", "llama")),
+            *(("gpt", family) for family in ("gpt2", "llama", "qwen3_moe")),
+        ],
+        ("lm", "qwen3_moe"),
+        ("gpt", "llama"),
+    ),
 )
-@pytest.mark.sampled
 def test_all_stages_of_adapters_load_on_the_original_model(recipe, family, tmp_path):
     base = publish(tmp_path, family)
     first = tune(recipe, base, tmp_path / "first", "--lora.rank 3 --lora.alpha 1 --add-tokens <a>")
@@ -70,8 +74,7 @@ def test_all_stages_of_adapters_load_on_the_original_model(recipe, family, tmp_p
     assert_peft_loads(tune(recipe, adapter, tmp_path / "third", LORA), base)
 
 
-@both_recipes
-@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", [integration("gpt"), "lm"])
 def test_a_stage_on_an_adapter_of_peft_loads_on_the_original_model(recipe, tmp_path):
     base, stacks = publish(tmp_path), ["mlp.experts.down_proj", "mlp.gate.weight"]
     settings = {"target_modules": ["q_proj", "lm_head"], "target_parameters": stacks}
@@ -87,12 +90,11 @@ def test_a_stage_on_an_adapter_of_peft_loads_on_the_original_model(recipe, tmp_p
     ("recipe", "family", "first", "second"),
     [
         ("lm", "llama", "", ""),
-        ("lm", "llama", f"{LORA} --train norm", ""),
+        integration("lm", "llama", f"{LORA} --train norm", ""),
         ("gpt", "llama", LORA, "--model.rope-base 50"),
-        ("gpt", "llama", LORA, "--model.experts 2"),
+        integration("gpt", "llama", LORA, "--model.experts 2"),
     ],
 )
-@pytest.mark.sampled
 def test_an_adapter_brings_a_base_that_was_never_published(recipe, family, first, second, tmp_path):
     source = tune(recipe, publish(tmp_path, family), tmp_path / "first", first)
     assert_peft_loads(tune(recipe, source, tmp_path / "run", LORA, second), tmp_path / "back/base")
@@ -110,10 +112,9 @@ def test_an_adapter_names_the_runs_own_copy_of_a_base_that_was_replaced(tmp_path
     ("family", "home", "names"),
     [
         ("qwen3_moe", "mlp", ("gate_proj", "up_proj", "down_proj")),
-        ("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
+        integration("mixtral", "block_sparse_moe", ("w1", "w3", "w2")),
     ],
 )
-@pytest.mark.sampled
 def test_factors_for_each_expert_are_read_as_peft_does(recipe, family, home, names, tmp_path):
     base, factors = publish(tmp_path, family), {}
     width = 24 if family == "mixtral" else 16
@@ -132,8 +133,7 @@ def test_factors_for_each_expert_are_read_as_peft_does(recipe, family, home, nam
     assert_peft_loads(run, base)
 
 
-@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], ["q_proj", "qkv"]])
-@pytest.mark.sampled
+@pytest.mark.parametrize("targets", [["q_proj", "v_proj"], integration(["q_proj", "qkv"])])
 def test_an_adapter_on_a_multimodal_wrapper_is_read(targets, tmp_path):
     wrapper, stacks = publish_wrapper(base := tmp_path / "base"), ["mlp.experts.gate_up_proj"]
     tuned = by_peft(wrapper, tmp_path / "adapter", target_modules=targets, target_parameters=stacks)

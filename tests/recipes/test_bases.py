@@ -14,6 +14,7 @@ from shoal.data import digests
 from shoal.training import RunFolder
 from tests import families
 from tests.runs import command, metrics, refusal
+from tests.tiers import integration
 from tests.tuning import exported, publish_wrapper, tune
 
 LORA = "--lora.rank 2"
@@ -56,10 +57,9 @@ def flip_last_byte(file):
     ("recipe", "stages"),
     [
         ("lm", [(LORA, "chats"), (LORA, "pairs")]),
-        ("gpt", [("", "chats"), ("--train norm", "chats"), ("", "pairs")]),
+        integration("gpt", [("", "chats"), ("--train norm", "chats"), ("", "pairs")]),
     ],
 )
-@pytest.mark.sampled
 def test_a_run_outlives_all_that_it_came_from(base, recipe, stages, tmp_path, assert_opens):
     source = base
     for number, (options, data) in enumerate(stages):

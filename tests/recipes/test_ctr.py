@@ -24,6 +24,7 @@ from shoal.recipes.ctr.config import ModelConfig
 from shoal.recipes.ctr.model import ClickModel
 from shoal.training.run_folder import RunFolder
 from tests.runs import assert_same_curve, command, metrics, refusal, shell, words
+from tests.tiers import integration
 
 SMALL = "--batch 64 --model.hidden 16 --table.dim 4 --device cpu"
 RULES = "--table.admit-count 2 --table.max-age 8 --table.evict-every 3"
@@ -82,9 +83,10 @@ def attempt(on, addresses, trainers, count, *options):
     )
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-5)])
-@pytest.mark.parametrize(("trainers", "count"), [(1, 3), (2, 0), (2, 2), (2, 3), (4, 1)])
-@pytest.mark.sampled
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), integration("fp32", 1e-5)])
+@pytest.mark.parametrize(
+    ("trainers", "count"), [(1, 3), integration(2, 0), (2, 2), integration(2, 3), (4, 1)]
+)
 def test_sync_mode_follows_one_process(
     on, addresses, twenty_steps, one_process, tmp_path, trainers, count, precision, tolerance
 ):
@@ -115,8 +117,9 @@ def test_run_resumes_on_other_trainers_and_servers(
     torch.testing.assert_close(saved_table(tmp_path), saved_table(one_process("fp64")))
 
 
-@pytest.mark.parametrize(("mode", "least"), [("sync", 0.700), ("async", 0.69), ("geo", 0.69)])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    ("mode", "least"), [("sync", 0.700), integration("async", 0.69), integration("geo", 0.69)]
+)
 def test_insteval_on_two_trainers_and_two_servers(
     on, addresses, shared_data, tmp_path, mode, least
 ):
@@ -265,7 +268,7 @@ def test_bad_option(tmp_path, options, phrase):
     assert phrase in refusal("train ctr --out", tmp_path, options)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_killed_server_ends_the_run_with_one_error_and_it_resumes(on, addresses, days, tmp_path):
     """Most of its rows are on disk, and none of the unbroken run's."""
     options = words("train ctr", SMALL, "--steps 150 --checkpoint-every 20 --data", days[0])

@@ -161,7 +161,7 @@ def test_export_is_din_then_cross_layers_then_mmoe_as_the_papers_write_them(tmp_
     np.testing.assert_allclose(found, [[*probabilities(*case)] for case in cases], rtol=1e-10)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_mmoe_reaches_the_published_aucs_on_the_census(shared_data, tmp_path):
     train, test = (shared_data / f"census-{part}.csv.gz" for part in ("train", "test"))
     options = "--label high_income never_married --columns instance_weight=skip --data"
@@ -171,7 +171,7 @@ def test_mmoe_reaches_the_published_aucs_on_the_census(shared_data, tmp_path):
     assert found["val_auc_never_married"] >= 0.99
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_din_beats_a_pooled_history_on_beauty(shared_data, tmp_path):
     parts = next_items(pandas.read_csv(shared_data / "beauty-events.csv.gz"))
     train, test = (saved(part, tmp_path / f"{n}.parquet") for n, part in enumerate(parts))

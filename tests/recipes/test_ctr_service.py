@@ -232,7 +232,7 @@ def test_log_takes_ten_errors_in_a_minute():
     ]
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_idle_half_sent_and_trickling_connections_are_timed_out(service):
     def is_ended(opening, trickle):
         with service.connect() as link:
@@ -262,7 +262,7 @@ def test_idle_half_sent_and_trickling_connections_are_timed_out(service):
     assert [each.result() for each in results] == [True] * 6
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 @pytest.mark.skipif(not Path("/proc").is_dir(), reason="only glibc is told to give memory back")
 def test_memory_comes_back_after_a_large_request(folder):
     with running(folder / "large.log", folder / "model") as service:

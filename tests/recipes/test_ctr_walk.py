@@ -26,7 +26,7 @@ def day(number, rows):
     return log.rename(columns={"label": "click"}), chance.mean()
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_service_is_calibrated_on_each_next_day(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for number in (1, 2):

@@ -15,6 +15,7 @@ from shoal.recipes.registry import open_run
 from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.runs import assert_same_curve, command, metrics, refusal, words
+from tests.tiers import integration
 
 TINY_ERNIE = (
     "--seq-len 24 --vocab-size 150 --batch 8 --model.hidden 16 --model.layers 2 --model.heads 2"
@@ -94,15 +95,14 @@ def one_process(options, tmp_path_factory):
     ("layout", "extra"),
     [
         ("dp=2", ""),
-        ("dp=4", "--micro-batch 1"),
-        ("dp=1", "--micro-batch 3"),
+        integration("dp=4", "--micro-batch 1"),
+        integration("dp=1", "--micro-batch 3"),
         ("fsdp=2", ""),
-        ("tp=2", ""),
-        ("pp=2", ""),
+        integration("tp=2", ""),
+        integration("pp=2", ""),
         ("tp=2,pp=2", "--recompute"),
     ],
 )
-@pytest.mark.sampled
 def test_layouts_agree_with_dropout_on(on, options, one_process, tmp_path, layout, extra):
     on(layout, command, options, extra, "--stop-at 8 --layout", layout, "--out", tmp_path)
     command(options, "--out", tmp_path)
@@ -210,7 +210,7 @@ def test_model_that_does_not_fit_is_refused(bert, text, tmp_path, change, phrase
     )
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_bert_base_chinese_starts_at_its_own_loss(hub, shared_data, tmp_path):
     from transformers import BertForMaskedLM
 

@@ -24,6 +24,7 @@ from tests.runs import (
     weights,
     words,
 )
+from tests.tiers import integration
 
 TINY = "--seq-len 24 --vocab-size 110 --model.hidden 16 --model.layers 2 --model.heads 2 --batch 8"
 MOODS = {"glad": ["lovely", "很好"], "sad": ["dreadful", "太差"], "<b>torn</b>": ["middling"]}
@@ -198,8 +199,7 @@ def test_loss_and_gradients_equal_transformers(runs, task, kind):
     assert_tensors_equal(ours, {name: p.grad for name, p in reference.named_parameters()}, 1e-8)
 
 
-@pytest.mark.parametrize("task", ["classify", "tag"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("task", ["classify", integration("tag")])
 def test_curve_is_the_same_when_resumed_on_one_layout_after_another(on, folder, tmp_path, task):
     options = options_of(task, folder), "--steps 6 --eval-every 2 --precision fp64 --out"
     command(*options, tmp_path / "one")

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from tests import families
 from tests.runs import command, refusal
+from tests.tiers import integration
 from tests.tuning import exported, logits_of, tune
 
 SMALL_STEPS = "--optim.lr 2e-5"
@@ -70,7 +71,7 @@ def test_an_earlier_stages_tuning_stays_and_untuned_weights_go_to_the_nearest(tm
         assert values.equal(exact[key].bfloat16()) != ("mlp" in key or "q_proj" in key), key
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_an_export_repeats_on_any_layout_and_keeps_tied_weights_equal(on, tmp_path):
     base = publish(tmp_path, tie_word_embeddings=True)
     weights = weights_in(base)
@@ -92,8 +93,7 @@ def test_an_update_that_half_precision_cannot_hold_is_refused(tmp_path):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("recipe", ["gpt", "lm"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("recipe", ["gpt", integration("lm")])
 def test_an_export_has_its_sources_other_files_and_no_stale_or_private_ones(recipe, tmp_path):
     base = publish(tmp_path, torch.float32)
     wanted = ["tokenizer.model", "preprocessor_config.json", "LICENSE", "README.md", "docs/a/b.png"]

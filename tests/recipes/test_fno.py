@@ -12,6 +12,7 @@ from scipy.sparse.linalg import spsolve
 from shoal.nn.spectral import SpectralConv
 from shoal.recipes.fno import burgers, darcy
 from tests.runs import assert_same_curve, command, metrics, refusal, weights
+from tests.tiers import integration
 
 TINY = "train fno --model.hidden 6 --model.layers 2 --model.modes 3 --batch 5"
 
@@ -75,13 +76,12 @@ def references(tmp_path_factory):
     return found
 
 
-@pytest.mark.parametrize("data", ["even", "odd", "line"])
+@pytest.mark.parametrize("data", [integration("even"), "odd", integration("line")])
 @pytest.mark.parametrize(
     ("first", "then"),
     [("dp=2", "fsdp=2"), ("fsdp=2", "tp=2"), ("tp=2", "dp=2,tp=2"), ("dp=2,tp=2", "dp=1"),
      ("tp=2,pp=2", "fsdp=2,tp=2")],
 )  # fmt: skip
-@pytest.mark.sampled
 def test_layouts_follow_one_process_and_resume_on_each_other(
     on, references, tmp_path, data, first, then
 ):

@@ -126,7 +126,7 @@ def test_megatron_store_trains_as_it_is(shared_data, tmp_path, capsys):
     assert len(capsys.readouterr().out) > len("The\n")
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_gpt2_style_moe_learns_a_paddlenlp_store(on, tmp_path):
     np.save(tmp_path / "a_ids.npy", np.arange(3000, dtype=np.uint16) % 7)
     np.savez(tmp_path / "a_idx.npz", lens=np.full(30, 100, np.int32), docs=np.array([0, 30]))

@@ -13,6 +13,7 @@ from shoal.recipes.gpt.model import GPT
 from tests import families
 from tests.recipes.test_gpt_import import FROZEN, assert_logits
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, words
+from tests.tiers import integration
 
 GROUPS = "--model.experts 8 --model.groups 4 --model.top-groups 2 --model.top-k 3"
 OTHERS = "--model.dense-layers 1 --model.dense-hidden 20 --model.routed-scale 2.5"
@@ -94,11 +95,10 @@ def test_dropout_drops_its_share_and_keeps_the_mean():
     ("data", "layout"),
     [
         ("text", "cp=2,tp=2 --recompute"),
-        ("chats", "ep=2,pp=2 --micro-batch 1"),
-        ("chats", "fsdp=2,pp=2"),
+        integration("chats", "ep=2,pp=2 --micro-batch 1"),
+        integration("chats", "fsdp=2,pp=2"),
     ],
 )
-@pytest.mark.sampled
 def test_all_of_them_follow_one_process(on, data, layout, text, tmp_path):
     families.write_chats(chats := tmp_path / "chats.jsonl", 20)
     options = words(

@@ -12,6 +12,7 @@ from shoal.data.text.tokenizer import train_tokenizer
 from shoal.recipes import gpt
 from shoal.recipes.registry import open_run
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal
+from tests.tiers import integration, integration_except
 
 LLAMA = {
     "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4,
@@ -54,12 +55,11 @@ def assert_logits(run, reference, atol=1e-4):
     )
 
 
-@pytest.mark.parametrize("kind", MODELS)
+@pytest.mark.parametrize("kind", integration_except(MODELS, "gpt2", "qwen3_moe"))
 @pytest.mark.parametrize(
     ("layout", "saving"),
     [("dp=1", {"save_original_format": False}), ("fsdp=2,tp=2", {"max_shard_size": "8KB"})],
 )
-@pytest.mark.sampled
 def test_model_starts_with_transformers_logits(on, kind, layout, saving, text, tmp_path):
     reference = publish(kind, tmp_path / "model", text, **saving)
     options = f"train gpt {FROZEN} --layout {layout} --init-from", tmp_path / "model"
@@ -162,8 +162,9 @@ def test_tokenizers_opening_token_and_chat_template_are_kept(text, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "export").chat_template == theirs.chat_template
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "name", ["openai-community/gpt2", integration("HuggingFaceTB/SmolLM2-135M-Instruct")]
+)
 def test_hub_model_has_transformers_logits(name, hub):
     hub(name)
     tokens = AutoTokenizer.from_pretrained(name)(

@@ -14,6 +14,7 @@ from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_parallelize import gradients
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, metrics, words
+from tests.tiers import integration, integration_except, slow
 
 MODELS = {
     "naive": "--model.kv-heads 1 --model.z-loss 0.001",
@@ -43,9 +44,8 @@ def one_process(options, tmp_path_factory):
     return run
 
 
-@pytest.mark.parametrize(("layout", "extra"), SPLITS)
+@pytest.mark.parametrize(("layout", "extra"), integration_except(SPLITS, ("dp=2,ep=2", "")))
 @pytest.mark.parametrize("gate", MODELS)
-@pytest.mark.sampled
 def test_curve_follows_one_process(on, options, one_process, tmp_path, gate, layout, extra):
     on(layout, command, "train", options(gate), extra, "--layout", layout, "--out", tmp_path)
     assert_same_curve(tmp_path, one_process(gate))
@@ -76,19 +76,17 @@ def eight_steps(options, tmp_path_factory):
     return run
 
 
-def slow_unless(quick, *values):
-    return pytest.param(*values, marks=[] if quick else pytest.mark.slow)
+def tier_of(layout, style):
+    """The case in its tier. A pair's second style and the three axes at once are slow."""
+    axes, is_first = layout.count("="), style == next(iter(STYLES))
+    if layout in ("fsdp=2", "ep=2", "tp=2,pp=2", "dp=2,tp=2"):
+        return (layout, style)
+    return (integration if axes == 1 or (axes == 2 and is_first) else slow)(layout, style)
 
 
 @pytest.mark.parametrize(
-    ("layout", "gate"),
-    [
-        slow_unless(layout.count("=") == 1 or (layout in PAIRS and (n + g) % 2), layout, gate)
-        for n, layout in enumerate(EVERY)
-        for g, gate in enumerate(STYLES)
-    ],
+    ("layout", "gate"), [tier_of(layout, style) for layout in EVERY for style in STYLES]
 )
-@pytest.mark.sampled
 def test_every_axis_and_pair_follows_one_process(on, eight_steps, tmp_path, layout, gate):
     arguments, reference = eight_steps(gate)
     on(layout, command, arguments, "--layout", layout, "--out", tmp_path)
@@ -97,7 +95,7 @@ def test_every_axis_and_pair_follows_one_process(on, eight_steps, tmp_path, layo
     assert metrics(tmp_path)[-1]["tokens_per_expert"] == metrics(reference)[-1]["tokens_per_expert"]
 
 
-@pytest.mark.parametrize("shift", [slow_unless(shift == 3, shift) for shift in range(1, 15)])
+@pytest.mark.parametrize("shift", [n if n == 3 else slow(n) for n in range(1, 15)])
 def test_checkpoint_goes_from_any_layout_to_any_other(on, eight_steps, tmp_path, shift):
     arguments, reference = eight_steps("switch")
     layouts = EVERY[:-1] if shift == 3 else EVERY
@@ -108,8 +106,7 @@ def test_checkpoint_goes_from_any_layout_to_any_other(on, eight_steps, tmp_path,
 
 
 @pytest.mark.parametrize("what", ["", "experts"])
-@pytest.mark.parametrize("layout", ["dp=1", "fsdp=2,ep=2", "tp=2,pp=2"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("layout", [integration("dp=1"), "fsdp=2,ep=2", integration("tp=2,pp=2")])
 def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
     arguments, reference = eight_steps("switch")
     on(layout, command, arguments, f"--recompute {what} --layout {layout} --out", tmp_path)
@@ -124,11 +121,10 @@ def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
         ("fsdp=2,ep=2", "--sharding-stage 2 --micro-batch 1"),
         ("pp=2", "--pipeline-schedule interleaved"),
         ("ep=2,pp=2", "--pipeline-schedule zero-bubble"),
-        ("fsdp=2,pp=2", "--pipeline-schedule zero-bubble --recompute"),
+        integration("fsdp=2,pp=2", "--pipeline-schedule zero-bubble --recompute"),
     ],
 )
-@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("fp32", 1e-4)])
-@pytest.mark.sampled
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), integration("fp32", 1e-4)])
 def test_sharding_stage_and_schedule_change_no_metric(
     on, options, tmp_path, layout, choice, precision, tolerance
 ):
@@ -138,7 +134,7 @@ def test_sharding_stage_and_schedule_change_no_metric(
     assert_same_curve(tmp_path / "split", tmp_path / "one", tolerance)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_weights_gathered_in_bf16_follow_one_process(on, options, tmp_path):
     arguments = words("train", options("naive", "bf16"), "--steps 3 --out")
     on(4, command, arguments, tmp_path / "split", "--layout fsdp=2,ep=2")
@@ -207,8 +203,7 @@ def third_gradients(layout, *parts):
     return seen[-1]
 
 
-@pytest.mark.parametrize("gate", MODELS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("gate", integration_except(MODELS, "naive", "sigmoid"))
 def test_each_raw_gradient_equals_one_process(on, options, tmp_path, gate):
     arguments = words(options(gate), "--optim.clip 0 --out", tmp_path)
     expected = third_gradients("dp=1", arguments)
@@ -216,8 +211,7 @@ def test_each_raw_gradient_equals_one_process(on, options, tmp_path, gate):
         assert_tensors_equal(on(layout, third_gradients, layout, arguments, extra)[-1], expected)
 
 
-@pytest.mark.parametrize("gate", MODELS)
-@pytest.mark.sampled
+@pytest.mark.parametrize("gate", integration_except(MODELS, "gshard"))
 def test_run_resumes_on_other_layouts(on, options, one_process, tmp_path, gate):
     for layout, stop in (("dp=2,ep=2", 5), ("dp=1", 10), ("ep=2", 15), ("dp=2", 20)):
         attempt = f"--layout {layout} --stop-at {stop} --out"
@@ -240,18 +234,18 @@ def test_lower_precisions_stay_near_fp64(on, options, one_process, tmp_path, pre
     assert_same_curve(tmp_path, one_process("naive"), tolerance)
 
 
-@pytest.mark.cuda
+@pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), ("bf16", 0.05)])
-def test_cuda_follows_the_cpu(card, options, tmp_path, precision, tolerance):
+def test_cuda_follows_the_cpu(gpu, options, tmp_path, precision, tolerance):
     short = "--steps 3 --val-limit 4 --out"
-    command("train", options("sigmoid", precision), f"--device {card}", short, tmp_path / "card")
+    command("train", options("sigmoid", precision), f"--device {gpu}", short, tmp_path / "gpu")
     command("train", options("sigmoid"), short, tmp_path / "cpu")
-    assert_same_curve(tmp_path / "card", tmp_path / "cpu", tolerance)
+    assert_same_curve(tmp_path / "gpu", tmp_path / "cpu", tolerance)
 
 
-@pytest.mark.cuda
-def test_cuda_resumes_exactly_in_bf16(card, options, tmp_path):
-    short = f"--model.layers 1 --half-weights --steps 2 --val-limit 2 --device {card} --out"
+@pytest.mark.gpu
+def test_cuda_resumes_exactly_in_bf16(gpu, options, tmp_path):
+    short = f"--model.layers 1 --half-weights --steps 2 --val-limit 2 --device {gpu} --out"
     command("train", options("gshard", "bf16"), short, tmp_path / "whole")
     for stop in (1, 2):
         command("train", options("gshard", "bf16"), short, tmp_path / "parts", f"--stop-at {stop}")

@@ -95,7 +95,7 @@ def experts_read(arguments):
     )
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_each_process_reads_only_its_own_experts(source, chats, on):
     found = on(4, experts_read, options(source, chats))
     each = "model.layers.{}.block_sparse_moe.experts.{}"

@@ -10,6 +10,7 @@ from shoal.recipes import open_run
 from tests import families
 from tests.closeness import assert_tensors_equal
 from tests.runs import command, refusal, words
+from tests.tiers import integration
 from tests.tuning import first_step, load, padded, step_of
 
 # Plain experts; transposed ones with biases, sinks and windows; and a recurrent state.
@@ -61,9 +62,10 @@ def test_loss_and_gradients_equal_transformers(family, tmp_path):
     assert_tensors_equal(grads, expected, 1e-3)
 
 
-@pytest.mark.parametrize("tuned", ["whole", "adapters"])
-@pytest.mark.parametrize("layout", ["ep=2", "fsdp=2", "tp=2", "pp=2", "cp=3"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("tuned", ["whole", integration("adapters")])
+@pytest.mark.parametrize(
+    "layout", ["ep=2", "fsdp=2", "tp=2", integration("pp=2"), integration("cp=3")]
+)
 def test_a_layout_equals_one_process(family, layout, tuned, on, tmp_path):
     folder, _, options = family
     options = words(options, "--out", tmp_path, "--lora.rank 2" * (tuned == "adapters"))

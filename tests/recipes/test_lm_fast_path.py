@@ -23,6 +23,7 @@ from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal
 from tests.runs import assert_same_curve, command, words
+from tests.tiers import integration
 from tests.tuning import first_step, load, padded, step_of
 
 FUSED = {"up_projection", "down_projection_backward", "weight_gradient", "rms_norm", "rotate"}
@@ -41,8 +42,7 @@ def two_layers(family):
     return {"num_hidden_layers": 2, **windows}
 
 
-@pytest.mark.parametrize("family", ["granitemoe", "gpt_oss", "qwen3_moe"])
-@pytest.mark.sampled
+@pytest.mark.parametrize("family", ["granitemoe", integration("gpt_oss"), integration("qwen3_moe")])
 def test_the_chat_command_runs_on_the_kernels(device, request, tmp_path, family):
     options = words(
         "train", tiny(family, tmp_path, **two_layers(family)), "--lora.rank 3 --steps 2"
@@ -71,12 +71,11 @@ def on_stand_in(options, layout):
     ("family", "layout", "tuned"),
     [
         ("gpt_oss", "ep=2", "--micro-batch 1"),
-        ("gpt_oss", "cp=2", "--lora.rank 3 --recompute"),
-        ("qwen3_moe", "fsdp=2", "--recompute experts"),
+        integration("gpt_oss", "cp=2", "--lora.rank 3 --recompute"),
+        integration("qwen3_moe", "fsdp=2", "--recompute experts"),
         ("qwen3_moe", "tp=2", "--lora.rank 3"),
     ],
 )
-@pytest.mark.sampled
 def test_the_kernels_gradients_follow_fp64(interpreter, on, tmp_path, family, layout, tuned):
     # Every token takes every expert, so that no rounding changes its choice.
     options = tiny(family, tmp_path, num_experts_per_tok=4, **two_layers(family))
@@ -127,8 +126,9 @@ def test_weights_are_gathered_in_bf16_and_ranks_do_not_meet_on_the_host(on, tmp_
 
 
 @pytest.mark.parametrize("options", ["", "--half-weights", "--half-weights --lora.rank 2"])
-@pytest.mark.parametrize("family", ["glm4_moe", "hunyuan_v1_moe", "qwen3_moe"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "family", ["glm4_moe", integration("hunyuan_v1_moe"), integration("qwen3_moe")]
+)
 def test_a_router_computes_as_in_its_familys_own_bf16_model(tmp_path, family, options):
     options = words(tiny(family, tmp_path), options, "--precision bf16 --out", tmp_path / "run")
     spec, x = specify_command(options, None), torch.randn(1, 500, 32).bfloat16()

@@ -17,9 +17,9 @@ from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal
 from tests.recipes.test_gpt_import import FROZEN, assert_logits, publish
-from tests.recipes.test_gpt_layouts import slow_unless
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
 from tests.runs import TINY_GPT, assert_same_curve, command, metrics, refusal, words
+from tests.tiers import integration, slow
 from tests.tuning import first_step
 
 # No cp divides these lengths, nor all of these heads.
@@ -53,18 +53,17 @@ def one_process(text, tmp_path_factory):
     ("gate", "layout"),
     [
         ("switch", "cp=3 --micro-batch 2"),
-        ("sigmoid", "cp=4"),
-        ("gshard", "cp=2,tp=2"),
+        integration("sigmoid", "cp=4"),
+        integration("gshard", "cp=2,tp=2"),
         ("gshard", "cp=2,fsdp=2 --recompute"),
-        ("switch", "cp=2,ep=2"),
-        ("sigmoid", "cp=2,pp=2"),
-        slow_unless(False, "sigmoid", "cp=2,dp=2"),
-        slow_unless(False, "gshard", "cp=4"),
-        slow_unless(False, "switch", "cp=2,fsdp=2,ep=2 --sharding-stage 2"),
-        slow_unless(False, "gshard", "cp=2,tp=2,pp=2 --offload activations optimizer"),
+        integration("switch", "cp=2,ep=2"),
+        integration("sigmoid", "cp=2,pp=2"),
+        slow("sigmoid", "cp=2,dp=2"),
+        slow("gshard", "cp=4"),
+        slow("switch", "cp=2,fsdp=2,ep=2 --sharding-stage 2"),
+        slow("gshard", "cp=2,tp=2,pp=2 --offload activations optimizer"),
     ],
 )
-@pytest.mark.sampled
 def test_split_sequences_follow_one_process(on, one_process, gate, layout, tmp_path):
     arguments, reference = one_process(gate)
     on(layout.split()[0], command, arguments, "--layout", layout, "--out", tmp_path)
@@ -87,14 +86,13 @@ def test_a_run_resumes_across_cp(on, one_process, tmp_path):
     ("data", "layout", "extra"),
     [
         ("chats", "cp=2,ep=2", "--micro-batch 1 --batch 3"),
-        ("pairs", "cp=3", "--lora.rank 2"),
-        slow_unless(False, "pairs", "cp=2,pp=2", ""),
-        slow_unless(False, "chats", "cp=2,fsdp=2", "--recompute"),
-        slow_unless(False, "chats", "cp=2,tp=2", ""),
-        slow_unless(False, "text", "cp=2,fsdp=2", "--seq-len 15"),
+        integration("pairs", "cp=3", "--lora.rank 2"),
+        slow("pairs", "cp=2,pp=2", ""),
+        slow("chats", "cp=2,fsdp=2", "--recompute"),
+        slow("chats", "cp=2,tp=2", ""),
+        slow("text", "cp=2,fsdp=2", "--seq-len 15"),
     ],
 )
-@pytest.mark.sampled
 def test_packed_samples_are_split(on, root, text, recipe, data, layout, extra, tmp_path):  # noqa: F811
     more = words("--data", text, "--val-data", text) * (data == "text")
     options = words(tuning(root, recipe, data), more, extra, "--out", tmp_path)

@@ -131,7 +131,7 @@ def test_a_pattern_that_matches_nothing_is_refused(root, tmp_path):
     assert "--train lm_haed matches no parameter" in message and "lm_head" in message
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 @pytest.mark.parametrize("layout", ["tp=2", "fsdp=2,pp=2"])
 @pytest.mark.parametrize("source", ["tied", "untied"])
 @pytest.mark.parametrize("recipe", ["gpt", "lm"])

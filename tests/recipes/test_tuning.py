@@ -21,6 +21,7 @@ from tests.runs import (
     metrics,
     words,
 )
+from tests.tiers import integration
 from tests.tuning import first_step, load, padded, step_of
 
 FAST = "--batch 4 --steps 3 --precision fp64 --optim.lr 0.01 --optim.eps 0.001"
@@ -104,7 +105,7 @@ def test_a_gate_treats_packed_chats_as_it_does_each_alone(root, gate, tmp_path):
     assert dropped[0] == dropped[1] != [0, 0]
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("recipe", "data", "layout", "extra"),
     [
@@ -173,8 +174,9 @@ def test_peft_loads_the_adapter_and_a_plain_export_merges_it(adapted, root, tmp_
     assert val_loss(run) < loss_of(load(root / "model"), root) - 0.05
 
 
-@pytest.mark.parametrize("source", ["run", "checkpoint", "adapter", "merged"])
-@pytest.mark.sampled
+@pytest.mark.parametrize(
+    "source", ["run", integration("checkpoint"), "adapter", integration("merged")]
+)
 def test_init_from_takes_back_a_run_with_adapters_and_its_exports(adapted, root, source, tmp_path):
     recipe, run = adapted
     path = {"run": run, "checkpoint": run / "checkpoints/step-000003"}.get(
@@ -238,9 +240,9 @@ def test_an_adapter_on_gpt2_joins_queries_keys_and_values(root, recipe, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("recipe", "extra"), [("gpt", "--model.balance-loss 0"), ("lm", ""), ("lm", "--lora.rank 2")]
+    ("recipe", "extra"),
+    [integration("gpt", "--model.balance-loss 0"), ("lm", ""), integration("lm", "--lora.rank 2")],
 )
-@pytest.mark.sampled
 def test_preferences_equal_trl(root, recipe, extra, tmp_path):
     import datasets
     import trl

@@ -165,10 +165,10 @@ def test_geo_with_one_trainer_equals_sync(servers, optimizer):
     torch.testing.assert_close(*results, rtol=0, atol=1e-10)
 
 
-@pytest.mark.cuda
-def test_dense_part_on_cuda(card):
+@pytest.mark.gpu
+def test_dense_part_on_cuda(gpu):
     table, matrix = table_and_matrix()
-    model = nn.Sequential(sparse.Embedding(table), nn.Linear(4, 1).double()).to(card)
+    model = nn.Sequential(sparse.Embedding(table), nn.Linear(4, 1).double()).to(gpu)
     model(IDS).sum().backward()
     sparse.step(model)
     torch.testing.assert_close(table.pull(IDS), matrix - model[1].weight.cpu())

@@ -198,7 +198,7 @@ def test_port_in_use_is_named(addresses):
         Server("127.0.0.1", int(addresses[0].split(":")[1]), None, None, 1)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_stalled_and_stopped_servers_are_named_within_the_timeout():
     with serving("--report-every 0.1") as (process, address):
         assert address.startswith("127.0.0.1:")

@@ -43,7 +43,7 @@ def test_little_memory_gives_smaller_passes_and_the_same_run(options, tmp_path):
     assert_same_curve(tmp_path / "fitted", tmp_path / "whole")
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_the_choice_repeats_when_a_split_run_resumes_and_keeps_what_was_given(options, tmp_path):
     choices = []
     for stop in (1, 2):

@@ -6,9 +6,9 @@ from torch import nn
 
 from shoal.devices import CPU
 from shoal.parallel.offload import ActivationOffload
-from tests.recipes.test_gpt_layouts import slow_unless
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, words
+from tests.tiers import slow
 
 BOTH = "--offload optimizer activations"
 
@@ -26,8 +26,8 @@ def run(text, tmp_path_factory):
     [
         "fsdp=2,ep=2 --micro-batch 1",
         "tp=2,pp=2 --recompute",
-        slow_unless(False, "pp=2 --pipeline-schedule zero-bubble"),
-        slow_unless(False, "dp=2,cp=2 --recompute experts"),
+        slow("pp=2 --pipeline-schedule zero-bubble"),
+        slow("dp=2,cp=2 --recompute experts"),
     ],
 )
 def test_any_layout_follows_one_process(on, run, layout, tmp_path):
@@ -45,7 +45,7 @@ def test_a_run_resumes_with_and_without_it(on, run, tmp_path):
 
 @pytest.fixture
 def late_copies(monkeypatch):
-    """As on a card, a copy is not there until it is waited for. It notes the bytes of each."""
+    """As on a GPU, a copy is not there until it is waited for. It notes the bytes of each."""
     sizes = []
 
     def start_copy(self, target, source):
@@ -83,10 +83,10 @@ def test_each_activation_travels_once_each_way_and_no_weight_does(late_copies):
     assert late_copies == [100 * 64 * 4] * 12
 
 
-@pytest.mark.cuda
-def test_on_a_card_no_bit_changes(card, text, tmp_path):
+@pytest.mark.gpu
+def test_on_a_gpu_no_bit_changes(gpu, text, tmp_path):
     options = words("train gpt", TINY_GPT, "--model.layers 1 --steps 2 --val-limit 2 --data", text)
-    options = words(options, f"--precision bf16 --device {card} --out")
+    options = words(options, f"--precision bf16 --device {gpu} --out")
     command(options, tmp_path / "plain")
     for stop in (1, 2):
         command(options, tmp_path / "offloaded", BOTH, f"--stop-at {stop}")

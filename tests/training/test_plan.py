@@ -18,6 +18,7 @@ from shoal.planning.hardware import REACHED
 from shoal.training import specify_run
 from tests import families
 from tests.runs import TINY_GPT, assert_same_curve, command, refusal, shell, words
+from tests.tiers import integration
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.py:Digits"
 DEEP = "gpt --vocab-size 320 --seq-len 64 --batch 8 --model.hidden 64 --model.layers 5"
@@ -42,9 +43,8 @@ def real_peak(arguments, layout):
 
 @pytest.mark.parametrize(
     ("layout", "micro_batch", "recompute"),
-    [("fsdp=2", 2, "blocks"), ("pp=2", 2, None), ("cp=2", 8, None)],
+    [("fsdp=2", 2, "blocks"), integration("pp=2", 2, None), integration("cp=2", 8, None)],
 )
-@pytest.mark.sampled
 def test_the_peak_is_a_real_runs(on, layout, micro_batch, recompute, text, tmp_path):
     arguments = words(DEEP, "--steps 1 --device cpu --data", text, "--out", tmp_path)
     chosen = f"--layout {layout} --micro-batch {micro_batch} --recompute {recompute}"
@@ -54,7 +54,7 @@ def test_the_peak_is_a_real_runs(on, layout, micro_batch, recompute, text, tmp_p
     assert found.peak == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_shallow_traces_give_what_one_of_all_blocks_does(text):
     arguments = words(DEEP, "--precision bf16 --data", text)
     whole = trace(words(arguments, "--layout fsdp=2,ep=2 --micro-batch 1"))
@@ -101,7 +101,7 @@ def test_it_ranks_what_fits_and_its_command_runs(text, tmp_path, capsys):
     command(train[1:])
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
     options = words(DEEP, "--model.layers 3 --seq-len 256 --card h100 --data", text)
     (roomy,) = plan(capsys, options, "--gpus 1")
@@ -119,7 +119,7 @@ def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
     assert plan(capsys, train[2:], "--card h100 --memory", memory)[0]["fits"]
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_a_published_model_needs_only_its_config(tmp_path, capsys):
     folder = families.publish("qwen3_moe", tmp_path / "model", torch.bfloat16)
     weights = (folder / "model.safetensors").stat().st_size
@@ -172,7 +172,7 @@ def test_a_mistake_is_named(options, phrase, text):
     assert phrase in refusal("plan gpt", TINY_GPT, options, "--data", text)
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_auto_chooses_again_when_a_run_resumes_on_other_hardware(text, tmp_path):
     arguments = words("train gpt", TINY_GPT, "--steps 3 --precision fp64 --data", text, "--out")
     auto = words("shoal", arguments, tmp_path / "auto", "--device cpu --layout auto")

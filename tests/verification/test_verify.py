@@ -31,7 +31,7 @@ def verified(on, tmp_path):
     return report
 
 
-@pytest.mark.drill
+@pytest.mark.integration
 def test_function_raises_with_the_parameter_the_ratio_and_the_table():
     with pytest.raises(AssertionError) as caught:
         shoal.verify(Scaled, "dp=2", "--device", "cpu")

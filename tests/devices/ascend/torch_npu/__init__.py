@@ -1,7 +1,7 @@
 """A simulated Ascend NPU, imported in place of torch_npu by a process that has no other use.
 
 Its tensors are host memory under another device's name, and its operators are the CPU's. Like a
-real card, it refuses stray CPU tensors. It proves placement and control flow, and nothing about
+real NPU, it refuses stray CPU tensors. It proves placement and control flow, and nothing about
 Ascend's numerics or speed.
 """
 
@@ -46,19 +46,19 @@ npu = SimpleNamespace(
 )
 _setup_privateuseone_for_python_backend("npu", backend_module=npu)
 
-_CARD = torch.device("npu", 0)
+_NPU = torch.device("npu", 0)
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 aten = torch.ops.aten
 
 
-def _on_card(value):
+def _on_npu(value):
     return isinstance(value, torch.Tensor) and value.device.type == "npu"
 
 
 def _point(tensor, host):
     memory = host.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
-        memory.data_ptr(), _CARD, memory.nbytes()
+        memory.data_ptr(), _NPU, memory.nbytes()
     )
     storage.host = memory
     place = storage, host.storage_offset(), host.shape, host.stride()
@@ -66,7 +66,7 @@ def _point(tensor, host):
     return tensor
 
 
-def _to_card(value):
+def _to_npu(value):
     if not isinstance(value, torch.Tensor):
         return value
     value = value.float() if value.dtype == torch.float64 else value  # As the real one does.
@@ -76,7 +76,7 @@ def _to_card(value):
 def _to_host(value):
     if isinstance(value, torch.device):
         return torch.device("cpu")
-    if not _on_card(value):
+    if not _on_npu(value):
         return value
     place = value.untyped_storage().host, value.storage_offset(), value.shape, value.stride()
     return torch.empty(0, dtype=value.dtype, device="cpu").set_(*place)
@@ -105,22 +105,22 @@ def _run(op, *args, **kwargs):
     if op.namespace == "c10d":
         work = result[-1] if isinstance(result, tuple) else result
         return (args[0], work) if isinstance(result, tuple) else work
-    for tensor in filter(_on_card, tensors):
+    for tensor in filter(_on_npu, tensors):
         if before[id(tensor)] != ((host := hosts[id(tensor)]).shape, host.data_ptr()):
             _point(tensor, host)
     given = {id(hosts[id(tensor)]): tensor for tensor in tensors}
-    return tree_map(lambda v: given[id(v)] if id(v) in given else _to_card(v), result)
+    return tree_map(lambda v: given[id(v)] if id(v) in given else _to_npu(v), result)
 
 
 def _copy_to(tensor, **options):
     target = options.pop("device", None) or tensor.device
     copied = aten._to_copy(_to_host(tensor), **{**options, "pin_memory": False})
-    return copied if target.type == "cpu" else _to_card(copied)
+    return copied if target.type == "cpu" else _to_npu(copied)
 
 
 def _cast(op, dtype):
     def cast(*args, **kwargs):
-        args = [a.to(dtype) if _on_card(a) and a.is_floating_point() else a for a in args]
+        args = [a.to(dtype) if _on_npu(a) and a.is_floating_point() else a for a in args]
         with torch.autocast("npu", enabled=False):
             return op(*args, **kwargs)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 
 _FULL = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT), "No usable temporary directory")
-# Torch's CPU allocator, C++ and the cards' libraries all raise a plain RuntimeError.
+# Torch's CPU allocator, C++ and the devices' libraries all raise a plain RuntimeError.
 _NO_MEMORY = re.compile(
     "out of memory|(can't|cannot) allocate memory|not enough memory|bad_alloc|ALLOC_FAILED", re.I
 )

@@ -38,7 +38,7 @@ _COMMANDS = {
     "plan": (
         "plan",
         "plan RECIPE",
-        "estimate which layouts fit some cards, and how fast they are",
+        "estimate which layouts fit some GPUs, and how fast they are",
     ),
     "verify": ("verify", "verify RECIPE", "check that a layout trains as one process does"),
     "prepare": ("prepare", "prepare FILE...", "tokenize text into a token store"),

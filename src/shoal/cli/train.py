@@ -152,7 +152,7 @@ def train_command(arguments: list[str]) -> Failure | None:
         arguments = [*arguments, *fit_memory(arguments, spec, place)]
     requests.deferred, requests.timeout = True, config.timeout
     if place is None and (size > 1 or config.max_restarts):
-        if spec.device.name != "cpu":  # Libraries may open a card's driver as they load.
+        if spec.device.name != "cpu":  # Libraries may open a device's driver as they load.
             warm.end()
         command, variables = [*SHOAL, "train", *arguments], {_BEGAN_VARIABLE: str(began)}
         return launch(

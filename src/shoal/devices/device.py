@@ -29,28 +29,28 @@ class Device:
 
     def why_unusable(self, processes: int) -> str | None:
         """What keeps `processes` processes on this machine from using it, and the cure."""
-        if processes > (cards := self._module().device_count()):
+        if processes > (devices := self._module().device_count()):
             return (
-                f"{processes} process(es) need a card each and this machine has {cards}; use a "
+                f"{processes} process(es) need a device each and this machine has {devices}; use a "
                 "smaller layout, or --device cpu."
             )
         return None
 
     def bind(self, local_rank: int) -> torch.device:
-        """Give this process its card."""
+        """Give this process its device."""
         self._module().set_device(local_rank)
         return torch.device(self.name, local_rank)
 
-    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
-        """A copy on the card of a tensor on the host, if possible without waiting for the card."""
-        return tensor.to(card)
+    def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """Copy a tensor from the host to the device, if possible without waiting for it."""
+        return tensor.to(device)
 
     def on_host(self, like: Tensor) -> Tensor:
-        """Room for such a tensor in host memory, of the kind that the card copies fastest."""
+        """Room for such a tensor in host memory, of the kind that the device copies fastest."""
         return torch.empty_like(like, device="cpu")
 
     def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
-        """Copy to or from the card, after the work and the copies that it has been given so far.
+        """Copy to or from the device, after the work and the copies that it has been given so far.
 
         Work that is given after a call of what comes back sees the copy done. Until that call, both
         tensors must stay alive and unchanged.
@@ -80,7 +80,7 @@ class Device:
         return looped_product(rows, weight, counts)
 
     def memory(self) -> tuple[int, int]:
-        """The most bytes that this process has used, and how many its card has."""
+        """The most bytes that this process has used, and how many its device has."""
         return self._module().max_memory_allocated(), self._module().mem_get_info()[1]
 
     def _has_fast_bf16(self) -> bool:

@@ -62,11 +62,11 @@ class CUDA(_FusedAdamW):
             return "torch finds no CUDA device; install a CUDA build of torch, or use --device cpu."
         return super().why_unusable(processes)
 
-    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
+    def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
         # On a stream of its own the copy need not queue behind the work that is under way.
-        work, copying = torch.cuda.current_stream(card), _copying_stream(card)
+        work, copying = torch.cuda.current_stream(device), _copying_stream(device)
         with torch.cuda.stream(copying):
-            copy = tensor.contiguous().pin_memory().to(card, non_blocking=True)
+            copy = tensor.contiguous().pin_memory().to(device, non_blocking=True)
         work.wait_stream(copying)
         copy.record_stream(work)
         return copy
@@ -75,13 +75,13 @@ class CUDA(_FusedAdamW):
         return torch.empty_like(like, device="cpu", pin_memory=True)
 
     def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
-        card = source.device if target.is_cpu else target.device
-        copying = _offloading_stream(card)
-        copying.wait_stream(torch.cuda.current_stream(card))
+        device = source.device if target.is_cpu else target.device
+        copying = _offloading_stream(device)
+        copying.wait_stream(torch.cuda.current_stream(device))
         with torch.cuda.stream(copying):
             target.copy_(source, non_blocking=True)
         done = copying.record_event()
-        return lambda: torch.cuda.current_stream(card).wait_event(done)
+        return lambda: torch.cuda.current_stream(device).wait_event(done)
 
     def finish_copies(self) -> None:
         torch.cuda.synchronize()

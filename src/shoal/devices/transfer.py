@@ -1,4 +1,4 @@
-"""A copy between the card and the host, under way beside the arithmetic."""
+"""A copy between the device and the host, under way beside the arithmetic."""
 
 import weakref
 from collections.abc import Callable
@@ -10,10 +10,10 @@ from shoal.devices.registry import device_of
 
 
 class Transfer:
-    """It keeps both ends alive until the card's work has been told to wait for it."""
+    """It keeps both ends alive until the device's work has been told to wait for it."""
 
-    def __init__(self, target: Tensor, source: Tensor, card: torch.device) -> None:
-        wait = device_of(card).start_copy(target, source)
+    def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
+        wait = device_of(device).start_copy(target, source)
         self._target, self._finish = target, weakref.finalize(self, _finish, wait, target, source)
         self._finish.atexit = False
 
@@ -23,11 +23,11 @@ class Transfer:
         return cls(room, tensor.detach(), tensor.device)
 
     @classmethod
-    def to_card(cls, tensor: Tensor, card: torch.device) -> "Transfer":
-        return cls(torch.empty_like(tensor, device=card), tensor, card)
+    def to_device(cls, tensor: Tensor, device: torch.device) -> "Transfer":
+        return cls(torch.empty_like(tensor, device=device), tensor, device)
 
     def result(self) -> Tensor:
-        """For the card's later work and copies. The host may read it after `finish_copies`."""
+        """For the device's later work and copies. The host may read it after `finish_copies`."""
         self._finish()
         return self._target
 

@@ -1,7 +1,7 @@
 """Operations: each has a plain torch reference, and a table picks a back end where one applies."""
 
 from shoal.ops.attend import attention
-from shoal.ops.backends import rounds_products
+from shoal.ops.backends import uses_bf16_matmul
 from shoal.ops.cross_entropy import ClassShare, chunks_of, linear_cross_entropy
 from shoal.ops.expert_weights import GELU, SWIGLU, Activation, ExpertWeights, Formula, Lora
 from shoal.ops.experts import Routed, by_formula, grouped_experts, scaled_gradient

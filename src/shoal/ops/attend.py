@@ -15,7 +15,7 @@ from shoal.ops.backends import (
     on_numba,
     on_triton,
     report_failure,
-    rounds_products,
+    uses_bf16_matmul,
     widened,
 )
 from shoal.ops.flash import LARGEST_FLASH_HEAD, flash_attention
@@ -39,7 +39,7 @@ def _by_numba(
     if is_decoding or not on_numba(*wide, sinks):
         return None
     how = how.with_keyed_dropout(query)
-    return FusedAttention.apply(*wide, sinks, how, rounds_products(query)).to(query.dtype)
+    return FusedAttention.apply(*wide, sinks, how, uses_bf16_matmul(query)).to(query.dtype)
 
 
 @_ATTENTION.on(GPU)

@@ -67,7 +67,7 @@ class Operation(Generic[Arguments, Result]):
         return self.reference(*args, **kwargs)
 
 
-def rounds_products(x: Tensor) -> bool:
+def uses_bf16_matmul(x: Tensor) -> bool:
     """Whether the CPU's kernels serve autocast to bf16, by rounding their operands themselves."""
     return (
         not torch.compiler.is_compiling()
@@ -81,12 +81,12 @@ def rounds_products(x: Tensor) -> bool:
 
 def widened(x: Tensor) -> Tensor:
     """In float32, if it is in bfloat16 and the CPU's kernels could then take it."""
-    return x.float() if x.dtype == torch.bfloat16 and rounds_products(x) else x
+    return x.float() if x.dtype == torch.bfloat16 and uses_bf16_matmul(x) else x
 
 
 def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ()) -> bool:
     """`matrices` are those of `others` that may be in bfloat16, if frozen or if products round."""
-    rounds = rounds_products(x)
+    rounds = uses_bf16_matmul(x)
     if torch.compiler.is_compiling() or (torch.is_autocast_enabled("cpu") and not rounds):
         return False
     narrow = [

@@ -14,7 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from shoal.devices import product_dtype, without_autocast
 from shoal.ops import triton
-from shoal.ops.backends import on_numba, on_triton, rounds_products, widened
+from shoal.ops.backends import on_numba, on_triton, uses_bf16_matmul, widened
 from shoal.ops.numba import IGNORED, FusedCrossEntropy, matmul
 
 # A chunk stays in a CPU's cache. On a card it must outweigh a pass over the weight's gradient.
@@ -83,7 +83,7 @@ def linear_cross_entropy(
     wanted = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weight, bias)
     )
-    x, bias, rounds = widened(x), bias if bias is None else widened(bias), rounds_products(x)
+    x, bias, rounds = widened(x), bias if bias is None else widened(bias), uses_bf16_matmul(x)
     if not on_numba(x, weight, bias, matrices=[weight]):
         dtype = product_dtype(x)
         passes = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN

@@ -17,7 +17,7 @@ from shoal.ops.backends import (
     Operation,
     on_numba,
     on_triton,
-    rounds_products,
+    uses_bf16_matmul,
     widened,
 )
 from shoal.ops.expert_weights import SWIGLU, Activation, ExpertWeights, Formula, Lora
@@ -132,7 +132,7 @@ def _by_numba(
     lora: Lora | None, gradient_scale: float,
 ) -> Tensor | None:  # fmt: skip
     matrices = [stack for stack in experts[:3] if stack is not None]
-    rows, weights, rounds = widened(tokens), widened(routed.weights), rounds_products(tokens)
+    rows, weights, rounds = widened(tokens), widened(routed.weights), uses_bf16_matmul(tokens)
     small = [*experts[3:], *(lora[:5] if lora else [None] * 5)]
     stacks = [*experts[:3], *(stack if stack is None else widened(stack) for stack in small)]
     # A generated token or two are quicker to multiply in place than to pack weights for.

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.devices import product_dtype, without_autocast
-from shoal.ops.backends import CPU, GPU, Operation, on_numba, rounds_products, widened
+from shoal.ops.backends import CPU, GPU, Operation, on_numba, uses_bf16_matmul, widened
 from shoal.ops.frozen import Widened, is_narrow
 from shoal.ops.numba import FusedLinear
 
@@ -30,7 +30,7 @@ _LINEAR = Operation(plain_linear)
 
 @_LINEAR.on(CPU)
 def _by_numba(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    rounds, wide, bias = rounds_products(x), widened(x), bias if bias is None else widened(bias)
+    rounds, wide, bias = uses_bf16_matmul(x), widened(x), bias if bias is None else widened(bias)
     is_worth_packing = x.numel() >= _MIN_ROWS * x.shape[-1] and len(weight) >= _MIN_OUTPUTS
     is_due = rounds or is_worth_packing or weight.dtype != x.dtype
     if not (is_due and on_numba(wide, weight, bias, matrices=[weight])):

@@ -6,7 +6,7 @@ Shapes: B samples, F columns, W numbers in a row, H outputs.
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.ops.backends import CPU, Operation, on_numba, rounds_products
+from shoal.ops.backends import CPU, Operation, on_numba, uses_bf16_matmul
 from shoal.ops.numba import FusedMoments, Moments
 
 
@@ -21,7 +21,7 @@ _MOMENTS = Operation(plain_linear_and_moments)
 def _by_numba(rows: Tensor, weight: Tensor) -> Moments | None:
     if not on_numba(rows, weight):
         return None
-    return FusedMoments.apply(rows.contiguous(), weight, rounds_products(rows))
+    return FusedMoments.apply(rows.contiguous(), weight, uses_bf16_matmul(rows))
 
 
 def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:

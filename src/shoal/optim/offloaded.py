@@ -58,7 +58,7 @@ class Offloaded(Optimizer):
 
     def _fetch(self, part: list[Tensor]) -> Moves:
         homes = self._bulky(part)
-        return {key: Transfer.to_card(home, local(key[0]).device) for key, home in homes.items()}
+        return {key: Transfer.to_device(home, local(key[0]).device) for key, home in homes.items()}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:

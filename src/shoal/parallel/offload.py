@@ -30,7 +30,7 @@ class _Parked:
 
     def fetch(self) -> None:
         if not self._is_back:
-            self.transfer = Transfer.to_card(self.transfer.result(), self._card)
+            self.transfer = Transfer.to_device(self.transfer.result(), self._card)
             self._is_back = True
 
 

@@ -83,7 +83,7 @@ class TrainConfig:
     pipeline_schedule: Schedule | None = field(default=None, kw_only=True)
     """Under pp, the order of the micro-batches' passes. By default 1f1b."""
     offload: tuple[Literal["optimizer", "activations"], ...] = field(default=(), kw_only=True)
-    """Keep either or both in host memory, to free a card's. It changes no result."""
+    """Keep either or both in host memory, to free a device's. It changes no result."""
     compile: bool = False
     """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""
     seed: int = 0

@@ -25,7 +25,7 @@ from shoal.ops import (
     grouped_experts,
     is_narrow,
     rounded,
-    rounds_products,
+    uses_bf16_matmul,
 )
 from shoal.parallel import MeshAware, RecomputesAlone, RunsInHalf, recomputed
 
@@ -102,7 +102,7 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
         if self.peers.size == 1:
             out = self._run(stacks, lora, tokens, choices, weights)
             return out if shared is None else out + shared()
-        if not rounds_products(tokens):
+        if not uses_bf16_matmul(tokens):
             matrices = [_for_all_pieces(stack, product_dtype(tokens)) for stack in stacks[:3]]
             stacks = ExpertWeights._make([*matrices, *stacks[3:]])
         run, held = partial(self._run, stacks, lora), len(stacks.up)

@@ -15,7 +15,7 @@ from shoal.nn.moe import MoE, Router
 from shoal.ops import IGNORED
 from shoal.parallel import mesh_of
 from shoal.recipes.gpt.config import ModelConfig
-from shoal.recipes.gpt.multi_token import Ahead, Depth, moved_on
+from shoal.recipes.gpt.multi_token import MTPModule, MultiTokenPrediction, shifted
 
 NewRouter = Callable[[], Router | None]
 
@@ -102,10 +102,10 @@ class GPT(nn.Module):
         if self.config.tie_embeddings:
             self.head.weight = self.embedding.weight
         depths = [
-            Depth(config.hidden, partial(_norm, config), Block(self.config, n, seq_len, router))
+            MTPModule(config.hidden, partial(_norm, config), Block(self.config, n, seq_len, router))
             for n in range(config.layers, config.layers + config.mtp_depth)
         ]
-        self.ahead = Ahead(depths, config.mtp_weight) if depths else None
+        self.ahead = MultiTokenPrediction(depths, config.mtp_weight) if depths else None
 
     def _angles(self, positions: Tensor, dtype: torch.dtype) -> Angles | None:
         if self.positions is not None:
@@ -143,18 +143,18 @@ class GPT(nn.Module):
         """
         self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
         is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
-        looks_ahead = self.ahead is not None and self.training
-        if targets is None or (is_whole and not self.criterion and not looks_ahead):
+        uses_mtp = self.ahead is not None and self.training
+        if targets is None or (is_whole and not self.criterion and not uses_mtp):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
         segments_of = partial(Segments.of, lengths=lengths, packs=lengths is not None, shares=False)
         segments = segments_of(tokens, targets).over(mesh)
         x = self.features(segments.tokens, None, segments)
-        if self.ahead is not None and looks_ahead:
+        if self.ahead is not None and uses_mtp:
             later = []
             for places in range(1, self.config.mtp_depth + 1):
-                moved = segments_of(moved_on(tokens, places, 0), moved_on(targets, places, IGNORED))
-                later.append(moved._replace(real=moved_on(moved.real, places, 0)).over(mesh))
+                moved = segments_of(shifted(tokens, places, 0), shifted(targets, places, IGNORED))
+                later.append(moved._replace(real=shifted(moved.real, places, 0)).over(mesh))
             angles = self._angles(segments.positions[0], x.dtype)
             x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
         return segments.loss(partial(self._losses, tokens.dim() == 2), x)

@@ -15,12 +15,12 @@ from shoal.ops import IGNORED
 from shoal.parallel import AuxiliaryLoss
 
 
-def moved_on(x: Tensor, places: int, filler: int) -> Tensor:
+def shifted(x: Tensor, places: int, filler: int) -> Tensor:
     """(B, S) with each place's value taken from that many places later."""
     return F.pad(x, (0, places), value=filler)[:, places:]
 
 
-class Depth(nn.Module):
+class MTPModule(nn.Module):
     def __init__(self, hidden: int, norm: Callable[[], nn.Module], block: nn.Module) -> None:
         super().__init__()
         self.features_norm, self.token_norm = norm(), norm()
@@ -34,10 +34,10 @@ class Depth(nn.Module):
         return self.block(joined, angles, None, segments)
 
 
-class Ahead(AuxiliaryLoss):
+class MultiTokenPrediction(AuxiliaryLoss):
     """It is given the model's embedding and head, and leaves the model's own output alone."""
 
-    def __init__(self, depths: list[Depth], weight: float) -> None:
+    def __init__(self, depths: list[MTPModule], weight: float) -> None:
         super().__init__()
         self.depths, self.coefficient = nn.ModuleList(depths), weight / len(depths)
 
@@ -49,7 +49,7 @@ class Ahead(AuxiliaryLoss):
         embed: Callable[[Tensor], Tensor],
         head: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor:
-        """For features x (1, R, H). `later` has the samples moved on by 1, 2 and so on."""
+        """For features x (1, R, H). `later` has the samples shifted by 1, 2 and so on."""
         features, means = x, []
         for depth, segments in zip(self.depths, later, strict=True):
             x = depth(x, embed(segments.tokens), angles, segments)

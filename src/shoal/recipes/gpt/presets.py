@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-# A micro-batch of each fits an 80 GB card, on the layout that the manual names.
+# A micro-batch of each fits an 80 GB GPU, on the layout that the manual names.
 _ON_GPUS = {"precision": "bf16", "checkpoint_every": 1000, "eval_every": 1000}
 
 PRESETS: dict[str, dict[str, Any]] = {

@@ -72,8 +72,8 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def converts_checkpoint(self, checkpoint: Path) -> bool:
         model, saved = self.config.model, Manifest.read(checkpoint).tensors
         upcycles = f"model/{self._last_mlp}" in saved and model.experts > 0
-        looks_ahead = model.mtp_depth > 0 or any(name.startswith("model/ahead.") for name in saved)
-        return super().converts_checkpoint(checkpoint) or upcycles or looks_ahead
+        uses_mtp = model.mtp_depth > 0 or any(name.startswith("model/ahead.") for name in saved)
+        return super().converts_checkpoint(checkpoint) or upcycles or uses_mtp
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         return published_weights(published)

@@ -90,6 +90,20 @@ def test_the_best_checkpoint_stays_across_a_resume(overfitted):
     assert run.saved_steps() == [best["step"], 12]
 
 
+def test_patience_ends_the_run_for_good_and_tests_its_best_model(options, overfitted, tmp_path):
+    whole, best = overfitted
+    other = whole.path / "digits.txt"
+    run = words(options, "--eval-every 1 --optim.lr 0.03 --steps 12 --val-data", other)
+    run += words("--test-data", other, "--out", tmp_path)
+    for more in (f"--patience 2 --stop-at {best['step'] + 1}", "", ""):
+        command(run, more)
+    assert metrics(tmp_path)[-1]["step"] == best["step"] + 2
+    (tested,) = metrics(tmp_path, "test_loss")
+    assert tested["test_loss"] == pytest.approx(best["val_loss"])
+    command(run, "--patience 3")
+    assert metrics(tmp_path, "val_loss") == metrics(whole.path, "val_loss")[: best["step"] + 3]
+
+
 def test_commands_take_the_best_checkpoint_and_say_so(overfitted, text, tmp_path, capsys, caplog):
     run, best = overfitted
 
@@ -110,7 +124,7 @@ def test_commands_take_the_best_checkpoint_and_say_so(overfitted, text, tmp_path
         caplog.clear()
         with caplog.at_level("INFO", "shoal"):
             command(use)
-        assert f"lowest val_loss, {run.checkpoint(best['step'])}" in caplog.text
+        assert f"best evaluation, {run.checkpoint(best['step'])}" in caplog.text
     assert val_loss(tmp_path / "next") == pytest.approx(best["val_loss"], rel=1e-5)
     command("export", run.checkpoint(best["step"]), "--out", tmp_path / "named")
     assert (

@@ -96,6 +96,8 @@ class TrainConfig:
     """Also save and keep a checkpoint at each multiple of this many steps."""
     keep_best: bool = field(default=False, kw_only=True)
     """Also save and keep the one with the lowest val_loss, which other commands then take."""
+    patience: int | None = field(default=None, kw_only=True)
+    """Stop after this many evaluations in a row without a better one, and keep the best."""
     eval_every: int = 250
     """Steps between evaluations; 0 for only the one at the end."""
     timeout: float = 600.0
@@ -125,7 +127,7 @@ class TrainConfig:
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
-        *("epochs", "timeout", "keep_every", "keep_best", "test_data"),
+        *("epochs", "timeout", "keep_every", "keep_best", "test_data", "patience"),
     )
     # And a branch these.
     BRANCHING: ClassVar[tuple[str, ...]] = (
@@ -146,6 +148,7 @@ class TrainConfig:
                 "--micro-batch": self.micro_batch,
                 "--nproc": self.nproc,
                 "--val-limit": self.val_limit,
+                "--patience": self.patience,
                 "--timeout": self.timeout,
                 "--loss-scale": self.loss_scale,
             },
@@ -177,10 +180,10 @@ class TrainConfig:
             self._added.test_share and self._added.test_data
         ):
             raise ShoalError("--test-share takes a share up to 0.5, and no --test-data beside it.")
-        if self._added.val_split == "before" and (self.val_data or self._added.keep_best):
+        if self._added.val_split == "before" and (self.val_data or self.keeps_best):
             raise ShoalError(
                 "--val-split before evaluates only before the first step, so it takes no "
-                "--val-data or --keep-best; for those, start a run with --val-split auto."
+                "--val-data, --keep-best or --patience; for those, give --val-split auto."
             )
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
@@ -200,6 +203,10 @@ class TrainConfig:
     def _scores_first(self) -> bool:
         """Whether the run trains on its validation samples, and so scores them only at step 0."""
         return bool(self._added.val_split == "before")
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self._added.keep_best or self.patience)
 
     @property
     def _is_auto(self) -> bool:

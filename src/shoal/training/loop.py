@@ -68,7 +68,8 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             elif step == spec.steps or _due(step, config.eval_every):
                 record(trainer.validate(step))
             reason = _reason_to_stop(mesh, deadline, checkpoints)
-            leaving = step == last or reason is not None
+            has_ended = step == spec.steps or trainer.is_out_of_patience
+            leaving = has_ended or step == last or reason is not None
             is_kept = _due(step, config._added.keep_every) or (
                 trainer.best and trainer.best[1] == step
             )
@@ -79,9 +80,12 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 checkpoints.save(step, trainer.model, trainer.optimizer, state, leaving)
             if leaving:
                 break
-    if step < last:
+        if has_ended and config.patience and spec.test is not None:
+            checkpoints.wait()
+            record({"step": step, **trainer.test_best()})
+    if step < last and not has_ended:
         return f"stopped by {reason}, and saved after step {step} of {spec.steps}"
-    conclude(spec, last, trained=True)
+    conclude(spec, step, trained=True)
     return None
 
 

@@ -58,15 +58,20 @@ def announce(spec: RunSpec, parameters: int) -> None:
 
 def conclude(spec: RunSpec, step: int, trained: bool) -> None:
     saved = spec.run.checkpoint(step)
-    if step < spec.steps:
+    if step < spec.steps and spec.is_out_of_patience(step):
+        log.info(
+            f"Ended at step {step}, as {spec.config.patience} evaluation(s) in a row had no better "
+            f"{spec.recipe.best_metric}; a higher --patience goes on: {saved}"
+        )
+    elif step < spec.steps:
         log.info(f"Stopped after step {step} of {spec.steps}; go on without --stop-at: {saved}")
     elif trained:
         log.info(f"Finished, with a peak of {spec.device.memory()[0] / 2**30:.1f} GiB: {saved}")
     else:
         log.info(f"{spec.run.path} has done its {step} steps; more --steps or --epochs extend it")
-    if spec.config._added.keep_best and (best := spec.run.best_step()) is not None:
+    if spec.config.keeps_best and (best := spec.run.best_step()) is not None:
         log.info(
-            f"Other commands take the one with the lowest val_loss: {spec.run.checkpoint(best)}"
+            f"Other commands take the one with the best evaluation: {spec.run.checkpoint(best)}"
         )
 
 

@@ -57,6 +57,8 @@ class Recipe(ABC, Generic[Config]):
     is_only_traced = False
     """Then the run will only be traced, and a published model's weights are not fetched."""
     exports_deltas = False
+    best_metric, higher_is_better = "val_loss", False
+    """What --keep-best and --patience go by."""
     supports_half_weights = False
     """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
 
@@ -163,6 +165,10 @@ class Recipe(ABC, Generic[Config]):
 
     def latest_samples(self, samples: Samples, count: int) -> Indices | None:
         """Return the places of the latest samples, the oldest first, if they have times."""
+        return None
+
+    def own_splits(self) -> tuple[Samples, Samples, Samples | None] | None:
+        """Return what to train, validate and test on, if parts of samples are held out."""
         return None
 
     def report_figures(

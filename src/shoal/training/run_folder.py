@@ -96,7 +96,7 @@ class RunFolder:
                 f"{best}, which --keep-best kept, is gone; restore it, or name another checkpoint, "
                 f"such as {self.latest_checkpoint()}."
             )
-        log.info(f"Taking the checkpoint with the lowest val_loss, {best}")
+        log.info(f"Taking the checkpoint with the best evaluation, {best}")
         return best
 
     def latest_manifest(self) -> Manifest:

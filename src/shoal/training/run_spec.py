@@ -1,12 +1,13 @@
 """Everything that can be checked and prepared before a run's processes meet."""
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from shoal.checkpoint import Manifest
+from shoal.checkpoint import Damaged, Manifest
 from shoal.data import Samples
 from shoal.devices import Device, require_precision, select_device
 from shoal.distributed import Layout, Place
@@ -45,7 +46,20 @@ class RunSpec:
     @property
     def last(self) -> int:
         """The step that this attempt ends with."""
-        return min(self.steps, self.config.stop_at or self.steps)
+        return min(self._patient_until, self.config.stop_at or self.steps)
+
+    @cached_property
+    def _patient_until(self) -> int:
+        has_ended = self.start and not self.branch and self.is_out_of_patience(self.start)
+        return self.start if has_ended else self.steps
+
+    def is_out_of_patience(self, step: int) -> bool:
+        """Return whether --patience had run out when the checkpoint of `step` was written."""
+        with suppress(Damaged):  # The run then goes back to an earlier one.
+            if patience := self.config.patience:
+                extra = Manifest.read(self.run.checkpoint(step)).extra
+                return bool(extra.get("since_best", 0) >= patience)
+        return False
 
     def for_device(self, has_fast_bf16: bool) -> "RunSpec":
         """Return the run with the precision that another device would give it."""

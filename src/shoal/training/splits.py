@@ -37,6 +37,8 @@ def samples_of(recipe: Recipe[Any], paths: Sequence[str]) -> Samples:
 
 
 def split_samples(recipe: Recipe[Any]) -> Splits:
+    if (own := recipe.own_splits()) is not None:
+        return Splits(*own)
     config, weights = recipe.config, recipe.mixture_weights()
     if weights and len(weights) != len(config.data):
         raise ShoalError(

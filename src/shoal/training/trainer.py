@@ -56,9 +56,10 @@ class Trainer:
             read_tables(source, Manifest.read(source), tables(self.model), mesh.group())
         scaling = (spec.start and extra.get("loss_scale")) or {"scale": config.loss_scale}
         self.best: list[Any] | None = None
-        """The lowest val_loss under --keep-best, and its step."""
-        if spec.start and not spec.branch and config._added.keep_best:
-            self.best = extra.get("best")
+        """The best evaluation's metric, negated if higher is better, and its step."""
+        self._since_best = 0
+        if spec.start and not spec.branch and config.keeps_best:
+            self.best, self._since_best = extra.get("best"), extra.get("since_best", 0)
         self._scale = LossScale(spec.device, **scaling) if config.precision == "fp16" else None
 
     def step(self, step: int, inspect: Callable[[], None] = lambda: None) -> dict[str, Any]:
@@ -158,16 +159,28 @@ class Trainer:
         self.figures = recipe.report_figures(self.model, samples, observations)
         for name, part in corpora_in(samples, recipe.config).items():
             scores[f"val_loss_{name}"] = self._evaluate(part)[0]["val_loss"]
-        if step == self.spec.steps:
+        if step == self.spec.steps and not recipe.config.patience:
             scores |= self.test()
-        if recipe.config._added.keep_best:
-            self.best = min(self.best or [math.inf], [scores["val_loss"], step])
+        if recipe.config.keeps_best:
+            figure = scores[recipe.best_metric] * (-1 if recipe.higher_is_better else 1)
+            self.best = min(self.best or [math.inf], [figure, step])
+            self._since_best = 0 if self.best[1] == step else self._since_best + 1
         return {"step": step, **scores}
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return self._since_best >= (self.spec.config.patience or math.inf)
+
+    def test_best(self) -> dict[str, Any]:
+        """Load the best checkpoint, which must have been written, and score it on the test data."""
+        assert self.best is not None
+        load_in(self.mesh.group(), self.spec.run.checkpoint(self.best[1]), self.model)
+        return self.test()
 
     def state(self, step: int) -> dict[str, Any]:
         """What a checkpoint holds besides the model and the optimizer."""
         scale = {"loss_scale": self._scale.state()} if self._scale else {}
-        best = {"best": self.best} if self.best else {}
+        best = {"best": self.best, "since_best": self._since_best} if self.best else {}
         return {"step": step, "fingerprints": self.spec.fingerprints, **scale, **best}
 
 

@@ -202,7 +202,7 @@ class CTRConfig(DecodingConfig):
 
     def with_full_paths(self) -> Self:
         config = with_splits(super().with_full_paths(), is_mixed=False)
-        holds_out = config.val_data or config.keep_best or config.val_share != CTRConfig.val_share
+        holds_out = config.val_data or config.keeps_best or config.val_share != CTRConfig.val_share
         if config.init_from and config.val_split == "auto" and not holds_out:
             return replace(config, val_split="before")
         return config

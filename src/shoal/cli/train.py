@@ -71,7 +71,7 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
     from_file = updated(config, table, Path(given.config or ""))
     out = given.out or from_file.out or f"runs/{short_name(kind.recipe_name)}"
     typed = replace(from_file, branch_from=given.branch_from) if given.branch_from else from_file
-    resumes, branch = RunFolder(out).saved_steps(), typed._added.branch_from
+    resumes, branch = RunFolder(out).saved_steps(), typed.branch_from
     if resumes or branch:
         saved = saved_config(kind, RunFolder(out) if resumes else RunFolder.named(branch or ""))
         usual = config.PRESETS.get(saved.preset or "", {})

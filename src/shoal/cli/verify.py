@@ -35,7 +35,7 @@ def verification_spec(
         config = replace(config, precision="fp64")
     few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
     config = replace(config, stop_at=config.stop_at or few)
-    if alone and config._added.offload:
+    if alone and config.offload:
         config = replace(config, offload=())
     return specify_run(
         kind,
@@ -67,9 +67,7 @@ def verify_command(arguments: list[str]) -> Failure | None:
         folder, command = Path(given or scratch), [*SHOAL, "verify", *arguments]
         spec = verification_spec(arguments, folder, place)
         config = spec.config
-        if spec.layout.size() == 1 and not (
-            config.recompute or config.compile or config._added.offload
-        ):
+        if spec.layout.size() == 1 and not (config.recompute or config.compile or config.offload):
             raise ShoalError("shoal verify has no layout to check; give one, as in --layout dp=2.")
         if place is None:
             log.disabled = True

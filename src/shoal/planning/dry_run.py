@@ -62,7 +62,7 @@ def describe(spec: RunSpec) -> Iterator[str]:
         yield f"Activations come on top: {str(error).rpartition('; ')[0]}."
         return
     offloaded = "".join(
-        f", less the offloaded {name}" for name in config._added.offload if not card.threads
+        f", less the offloaded {name}" for name in config.offload if not card.threads
     )
     rows = "; table rows come on top" * bool(tables(model))
     yield f"Estimated peak with activations and buffers{offloaded}: {size_of(found.peak)}{rows}"

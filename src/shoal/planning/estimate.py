@@ -128,7 +128,7 @@ class Estimator:
             recompute=recompute,
             compile=False,
             precision="bf16" if config.precision == "fp16" else config.precision,
-            **({"offload": ()} if self.card.threads and config._added.offload else {}),
+            **({"offload": ()} if self.card.threads and config.offload else {}),
         )
         spec = replace(self.spec, recipe=recipe, layout=layout)
         samples = np.tile(self._fullest(micro_batch)[0], passes)
@@ -177,7 +177,7 @@ class Estimator:
             _peak(counts, stage, share, min(passes, flying * (layout.pp - n)), n == layout.pp - 1)
             for n, (stage, share) in enumerate(zip(stages, shares, strict=True))
         ]
-        offloads = "optimizer" in recipe.config._added.offload and not self.card.threads
+        offloads = "optimizer" in recipe.config.offload and not self.card.threads
         memory = stages[peaks.index(max(peaks))].parts(offloads)
         memory["activations and buffers"] = max(0, max(peaks) - sum(memory.values()))
 

@@ -28,7 +28,7 @@ class Screen:
         # A batch norm may refuse a single sample.
         self._two, self._three = (estimator.counts(Choice(Layout(), n, None), 1) for n in (2, 3))
         self._whole = stages_of(estimator.spec.recipe, estimator.model, Layout())[0]
-        self._offloads = "optimizer" in config._added.offload and not self._card.threads
+        self._offloads = "optimizer" in config.offload and not self._card.threads
         self._narrow = 0.5 if config.precision in ("bf16", "fp16") else 1.0
         self.takes = cache(lambda axis, size: estimator.takes(Layout(**{axis: size})))
         self._experts, self._wide = (self._split_by(axis) for axis in ("ep", "tp"))

@@ -102,5 +102,5 @@ def describe_shortage(search: Search, arguments: Sequence[str]) -> Iterator[str]
         yield f"Nothing fits. The fewest that would are {cards:,} cards, at {peak} each:"
         yield _command(arguments, fewest)
         yield f"That is their leanest layout; --gpus {cards} looks for faster ones."
-    if len(search.estimator.spec.config._added.offload) < 2:
+    if len(search.estimator.spec.config.offload) < 2:
         yield "With --offload optimizer activations, fewer may do."

@@ -46,6 +46,5 @@ def with_splits(config: Config, is_mixed: bool) -> Config:
         data=files(config.data, "train"),
         val_data=files(config.val_data, "validation", "test") or held.get("validation", ()),
     )
-    added = config._added
-    tests = files(added.test_data, "test", "validation") or held.get("test")
-    return replace(config, test_data=tests) if tests and not added.test_share else config
+    tests = files(config.test_data, "test", "validation") or held.get("test")
+    return replace(config, test_data=tests) if tests and not config.test_share else config

@@ -27,7 +27,6 @@ from shoal.training import (
     placed_model,
     read_options,
     saved_config,
-    short_name,
 )
 
 log = logging.getLogger("shoal")
@@ -102,10 +101,9 @@ def saved_recipe(
     """The recipe of a run that has a checkpoint, with `changes` to its options."""
     run, kind = RunFolder.named(path), kind or recipe_of(path, None, ())
     config = replace(saved_config(kind, run), recompute=None, compile=False)
-    if "encoding" not in config.ADJUSTABLE and changes.pop("encoding", None):
-        raise ShoalError(f"{short_name(kind.recipe_name)} reads no text; leave --encoding out.")
     recipe = kind(replace(config, **changes), run.path)
-    if not kind.prepare.__module__.startswith("shoal."):  # Ours need nothing but their assets.
+    preparer = next(base for base in kind.__mro__ if "prepare" in vars(base))
+    if not vars(preparer).get("prepares_only_to_train"):
         recipe.prepare()
     return recipe
 

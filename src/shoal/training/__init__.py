@@ -2,7 +2,6 @@
 
 from shoal.training.checkpoints import damage_in
 from shoal.training.config import (
-    DecodingConfig,
     PrecisionName,
     TrainConfig,
     full_path,

@@ -105,7 +105,7 @@ class Checkpoints:
         self.wait()
 
         def is_kept(other: int) -> bool:
-            every = self._config._added.keep_every
+            every = self._config.keep_every
             return bool(every and other % every == 0) or other in extra.get("best", [])[1:]
 
         folder, bases = self._run.checkpoint(step), self._bases

@@ -1,12 +1,10 @@
 """The options that every recipe shares."""
 
-import inspect
 import math
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import is_hub_name
@@ -17,11 +15,6 @@ from shoal.parallel import Precision, Schedule
 from shoal.training.schedule import OptimConfig
 
 PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
-
-_ADDED = (
-    *("offload", "test_data", "test_share", "keep_every", "keep_best", "branch_from"),
-    "val_split",
-)
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,8 @@ class TrainConfig:
     """What to evaluate on once, after the last step."""
     test_share: float = field(default=0.0, kw_only=True)
     """In place of that, the share of --data to hold out for it, up to --val-limit samples."""
+    encoding: str | None = field(default=None, kw_only=True)
+    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
     out: str | None = None
     """The run folder; by default runs/RECIPE. The same command again resumes it."""
     init_from: str | None = None
@@ -127,7 +122,7 @@ class TrainConfig:
     # A resumed run may change these too. The data is compared by content, so it may move.
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
-        *("epochs", "timeout", "keep_every", "keep_best", "test_data", "patience"),
+        *("epochs", "timeout", "keep_every", "keep_best", "test_data", "patience", "encoding"),
     )
     # And a branch these.
     BRANCHING: ClassVar[tuple[str, ...]] = (
@@ -158,7 +153,7 @@ class TrainConfig:
             {
                 "--checkpoint-every": self.checkpoint_every,
                 "--keep-checkpoints": self.keep_checkpoints,
-                "--keep-every": self._added.keep_every,
+                "--keep-every": self.keep_every,
                 "--eval-every": self.eval_every,
                 "--max-restarts": self.max_restarts,
                 "--time-limit": self.time_limit,
@@ -176,11 +171,9 @@ class TrainConfig:
             raise ShoalError(f"--preset {self.preset} is unknown; {cure}")
         if not 0 < self.val_share <= 0.5:
             raise ShoalError(f"--val-share is {self.val_share}; use a share above 0, up to 0.5.")
-        if not 0 <= self._added.test_share <= 0.5 or (
-            self._added.test_share and self._added.test_data
-        ):
+        if not 0 <= self.test_share <= 0.5 or (self.test_share and self.test_data):
             raise ShoalError("--test-share takes a share up to 0.5, and no --test-data beside it.")
-        if self._added.val_split == "before" and (self.val_data or self.keeps_best):
+        if self.val_split == "before" and (self.val_data or self.keeps_best):
             raise ShoalError(
                 "--val-split before evaluates only before the first step, so it takes no "
                 "--val-data, --keep-best or --patience; for those, give --val-split auto."
@@ -188,25 +181,14 @@ class TrainConfig:
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
 
-    def _is_users(self, name: str) -> bool:
-        """Return whether a user's recipe has defined the option for itself."""
-        theirs = (kind for kind in type(self).__mro__ if not kind.__module__.startswith("shoal."))
-        return any(name in inspect.get_annotations(kind) for kind in theirs)
-
-    @property
-    def _added(self) -> Any:
-        """The options that came after users could name their own, which keep such a name."""
-        values = {n: getattr(TrainConfig if self._is_users(n) else self, n) for n in _ADDED}
-        return SimpleNamespace(**values)
-
     @property
     def _scores_first(self) -> bool:
         """Whether the run trains on its validation samples, and so scores them only at step 0."""
-        return bool(self._added.val_split == "before")
+        return self.val_split == "before"
 
     @property
     def keeps_best(self) -> bool:
-        return bool(self._added.keep_best or self.patience)
+        return bool(self.keep_best or self.patience)
 
     @property
     def _is_auto(self) -> bool:
@@ -237,7 +219,7 @@ class TrainConfig:
 
     def autocast(self, device: Device) -> AbstractContextManager[None]:
         # Torch's cache would hold every block's rounded weights to the end of the forward pass.
-        frees = self.recompute or self._added.offload or "fsdp" in (self.layout or "")
+        frees = self.recompute or self.offload or "fsdp" in (self.layout or "")
         return self._policy().autocast(device, caches=not frees)
 
     def _policy(self, rounds_weights: bool = False) -> Precision:
@@ -248,14 +230,10 @@ class TrainConfig:
 
     def with_full_paths(self) -> Self:
         """So that the run resumes from any working directory."""
-        added, paths = self._added, dict[str, Any]()
-        if added.test_data:
-            paths["test_data"] = tuple(map(full_path, added.test_data))
-        if added.branch_from:
-            paths["branch_from"] = full_path(added.branch_from)
         return replace(
             self,
-            **paths,
+            test_data=tuple(map(full_path, self.test_data)),
+            branch_from=self.branch_from and full_path(self.branch_from),
             data=tuple(map(full_path, self.data)),
             val_data=tuple(map(full_path, self.val_data)),
             init_from=self.init_from and path_or_hub_name(self.init_from),
@@ -270,16 +248,6 @@ class TrainConfig:
         if running not in (None, layout.size()):
             raise ShoalError(f"{needs}, but the launcher started {running}; make them agree.")
         return layout
-
-
-@dataclass(frozen=True)
-class DecodingConfig(TrainConfig):
-    """For the recipes that read text files. A user's own may have another use for the name."""
-
-    encoding: str | None = field(default=None, kw_only=True)
-    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
-
-    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "encoding")
 
 
 def path_or_hub_name(name: str) -> str:

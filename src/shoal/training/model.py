@@ -116,7 +116,7 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
         check=not _is_built_in(model),
         compile=config.compile,
         runs_every_block=recipe._runs_every_block,
-        offloads_activations="activations" in config._added.offload,
+        offloads_activations="activations" in config.offload,
     )
     pool_balance_loss(model, mesh)
     return place(model, mesh, recipe.plan(), init, options)

@@ -56,6 +56,8 @@ class Recipe(ABC, Generic[Config]):
     """For a new run, the checkpoint of the run that --init-from names."""
     is_only_traced = False
     """Then the run will only be traced, and a published model's weights are not fetched."""
+    prepares_only_to_train = False
+    """Whether commands that open a run may skip `prepare`. It counts in the class defining that."""
     exports_deltas = False
     best_metric, higher_is_better = "val_loss", False
     """What --keep-best and --patience go by."""

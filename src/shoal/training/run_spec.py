@@ -88,8 +88,7 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
             f"{run.path} is a run of {recipe}, not of {kind.recipe_name}; name another."
         )
     config = kind.config_type()
-    earlier = {name: was for name, was in config.EARLIER.items() if not config._is_users(name)}
-    return updated(config, earlier | table, run.config)
+    return updated(config, config.EARLIER | table, run.config)
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
@@ -120,8 +119,8 @@ def specify_run(
         saved = saved_config(kind, run)
         _require_same_run(saved, config := _as_saved(config, saved), run)
         assets, earlier = run.path, saved.steps
-    elif config._added.branch_from:
-        source = RunFolder.named(config._added.branch_from)
+    elif config.branch_from:
+        source = RunFolder.named(config.branch_from)
         saved = saved_config(kind, source)
         _require_branch(saved, config := _as_saved(config, saved))
         assets, branch = source.path, source.model_checkpoint()

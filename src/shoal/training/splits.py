@@ -49,9 +49,8 @@ def split_samples(recipe: Recipe[Any]) -> Splits:
     corpora = [(path,) for path in config.data] if weights else [config.data]
     parts = [samples_of(recipe, paths) for paths in corpora]
 
-    way, test_share = config._added.val_split, config._added.test_share
-    # A run that is older than --val-split, in a recipe that uses the name, was split evenly.
-    pick = evenly if way == "even" or config._is_users("val_split") else from_each_stride
+    way, test_share = config.val_split, config.test_share
+    pick = evenly if way == "even" else from_each_stride
     val_share = 0 if config.val_data or way == "before" else config.val_share
 
     def count_of(share: float, samples: Samples, weight: float = 1) -> int:
@@ -78,7 +77,7 @@ def split_samples(recipe: Recipe[Any]) -> Splits:
         parts[0] = without(whole, latest)
         validation, test = (only(whole, x) if len(x) else None for x in np.split(latest, [for_val]))
     validation = validation or held_out(config.val_data, val_share)
-    test = test or held_out(config._added.test_data, test_share)
+    test = test or held_out(config.test_data, test_share)
     training = Mixture(parts, shares) if weights else parts[0]
     if validation is None:
         size = len(training)

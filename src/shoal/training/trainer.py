@@ -41,7 +41,7 @@ class Trainer:
         for group in self.optimizer.param_groups:
             if config.optim.lr and group["lr"] != config.optim.lr:
                 group.setdefault("ratio", group["lr"] / config.optim.lr)
-        if "optimizer" in config._added.offload:
+        if "optimizer" in config.offload:
             self.optimizer = Offloaded(self.optimizer)
         self._mfu = MFU(spec, self.model, mesh)
         self.figures: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from shoal.recipes.datasets import with_splits
 from shoal.sparse import Mode
 from shoal.sparse.service import TOKEN_VARIABLE, is_on_loopback, location
 from shoal.sparse.storage import OPTIMIZERS, Admission, Eviction, parse_initializer
-from shoal.training import DecodingConfig, OptimConfig, TrainConfig
+from shoal.training import OptimConfig, TrainConfig
 
 _MOST_LOCAL_SERVERS = 256
 _OPTIM = OptimConfig(lr=2e-3, weight_decay=0.0, schedule="wsd", decay_share=0.5, final_ratio=0.02)
@@ -102,7 +102,7 @@ class TableConfig:
 
 
 @dataclass(frozen=True)
-class CTRConfig(DecodingConfig):
+class CTRConfig(TrainConfig):
     """Train a click-through model on CSV, Parquet, JSON, Criteo or slot files, by default once."""
 
     val_share: float = 0.1
@@ -152,7 +152,7 @@ class CTRConfig(DecodingConfig):
         *("model", "table", "label", "weight", "group_by", "slots", "columns", "time"),
         "allow_leak",
     )
-    ADJUSTABLE: ClassVar = (*DecodingConfig.ADJUSTABLE, "group_by", "table.memory_mb")
+    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "group_by", "table.memory_mb")
     FIXED: ClassVar = ("model", "table.dim", "table.optimizer", "label")
 
     def __post_init__(self) -> None:

@@ -66,6 +66,7 @@ _ROWS_FOR_UNSEEN = 10_000
 class CTRRecipe(UsesServers):
     recipe_name = "ctr"
     config_type = CTRConfig
+    prepares_only_to_train = True
     exports_deltas = True
     _class_weights: Array | None = None
     """Of a new run's training rows."""

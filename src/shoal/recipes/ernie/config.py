@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.datasets import with_splits
-from shoal.training import DecodingConfig, OptimConfig, TrainConfig, full_path, path_or_hub_name
+from shoal.training import OptimConfig, TrainConfig, full_path, path_or_hub_name
 
 Activation = Literal["relu", "gelu", "gelu_new"]
 
@@ -82,7 +82,7 @@ class MaskConfig:
 
 
 @dataclass(frozen=True)
-class ErnieConfig(DecodingConfig):
+class ErnieConfig(TrainConfig):
     """Pretrain ERNIE, or fine-tune it for a --task. The presets are tiny, small (as is), base."""
 
     optim: OptimConfig = field(

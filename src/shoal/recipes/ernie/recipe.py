@@ -39,6 +39,7 @@ Readers = dict[str, Callable[[tuple[slice, ...]], Tensor]]
 class ErnieRecipe(Recipe[ErnieConfig]):
     recipe_name = "ernie"
     config_type = ErnieConfig
+    prepares_only_to_train = True
     supports_half_weights = True
 
     def __init__(self, config: ErnieConfig, assets: Path | None) -> None:

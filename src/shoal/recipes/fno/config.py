@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
-from shoal.errors import _require_at_least
+from shoal.errors import ShoalError, _require_at_least
 from shoal.training import OptimConfig, TrainConfig
 
 
@@ -54,3 +54,5 @@ class FNOConfig(TrainConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(3, {"--grid": self.grid})
+        if self.encoding:
+            raise ShoalError("fno reads no text; leave --encoding out.")

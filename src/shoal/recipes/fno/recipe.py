@@ -40,6 +40,7 @@ def relative_errors(output: Tensor, targets: Tensor) -> Tensor:
 
 class FNORecipe(Recipe[FNOConfig]):
     config_type = FNOConfig
+    prepares_only_to_train = True
     recipe_name = "fno"
 
     @cached_property

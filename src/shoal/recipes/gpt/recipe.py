@@ -46,6 +46,7 @@ def _design_of(model: ModelConfig) -> dict[str, Any]:
 class GPTRecipe(LanguageRecipe[GPTConfig]):
     recipe_name = "gpt"
     config_type = GPTConfig
+    prepares_only_to_train = True
     supports_half_weights = True
 
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
@@ -136,9 +137,10 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             return self.build_router()
 
     def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
-        """transformers would compute something else than a user's own router or layers do."""
-        homes = {type(module).__module__ for module in self._outline().modules()}
-        if all(home.startswith(("shoal.", "torch.")) for home in homes):
+        """Write a folder for transformers, or plain weights if a subclass has changed a layer."""
+        with torch.device("meta"):
+            stock = GPT(self.config.model, self._vocab_size, self.config.seq_len)
+        if [*map(type, self._outline().modules())] == [*map(type, stock.modules())]:
             return super().export_model(weights, folder, how)
         if how != Exporting():
             raise ShoalError("a model with layers of your own takes no --adapter or --dtype.")

@@ -8,7 +8,7 @@ from shoal.data import split_files
 from shoal.data.chat import Reading, chat_files
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.datasets import with_splits
-from shoal.training import DecodingConfig, full_path, path_or_hub_name
+from shoal.training import TrainConfig, full_path, path_or_hub_name
 
 CONTINUING_LR = 5e-5
 CHAT_TOKENS = 1024
@@ -50,7 +50,7 @@ class DPOConfig:
 
 
 @dataclass(frozen=True)
-class LanguageConfig(DecodingConfig):
+class LanguageConfig(TrainConfig):
     seq_len: int = 256
     """Tokens in a sample of text, and the most in a chat."""
     tokenizer: str | None = None

@@ -143,7 +143,7 @@ class StartsFromWeights(Recipe[Config]):
         config, origin = self.config, self.origin
         if origin.model:
             is_needed = copies_weights or (self._needs_start and not origin.is_checkpoint)
-            data = (*config.data, *config.val_data, *config._added.test_data)
+            data = (*config.data, *config.val_data, *config.test_data)
             self._sources.keep_published(folder, run, is_needed, data)
         if not (origin.is_checkpoint and self._needs_start):
             return

@@ -45,6 +45,7 @@ log = logging.getLogger("shoal")
 class LMRecipe(LanguageRecipe[LMConfig]):
     recipe_name = "lm"
     config_type = LMConfig
+    prepares_only_to_train = True
     _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
     _trains = False
     supports_half_weights = True

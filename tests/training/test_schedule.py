@@ -3,8 +3,7 @@ import torch
 
 from shoal.recipes.gpt.config import ModelConfig
 from shoal.recipes.gpt.model import GPT
-from shoal.training.optimizer import usual_optimizer
-from shoal.training.schedule import OptimConfig
+from shoal.training.optimizer import OptimConfig, usual_optimizer
 
 
 @pytest.mark.parametrize(

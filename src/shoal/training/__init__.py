@@ -19,6 +19,7 @@ from shoal.training.model import (
     split_of,
     weight_dtype,
 )
+from shoal.training.optimizer import OptimConfig
 from shoal.training.options import to_table, updated
 from shoal.training.progress import conclude, describe_length
 from shoal.training.recipe import Exporting, Recipe, Sampling, short_name
@@ -29,7 +30,6 @@ from shoal.training.run_spec import (
     saved_config,
     specify_run,
 )
-from shoal.training.schedule import OptimConfig
 from shoal.training.splits import samples_of, split_samples
 from shoal.training.trainer import Trainer
 

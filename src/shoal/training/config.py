@@ -12,7 +12,7 @@ from shoal.devices import HALVES, Device, check_operators
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.parallel import Precision, Schedule
-from shoal.training.schedule import OptimConfig
+from shoal.training.optimizer import OptimConfig
 
 PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
 

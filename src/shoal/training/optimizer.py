@@ -1,14 +1,77 @@
-"""The optimizer that the options name."""
+"""The optimizer: its options, its learning-rate schedule, and its parameter groups."""
 
-from typing import Any
+import math
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from shoal.devices import device_of
+from shoal.errors import ShoalError, _require_at_least
 from shoal.optim import Muon, decay_groups
 from shoal.parallel import mesh_of
-from shoal.training.schedule import OptimConfig
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    """The optimizer. Biases and norm weights are spared from decay."""
+
+    lr: float = 2e-3
+    """The peak learning rate."""
+    schedule: Literal["cosine", "linear", "wsd"] = "cosine"
+    """The shape after the warm-up. wsd holds the peak, then decays linearly."""
+    warmup: int | None = None
+    """Steps of linear warm-up. By default a twentieth of the run, and at most 2000."""
+    final_ratio: float = 0.1
+    """The last step's learning rate, as a share of the peak."""
+    decay_share: float = 0.2
+    """The share of the run over which wsd decays."""
+    embedding_ratio: float = 1.0
+    """Embeddings learn at this multiple of the rate. Unless it is 1, they have no weight decay."""
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    clip: float = 1.0
+    """The largest global gradient norm; 0 for no clipping."""
+    name: Literal["adamw", "muon"] = "adamw"
+    """muon orthogonalises the matrices' updates, at AdamW's scale, and leaves the rest to AdamW."""
+    momentum: float = 0.95
+    """Muon's."""
+
+    def __post_init__(self) -> None:
+        for name in ("lr", "warmup", "weight_decay", "eps", "clip", "embedding_ratio"):
+            _require_at_least(0, {f"--optim.{name.replace('_', '-')}": getattr(self, name)})
+        for name, value in (("final-ratio", self.final_ratio), ("decay-share", self.decay_share)):
+            if not 0 <= value <= 1:
+                raise ShoalError(f"--optim.{name} is {value}; use a share from 0 to 1.")
+        for name in ("beta1", "beta2", "momentum"):
+            if not 0 <= (value := getattr(self, name)) < 1:
+                raise ShoalError(f"--optim.{name} is {value}; use a number from 0 to below 1.")
+
+    def settled(self, steps: int) -> "OptimConfig":
+        return replace(self, warmup=min(steps // 20, 2000)) if self.warmup is None else self
+
+    def _decay_start(self, steps: int) -> int:
+        held = steps - math.ceil(self.decay_share * steps) if self.schedule == "wsd" else 0
+        return max(self.warmup or 0, held, 1)
+
+    def learning_rate(self, step: int, steps: int) -> float:
+        """The rate of `step`, counted from 1, in a run of `steps`."""
+        start = self._decay_start(steps)
+        if step <= start:
+            return self.lr * min(1, step / (self.warmup or 1))
+        done = (step - start) / (steps - start)
+        left = (1 + math.cos(math.pi * done)) / 2 if self.schedule == "cosine" else 1 - done
+        return self.lr * (self.final_ratio + (1 - self.final_ratio) * left)
+
+    def describe(self, steps: int) -> str:
+        final = self.learning_rate(steps, steps)
+        return (
+            f"{self.schedule} schedule: {self.warmup} warm-up steps to {self.lr:g}, decaying after "
+            f"step {self._decay_start(steps)} to {final:g} at step {steps}"
+        )
 
 
 def usual_optimizer(model: nn.Module, config: OptimConfig) -> torch.optim.Optimizer:

@@ -32,13 +32,13 @@ started: set[int] = set()
 
 
 def environment_of_one() -> dict[str, str]:
-    """This process's environment, for a child that belongs to no group."""
+    """Return this process's environment, for a child that belongs to no group."""
     ranks = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", STORE_VARIABLE, PIPE_VARIABLE)
     return {name: value for name, value in os.environ.items() if name not in ranks}
 
 
 def as_child(environment: Mapping[str, str]) -> dict[str, str]:
-    """With what `follow_parent` needs, in a child of the calling thread."""
+    """Return the environment with what `follow_parent` needs in a child of this thread."""
     lasting = threading.current_thread() is threading.main_thread()
     return {**environment, _VARIABLE: f"{os.getpid()} {int(lasting)}"}
 
@@ -86,13 +86,13 @@ def die_with_parent(number: int = signal.SIGKILL) -> None:
 
 
 def name_process(name: str) -> None:
-    """For `top` and `pgrep`, which show 15 characters."""
+    """Name this process for `top` and `pgrep`, which show 15 characters."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_NAME, name.encode(), 0, 0, 0)
 
 
 def follow_parent(grace: Callable[[], None] | None = None) -> None:
-    """If `start_child` or torchrun started this process, end it when they end, even by kill -9.
+    """End this process when `start_child`'s caller or torchrun ends, even by kill -9.
 
     Some stop signals end torchrun at once, so its workers first wait for `grace`.
     """

@@ -13,7 +13,10 @@ Arguments = ParamSpec("Arguments")
 def opaque(
     outline: Callable[..., Tensor], *tags: torch.Tag
 ) -> Callable[[Callable[Arguments, Tensor]], Callable[Arguments, Tensor]]:
-    """For a function without gradients. `outline` gives an empty tensor like its result."""
+    """Make a function without gradients one operator for `torch.compile`.
+
+    `outline` gives an empty tensor like its result.
+    """
 
     def decorate(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
         name = f"shoal::{function.__name__.lstrip('_')}"

@@ -77,7 +77,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def opened_for_user(path: Path) -> AbstractContextManager[BinaryIO]:
-    """As `replacing`, for a name that the user gave: it writes through a link, pipe or device."""
+    """Open a user's path as `replacing` does, but write through a link, pipe or device."""
     if path.exists():
         for stream in (1, 2):
             if os.path.samestat(path.stat(), os.fstat(stream)):
@@ -91,7 +91,7 @@ def opened_for_user(path: Path) -> AbstractContextManager[BinaryIO]:
 
 @contextmanager
 def usual_mode(path: Path) -> Iterator[Path]:
-    """For safetensors, which makes its files private whatever the umask says."""
+    """Give a file the umask's mode, since safetensors makes its files private."""
     path.touch()
     mode = stat.S_IMODE(path.stat().st_mode)
     yield path

@@ -35,7 +35,7 @@ def with_values(arguments: Sequence[str], meanings: Mapping[str, str]) -> list[s
 
 
 def taken_out(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """These options with their one value each, and the other arguments."""
+    """Split the arguments into these options, with one value each, and the others."""
     taken, rest, awaits = list[str](), list[str](), False
     for word in arguments:
         is_named = word.split("=")[0].replace("_", "-") in names

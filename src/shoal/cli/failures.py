@@ -34,7 +34,7 @@ def _full_folder(error: BaseException) -> str:
 
 
 def failure_of(error: BaseException, command: str) -> Failure | None:
-    """None for a fault in the code, which Python is to show."""
+    """Turn an error into an exit code and a message; None for a fault in the code."""
     if isinstance(error, ShoalError):
         return Failure(1 if isinstance(error, PeerError) else 2, str(error))
     if isinstance(error, KeyboardInterrupt):

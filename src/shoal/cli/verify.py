@@ -26,7 +26,7 @@ _USUAL_STEPS, _MOST_STEPS = 3, 20
 def verification_spec(
     arguments: list[str], folder: Path, place: Place | None, alone: bool = False
 ) -> RunSpec:
-    """In fp64 where the device allows, for a few steps, and in no folder of the user's."""
+    """Specify a run of a few steps in a scratch folder, in fp64 if the device allows."""
     kind, config = parse_recipe([*arguments, "--out", str(folder / "run")], "verify")
     if config._is_auto:
         raise ShoalError("shoal verify checks a layout that you name; take one from shoal plan.")

@@ -21,7 +21,9 @@ codecs.register_error("shoal-nul", lambda error: ("\0", getattr(error, "end", 0)
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """As a byte-order mark says, or else `encoding` or UTF-8. Every line ends in "\\n".
+    """Open a text file, with "\\n" at every line's end.
+
+    Its encoding is what a byte-order mark says, or else `encoding` or UTF-8.
 
     Bytes that do not decode come through as NUL, so that `require_text` can name their line.
     """

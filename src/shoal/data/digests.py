@@ -29,7 +29,10 @@ def checksum(arrays: Iterable[NDArray[Any]], running: int = 0) -> int:
 
 
 def checksum_in(files: Sequence[Path], arrays: Sequence[NDArray[Any]]) -> str:
-    """Of arrays that are mapped from `files`. Large ones are read once, until a file changes."""
+    """Checksum arrays that are mapped from `files`.
+
+    Large ones are read once, until a file changes.
+    """
 
     def text() -> str:
         return f"{checksum(arrays):08x}"

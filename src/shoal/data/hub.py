@@ -126,7 +126,7 @@ def _names_in(folder: Path, top: Path) -> Iterator[str]:
 
 
 class PretrainedModel:
-    """`option` is the one that named it."""
+    """A model's files, in a folder or on the hub. `option` is the one that named it."""
 
     def __init__(self, source: str, option: str = "--init-from") -> None:
         self.source, self._option, self._files = source, option, WeightFiles()
@@ -163,7 +163,7 @@ class PretrainedModel:
         return self.refusal(problem)
 
     def settings_in(self, name: str) -> dict[str, Any]:
-        """Nothing, if it has no such file."""
+        """Read one of the model's JSON files. The result is empty if there is none."""
         return self._json(path) if (path := self.file(name)) else {}
 
     def _json(self, path: Path) -> dict[str, Any]:

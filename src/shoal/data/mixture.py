@@ -35,7 +35,7 @@ def _joined(batches: Sequence[Any]) -> Any:
 
 
 class Mixture:
-    """Its samples are the parts', one after another. Their batches must agree in shape."""
+    """Several data sets, one after another. Their batches must agree in shape."""
 
     def __init__(self, parts: Sequence[Samples], shares: Sequence[float]) -> None:
         self.parts, self.shares = parts, shares

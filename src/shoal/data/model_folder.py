@@ -35,7 +35,7 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 def tokenizer_files(folder: Path) -> list[Path]:
-    """Those that Shoal has written in the folder."""
+    """List the tokenizer's files that Shoal has written in the folder."""
     paths = [folder / "tokenizer_config.json", folder / "tokenizer.json"]
     return paths if "tokenizer_class" in own_json(paths[0]) else []
 

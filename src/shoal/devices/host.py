@@ -63,7 +63,7 @@ def usable_memory() -> int:
 
 
 def usable_cores() -> int:
-    """Within the process's affinity, and its container's quota under cgroups v1 or v2."""
+    """Count the cores within the process's affinity and its cgroup's quota."""
     from joblib import cpu_count
 
     return int(cpu_count())

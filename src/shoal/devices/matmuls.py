@@ -1,4 +1,4 @@
-"""The grouped matrix product of a device that has no better one.
+"""The grouped matmul of a device that has no better one.
 
 Shapes: N rows, G groups, I inputs, O outputs.
 """

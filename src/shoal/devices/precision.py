@@ -28,7 +28,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def product_dtype(x: Tensor) -> torch.dtype:
-    """In which a linear layer would multiply x, under autocast and the lists."""
+    """Return the dtype of a linear layer's matmul on x, under autocast and the lists."""
     if not _autocasts(x.device):
         return x.dtype
     return F.linear(x.new_empty(0, 1), x.new_empty(0, 1)).dtype
@@ -80,7 +80,7 @@ class _Lists(TorchFunctionMode):
 
 
 class honouring_fp32(TorchFunctionMode):
-    """Within it, a matmul whose first operand is in fp32 is taken in fp32, under autocast too."""
+    """Keeps a matmul in fp32 if its first operand is, under autocast too."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -31,7 +31,10 @@ def _plugin(entry: EntryPoint) -> Device:
 
 
 def all_devices() -> dict[str, Device]:
-    """In the order that "auto" prefers. A plugin replaces a built-in kind of the same name."""
+    """Return the kinds of device, in the order that "auto" prefers.
+
+    A plugin replaces a built-in kind of the same name.
+    """
     if not _known:
         plugins = {entry.name: _plugin(entry) for entry in entry_points(group="shoal.devices")}
         _known.update(plugins | {each.name: each for each in (CUDA(), NPU(), CPU())} | plugins)

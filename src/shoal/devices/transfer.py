@@ -10,7 +10,7 @@ from shoal.devices.registry import device_of
 
 
 class Transfer:
-    """It keeps both ends alive until the device's work has been told to wait for it."""
+    """An asynchronous copy, which keeps both ends alive until the device waits for it."""
 
     def __init__(self, target: Tensor, source: Tensor, device: torch.device) -> None:
         wait = device_of(device).start_copy(target, source)
@@ -27,7 +27,10 @@ class Transfer:
         return cls(torch.empty_like(tensor, device=device), tensor, device)
 
     def result(self) -> Tensor:
-        """For the device's later work and copies. The host may read it after `finish_copies`."""
+        """Return the copy, for the device's later work.
+
+        The host may read it after `finish_copies`.
+        """
         self._finish()
         return self._target
 

@@ -33,7 +33,7 @@ requests = _Requests()
 
 
 def _say(text: str) -> None:
-    """Not through sys.stderr, which the signal may have interrupted."""
+    """Write to standard error, past sys.stderr, which the signal may have interrupted."""
     with suppress(OSError):
         if select.select([], [2], [], 0)[1]:
             os.write(2, text.encode())
@@ -67,7 +67,7 @@ def listen_for_signals(deferred: bool) -> None:
 
 
 def interrupt_on_signals() -> None:
-    """For a command with nothing to save, so that it removes its unfinished files."""
+    """Make signals interrupt a command with nothing to save, so that it cleans up."""
     for number in _heeded():
         signal.signal(number, signal.default_int_handler)
 

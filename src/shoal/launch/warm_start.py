@@ -35,7 +35,7 @@ _PATIENCE_SECONDS = 120
 
 
 class Forked:
-    """As much of `subprocess.Popen` as the launcher uses."""
+    """A forked worker, with as much of `subprocess.Popen` as the launcher uses."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid

@@ -31,7 +31,7 @@ def hand_over(failure: Failure) -> None:
 
 
 def first_failure(pipes: list[int]) -> Failure | None:
-    """Of those that the workers have handed over so far."""
+    """Return the earliest failure that the workers have handed over so far."""
     reports = []
     for pipe in pipes:
         with suppress(BlockingIOError):

@@ -107,7 +107,7 @@ def shares_bar(label: str, shares: Sequence[float]) -> str:
 
 
 def heat_map(label: str, values: NDArray[Any], square: bool = False) -> str:
-    """For (rows, columns) values from -1, which is blue, through white to 1, which is red."""
+    """Draw (rows, columns) values from -1, which is blue, through white to 1, in red."""
     stops = np.linspace(-1, 1, len(_RAMP))
     pixels = np.stack([np.interp(values, stops, channel) for channel in _RAMP.T], -1)
     rows = np.pad(pixels.astype(np.uint8).reshape(len(values), -1), ((0, 0), (1, 0)))

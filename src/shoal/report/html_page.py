@@ -49,7 +49,7 @@ def _options(runs: Sequence[Run]) -> str:
 
 
 def page(runs: Sequence[Run], refresh: int | None = None) -> str:
-    """With `refresh`, a browser loads it again after that many seconds."""
+    """Return the report's HTML. A browser loads it again after `refresh` seconds."""
     title, summaries = escape(" · ".join(run.name for run in runs)), list(map(_summary, runs))
     columns = dict.fromkeys(name for summary in summaries for name in summary)
     overview = table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))

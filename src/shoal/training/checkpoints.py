@@ -68,7 +68,10 @@ def _is_finite(values: Tensor) -> bool:
 
 
 class Checkpoints:
-    """At most one is under way. Leaving the context waits for it, unless a peer is lost."""
+    """Saves a run's checkpoints in the background, one at a time.
+
+    Leaving the context waits for it, unless a peer is lost.
+    """
 
     def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh, resumed: int) -> None:
         """`resumed` is the step of the run's own checkpoint that it began from, or 0."""

@@ -76,7 +76,7 @@ class TrainConfig:
     sharding_stage: Literal[2, 3] | None = field(default=None, kw_only=True)
     """Under fsdp, 2 keeps weights whole between forward and backward. By default 3 frees them."""
     pipeline_schedule: Schedule | None = field(default=None, kw_only=True)
-    """Under pp, the order of the micro-batches' passes. By default 1f1b."""
+    """Under pp, the order of the micro-batches. By default 1f1b."""
     offload: tuple[Literal["optimizer", "activations"], ...] = field(default=(), kw_only=True)
     """Keep either or both in host memory, to free a device's. It changes no result."""
     compile: bool = False
@@ -195,11 +195,11 @@ class TrainConfig:
         return (self.layout or "").strip().lower() == "auto"
 
     def _as_source(self) -> Self:
-        """These options, as the defaults of a run that starts from this one's model."""
+        """Return these options as the defaults of a run that starts from this one's model."""
         return self
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
-        """These defaults, for a new run that is given these options, named like "optim.lr"."""
+        """Adjust these defaults to a new run's given options, named like "optim.lr"."""
         return self
 
     def _heeded(self, table: dict[str, Any], typed: Mapping[str, str], file: str) -> dict[str, Any]:
@@ -223,13 +223,16 @@ class TrainConfig:
         return self._policy().autocast(device, caches=not frees)
 
     def _policy(self, rounds_weights: bool = False) -> Precision:
-        """`rounds_weights` says that autocast would round the matmuls' weights anyway."""
+        """Return the precision policy.
+
+        `rounds_weights` says that autocast would round the matmuls' weights anyway.
+        """
         half, on_copies = HALVES.get(self.precision), bool(self.half_weights)
         gathers_half = half is not None and (on_copies or (rounds_weights and not self.deny_ops))
         return Precision(half, gathers_half, on_copies, self.allow_ops, self.deny_ops)
 
     def with_full_paths(self) -> Self:
-        """So that the run resumes from any working directory."""
+        """Make the paths absolute, so that the run resumes from any working directory."""
         return replace(
             self,
             test_data=tuple(map(full_path, self.test_data)),

@@ -25,13 +25,13 @@ from shoal.training.recipe import Recipe
 
 
 def own_share(indices: Indices, mesh: Mesh) -> Indices:
-    """This rank's run of a global batch."""
+    """Return this rank's consecutive part of a global batch."""
     return np.array_split(indices, mesh.data_size)[mesh.data_rank]
 
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Afterwards each layer has its own mode again, as one that was frozen in eval mode must."""
+    """Put the model in eval mode, and afterwards give each layer its own mode again."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:

@@ -136,7 +136,10 @@ def _open_run(spec: RunSpec) -> None:
 
 
 def _reason_to_stop(mesh: Mesh, deadline: float, checkpoints: Checkpoints) -> str | None:
-    """The same on all ranks, whichever of them has heard a signal or has a clock that is ahead."""
+    """Return why the run must stop early, if it must.
+
+    It is the same on all ranks, whichever has heard a signal or has a clock that is ahead.
+    """
     own = requests.signal, time.time() >= deadline, checkpoints.error is not None
     number, late, failed = map(max, zip(*gather_integers(own, mesh.group()), strict=True))
     if failed:

@@ -1,4 +1,4 @@
-"""How long a step's matrix products would take at the best speed that the devices reach."""
+"""How long a step's matmuls would take at the best speed that the devices reach."""
 
 import math
 import time
@@ -22,13 +22,13 @@ _rates: dict[tuple[Any, ...], float] = {}
 
 
 @torch.no_grad()
-def _best_rate(product: Callable[[Tensor, Tensor], Tensor], spec: RunSpec, mesh: Mesh) -> float:
-    """Multiplications a second, on a square product that is large enough to be timed."""
+def _best_rate(matmul: Callable[[Tensor, Tensor], Tensor], spec: RunSpec, mesh: Mesh) -> float:
+    """Multiplications a second, on a square matmul that is large enough to be timed."""
 
     def seconds() -> float:
         began = time.perf_counter()
         with spec.config.autocast(spec.device):
-            float(product(x, x)[0, 0])
+            float(matmul(x, x)[0, 0])
         return time.perf_counter() - began
 
     for size in (128 << doubling for doubling in range(7)):
@@ -54,7 +54,7 @@ class MFU:
 
         def count(module: Any, arguments: tuple[Any, ...], output: Any) -> None:
             if not recomputing() and arguments:
-                # Backward makes two products of each, or one if the weights are frozen.
+                # Backward makes two matmuls of each, or one if the weights are frozen.
                 own = [p.requires_grad for p in module.parameters(recurse=False)]
                 times = 3 if any(own) or not own else 2
                 counts.append(times * _multiplications(module, arguments, output))
@@ -73,8 +73,8 @@ class MFU:
         ours = any(isinstance(module, Linear) for module in self._model.modules())
         key = self._mesh.device, self._spec.config.precision, ours, torch.get_num_threads()
         if key not in _rates:
-            products = (F.linear, linear) if ours else (F.linear,)
-            _rates[key] = max(_best_rate(product, self._spec, self._mesh) for product in products)
+            matmuls = (F.linear, linear) if ours else (F.linear,)
+            _rates[key] = max(_best_rate(matmul, self._spec, self._mesh) for matmul in matmuls)
         return _rates[key]
 
 

@@ -90,7 +90,7 @@ def leaves(config: Any) -> Iterator[tuple[str, Any]]:
 
 
 def differences(old: Any, new: Any) -> dict[str, str]:
-    """For each dotted field that differs, a phrase such as "--batch was 8 and is now 4"."""
+    """Describe each dotted field that differs, as in "--batch was 8 and is now 4"."""
     return {
         name: f"--{name.replace('_', '-')} was {'not set' if was is None else was} and is now {now}"
         for (name, was), (_, now) in zip(leaves(old), leaves(new), strict=True)

@@ -20,7 +20,7 @@ _SKIPPED, _TRACED = 2, 3
 
 
 class Profile:
-    """It skips the first steps, which compile and allocate, if the attempt is long enough."""
+    """Traces a few steps, after the first ones if the attempt is long enough."""
 
     def __init__(self, spec: RunSpec, rank: int) -> None:
         last = min(spec.start + _SKIPPED + _TRACED, spec.last)

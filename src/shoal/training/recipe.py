@@ -107,7 +107,7 @@ class Recipe(ABC, Generic[Config]):
         return count_targets(targets)
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        """For the model as it is split. Each group's own rate is its peak in the schedule."""
+        """Make the split model's optimizer. Each group's rate is its peak in the schedule."""
         return usual_optimizer(model, self.config.optim)
 
     def scheduled_rate(self, step: int, steps: int) -> float:

@@ -39,7 +39,7 @@ class Recorder:
             self._publish(_REFRESH_SECONDS)
 
     def flush(self) -> None:
-        """Before a checkpoint, since the steps that it holds are never recorded again."""
+        """Write the events out, since a checkpoint's steps are never recorded again."""
         with self._folder.writing():
             self._events.flush()
 

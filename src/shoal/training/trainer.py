@@ -124,7 +124,7 @@ class Trainer:
         return samples.batch(own_share(indices, self.mesh), own_share(epochs, self.mesh))
 
     def _fetch_ahead(self, step: int) -> None:
-        """While the device works. The targets stay on the host, which counts them."""
+        """Load a step's batch while the device works. The host keeps the targets to count."""
         with suppress(ShoalError):  # Its own step meets the mistake again, after a checkpoint.
             inputs, targets = self._batch(step)
             self._ahead = {step: (inputs_for(self.model, inputs, self.mesh.device), targets)}

@@ -84,7 +84,10 @@ def record(spec: RunSpec, mesh: Mesh, folder: Path) -> None:
 
 
 def compare(spec: RunSpec, mesh: Mesh, folder: Path) -> Report:
-    """Every rank calls it and gets the report. Only rank 0 reads the folder."""
+    """Compare the steps with those recorded in `folder`, which only rank 0 reads.
+
+    Every rank calls it and gets the report.
+    """
     recorded = gather_json(
         mesh.rank == 0 and json.loads((folder / _NOTES).read_text()), mesh.group()
     )[0]

@@ -136,7 +136,7 @@ def _first_chat(file: Path, reading: Reading) -> dict[str, Any] | None:
 
 
 def chat_files(paths: Sequence[str], reading: Reading) -> ChatFiles | None:
-    """None if the paths hold text or tokens."""
+    """Open the paths as chats, or return None if they hold text or tokens."""
     named = [Path(path) for path in paths]
     stores = [path for path in named if find_stores(path)]
     files: list[Path] = []

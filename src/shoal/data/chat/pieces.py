@@ -25,7 +25,10 @@ _OWNERS = {"user": "a user's", "assistant": "an assistant's", "tool": "a tool's"
 
 
 class Pieces:
-    """`tagged` is the chat with its tags. `learned` are the places of the turns to be learned."""
+    """Tags a chat's texts, so that they can be found in what a template writes.
+
+    `tagged` is the chat with its tags. `learned` are the places of the turns to be learned.
+    """
 
     def __init__(self, chat: Chat, learned: Sequence[int]) -> None:
         self._names: list[str] = []

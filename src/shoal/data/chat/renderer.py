@@ -56,7 +56,10 @@ def alike(*sequences: Any) -> int:
 
 
 class Renderer:
-    """`stops` are the model's stop tokens. A template that tells the date tells `today`."""
+    """Runs a chat template.
+
+    `stops` are the model's stop tokens. A template that tells the date tells `today`.
+    """
 
     def __init__(
         self, tokenizer: Tokenizer, given: Any, stops: Collection[int], today: date
@@ -106,7 +109,10 @@ class Renderer:
         return False
 
     def render(self, chat: Chat, messages: Sequence[Message], asks: bool = False) -> str:
-        """With `asks`, the text goes up to where the assistant begins."""
+        """Write the messages by the template.
+
+        With `asks`, the text goes up to where the assistant begins.
+        """
         return self._apply(chat, messages, asks, self._takes_parts)
 
     def attempt(self, chat: Chat, messages: Sequence[Message]) -> str:

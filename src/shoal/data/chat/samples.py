@@ -54,7 +54,10 @@ _LEFT_OUT = {
 def tokenized(
     files: ChatFiles, template: ChatTemplate, seq_len: int, drops_long: bool = False
 ) -> "ChatSamples":
-    """With `drops_long`, a chat that is over `seq_len` is left out, and otherwise it is cut."""
+    """Tokenize the chats, or open their cached tokens.
+
+    With `drops_long`, a chat that is over `seq_len` is left out, and otherwise it is cut.
+    """
     key = [stamps(files.files), astuple(files.reading), template.key(), seq_len, drops_long]
     folder = cached("chats", key, partial(_write, files, template, seq_len, drops_long))
     return ChatSamples(folder, files.pairs, seq_len)
@@ -200,7 +203,7 @@ class ChatSamples:
 
 
 def _shortened(text: str) -> str:
-    """On one line, and with nothing that a terminal would obey."""
+    """Shorten a text to one line, with nothing that a terminal would obey."""
     if len(text) > _SHOWN_CHARS:
         text = f"{text[: _SHOWN_CHARS // 2]}…{text[-_SHOWN_CHARS // 2 :]}"
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

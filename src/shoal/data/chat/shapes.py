@@ -32,7 +32,10 @@ FIELDS = (*_SIDES[0], "input", *_WHOLE, *(name for both in _TURNS for name in bo
 
 @dataclass(frozen=True)
 class Chat:
-    """With `answers`, a pair: `messages` is the prompt, and they are chosen and rejected."""
+    """One record's messages.
+
+    With `answers`, a pair: `messages` is the prompt, and they are chosen and rejected.
+    """
 
     where: str
     messages: list[Message]

@@ -37,7 +37,10 @@ _READ = ("role", "content", "tool_calls", "tool_call_id", *REASONING, CONTEXT, P
 
 
 class ChatTemplate:
-    """`stops` are the model's stop tokens. A template that tells the date tells `today`."""
+    """A tokenizer's chat template, which gives a chat's tokens and targets.
+
+    `stops` are the model's stop tokens. A template that tells the date tells `today`.
+    """
 
     def __init__(self, tokenizer: Tokenizer, stops: Collection[int], today: date) -> None:
         self.tokenizer, self._stops = tokenizer, sorted({*stops, tokenizer.end_id})
@@ -47,7 +50,7 @@ class ChatTemplate:
         self._of_texts = Layouts(Renderer(tokenizer, plain, stops, today))
 
     def key(self) -> object:
-        """Equal for templates that give the same tokens and targets."""
+        """Return a cache key, equal for templates that give the same tokens and targets."""
         return [self.tokenizer.digest, self._renderer.roles, self._stops]
 
     @property

@@ -92,7 +92,7 @@ class StoreWriter:
 
 
 def _sequences(lengths: BinaryIO) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
-    """In chunks: the sequences' sizes, and how many of them make up each document.
+    """Yield in chunks the sequences' sizes, and how many make up each document.
 
     Sizes are stored in 32 bits, so a longer document becomes several sequences.
     """

@@ -104,7 +104,7 @@ class Tokenizer:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for tokenizers that give the same tokens."""
+        """Return a digest, equal for tokenizers that give the same tokens."""
         return hashlib.sha256(f"{self.end_token}{self.backend.to_str()}".encode()).hexdigest()
 
     def roles(self) -> dict[str, Any]:
@@ -217,7 +217,7 @@ def _settings_in(folder: Path) -> dict[str, Any]:
 
 
 def load_tokenizer(source: str | Path, stops: Sequence[int] = ()) -> Tokenizer:
-    """From a tokenizer's file, a folder that has one, or a name on the Hugging Face hub.
+    """Load a tokenizer from its file, a folder, or a name on the Hugging Face hub.
 
     If it names no end token, the first of its model's `stops` is that.
     """

@@ -41,7 +41,10 @@ class MaskedSamples:
     def batch(
         self, indices: Indices, epochs: Indices | None = None
     ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        """Without `epochs`, as for validation, the masks are the same for every run and seed."""
+        """Mask and pad these samples.
+
+        Without `epochs`, as for validation, the masks are the same for every run and seed.
+        """
         names = (
             [("validation",)] * len(indices)
             if epochs is None

@@ -42,7 +42,10 @@ class Example(NamedTuple):
 def examples_in(
     files: Sequence[Path], config: ErnieConfig, labelled: bool = True
 ) -> Iterator[Example]:
-    """Unless they must be `labelled`, empty rows count, and a .txt file has a text on each line."""
+    """Read the files' examples.
+
+    Unless they must be `labelled`, empty rows count, and a .txt file has a text on each line.
+    """
     field, encoding = column_name(config.text_field), config.encoding
     wanted = [column_name(n) for n in (config.text_field, config.pair_field, config.label) if n]
     for path in files:
@@ -95,7 +98,10 @@ def _text(value: Any, name: str, row: Row) -> str:
 
 
 def _of_row(row: Row, config: ErnieConfig, names: Mapping[str, Sequence[str]]) -> Example:
-    """`names` are those of the numbered tags in each column, as the file gives them."""
+    """Make an example of a table's row.
+
+    `names` are those of the numbered tags in each column, as the file gives them.
+    """
     field, label, words = config.text_field, column_name(config.label), None
     if config.task == "tag" and label == "label":
         label = next((name for name in (label, *_FIELDS_OF_SPANS) if name in row.cells), label)

@@ -53,7 +53,10 @@ def are_numbers(labels: Iterable[str]) -> bool:
 
 
 def confusions(pairs: Counter[tuple[str, str]], order: Sequence[str]) -> dict[str, Any]:
-    """For the report, of the labels that are most often confused. A pair has the truth first."""
+    """Tabulate the labels that are most often confused, for the report.
+
+    A pair has the truth first.
+    """
     wrong = Counter[str]()
     for pair, count in pairs.items():
         wrong.update(dict.fromkeys(pair, count * (pair[0] != pair[1])))
@@ -81,11 +84,11 @@ class Labelling(Task):
 
     @abstractmethod
     def _columns(self, first: Example) -> list[tuple[str, Any]]:
-        """Those that `predict` writes, with their types."""
+        """Return the columns that `predict` writes, with their types."""
 
     @abstractmethod
     def _answer(self, example: Example, windows: list[Window], chances: Array) -> dict[str, Any]:
-        """Their values, from the probabilities of the tokens that were read."""
+        """Return those columns' values, from the probabilities of the tokens that were read."""
 
     def _tokenized(self, examples: Iterable[Example]) -> Iterator[Tokenized]:
         needed = self.config.seq_len if self.config.task == "classify" else None

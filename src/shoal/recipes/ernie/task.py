@@ -15,7 +15,7 @@ from shoal.training import Sampling
 
 
 class Task(ABC):
-    """Its methods are those of `Recipe`."""
+    """What a run of ernie learns. Its methods are those of `Recipe`."""
 
     architecture: str
     """The class of transformers that it is exported as."""
@@ -25,7 +25,7 @@ class Task(ABC):
 
     @property
     def names(self) -> list[str]:
-        """Those of the head's outputs, if they are the user's."""
+        """Return the names of the head's outputs, if they are the user's."""
         return []
 
     @abstractmethod

@@ -100,7 +100,7 @@ def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
 def weight_readers(
     source: PretrainedModel, model: nn.Module
 ) -> dict[str, Callable[[tuple[slice, ...]], Tensor]]:
-    """For each parameter that the source has. Only heads may be missing."""
+    """Return a reader for each parameter that the source has. Only heads may be missing."""
 
     def modern(name: str) -> str:
         name = re.sub(r"^(bert\.|ernie\.|(?=embeddings|encoder|pooler))", "ernie.", name)
@@ -125,7 +125,7 @@ def export(
     folder: Path,
     files: dict[str, Path],
 ) -> None:
-    """`files` are those of the source, which the export has too."""
+    """Write a folder for transformers, with the source's further `files`."""
     config, tokenizer = options.model, task.tokenizer
     settings = {
         "architectures": [task.architecture],

@@ -93,7 +93,10 @@ def _rows(tokenizer: WordPieces, *parts: Sequence[int]) -> Array:
 
 
 def to_classify(texts: Sequence[Pieces], label: int, tokenizer: WordPieces, seq_len: int) -> Window:
-    """Of a pair that is too long, the longer text is cut first, as transformers does."""
+    """Make one window of a text or a pair.
+
+    Of a pair that is too long, the longer text is cut first, as transformers does.
+    """
     parts, room = [text.ids for text in texts], seq_len - 1 - len(texts)
     is_cut = sum(map(len, parts)) > room
     for rank, part in enumerate(sorted(parts, key=len) if is_cut else ()):
@@ -105,7 +108,10 @@ def to_classify(texts: Sequence[Pieces], label: int, tokenizer: WordPieces, seq_
 
 
 def _words(text: Pieces, given: list[tuple[int, int]] | None) -> Array:
-    """For each piece, its word's start and end if it is the first. No `given` word is split."""
+    """Return each piece's word's start and end, if the piece is the word's first.
+
+    No `given` word is split.
+    """
     (starts, ends), opens = np.array(text.offsets).T, np.diff(text.word_ids, prepend=-1) != 0
     if given is not None:
         lefts, rights = np.array(given).T

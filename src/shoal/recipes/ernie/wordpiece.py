@@ -64,7 +64,10 @@ def _untrained(vocabulary: dict[str, int] | None = None) -> tokenizers.Tokenizer
 
 
 def train_wordpieces(texts: Iterable[str], size: int) -> WordPieces:
-    """At most `size` tokens. Each Chinese character is a token, and the rarest become [UNK]."""
+    """Train a vocabulary of at most `size` tokens.
+
+    Each Chinese character is a token, and the rarest become [UNK].
+    """
     backend = _untrained()
     chosen = [_LONG_WORD.sub(" ", text) for text in sample(texts, _SAMPLE_CHARS)]
     log.info(f"Training a tokenizer of {size:,} tokens on {sum(map(len, chosen)):,} characters")

@@ -119,7 +119,7 @@ def counterpart(config: ModelConfig) -> str:
 
 
 def settings_of(config: ModelConfig) -> dict[str, Any]:
-    """For a settled `config`, with its positions."""
+    """Return the content of config.json for a settled `config`, with its positions."""
     if (kind := counterpart(config)) == OWN_TYPE:
         return {"model_type": kind, "version": _OWN_VERSION, "model": to_table(config)}
     settings: dict[str, Any] = {"architectures": [_CLASSES[kind]], "model_type": kind}

@@ -128,7 +128,7 @@ class ModelConfig:
         return max(self.positions or 0, stretched) or None
 
     def settled(self) -> "ModelConfig":
-        """With every option filled in, and checked against the others."""
+        """Return the config with every option filled in, and checked against the others."""
         gate = GATES[self.gate]
         top_k = self.top_k or min(gate.top_k, self.experts or 1)
         defaults = {

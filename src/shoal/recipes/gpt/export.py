@@ -147,7 +147,7 @@ def _side_by_side(delta: Delta, name: Name, kind: str) -> Delta:
 
 
 def their_deltas(deltas: Deltas, config: ModelConfig) -> Deltas:
-    """For the model as transformers holds it, which joins some weights."""
+    """Convert deltas to the model as transformers holds it, which joins some weights."""
     if (kind := counterpart(config)) == OWN_TYPE:
         raise ShoalError("transformers has no such model for peft to adapt; leave --adapter out.")
     rename = Name.in_gpt2 if kind == "gpt2" else Name.in_llama

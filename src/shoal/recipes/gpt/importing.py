@@ -32,7 +32,7 @@ def _stack(parts: list[Stored]) -> Stored:
 class _Source:
     """Notes which weights are asked for, so that none is dropped unnoticed."""
 
-    def __init__(self, published: Published, outline: GPT) -> None:
+    def __init__(self, published: Published, meta_model: GPT) -> None:
         self._model, self._kind = published.model, published.model.settings["model_type"]
         trunk = {"gpt2": "transformer.", OWN_TYPE: ""}.get(self._kind, "model.")
         # A model that was saved without its head has no prefix.
@@ -45,7 +45,7 @@ class _Source:
         shapes = {
             todays_name(name): self._model.weights[key].shape for name, key in self._stored.items()
         }
-        for key, stack in outline.named_parameters():
+        for key, stack in meta_model.named_parameters():
             if (name := Name.parse(key)).module == "mlp.experts" and name.field != "gate":
                 rows = stack.shape[1] * (1 if name.field == "down" else 2)
                 shapes.pop(name.stacked(), None)  # peft counts on gate and up before down.
@@ -91,7 +91,10 @@ class _Source:
         return Stored(shape, both.dtype, lambda i: both.read((i[0], _shifted(i[1], first), i[2])))
 
     def _shared(self, name: Name, shape: torch.Size) -> Stored:
-        """They lie side by side in one MLP, which Qwen2's gate halves."""
+        """Read the shared experts, which lie side by side in one MLP.
+
+        Qwen2's gate halves their output.
+        """
         gated, (count, rows, columns) = self._kind == "qwen2_moe", shape
         key, is_down = name.shared(gated), name.field == "down"
         joined = self.whole(key, *((rows, count * columns) if is_down else (count * rows, columns)))
@@ -117,7 +120,7 @@ class _Source:
         )
 
     def adds_nothing(self, name: str) -> bool:
-        """As the shared experts and their gate do, which an export has only for its format."""
+        """Return whether a weight is idle, as are shared experts that only a format asks for."""
         return "shared_expert" in name and not self._model.weights[self._stored[name]].whole().any()
 
 

@@ -35,7 +35,7 @@ class MTPModule(nn.Module):
 
 
 class MultiTokenPrediction(AuxiliaryLoss):
-    """It is given the model's embedding and head, and leaves the model's own output alone."""
+    """Adds the further blocks' loss, by the model's embedding and head."""
 
     def __init__(self, depths: list[MTPModule], weight: float) -> None:
         super().__init__()
@@ -49,7 +49,10 @@ class MultiTokenPrediction(AuxiliaryLoss):
         embed: Callable[[Tensor], Tensor],
         head: Callable[[Tensor, Tensor], Tensor],
     ) -> Tensor:
-        """For features x (1, R, H). `later` has the samples shifted by 1, 2 and so on."""
+        """Note the loss for features x (1, R, H), and return them unchanged.
+
+        `later` has the samples shifted by 1, 2 and so on.
+        """
         features, means = x, []
         for depth, segments in zip(self.depths, later, strict=True):
             x = depth(x, embed(segments.tokens), angles, segments)

@@ -55,7 +55,7 @@ class Name(NamedTuple):
         return f"{prefix}{_GPT2[self.module]}.{self.field}"
 
     def stacked(self) -> str:
-        """Of routed experts as transformers holds them, with gate and up in one stack."""
+        """Return the name of routed experts in transformers, which stacks gate and up."""
         stack = "down_proj" if self.field == "down" else "gate_up_proj"
         return f"model.layers.{self.layer}.mlp.experts.{stack}"
 

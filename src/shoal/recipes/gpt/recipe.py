@@ -67,7 +67,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
 
     @property
     def _last_mlp(self) -> str:
-        """Only a dense model has this weight."""
+        """The name of a weight that only a dense model has."""
         return f"blocks.{self.config.model.layers - 1}.mlp.up.weight"
 
     def converts_checkpoint(self, checkpoint: Path) -> bool:

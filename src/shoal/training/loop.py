@@ -70,9 +70,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             has_ended = step == spec.steps or trainer.is_out_of_patience
             leaving = has_ended or step == last or reason is not None
-            is_kept = _due(step, config.keep_every) or (
-                trainer.best and trainer.best[1] == step
-            )
+            is_kept = _due(step, config.keep_every) or (trainer.best and trainer.best[1] == step)
             if leaving or is_kept or _due(step, config.checkpoint_every):
                 if recorder:
                     recorder.flush()

@@ -5,7 +5,6 @@ An adapter is the child `lora` of the layer that it adapts, so the layer keeps i
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +13,8 @@ from torch import Tensor, nn
 from shoal.distributed import Group, Layout, Mesh
 from shoal.nn.basic import Linear
 from shoal.ops import adapted_linear, low_rank
-from shoal.parallel import Columns, MeshAware, Rows, copy_to_tp, feature_dims, wrap_forward
+from shoal.parallel import Columns, MeshAware, Rows, copy_to_tp, feature_dims
+from shoal.subclass import extend
 
 Dims = Mapping[str, Mapping[str, int]]
 
@@ -39,7 +39,7 @@ class Adapter(MeshAware):
             self._sharers = mesh.group("tp")
 
     def factors(self) -> dict[str, Tensor]:
-        """Return them. Beside one that `tp` splits, a whole one gets a share of its gradient."""
+        """Return the factors. Beside one that `tp` splits, a full one sums its gradient."""
         found = {}
         for name, factor in self._parameters.items():
             assert factor is not None
@@ -54,26 +54,31 @@ def adapter_of(layer: nn.Module) -> Adapter | None:
 
 
 def factors_of(layer: nn.Module) -> dict[str, Tensor]:
-    """Nothing, for a layer that has no adapter or whose adapter is off."""
+    """Return the factors of a layer's adapter, or none if it has none or that is off."""
     adapter = adapter_of(layer)
     return adapter.factors() if adapter and adapter.enabled else {}
 
 
 def adapt_linear(layer: Any, style: Columns | Rows | None, rank: int, scale: float) -> None:
-    """`style` is how `tp` splits the layer."""
+    """Give a linear layer an adapter. `style` is how `tp` splits the layer."""
     outputs, inputs = (layer.weight.shape[dim] for dim in feature_dims("", layer)[:2])
     dims = {"b": {"tp": 0}} if isinstance(style, Columns) else {"a": {"tp": 1}} if style else {}
     layer.lora = Adapter({"a": (rank, inputs), "b": (outputs, rank)}, dims, scale, layer.weight)
-    wrap_forward(layer, partial(_with_adapter, layer))
+    extend(layer, _WithAdapter)
 
 
-def _with_adapter(layer: Any, forward: Any, x: Tensor) -> Tensor:
-    if not (factors := factors_of(layer)):
-        return forward(x)
-    adapter = factors["a"], factors["b"], layer.lora.scale
-    if type(layer) is Linear:
-        return adapted_linear(x, layer.weight, layer.bias, *adapter)
-    return forward(x) + low_rank(x, *adapter)
+class _WithAdapter(nn.Module):
+    """Mixed into a linear layer, to add its adapter's output."""
+
+    lora: Adapter
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (factors := factors_of(self)):
+            return super().forward(x)
+        adapter = factors["a"], factors["b"], self.lora.scale
+        if isinstance(self, Linear):
+            return adapted_linear(x, self.weight, self.bias, *adapter)
+        return super().forward(x) + low_rank(x, *adapter)
 
 
 @contextmanager
@@ -89,7 +94,7 @@ def without_adapters(model: nn.Module) -> Iterator[None]:
 
 
 def keep_only_adapters(model: nn.Module, others: Collection[str] = ()) -> None:
-    """Freeze all but those and the `others`, and leave it out of the state dict and checkpoints."""
+    """Freeze all but the adapters and the `others`, and leave it out of the state dict."""
     model.requires_grad_(False)
     names = set(others)
     for name in others:

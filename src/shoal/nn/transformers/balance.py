@@ -17,7 +17,8 @@ from shoal.distributed import Mesh, all_reduce
 from shoal.errors import ShoalError
 from shoal.nn.context_parallel import Context
 from shoal.nn.transformers.parts import pretrained_parts
-from shoal.parallel import AuxiliaryLoss, mesh_of, recomputing, wrap_forward
+from shoal.parallel import AuxiliaryLoss, mesh_of, recomputing
+from shoal.subclass import extend
 
 
 def balance_coefficient(model: Any) -> float | None:
@@ -137,23 +138,28 @@ def _require_all_routers(mesh: Mesh) -> None:
 def pool_balance_loss(model: nn.Module, mesh: Mesh) -> None:
     """In a user's own loop, make the `aux_loss` that a model returns add up to one process's."""
     for part in pretrained_parts(model) if mesh.data_size > 1 or mesh._layout.pp > 1 else ():
-        if (coefficient := balance_coefficient(part)) is not None:
+        if balance_coefficient(part) is not None:
             if part.config.get_text_config().output_router_logits:
                 _require_all_routers(mesh)
-            wrap_forward(part, partial(_pooled, part, coefficient, mesh))
+            extend(part, _PoolsBalanceLoss)
 
 
-def _pooled(
-    model: Any, coefficient: float, mesh: Mesh, forward: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    asked = kwargs.get("output_router_logits")
-    if not (model.config.get_text_config().output_router_logits if asked is None else asked):
-        return forward(*args, **kwargs)
-    _require_all_routers(mesh)
-    out = forward(*args, **kwargs)
+class _PoolsBalanceLoss(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        model: Any = self
+        asked, mesh = kwargs.get("output_router_logits"), mesh_of(self)
+        asked = model.config.get_text_config().output_router_logits if asked is None else asked
+        if not asked or mesh is None:
+            return super().forward(*args, **kwargs)
+        _require_all_routers(mesh)
+        mask = kwargs.get("attention_mask", args[1] if args[1:] else None)
+        return _pooled(model, super().forward(*args, **kwargs), mask, mesh)
+
+
+def _pooled(model: Any, out: Any, mask: Tensor | None, mesh: Mesh) -> Any:
+    """Give a model's output the balance loss that counts all ranks' choices of experts."""
     if not (model.training and torch.is_grad_enabled() and getattr(out, "router_logits", None)):
         return out
-    mask = kwargs.get("attention_mask", args[1] if args[1:] else None)
     copies = torch.ones(len(out.router_logits[0])) if mask is None else mask.flatten()
     sums = [_sums(logits, copies, model.num_experts_per_tok) for logits in out.router_logits]
     own, shares = (torch.stack(each).sum(0) for each in zip(*sums, strict=True))
@@ -162,6 +168,6 @@ def _pooled(
     pooled = (shares * _factors(counts, model.num_experts_per_tok, shares)).sum()
     pooled = pooled * counts.sum() / own.sum().clamp(min=1)
     if out.loss is not None:
-        out.loss = out.loss + coefficient * (pooled - out.aux_loss)
+        out.loss = out.loss + balance_coefficient(model) * (pooled - out.aux_loss)
     out.aux_loss = pooled
     return out

@@ -1,6 +1,6 @@
 """Lets a causal language model of transformers take Shoal's batches, and return their loss."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -20,7 +20,8 @@ from shoal.nn.transformers.lazy_logits import Pending, scale_of, without_head
 from shoal.nn.transformers.norms import fuse_norms
 from shoal.nn.transformers.rotary import fuse_rotary
 from shoal.nn.transformers.routers import protect_routers
-from shoal.parallel import HandedOver, mesh_of, recomputing, wrap_forward
+from shoal.parallel import HandedOver, mesh_of, recomputing
+from shoal.subclass import extend
 
 _ATTRIBUTE = "_shoal_scoring"
 
@@ -58,7 +59,7 @@ class Scoring:
         for experts in self._experts:
             experts.register_forward_pre_hook(_note_choices, with_kwargs=True)
         setattr(model, _ATTRIBUTE, self)
-        wrap_forward(model, self._forward)
+        extend(model, _TakesTargets)
 
     @contextmanager
     def as_published(self) -> Iterator[None]:
@@ -70,15 +71,13 @@ class Scoring:
         finally:
             config._attn_implementation = ours
 
-    def _forward(
-        self, forward: Any, /, *args: Any, targets: Tensor | None = None, **kwargs: Any
-    ) -> Any:
-        if targets is None:
-            return forward(*args, **kwargs)
-        lengths = kwargs.get("lengths")
+    def __call__(
+        self, forward: Callable[..., Any], tokens: Tensor, targets: Tensor, lengths: Tensor | None
+    ) -> Tensor:
+        """Return the loss, by the model's own `forward`."""
         packs = self._packs and lengths is not None
         trims = not self.keeps_padding
-        segments = Segments.of(kwargs["tokens"], targets, lengths, packs, self._shares, trims)
+        segments = Segments.of(tokens, targets, lengths, packs, self._shares, trims)
         segments = segments.over(mesh_of(self._model))
         given: dict[str, Any] = {"input_ids": segments.tokens, "use_cache": False}
         if self._packs:
@@ -137,6 +136,13 @@ class Scoring:
         total = torch.cat([tallies.get(n, zeros(count)) for n, count in enumerate(self._counts)])
         all_reduce(total, group=mesh.group("pp", *TOKEN_AXES), check=False)
         return [layer.tolist() for layer in total.cpu().split(self._counts)]
+
+
+class _TakesTargets(nn.Module):
+    def forward(self, *args: Any, targets: Tensor | None = None, **kwargs: Any) -> Any:
+        if targets is None:
+            return super().forward(*args, **kwargs)
+        return scoring_of(self)(super().forward, kwargs["tokens"], targets, kwargs.get("lengths"))
 
 
 def _note_choices(experts: nn.Module, args: Any, kwargs: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.parallel import wrap_forward
+from shoal.subclass import extend
 
 
 class _Double(TorchFunctionMode):
@@ -22,6 +22,7 @@ class _Double(TorchFunctionMode):
 
 
 def in_double(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `forward` with fp64 in place of every fp32."""
     if (usual := torch.get_default_dtype()) == torch.float64:
         return forward(*args, **kwargs)
     torch.set_default_dtype(torch.float64)
@@ -32,8 +33,13 @@ def in_double(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         torch.set_default_dtype(usual)
 
 
+class _InDouble(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return in_double(super().forward, *args, **kwargs)
+
+
 def keep_double(model: nn.Module) -> None:
-    """Any of its layers may be called alone, or be recomputed."""
+    """Keep each of transformers' layers in fp64, as any may be recomputed by itself."""
     for module in model.modules():
-        if type(module).__module__.startswith("transformers."):
-            wrap_forward(module, in_double)
+        if type(module).forward.__module__.startswith("transformers."):
+            extend(module, _InDouble)

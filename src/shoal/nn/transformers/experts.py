@@ -3,7 +3,6 @@
 import copy
 import logging
 from collections.abc import Callable, Mapping
-from functools import cache
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from shoal.nn.transformers.activations import activation_of
 from shoal.nn.transformers.parts import pretrained_parts
 from shoal.ops import Activation, ExpertWeights, scaled_gradient
 from shoal.parallel import MeshAware, swap_parameters
+from shoal.subclass import extend
 
 NAME = "shoal"
 _TOP_K = ("num_experts_per_tok", "num_experts_per_token", "moe_topk", "top_k_experts")
@@ -75,11 +75,6 @@ def _run(
     return experts._route(hidden_states, top_k_index, top_k_weights.to(wide))
 
 
-@cache
-def _mixed(mixin: type, theirs: type) -> type:
-    return type(theirs.__name__, (mixin, theirs), {"__module__": theirs.__module__})
-
-
 def foreign_experts(model: nn.Module) -> dict[str, Any]:
     """By name, the modules that use transformers' interface for experts, and are not quantized."""
     return {
@@ -104,8 +99,8 @@ def adopt_experts(model: nn.Module) -> None:
             experts._found = found._replace(function=None)
         for child in experts.children():
             if next(child.parameters(), None) is not None:
-                child.__class__ = _mixed(_ByExpert, child.__class__)
-        experts.__class__ = _mixed(Adopted, experts.__class__)
+                extend(child, _ByExpert)
+        extend(experts, Adopted)
         experts.config = copy.deepcopy(experts.config)  # Another model may have the same one.
         experts.config._experts_implementation = NAME
 

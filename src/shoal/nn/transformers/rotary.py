@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.ops import rotate
-from shoal.parallel import wrap_forward
+from shoal.subclass import extend, original_class
 
 _NAME = "apply_rotary_pos_emb"
 # The homes of decorators that only rename options, or put another kernel in this very place.
@@ -23,9 +23,10 @@ _SKIPPED = ("transformers.utils.deprecation", "kernels.")
 
 def fuse_rotary(model: nn.Module) -> None:
     for module in model.modules():
-        kind: Any = type(module)
-        if "forward" not in vars(module) and (fused := _rebound(kind)) is not None:
-            wrap_forward(module, partial(_run, module, fused))
+        kind: Any = original_class(module)
+        # The rebound code would bypass what an earlier subclass adds.
+        if type(module) == kind and _rebound(kind) is not None:
+            extend(module, _FusedRotary)
 
 
 @cache
@@ -42,10 +43,14 @@ def _rebound(kind: Any) -> Callable[..., Any] | None:
     return fused
 
 
-def _run(layer: nn.Module, fused: Any, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The compiler fuses the family's own code, and generation may use a renamed option."""
-    is_own = torch.compiler.is_compiling() or "segments" not in kwargs
-    return forward(*args, **kwargs) if is_own else fused(layer, *args, **kwargs)
+class _FusedRotary(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        # The compiler fuses the family's own code, and generation may use a renamed option.
+        if torch.compiler.is_compiling() or "segments" not in kwargs:
+            return super().forward(*args, **kwargs)
+        kind: Any = original_class(self)
+        fused: Any = _rebound(kind)
+        return fused(self, *args, **kwargs)
 
 
 def _rotated(theirs: Any, *args: Any, **kwargs: Any) -> Any:

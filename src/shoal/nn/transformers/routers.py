@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from shoal.devices import honouring_fp32
 from shoal.distributed import tensors_in
 from shoal.nn.transformers.experts import Adopted
-from shoal.parallel import keep_in_fp32, wrap_forward
+from shoal.parallel import keep_in_fp32
+from shoal.subclass import extend
 
 _NAMES = ("gate", "router")
 
@@ -33,12 +34,13 @@ def _multiplies_itself(layer: nn.Module) -> bool:
 def protect_routers(model: nn.Module) -> None:
     for layer in {*routers_of(model), *filter(_multiplies_itself, model.modules())}:
         keep_in_fp32(layer)
-        wrap_forward(layer, _as_the_family_asks)
+        extend(layer, _HonoursFp32)
 
 
-def _as_the_family_asks(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    first: Tensor | None = next(iter(tensors_in([args, kwargs])), None)
-    if first is None or first.is_meta or not torch.is_autocast_enabled(first.device.type):
-        return forward(*args, **kwargs)
-    with honouring_fp32():
-        return forward(*args, **kwargs)
+class _HonoursFp32(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        first: Tensor | None = next(iter(tensors_in([args, kwargs])), None)
+        if first is None or first.is_meta or not torch.is_autocast_enabled(first.device.type):
+            return super().forward(*args, **kwargs)
+        with honouring_fp32():
+            return super().forward(*args, **kwargs)

@@ -10,13 +10,14 @@ from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
 from shoal.nn.moe import Experts, RoutedExperts, Stacks
 from shoal.parallel import SplitPlan, Stage, matches
 from shoal.recipes.language.config import LoraConfig
+from shoal.subclass import original_class
 
 
 def _kind_of(layer: nn.Module, parent: nn.Module, shared: bool) -> str | None:
     if isinstance(layer, Stacks):
         is_shared = isinstance(layer, Experts) and not isinstance(layer, RoutedExperts)
         return ("mlp" if shared else None) if is_shared else "experts"
-    if type(layer) is not Linear and type(layer).__name__ != "Conv1D":  # transformers'
+    if original_class(layer) is not Linear and type(layer).__name__ != "Conv1D":  # transformers'
         return None
     if any(word in type(parent).__name__ for word in ("Attention", "Attn", "MLA")):
         return "attention"
@@ -55,9 +56,10 @@ def _may_be_narrow(model: nn.Module, path: str) -> bool:
     """The layer must widen its weight itself, and no other may use that weight or its dtype."""
     layer, (*homes, own) = model.get_submodule(path), path.split(".")
     outer: list[type] = [
-        type(model.get_submodule(".".join(homes[:depth]))) for depth in range(len(homes) + 1)
+        original_class(model.get_submodule(".".join(homes[:depth])))
+        for depth in range(len(homes) + 1)
     ]
-    widens = type(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
+    widens = original_class(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
     return widens and not any(own in _named_with_weights(kind) for kind in outer)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from shoal.data import Index, Stored
 from shoal.distributed import Mesh, chunk
 from shoal.nn import Adapter, adapter_of
-from shoal.parallel import swap_parameters, wrap_forward
+from shoal.parallel import swap_parameters
+from shoal.subclass import extend, original_class
 
 _ROWS_AT_ONCE = 4096
 # Tokens that training never saw all get the same updates, so their rows end up alike. In SmolLM2
@@ -117,23 +118,34 @@ class TokenRows(Adapter):
         own = F.embedding(matches.int().argmax(-1), self._values())
         return torch.where(matches.any(-1, keepdim=True), own, out)
 
-    def run_with(self, layer: Any, forward: Any, *inputs: Any) -> Tensor:
-        """Run a layer on a copy of this rank's part of its weight, with the rows put in."""
-        if not self.enabled:
-            return forward(*inputs)
-        is_split = len(layer.weight) < self._vocabulary
-        held = chunk(self._vocabulary, self._sharers) if is_split else slice(0, self._vocabulary)
+    def own_rows(self, held: int) -> tuple[Tensor, Tensor]:
+        """Return those of the rows that are among this rank's `held` ones, and their places."""
+        is_split = held < self._vocabulary
+        part = chunk(self._vocabulary, self._sharers) if is_split else slice(0, self._vocabulary)
         rows = self._values(is_split)
-        own = [n for n, token in enumerate(self.ids) if held.start <= token < held.stop]
-        places = torch.tensor([own, [self.ids[n] - held.start for n in own]], device=rows.device)
+        own = [n for n, token in enumerate(self.ids) if part.start <= token < part.stop]
+        places = torch.tensor([own, [self.ids[n] - part.start for n in own]], device=rows.device)
         sources, targets = places.long()
-        if isinstance(layer, nn.Linear) and len(inputs) == 1:  # Its logits need no copy.
-            logits, bias = forward(*inputs), layer.bias
-            theirs = F.linear(inputs[0], rows[sources], None if bias is None else bias[targets])
-            return logits.index_copy(-1, targets, theirs.to(logits.dtype))
-        weight = layer.weight.to(rows.dtype, copy=True).index_copy_(0, targets, rows[sources])
-        with swap_parameters(layer, weight=weight):
-            return forward(*inputs)
+        return rows[sources], targets
+
+
+class _WithTokenRows(nn.Module):
+    """Mixed into a head or a family's own embedding, to run it with the learned rows put in."""
+
+    lora: TokenRows
+    weight: Tensor
+
+    def forward(self, *inputs: Any) -> Tensor:
+        if not self.lora.enabled:
+            return super().forward(*inputs)
+        rows, places = self.lora.own_rows(len(self.weight))
+        if isinstance(self, nn.Linear) and len(inputs) == 1:  # Its logits need no copy.
+            logits, bias = super().forward(*inputs), self.bias
+            theirs = F.linear(inputs[0], rows, None if bias is None else bias[places])
+            return logits.index_copy(-1, places, theirs.to(logits.dtype))
+        weight = self.weight.to(rows.dtype, copy=True).index_copy_(0, places, rows)
+        with swap_parameters(self, weight=weight):
+            return super().forward(*inputs)
 
 
 def token_layers(model: Any) -> dict[str, Any]:
@@ -151,10 +163,10 @@ def attach_rows(model: nn.Module, ids: Sequence[int]) -> None:
     for layer in token_layers(model).values():
         layer.lora = adapter = TokenRows(ids, layer.weight)
         adapter.rows = by_weight.setdefault(layer.weight, adapter.rows)
-        if type(layer) is nn.Embedding:  # Under tp, its own forward is not called.
+        if original_class(layer) is nn.Embedding:  # Under tp, its own forward is not called.
             layer.register_forward_hook(adapter.look_up)
         else:
-            wrap_forward(layer, partial(adapter.run_with, layer))
+            extend(layer, _WithTokenRows)
 
 
 def new_rows_of(model: nn.Module, saved: Any) -> dict[str, NewRows]:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -13,6 +13,7 @@ from shoal.distributed import Layout, tensors_in
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.transformers import blocks_of
 from shoal.parallel import Columns, Rows, SplitPlan, Stage
+from shoal.subclass import extend
 
 _STYLES: dict[str, Columns | Rows] = {
     "colwise": Columns(),
@@ -87,13 +88,22 @@ class _NoChain(Exception):
     """Says what else passes between the layers."""
 
 
+class _StandIn(nn.Module):
+    """Mixed into a layer of a meta model, to run a function in its place."""
+
+    stand_in: Callable[..., Tensor]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.stand_in(*args, **kwargs)
+
+
 def _is_container(x: object) -> bool:
     return isinstance(x, Mapping) or (hasattr(x, "__setitem__") and not isinstance(x, Tensor))
 
 
 @torch.no_grad()
 def obstacle_to_stages(outline: Any) -> str | None:
-    """Why the layers are no chain in which each takes only what the one before it gave.
+    """Say why the layers are no chain in which each takes only what the one before it gave.
 
     The model's own forward pass is run with stand-ins for its layers. One at a time gives NaN,
     which may reach nothing but the next one's first argument.
@@ -129,7 +139,8 @@ def obstacle_to_stages(outline: Any) -> str | None:
 
     for source in range(len(chain) - 1):
         for number, module in enumerate(chain):
-            module.forward = partial(stand_in, source, number)
+            extend(module, _StandIn)
+            module.stand_in = partial(stand_in, source, number)
         calls.clear()
         try:
             model(input_ids=tokens, use_cache=False)

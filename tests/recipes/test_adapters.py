@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from shoal.nn.transformers import scoring_of
+from shoal.nn.transformers import causal_lm_loss_of
 from shoal.recipes import open_run
 from tests import families
 from tests.runs import refusal
@@ -48,7 +48,7 @@ def assert_peft_loads(run, base):
     if recipe.recipe_name == "gpt":
         wanted = own(torch.arange(7, 40)[None]).detach()
     else:
-        with scoring_of(own).as_published():
+        with causal_lm_loss_of(own).as_published():
             wanted = logits_of(own)
     torch.testing.assert_close(logits_of(model), wanted, rtol=0, atol=2e-5)
 

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import shoal
-from shoal.nn.transformers import can_pack, scoring_of
+from shoal.nn.transformers import can_pack, causal_lm_loss_of
 from shoal.recipes import open_run
 from tests import families
 from tests.closeness import assert_tensors_equal
@@ -95,7 +95,7 @@ def test_export_gives_the_same_logits_under_the_same_keys(family, tuned, tmp_pat
         == load_file(folder / "model.safetensors").keys()
     )
     model, tokens = open_run(run, "cpu")[1], padded(chats)["input_ids"]
-    with torch.no_grad(), scoring_of(model).as_published():
+    with torch.no_grad(), causal_lm_loss_of(model).as_published():
         ours, theirs, before = (
             each(tokens, use_cache=False).logits for each in (model, load(out), load(folder))
         )

@@ -12,7 +12,7 @@ from shoal.nn.lora import (
     without_adapters,
 )
 from shoal.nn.mlp import MLP
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.nn.spectral import OnGrid, Pointwise, SpectralConv
 
 __all__: list[str] = []

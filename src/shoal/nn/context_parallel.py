@@ -1,5 +1,6 @@
-"""`cp`: each rank has a run of every row's tokens, and in attention all tokens of some heads.
+"""`cp`: Ulysses context parallelism.
 
+Each rank has a run of every row's tokens, and in attention all tokens of some heads.
 So attention is single-device code, and its work is even however the mask falls. All ranks end with
 the same loss. Gradients are those of the sum of these, and are averaged like any replicas'.
 Shapes: B rows, T tokens in each, R of them on a rank, N heads, D head size.
@@ -21,7 +22,7 @@ def _padded(x: Tensor, dim: int, size: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.dim() - 1 - dim) + (0, missing)) if missing else x
 
 
-class Context(NamedTuple):
+class Ulysses(NamedTuple):
     """Rows of `length` tokens, in equal runs over the group. Zeros fill up the last runs."""
 
     group: Group

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.ops import dropout
 from shoal.random import DrawsByName, random_words
 
@@ -13,15 +13,15 @@ class TokenDropout(DrawsByName):
         super().__init__()
         self.rate = rate
 
-    def forward(self, x: Tensor, segments: Segments | None) -> Tensor:
-        """(B, S, H), or the tokens of `segments`, to the same shape."""
+    def forward(self, x: Tensor, packed: PackedBatch | None) -> Tensor:
+        """(B, S, H), or the tokens of `packed`, to the same shape."""
         if not (self.training and self.rate):
             return x
-        if segments is None:
+        if packed is None:
             samples = self.sample_keys(len(x), x.device)[:, None]
             positions = torch.arange(x.shape[1], device=x.device)
         else:
-            samples = self.sample_keys(len(segments.real), x.device)[segments.samples()]
-            positions = segments.positions
+            samples = self.sample_keys(len(packed.real), x.device)[packed.samples()]
+            positions = packed.positions
         keys = random_words(samples, positions).flatten()
         return dropout(x.flatten(0, 1), keys, self.rate).view(x.shape)

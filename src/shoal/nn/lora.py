@@ -27,7 +27,7 @@ class Adapter(MeshAware):
     ) -> None:
         """`dims` says how each factor is split, along with the weight."""
         super().__init__()
-        self.scale, self.enabled, self._dims, self._sharers = scale, True, dims, Group((0,), 0)
+        self.scale, self.enabled, self._dims, self._tp_group = scale, True, dims, Group((0,), 0)
         for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(like.new_empty(shape)))
 
@@ -36,7 +36,7 @@ class Adapter(MeshAware):
 
     def _join(self, mesh: Mesh) -> None:
         if any("tp" in dims for dims in self._dims.values()):
-            self._sharers = mesh.group("tp")
+            self._tp_group = mesh.group("tp")
 
     def factors(self) -> dict[str, Tensor]:
         """Return the factors. Beside one that `tp` splits, a full one sums its gradient."""
@@ -44,7 +44,7 @@ class Adapter(MeshAware):
         for name, factor in self._parameters.items():
             assert factor is not None
             is_split = "tp" in self._dims.get(name, {})
-            found[name] = factor if is_split else copy_to_tp(factor, self._sharers)
+            found[name] = factor if is_split else copy_to_tp(factor, self._tp_group)
         return found
 
 

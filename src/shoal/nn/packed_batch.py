@@ -13,11 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from shoal.distributed import Group, Mesh
-from shoal.nn.context_parallel import Context
+from shoal.nn.context_parallel import Ulysses
 from shoal.ops import IGNORED, Sequences, attention, places_of
 
 
-class Segments(NamedTuple):
+class PackedBatch(NamedTuple):
     tokens: Tensor  # (1, R), or a run of (B, S) if they are not packed
     positions: Tensor
     sequences: Sequences | None
@@ -31,13 +31,13 @@ class Segments(NamedTuple):
     """The places that have a target, and whose token is on this rank."""
     shape: torch.Size
     """Of the samples as they were given."""
-    context: Context
+    ulysses: Ulysses
 
     @classmethod
     def of(
         cls, tokens: Tensor, targets: Tensor, lengths: Tensor | None, packs: bool, shares: bool,
         trims: bool = True,
-    ) -> "Segments":  # fmt: skip
+    ) -> "PackedBatch":  # fmt: skip
         """For tokens and targets (..., S), and lengths (...). The host waits once.
 
         With `shares`, the tokens with which a sample begins as the one before it does are computed
@@ -78,20 +78,20 @@ class Segments(NamedTuple):
             targets,
             places_of(targets.flatten() != IGNORED, sum(scored)),
             shape,
-            Context(Group((0,), 0), len(sources) // rows),
+            Ulysses(Group((0,), 0), len(sources) // rows),
         )
 
-    def over(self, mesh: Mesh | None) -> "Segments":
+    def over(self, mesh: Mesh | None) -> "PackedBatch":
         """With only this rank's tokens, if the mesh has `cp`. Then the host waits once more."""
         if mesh is None or mesh.group("cp").size == 1:
             return self
-        context = Context(mesh.group("cp"), self.context.length)
-        owners = self.slots.flatten()[self.scored] % context.length // context.run
+        ulysses = Ulysses(mesh.group("cp"), self.ulysses.length)
+        owners = self.slots.flatten()[self.scored] % ulysses.length // ulysses.run
         return self._replace(
-            tokens=context.own(self.tokens),
-            positions=context.own(self.positions),
-            scored=self.scored[owners == context.group.rank],
-            context=context,
+            tokens=ulysses.own(self.tokens),
+            positions=ulysses.own(self.positions),
+            scored=self.scored[owners == ulysses.group.rank],
+            ulysses=ulysses,
         )
 
     @property
@@ -110,14 +110,14 @@ class Segments(NamedTuple):
         return self._own(self.sources // self.slots.shape[1])
 
     def _own(self, x: Tensor) -> Tensor:
-        return self.context.own(x.unflatten(0, (len(self.tokens), self.context.length)))
+        return self.ulysses.own(x.unflatten(0, (len(self.tokens), self.ulysses.length)))
 
-    def padded(self, x: Tensor) -> Tensor:
+    def unpack(self, x: Tensor) -> Tensor:
         """(1, R, ...) to (B, S, ...), with any values in the padding."""
-        every = self.context.whole(x).flatten(0, 1)
+        every = self.ulysses.whole(x).flatten(0, 1)
         return every.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
 
-    def packed(self, x: Tensor) -> Tensor:
+    def pack(self, x: Tensor) -> Tensor:
         """(B, S, ...) to (1, R, ...)."""
         return self._own(x.flatten(0, 1).index_select(0, self.sources))
 
@@ -127,10 +127,10 @@ class Segments(NamedTuple):
         """Apply causal `attention` within each sample to (1, R, heads, size) tensors."""
 
         def on_own_heads(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            own = None if sinks is None else self.context.own_heads(sinks, query.shape[2])
+            own = None if sinks is None else self.ulysses.own_heads(sinks, query.shape[2])
             return attention(query, key, value, self.sequences, sinks=own, **options)
 
-        return self.context.attend(partial(self._unshared, on_own_heads), query, key, value)
+        return self.ulysses.attend(partial(self._unshared, on_own_heads), query, key, value)
 
     def _unshared(self, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         """Apply a function of (1, N, ...) tensors, in which nothing is shared, to (1, T, ...)."""
@@ -145,12 +145,12 @@ class Segments(NamedTuple):
 
         That is their summed loss, or else each one's, which are summed here for each sample.
         """
-        context, slots = self.context, self.slots.flatten()[self.scored]
-        own = slots // context.length * context.run + slots % context.length - context.start
+        ulysses, slots = self.ulysses, self.slots.flatten()[self.scored]
+        own = slots // ulysses.length * ulysses.run + slots % ulysses.length - ulysses.start
         rows = features.flatten(0, -2).index_select(0, own)
         losses = head(rows, self.targets.flatten()[self.scored])
         if not losses.dim():
-            return context.summed(losses)
+            return ulysses.summed(losses)
         each = losses.new_zeros(self.slots.numel()).index_copy(0, self.scored, losses)
-        sums = context.summed(each.view(self.slots.shape).sum(1))
+        sums = ulysses.summed(each.view(self.slots.shape).sum(1))
         return sums[: self.shape.numel()].view(self.shape)

@@ -10,12 +10,12 @@ from shoal.parallel import MeshAware, copy_to_tp
 
 
 class OnGrid(MeshAware):
-    """A layer that sees only this rank's rows of the grid, out of those that `peers` share."""
+    """A layer that sees only this rank's rows of the grid, out of those that `tp_group` share."""
 
-    peers = Group((0,), 0)
+    tp_group = Group((0,), 0)
 
     def _join(self, mesh: Mesh) -> None:
-        self.peers = mesh.group("tp")
+        self.tp_group = mesh.group("tp")
 
 
 class Pointwise(OnGrid):
@@ -30,7 +30,7 @@ class Pointwise(OnGrid):
         return len(x) * x.shape[2:].numel() * self.weight.numel()
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = copy_to_tp(self.weight, self.peers), copy_to_tp(self.bias, self.peers)
+        weight, bias = copy_to_tp(self.weight, self.tp_group), copy_to_tp(self.bias, self.tp_group)
         out = torch.baddbmm(bias[:, None], weight.expand(len(x), -1, -1), x.flatten(2))
         return out.unflatten(2, x.shape[2:])
 
@@ -55,7 +55,7 @@ class SpectralConv(OnGrid):
         """The field counts as zero from the end of the `grid` to the end of the `periods`."""
         last = x.dim() - 1
         aside = last - 1
-        field = Sharded.split(x.to(self.weight.dtype.to_real()), 2, grid[0], self.peers).along(
+        field = Sharded.split(x.to(self.weight.dtype.to_real()), 2, grid[0], self.tp_group).along(
             aside
         )
         spectrum = Transform("rfft", last, periods[-1])(field.local)[..., : self.modes]

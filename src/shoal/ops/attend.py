@@ -15,8 +15,8 @@ from shoal.ops.backends import (
     on_numba,
     on_triton,
     report_failure,
+    upcast,
     uses_bf16_matmul,
-    widened,
 )
 from shoal.ops.flash import LARGEST_FLASH_HEAD, flash_attention
 from shoal.ops.flex import flex_attention
@@ -33,7 +33,7 @@ _uncompiled: set[tuple[int, int]] = set()
 def _by_numba(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor | None:
-    wide, sinks = [*map(widened, (query, key, value))], None if sinks is None else widened(sinks)
+    wide, sinks = [*map(upcast, (query, key, value))], None if sinks is None else upcast(sinks)
     # A generated token is quicker to multiply in place than to pack keys for.
     is_decoding = how.causal and how.queries.longest == 1 < how.keys.longest
     if is_decoding or not on_numba(*wide, sinks):

@@ -24,7 +24,7 @@ CPU, GPU, ANY = "numba", "triton", "torch"
 # The CPU's kernels take bf16 by rounding their operands, which `on_numba` decides.
 _DTYPES = {CPU: (torch.float32, torch.bfloat16), GPU: (torch.bfloat16, torch.float16)}
 _PLAIN = (Tensor, nn.Parameter)
-# On Apple silicon torch's products run on a matrix unit that vector code cannot reach.
+# On Apple silicon torch's matmuls run on a matrix unit that vector code cannot reach.
 _DEFAULT = "0" if sys.platform == "darwin" and platform.machine() == "arm64" else "1"
 
 
@@ -79,13 +79,13 @@ def uses_bf16_matmul(x: Tensor) -> bool:
     )
 
 
-def widened(x: Tensor) -> Tensor:
+def upcast(x: Tensor) -> Tensor:
     """In float32, if it is in bfloat16 and the CPU's kernels could then take it."""
     return x.float() if x.dtype == torch.bfloat16 and uses_bf16_matmul(x) else x
 
 
 def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ()) -> bool:
-    """`matrices` are those of `others` that may be in bfloat16, if frozen or if products round."""
+    """`matrices` are those of `others` that may be in bfloat16, if frozen or if matmuls round."""
     rounds = uses_bf16_matmul(x)
     if torch.compiler.is_compiling() or (torch.is_autocast_enabled("cpu") and not rounds):
         return False
@@ -122,7 +122,7 @@ def _is_sound(operation: str, device: torch.device, dtype: torch.dtype, *variant
         # A new thread is outside the caller's autocast, no_grad, checkpoint and compiler.
         with ThreadPoolExecutor(1) as pool:
             error = pool.submit(error_of, operation, device, dtype, *variant).result()
-    except Exception as failure:  # Triton may be missing, or lack a C compiler or this card.
+    except Exception as failure:  # Triton may be missing, or lack a C compiler or this GPU.
         problem = f"does not run on {device} ({failure!r:.200})"
     else:
         if error <= TOLERANCE[dtype]:

@@ -172,7 +172,7 @@ def outcome(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tenso
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = function(*leaves)
     pull = Draws(out.device).normal(*out.shape).bfloat16().to(out.dtype)
-    # The caller may be the card's own backward thread, which would wait for itself.
+    # The caller may be the GPU's own backward thread, which would wait for itself.
     with torch.autograd.set_multithreading_enabled(False):
         return [out.detach(), *torch.autograd.grad(out, leaves, pull)]
 

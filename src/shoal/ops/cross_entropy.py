@@ -14,11 +14,11 @@ from torch.autograd.function import once_differentiable
 
 from shoal.devices import product_dtype, without_autocast
 from shoal.ops import triton
-from shoal.ops.backends import on_numba, on_triton, uses_bf16_matmul, widened
+from shoal.ops.backends import on_numba, on_triton, upcast, uses_bf16_matmul
 from shoal.ops.numba import IGNORED, FusedCrossEntropy, matmul
 
-# A chunk stays in a CPU's cache. On a card it must outweigh a pass over the weight's gradient.
-_ROWS_ON_HOST, _ROWS_ON_CARD = 512, 4096
+# A chunk stays in a CPU's cache. On a GPU it must outweigh a pass over the weight's gradient.
+_ROWS_ON_HOST, _ROWS_ON_GPU = 512, 4096
 
 
 class ClassShare(NamedTuple):
@@ -27,13 +27,13 @@ class ClassShare(NamedTuple):
     first: int
     classes: int
     gather: Callable[[Tensor], Tensor]
-    """Stacks all ranks' tensors."""
+    """GroupedExperts all ranks' tensors."""
 
 
-class Passes(NamedTuple):
+class Kernels(NamedTuple):
     """A back end. Targets (R,) outside the V classes belong to none of them."""
 
-    product: Callable[[Tensor, Tensor], Tensor]
+    matmul: Callable[[Tensor, Tensor], Tensor]
     summarize: Callable[[Tensor, Tensor], Tensor]
     """(2, R) for logits and targets: each row's logsumexp, and its target's logit or 0."""
     to_gradients: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -57,10 +57,10 @@ def _to_gradients(logits: Tensor, targets: Tensor, totals: Tensor, factors: Tens
     return shares.mul_(factors[:, None]).to(logits.dtype)
 
 
-PLAIN = Passes(torch.mm, _summarize, _to_gradients)
-NUMBA = PLAIN._replace(product=matmul)
-ROUNDING = PLAIN._replace(product=partial(matmul, rounds=True))
-TRITON = Passes(torch.mm, triton.summarize_logits, triton.to_gradients)
+PLAIN = Kernels(torch.mm, _summarize, _to_gradients)
+NUMBA = PLAIN._replace(matmul=matmul)
+ROUNDING = PLAIN._replace(matmul=partial(matmul, rounds=True))
+TRITON = Kernels(torch.mm, triton.summarize_logits, triton.to_gradients)
 
 
 def plain_linear_cross_entropy(
@@ -83,20 +83,22 @@ def linear_cross_entropy(
     wanted = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weight, bias)
     )
-    x, bias, rounds = widened(x), bias if bias is None else widened(bias), uses_bf16_matmul(x)
+    x, bias, rounds = upcast(x), bias if bias is None else upcast(bias), uses_bf16_matmul(x)
     if not on_numba(x, weight, bias, matrices=[weight]):
         dtype = product_dtype(x)
-        passes = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
+        kernels = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
     elif share is None and summed:
         return FusedCrossEntropy.apply(x, weight, bias, targets, wanted, rounds)
     else:
-        dtype, passes = x.dtype, ROUNDING if rounds else NUMBA
-    return ChunkedCrossEntropy.apply(x, weight, bias, targets, dtype, passes, share, wanted, summed)
+        dtype, kernels = x.dtype, ROUNDING if rounds else NUMBA
+    return ChunkedCrossEntropy.apply(
+        x, weight, bias, targets, dtype, kernels, share, wanted, summed
+    )
 
 
 def chunks_of(x: Tensor) -> list[slice]:
     """Runs of rows whose logits are few enough to hold."""
-    each = _ROWS_ON_HOST if x.is_cpu else _ROWS_ON_CARD
+    each = _ROWS_ON_HOST if x.is_cpu else _ROWS_ON_GPU
     return [slice(start, start + each) for start in range(0, len(x), each)]
 
 
@@ -104,7 +106,7 @@ def _require_known(targets: Tensor, count: int, classes: int) -> None:
     known = (targets == IGNORED) | ((targets >= 0) & (targets < classes))
     if targets.shape != (count,) or (targets.is_cpu and not known.all()):
         raise IndexError(f"expected {count} targets from 0 to {classes - 1}")
-    if not targets.is_cpu:  # The card checks an index itself, and the host need not wait.
+    if not targets.is_cpu:  # The GPU checks an index itself, and the host need not wait.
         known.new_ones(1).index_select(0, (~known).long())
 
 
@@ -118,17 +120,17 @@ class ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor,
-        dtype: torch.dtype, passes: Passes, share: ClassShare | None, wanted: bool, summed: bool,
+        dtype: torch.dtype, kernels: Kernels, share: ClassShare | None, wanted: bool, summed: bool,
     ) -> Tensor:  # fmt: skip
-        matrix = weight if passes in (NUMBA, ROUNDING) else weight.to(dtype)
+        matrix = weight if kernels in (NUMBA, ROUNDING) else weight.to(dtype)
         inputs = [x.to(dtype), matrix, None if bias is None else bias.to(dtype)]
         inputs += [targets - (share.first if share else 0), targets != IGNORED]
-        ctx.passes, ctx.later = passes, dtype == torch.float16 or not summed
-        head = _Head(passes, ctx.needs_input_grad[:3] if wanted and not ctx.later else (), *inputs)
+        ctx.kernels, ctx.later = kernels, dtype == torch.float16 or not summed
+        head = _Head(kernels, ctx.needs_input_grad[:3] if wanted and not ctx.later else (), *inputs)
         summaries = x.new_empty(2, len(x), dtype=head.wide)
         with without_autocast(x.device):
             for rows, logits in head.chunks():
-                summary = passes.summarize(logits, head.targets[rows])
+                summary = kernels.summarize(logits, head.targets[rows])
                 if share is not None:
                     totals, chosen = share.gather(summary).unbind(1)
                     summary = torch.stack([totals.logsumexp(0), chosen.sum(0)])
@@ -144,7 +146,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         if not ctx.later:
             return *(None if t is None else t * grad for t in ctx.saved_tensors), *[None] * 6
         totals, *inputs = ctx.saved_tensors
-        head = _Head(ctx.passes, ctx.needs_input_grad[:3], *inputs)
+        head = _Head(ctx.kernels, ctx.needs_input_grad[:3], *inputs)
         with without_autocast(grad.device):
             for rows, logits in head.chunks():
                 head.add_gradients(rows, logits, totals[rows], grad.expand(len(totals))[rows])
@@ -154,8 +156,8 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 class _Head:
     """One sweep over the chunks, which sums the `wanted` gradients of x, weight and bias."""
 
-    def __init__(self, passes: Passes, wanted: tuple[bool, ...], *inputs: Any) -> None:
-        self.passes, (self.x, self.weight, self.bias, self.targets, self.counted) = passes, inputs
+    def __init__(self, kernels: Kernels, wanted: tuple[bool, ...], *inputs: Any) -> None:
+        self.kernels, (self.x, self.weight, self.bias, self.targets, self.counted) = kernels, inputs
         self.wide = torch.promote_types(self.x.dtype, torch.float32)
         self.grads = [
             tensor.new_zeros(tensor.shape, dtype=self.wide) if needed else None
@@ -164,7 +166,7 @@ class _Head:
 
     def chunks(self) -> Iterator[tuple[slice, Tensor]]:
         for rows in chunks_of(self.x):
-            logits = self.passes.product(self.x[rows], self.weight.T)
+            logits = self.kernels.matmul(self.x[rows], self.weight.T)
             yield rows, logits if self.bias is None else logits.add_(self.bias)
 
     def add_gradients(
@@ -174,10 +176,10 @@ class _Head:
         if for_x is None and for_weight is None and for_bias is None:
             return
         factors = self.counted[rows].to(self.wide) * factor
-        grad = self.passes.to_gradients(logits, self.targets[rows], totals, factors)
+        grad = self.kernels.to_gradients(logits, self.targets[rows], totals, factors)
         if for_x is not None:
-            for_x[rows] = self.passes.product(grad, self.weight)
+            for_x[rows] = self.kernels.matmul(grad, self.weight)
         if for_weight is not None:
-            for_weight += self.passes.product(grad.T, self.x[rows])
+            for_weight += self.kernels.matmul(grad.T, self.x[rows])
         if for_bias is not None:
             for_bias += grad.sum(0, dtype=self.wide)

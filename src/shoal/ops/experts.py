@@ -17,8 +17,8 @@ from shoal.ops.backends import (
     Operation,
     on_numba,
     on_triton,
+    upcast,
     uses_bf16_matmul,
-    widened,
 )
 from shoal.ops.expert_weights import SWIGLU, Activation, ExpertWeights, Formula, Lora
 from shoal.ops.frozen import Widened, is_narrow
@@ -88,11 +88,11 @@ def plain_experts(
     if routes is not None:
         owners, order = owners.narrow(0, 0, routes), order.narrow(0, 0, routes)
     # Unchosen rows stay, so no shape depends on the routing and the host never waits for it.
-    # They are masked on both sides of each product, which leaves them uninitialised.
-    chosen, product = (owners <= last)[:, None], device_of(tokens.device).grouped_product
+    # They are masked on both sides of each matmul, which leaves them uninitialised.
+    chosen, matmul = (owners <= last)[:, None], device_of(tokens.device).grouped_product
 
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
-        return product(rows, weight, counts)
+        return matmul(rows, weight, counts)
 
     def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         narrow, weight = is_narrow(weight, rows.dtype), scaled_gradient(weight, gradient_scale)
@@ -132,9 +132,9 @@ def _by_numba(
     lora: Lora | None, gradient_scale: float,
 ) -> Tensor | None:  # fmt: skip
     matrices = [stack for stack in experts[:3] if stack is not None]
-    rows, weights, rounds = widened(tokens), widened(routed.weights), uses_bf16_matmul(tokens)
+    rows, weights, rounds = upcast(tokens), upcast(routed.weights), uses_bf16_matmul(tokens)
     small = [*experts[3:], *(lora[:5] if lora else [None] * 5)]
-    stacks = [*experts[:3], *(stack if stack is None else widened(stack) for stack in small)]
+    stacks = [*experts[:3], *(stack if stack is None else upcast(stack) for stack in small)]
     # A generated token or two are quicker to multiply in place than to pack weights for.
     is_due = routed.choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype
     if not ((is_due or rounds) and on_numba(rows, weights, *stacks, matrices=matrices)):

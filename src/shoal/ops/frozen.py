@@ -20,10 +20,10 @@ class Widened(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, product: Product) -> Tensor:
         ctx.save_for_backward(weight)
-        ctx.product = product
+        ctx.multiplications = product
         return product(x, weight.to(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         (weight,) = ctx.saved_tensors
-        return ctx.product(grad, weight.to(grad.dtype).mT), None, None
+        return ctx.multiplications(grad, weight.to(grad.dtype).mT), None, None

@@ -23,17 +23,17 @@ class _IdleFlex(torch.autograd.Function):
     ) -> Tensor:
         lengths = zip(how.queries.lengths, how.keys.lengths, strict=True)
         pairs = sum(pairs_seen(*each, how.causal, how.window) for each in lengths)
-        ctx.product, out = (
+        ctx.multiplications, out = (
             pairs * query[0].numel(),
             query.new_empty(*query.shape[:2], value.shape[2]),
         )
-        work.count_products(2 * ctx.product, query.dtype)
+        work.count_matmul(2 * ctx.multiplications, query.dtype)
         ctx.save_for_backward(query.clone(), key.clone(), value.clone(), out)  # It pads them.
         return out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        work.count_products(7 * ctx.product, grad.dtype)
+        work.count_matmul(7 * ctx.multiplications, grad.dtype)
         return *(x.clone() for x in ctx.saved_tensors[:3]), None, None
 
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.devices import product_dtype, without_autocast
-from shoal.ops.backends import CPU, GPU, Operation, on_numba, uses_bf16_matmul, widened
+from shoal.ops.backends import CPU, GPU, Operation, on_numba, upcast, uses_bf16_matmul
 from shoal.ops.frozen import Widened, is_narrow
 from shoal.ops.numba import FusedLinear
 
-# With fewer rows than this, packing the weight costs more than the product saves.
+# With fewer rows than this, packing the weight costs more than the matmul saves.
 _MIN_ROWS = 32
 # With fewer outputs than this, most lanes of each vector would idle.
 _MIN_OUTPUTS = 8
@@ -30,7 +30,7 @@ _LINEAR = Operation(plain_linear)
 
 @_LINEAR.on(CPU)
 def _by_numba(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor | None:
-    rounds, wide, bias = uses_bf16_matmul(x), widened(x), bias if bias is None else widened(bias)
+    rounds, wide, bias = uses_bf16_matmul(x), upcast(x), bias if bias is None else upcast(bias)
     is_worth_packing = x.numel() >= _MIN_ROWS * x.shape[-1] and len(weight) >= _MIN_OUTPUTS
     is_due = rounds or is_worth_packing or weight.dtype != x.dtype
     if not (is_due and on_numba(wide, weight, bias, matrices=[weight])):

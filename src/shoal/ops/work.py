@@ -7,6 +7,6 @@ import torch
 listeners: list[Callable[[int, torch.dtype], None]] = []
 
 
-def count_products(multiplications: int, dtype: torch.dtype = torch.float32) -> None:
+def count_matmul(multiplications: int, dtype: torch.dtype = torch.float32) -> None:
     for listener in listeners:
         listener(multiplications, dtype)

@@ -22,7 +22,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from shoal.data import Indices
 from shoal.devices import all_devices
 from shoal.distributed import Group, init, subgroup, tensors_in, transport
-from shoal.nn.moe import Stacks
+from shoal.nn.moe import GroupedExperts
 from shoal.ops import idle_kernels
 from shoal.parallel import matches, recomputing, wrap_forward
 from shoal.planning.blocks import Blocks
@@ -123,8 +123,8 @@ class _OneStep(Trainer):
 
 
 def _evenly(
-    experts: Stacks, meter: Meter, stacks: Any, lora: Any, tokens: Tensor, choices: Tensor,
-    weights: Tensor, routes: int | None = None, *, run: Any = Stacks._run,
+    experts: GroupedExperts, meter: Meter, stacks: Any, lora: Any, tokens: Tensor, choices: Tensor,
+    weights: Tensor, routes: int | None = None, *, run: Any = GroupedExperts._run,
 ) -> Tensor:  # fmt: skip
     """The choices that come from peers have no values, and the CPU's loops are sized by them."""
     if routes is not None:
@@ -146,7 +146,7 @@ def _pretending(card: Card, meter: Meter, size: int) -> Iterator[Any]:
         stack.enter_context(idle_kernels(FakeTensor, meter.looped_over, meter.multiplied))
         stack.enter_context(one_rank_of(size))
         if card.threads:
-            stack.enter_context(patch.object(Stacks, "_run", partialmethod(_evenly, meter)))
+            stack.enter_context(patch.object(GroupedExperts, "_run", partialmethod(_evenly, meter)))
             # Layers ask, to learn whether their traffic could overlap anything.
             stack.enter_context(patch.object(transport, "shared_channel", lambda *_: True))
             stack.enter_context(patch("torch.get_num_threads", lambda: card.threads))

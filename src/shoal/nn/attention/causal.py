@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from shoal.distributed import Group, Layout, Mesh
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.basic import Linear, RMSNorm
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.ops import attention, pairs_seen, rms_norm, rotate
 from shoal.parallel import MeshAware, copy_to_tp
 
@@ -87,13 +87,13 @@ class KeyValueCache:
 class HeadNorm(RMSNorm, MeshAware):
     """One weight for all heads, so under `tp` each rank has a share of its gradient."""
 
-    _sharers = Group((0,), 0)
+    _tp_group = Group((0,), 0)
 
     def _join(self, mesh: Mesh) -> None:
-        self._sharers = mesh.group("tp")
+        self._tp_group = mesh.group("tp")
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, copy_to_tp(self.weight, self._sharers), self.eps)
+        return rms_norm(x, copy_to_tp(self.weight, self._tp_group), self.eps)
 
 
 class CausalAttention(nn.Module):
@@ -119,12 +119,12 @@ class CausalAttention(nn.Module):
         )
 
     def _multiplications(
-        self, x: Tensor, _: object, __: object, segments: Segments | None = None
+        self, x: Tensor, _: object, __: object, packed: PackedBatch | None = None
     ) -> int:
-        lengths: Sequence[int] = [segments.context.length if segments else x.shape[1]]
-        lengths = segments.sequences.lengths if segments and segments.sequences else lengths
+        lengths: Sequence[int] = [packed.ulysses.length if packed else x.shape[1]]
+        lengths = packed.sequences.lengths if packed and packed.sequences else lengths
         pairs = 2 * sum(pairs_seen(length, length, True, self.window) for length in lengths)
-        pairs //= segments.context.group.size if segments else 1
+        pairs //= packed.ulysses.group.size if packed else 1
         return x.shape[0] * pairs * self.query.weight.numel() // x.shape[2]
 
     def forward(
@@ -132,7 +132,7 @@ class CausalAttention(nn.Module):
         x: Tensor,
         angles: Angles | None,
         cache: KeyValueCache | None,
-        segments: Segments | None = None,
+        packed: PackedBatch | None = None,
     ) -> Tensor:
         """(B, S, H) to the same shape."""
         query, key, value = (
@@ -145,5 +145,5 @@ class CausalAttention(nn.Module):
             query, key = rotate(query, *angles), rotate(key, *angles)
         if cache is not None:
             key, value = cache.extend(key, value)
-        attend = segments.attend if segments else attention
+        attend = packed.attend if packed else attention
         return self.out(attend(query, key, value, window=self.window).flatten(2))

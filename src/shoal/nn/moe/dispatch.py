@@ -1,7 +1,7 @@
 """Takes tokens to the ranks that own their experts, and brings the results back.
 
 A token travels to a rank once, however many of that rank's experts it chose, and in the precision
-of the products. The host waits once, to learn how many rows go where.
+of the matmuls. The host waits once, to learn how many rows go where.
 Shapes: T tokens, K choices per token, H hidden.
 """
 
@@ -33,24 +33,24 @@ def dispatch_and_combine(
     one travels while the other is computed. Each rank has `held` experts. One with no tokens must
     still get here, and run backward, or its peers wait forever.
     """
-    whole = shared is not None or transport.shared_channel(tokens, group) is not None
+    at_once = shared is not None or transport.shared_channel(tokens, group) is not None
     sizes = [len(tokens) // 2, len(tokens) - len(tokens) // 2]
-    inputs = [[x] if whole else x.split(sizes) for x in (tokens, choices, weights)]
-    trips = [_Trip(held, group, *part) for part in zip(*inputs, strict=True)]
-    counts = transport.all_gather(torch.stack([trip.counts for trip in trips]), group)
+    inputs = [[x] if at_once else x.split(sizes) for x in (tokens, choices, weights)]
+    pieces = [_Dispatch(held, group, *part) for part in zip(*inputs, strict=True)]
+    counts = transport.all_gather(torch.stack([piece.counts for piece in pieces]), group)
     coming = counts[..., group.rank].permute(1, 2, 0)
     plans = torch.cat([counts[group.rank, :, :1], coming], 1).cpu().tolist()
-    for trip, (send, receive, routes) in zip(trips, plans, strict=True):
-        trip.leave(Exchange(send, receive, group), sum(routes))
+    for piece, (send, receive, routes) in zip(pieces, plans, strict=True):
+        piece.dispatch(Exchange(send, receive, group), sum(routes))
     common = None if shared is None else shared()
-    for trip in trips:
-        trip.visit(run)
-    results = [trip.come_home() for trip in trips]
-    out = results[0] if whole else torch.cat(results)
+    for piece in pieces:
+        piece.compute(run)
+    results = [piece.combine() for piece in pieces]
+    out = results[0] if at_once else torch.cat(results)
     return out if common is None else out + common
 
 
-class _Trip:
+class _Dispatch:
     """Some tokens' way to their experts and back. Each step starts what the next one waits for."""
 
     def __init__(
@@ -63,7 +63,7 @@ class _Trip:
         self.wanted = (routes > 0).T.contiguous()  # (ranks, T)
         self.counts = torch.stack([self.wanted.sum(1), routes.sum(0)])
 
-    def leave(self, exchange: Exchange, routes: int) -> None:
+    def dispatch(self, exchange: Exchange, routes: int) -> None:
         self.exchange, self.routes, wanted = exchange, routes, self.wanted
         found, count = places_of(wanted.flatten(), sum(exchange.send)), max(1, len(self.tokens))
         places = wanted.flatten().cumsum(0).view(wanted.shape) - 1
@@ -80,7 +80,7 @@ class _Trip:
         messages = [torch.cat(parts, 1)] if alike else [parts[0], torch.cat(parts[1:], 1)]
         self.travelling = [exchange.start(message) for message in messages]
 
-    def visit(self, run: Run) -> None:
+    def compute(self, run: Run) -> None:
         arrived = [arrival() for arrival in self.travelling]
         hidden, top_k = self.tokens.shape[1], self.choices.shape[1]
         tokens, routes = arrived if len(arrived) > 1 else arrived[0].split([hidden, 2 * top_k], 1)
@@ -88,5 +88,5 @@ class _Trip:
         results = run(tokens, choices.detach().long(), weights, self.routes)
         self.travelling = [self.exchange.back().start(results)]
 
-    def come_home(self) -> Tensor:
+    def combine(self) -> Tensor:
         return collect(self.travelling.pop()(), *self.rows, self.tokens.dtype)

@@ -40,10 +40,10 @@ def require_even_split(experts: int, layout: Layout) -> None:
         )
 
 
-class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
-    """Runs stacked MLPs, whatever their parameters are called. `peers` may hold others."""
+class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf):
+    """Runs stacked MLPs, whatever their parameters are called. `ep_group` holds the others."""
 
-    peers = Group((0,), 0)
+    ep_group = Group((0,), 0)
     is_transposed = False
     """Whether the matrices are stored as (experts, inputs, outputs)."""
 
@@ -58,7 +58,7 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
         raise NotImplementedError
 
     def adapt(self, rank: int, scale: float) -> None:
-        """Give each expert an adapter. Its two widening matrices share one A, as if joined."""
+        """Give each expert an adapter. Its gate and up projections share one A, as if joined."""
         stacks, dims = self._weights(), self._shard_dims(Layout())
         (count, width, hidden), inner = stacks.up.shape, stacks.down.shape[2]
         shapes = {"in_a": (rank, hidden), "up_b": (width, rank), "down_a": (rank, inner)}
@@ -81,8 +81,8 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
         self, stacks: ExpertWeights, lora: Lora | None, tokens: Tensor, choices: Tensor,
         weights: Tensor, routes: int | None = None,
     ) -> Tensor:  # fmt: skip
-        # An expert serves all its peers' tokens, and the loss is the mean of theirs.
-        settings = routes, self._activation(), lora.scale if lora else 1.0, 1 / self.peers.size
+        # An expert serves all the `ep` ranks' tokens, and the loss is the mean of theirs.
+        settings = routes, self._activation(), lora.scale if lora else 1.0, 1 / self.ep_group.size
         inputs: Any = *settings, tokens, choices, weights, *stacks, *(lora[:5] if lora else ())
         return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
 
@@ -99,18 +99,18 @@ class Stacks(MeshAware, RecomputesAlone, RunsInHalf):
         """
         stacks, factors = self._weights(), factors_of(self)
         lora = Lora(**factors, scale=self.lora.scale) if factors else None
-        if self.peers.size == 1:
+        if self.ep_group.size == 1:
             out = self._run(stacks, lora, tokens, choices, weights)
             return out if shared is None else out + shared()
         if not uses_bf16_matmul(tokens):
-            matrices = [_for_all_pieces(stack, product_dtype(tokens)) for stack in stacks[:3]]
+            matrices = [_cast_once(stack, product_dtype(tokens)) for stack in stacks[:3]]
             stacks = ExpertWeights._make([*matrices, *stacks[3:]])
         run, held = partial(self._run, stacks, lora), len(stacks.up)
-        return dispatch_and_combine(tokens, choices, weights, held, run, self.peers, shared)
+        return dispatch_and_combine(tokens, choices, weights, held, run, self.ep_group, shared)
 
 
-def _for_all_pieces(stack: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    """Return it so that the pieces of a dispatch share one cast, and add to one gradient."""
+def _cast_once(stack: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    """Return the stack so that the pieces of a dispatch share one cast, and add to one gradient."""
     if stack is None or is_narrow(stack, dtype) or gradient_sum_of(stack):
         return stack
     if not stack.is_contiguous() and stack.mT.is_contiguous():
@@ -128,7 +128,7 @@ def _apply(
     return grouped_experts(tokens, routed, experts, activation, lora, gradient_scale)
 
 
-class Experts(Stacks):
+class Experts(GroupedExperts):
     """`count` MLPs: SwiGLU without biases, or GELU with them."""
 
     def __init__(self, count: int, hidden: int, width: int, activation: ActivationName) -> None:
@@ -153,7 +153,7 @@ class Experts(Stacks):
     def _join(self, mesh: Mesh) -> None:
         self._outputs = chunk(self.hidden, mesh.group("tp"))
 
-    forward = Stacks._route
+    forward = GroupedExperts._route
 
     def _activation(self) -> Activation:
         return GELU if self.gate is None else SWIGLU
@@ -174,4 +174,4 @@ class RoutedExperts(Experts):
 
     def _join(self, mesh: Mesh) -> None:
         super()._join(mesh)
-        self.peers = mesh.group("ep")
+        self.ep_group = mesh.group("ep")

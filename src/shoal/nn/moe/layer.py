@@ -12,7 +12,7 @@ from shoal.nn.moe.experts import ActivationName, Experts, RoutedExperts
 from shoal.nn.moe.gates import GATES, GateName, require_groups
 from shoal.nn.moe.own_router import Router
 from shoal.nn.moe.router import LayerRouter, Routing
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.parallel import MeshAware, copy_to_tp, reduce_from_tp
 
 
@@ -94,7 +94,7 @@ class MoE(MeshAware):
             top_groups=top_groups,
             scale=routed_scale,
         )
-        self._sharers = Group((0,), 0)
+        self._tp_group = Group((0,), 0)
         self.router = LayerRouter(hidden, experts, routing, router)
         self.experts = RoutedExperts(experts, hidden, expert_hidden, activation)
         self.shared = (
@@ -102,18 +102,18 @@ class MoE(MeshAware):
         )
 
     def _join(self, mesh: Mesh) -> None:
-        self._sharers = mesh.group("tp")
+        self._tp_group = mesh.group("tp")
 
-    def forward(self, x: Tensor, segments: Segments | None = None) -> Tensor:
+    def forward(self, x: Tensor, packed: PackedBatch | None = None) -> Tensor:
         """A (batch, hidden) input is taken as sequences of one token."""
         hidden = self.router.weight.shape[1]
         if x.dim() not in (2, 3) or x.shape[-1] != hidden:
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")
-        choices, weights = self.router(x if x.dim() == 3 else x[:, None], segments)
-        tokens, weights = (copy_to_tp(t, self._sharers) for t in (x.reshape(-1, hidden), weights))
+        choices, weights = self.router(x if x.dim() == 3 else x[:, None], packed)
+        tokens, weights = (copy_to_tp(t, self._tp_group) for t in (x.reshape(-1, hidden), weights))
         shared = None if self.shared is None else partial(self._through_shared, tokens, weights)
         out = self.experts(tokens, choices.flatten(0, 1), weights.flatten(0, 1), shared=shared)
-        return reduce_from_tp(out, self._sharers).view(x.shape)
+        return reduce_from_tp(out, self._tp_group).view(x.shape)
 
     def _through_shared(self, tokens: Tensor, like: Tensor) -> Tensor:
         assert self.shared is not None

@@ -18,7 +18,7 @@ from shoal.errors import ShoalError
 from shoal.nn.moe import gates
 from shoal.nn.moe.after_step import call_after_step
 from shoal.nn.moe.own_router import Router
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.parallel import AuxiliaryLoss, MeshAware, counted_once, recomputing
 from shoal.random import DrawsByName, uniform
 
@@ -60,7 +60,7 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         self.routing, self.experts = routing, experts
         self.weight = nn.Parameter(torch.empty(experts, hidden))
         self.register_buffer("bias", torch.empty(experts) if routing.gate.biased_sigmoid else None)
-        self.peers = Group((0,), 0)
+        self.data_group = Group((0,), 0)
         # Never None, and on the layer's device from the start, or a graph would be compiled twice.
         self._tally = torch.zeros(experts + 1, dtype=torch.int64, device="cpu")
         self._step_counts = torch.zeros(experts, dtype=torch.int64, device="cpu")
@@ -73,29 +73,29 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
             nn.init.zeros_(self.bias)
 
     def _join(self, mesh: Mesh) -> None:
-        self.peers = mesh._data
+        self.data_group = mesh._data
         self._tally = self._tally.to(mesh.device)
         self._step_counts = self._step_counts.to(mesh.device)
 
     def _skip_step(self) -> None:
         self._step_counts = torch.zeros_like(self._step_counts)
 
-    def forward(self, x: Tensor, segments: Segments | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, x: Tensor, packed: PackedBatch | None = None) -> tuple[Tensor, Tensor]:
         """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights.
 
-        With `segments`, x holds their tokens. Balance, capacity and noise are each sample's own.
+        With `packed`, x holds its tokens. Balance, capacity and noise are each sample's own.
         """
         gate = self.routing.gate
         # Rounding in half precision would change which experts win.
         x = x.to(torch.promote_types(x.dtype, torch.float32))
         if self.training and gate.jitter:
-            x = x * (1 + gate.jitter * (2 * self._draw(x, segments).to(x.dtype) - 1))
+            x = x * (1 + gate.jitter * (2 * self._draw(x, packed).to(x.dtype) - 1))
         with without_autocast(x.device):
             logits = (F.linear if self.own is None else self.own.scores)(x, self.weight.to(x.dtype))
-        if segments is None:
+        if packed is None:
             return self._choose(logits, None)
-        choices, weights = self._choose(segments.padded(logits), segments.real)
-        return segments.packed(choices), segments.packed(weights)
+        choices, weights = self._choose(packed.unpack(logits), packed.real)
+        return packed.pack(choices), packed.pack(weights)
 
     def _by_the_gate(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         routing, gate = self.routing, self.routing.gate
@@ -157,13 +157,13 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         self._count(choices, dropped)
         return (choices if dropped is None else choices.masked_fill(dropped, -1)), weights
 
-    def _draw(self, like: Tensor, segments: Segments | None = None) -> Tensor:
-        samples, width = len(like if segments is None else segments.real), like.shape[2]
-        keys = self.sample_keys(samples, like.device, self.peers.rank * samples)
-        if segments is None:
+    def _draw(self, like: Tensor, packed: PackedBatch | None = None) -> Tensor:
+        samples, width = len(like if packed is None else packed.real), like.shape[2]
+        keys = self.sample_keys(samples, like.device, self.data_group.rank * samples)
+        if packed is None:
             return uniform(keys, like.shape[1:])
-        starts = segments.positions.flatten() * width
-        return uniform(keys[segments.samples().flatten()], [width], starts).view(like.shape)
+        starts = packed.positions.flatten() * width
+        return uniform(keys[packed.samples().flatten()], [width], starts).view(like.shape)
 
     def take_tally(self) -> Tensor:
         """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
@@ -189,7 +189,7 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         if not len(self.bias):  # It is on another stage.
             return
         counts = _plus(torch.zeros_like(self.bias, dtype=torch.int64), self._step_counts)
-        all_reduce(counts, group=self.peers, check=False)
+        all_reduce(counts, group=self.data_group, check=False)
         shortfall = counts.sum() - counts * len(counts)
         self.bias.add_(shortfall.sign().to(self.bias.dtype), alpha=self.routing.bias_rate)
         self._skip_step()

@@ -2,10 +2,10 @@
 
 from shoal.nn.transformers.attention import can_pack
 from shoal.nn.transformers.balance import balance_coefficient, pool_balance_loss
-from shoal.nn.transformers.causal_lm_loss import Scoring, scoring_of
+from shoal.nn.transformers.causal_lm_loss import CausalLMLoss, causal_lm_loss_of
 from shoal.nn.transformers.double import keep_double
 from shoal.nn.transformers.experts import (
-    Adopted,
+    TransformersExperts,
     adopt_experts,
     foreign_experts,
     idle_parameters,

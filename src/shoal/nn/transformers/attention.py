@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from shoal.errors import ShoalError
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.nn.transformers.experts import NAME
 from shoal.ops import Drop, Sequences
 
@@ -52,19 +52,20 @@ def _mask(*, config: Any, local_size: int | None = None, **_: Any) -> _Window | 
 
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any,
-    segments: Segments | None = None, **options: Any,
+    packed_batch: PackedBatch | None = None, **options: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """Map (B, N, T, D) to (B, T, N, D)."""
+    packed = packed_batch
     own_mask = isinstance(attention_mask, Tensor) or options.get("position_bias") is not None
-    if segments is None or own_mask:
+    if packed is None or own_mask:
         raise ShoalError(
             f"{type(module).__name__} makes its own mask, so samples can be neither packed nor "
             "split; add --no-packing, and use a layout without cp."
         )
     window, is_chunk = attention_mask or (None, False)
     if window and is_chunk:
-        segments, window = _in_chunks(segments, window), None
-    out = segments.attend(
+        packed, window = _in_chunks(packed, window), None
+    out = packed.attend(
         query.transpose(1, 2),
         key.transpose(1, 2),
         value.transpose(1, 2),
@@ -77,18 +78,18 @@ def _attend(
     return out, None
 
 
-def _in_chunks(segments: Segments, size: int) -> Segments:
+def _in_chunks(packed: PackedBatch, size: int) -> PackedBatch:
     """Return them with each chunk of a sample as a sequence of its own."""
-    rows = [segments.context.length] * len(segments.tokens)
-    lengths = segments.sequences.lengths if segments.sequences else rows
+    rows = [packed.ulysses.length] * len(packed.tokens)
+    lengths = packed.sequences.lengths if packed.sequences else rows
     if max(lengths) <= size:
-        return segments
+        return packed
     chunks = [min(size, length - start) for length in lengths for start in range(0, length, size)]
-    return segments._replace(sequences=Sequences.of(chunks, segments.tokens.device))
+    return packed._replace(sequences=Sequences.of(chunks, packed.tokens.device))
 
 
 def packing_attention() -> str:
-    """Register the implementation, which needs the argument `segments`, and return its name."""
+    """Register the implementation, which needs the argument `packed_batch`, and return its name."""
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(NAME, _attend)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from shoal.distributed import Mesh, all_reduce
 from shoal.errors import ShoalError
-from shoal.nn.context_parallel import Context
+from shoal.nn.context_parallel import Ulysses
 from shoal.nn.transformers.parts import pretrained_parts
 from shoal.parallel import AuxiliaryLoss, mesh_of, recomputing
 from shoal.subclass import extend
@@ -55,7 +55,7 @@ class _Term(AuxiliaryLoss):
 
 
 class Balance:
-    """Adds the loss to a model's passes. A step of several is first run once just to count."""
+    """Adds the loss to each micro-batch. A step of several is first run once just to count."""
 
     def __init__(self, model: Any, coefficient: float) -> None:
         self._model, self._coefficient, self._terms = model, coefficient, list[_Term]()
@@ -74,17 +74,17 @@ class Balance:
                 "loss cannot be taken exactly; add --balance-loss 0."
             )
 
-    def begin_pass(self) -> None:
+    def begin_micro_batch(self) -> None:
         for term in self._terms:
             term.logits, term._loss = (), None
 
-    def end_pass(self, copies: Tensor, samples: int, context: Context) -> None:
+    def end_micro_batch(self, copies: Tensor, samples: int, ulysses: Ulysses) -> None:
         """On a pipeline, only some of the routers have run."""
         sums = [(t, *_sums(x, copies, self._top_k)) for t in self._terms for x in t.logits]
-        self.begin_pass()
+        self.begin_micro_batch()
         if not sums or not self._model.training:
             return
-        own = context.summed(torch.stack([counts for _, counts, _ in sums]).sum(0))
+        own = ulysses.summed(torch.stack([counts for _, counts, _ in sums]).sum(0))
         own = torch.cat([own, own.new_full([1], samples)])
         if not torch.is_grad_enabled():
             self._counted.append(own)
@@ -92,12 +92,12 @@ class Balance:
         counts = self._total([own]) if self._known is None else self._known
         factors = self._coefficient * _factors(counts[:-1], self._top_k, sums[0][2])
         for term, _, shares in sums:
-            # The step weighs it by this pass's share of the samples.
-            loss = context.summed((shares * factors).sum()) * counts[-1] / max(1, samples)
+            # The step weighs it by this micro-batch's share of the samples.
+            loss = ulysses.summed((shares * factors).sum()) * counts[-1] / max(1, samples)
             term._loss = loss if term._loss is None else term._loss + loss
 
     def begin_step(self, counting: Callable[[], object] | None, samples: int) -> None:
-        """`counting` runs all passes without gradients. A step of one pass needs none."""
+        """Count a step's choices by `counting`, which runs its micro-batches if it has several."""
         self._known, self._counted = None, []
         if counting:
             counting()

@@ -11,22 +11,22 @@ from torch import Tensor, nn
 from shoal.distributed import TOKEN_AXES, all_reduce
 from shoal.nn.basic import Linear, TokenHead
 from shoal.nn.criterion import Criterion, cross_entropies, losses_through
-from shoal.nn.packed_batch import Segments
+from shoal.nn.packed_batch import PackedBatch
 from shoal.nn.transformers.attention import has_indexer, packing_attention
 from shoal.nn.transformers.balance import Balance
 from shoal.nn.transformers.double import in_double
-from shoal.nn.transformers.experts import Adopted
-from shoal.nn.transformers.lazy_logits import Pending, scale_of, without_head
+from shoal.nn.transformers.experts import TransformersExperts
+from shoal.nn.transformers.lazy_logits import LazyLogits, scale_of, without_head
 from shoal.nn.transformers.norms import fuse_norms
 from shoal.nn.transformers.rotary import fuse_rotary
 from shoal.nn.transformers.routers import protect_routers
 from shoal.parallel import HandedOver, mesh_of, recomputing
 from shoal.subclass import extend
 
-_ATTRIBUTE = "_shoal_scoring"
+_ATTRIBUTE = "_shoal_causal_lm_loss"
 
 
-class Scoring:
+class CausalLMLoss:
     """From now on `model(tokens=, targets=, lengths=)` is the loss. Other calls are as they were.
 
     That is the sum over all targets, or for pairs over each sample's. With `packs`, samples lie
@@ -38,7 +38,7 @@ class Scoring:
     def __init__(self, model: Any, packs: bool, shares: bool, balance: float) -> None:
         self._model, self._packs, self._shares = model, packs, shares
         self.keeps_padding = has_indexer(model)
-        """Then all passes of a step must come padded alike."""
+        """Then all micro-batches of a step must come padded alike."""
         head = model.get_output_embeddings()
         self._head = next(name for name, module in model.named_modules() if module is head)
         for module in model.modules():
@@ -53,7 +53,9 @@ class Scoring:
             model.config._attn_implementation = packing_attention()
             model._splits_sequences = True
         self.balance = Balance(model, balance) if balance else None
-        self._experts = [module for module in model.modules() if isinstance(module, Adopted)]
+        self._experts = [
+            module for module in model.modules() if isinstance(module, TransformersExperts)
+        ]
         self._counts = [len(experts.get_parameter("down_proj")) for experts in self._experts]
         self._tallies: dict[int, Tensor] = {}
         for experts in self._experts:
@@ -77,23 +79,23 @@ class Scoring:
         """Return the loss, by the model's own `forward`."""
         packs = self._packs and lengths is not None
         trims = not self.keeps_padding
-        segments = Segments.of(tokens, targets, lengths, packs, self._shares, trims)
-        segments = segments.over(mesh_of(self._model))
-        given: dict[str, Any] = {"input_ids": segments.tokens, "use_cache": False}
+        packed = PackedBatch.of(tokens, targets, lengths, packs, self._shares, trims)
+        packed = packed.over(mesh_of(self._model))
+        given: dict[str, Any] = {"input_ids": packed.tokens, "use_cache": False}
         if self._packs:
             # With a mask, transformers does not search the positions for samples, and wait.
-            given["attention_mask"] = torch.ones_like(segments.tokens, dtype=torch.bool)
-            given |= {"position_ids": segments.positions, "segments": segments}
-        with self._routing(segments), without_head(self._model, self._head) as seen:
+            given["attention_mask"] = torch.ones_like(packed.tokens, dtype=torch.bool)
+            given |= {"position_ids": packed.positions, "packed_batch": packed}
+        with self._routing(packed), without_head(self._model, self._head) as seen:
             logits = forward(**given).logits
-        sums = not segments.are_pairs
-        if isinstance(logits, Pending):
-            return segments.loss(partial(self._loss, sums, logits), seen[0])
+        sums = not packed.are_pairs
+        if isinstance(logits, LazyLogits):
+            return packed.loss(partial(self._loss, sums, logits), seen[0])
         # The model has multiplied by the head's weight itself.
         criterion = self.criterion or cross_entropies
-        return segments.loss(partial(losses_through, torch.clone, criterion, sums), logits)
+        return packed.loss(partial(losses_through, torch.clone, criterion, sums), logits)
 
-    def _loss(self, sums: bool, logits: Pending, rows: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, sums: bool, logits: LazyLogits, rows: Tensor, targets: Tensor) -> Tensor:
         head = self._model.get_submodule(self._head)
         if rows.dtype == torch.float64:
             logits.tail = partial(in_double, logits.tail)
@@ -105,23 +107,23 @@ class Scoring:
         return head(rows if scale == 1 else rows * scale, targets)
 
     @contextmanager
-    def _routing(self, segments: Segments) -> Iterator[None]:
+    def _routing(self, packed: PackedBatch) -> Iterator[None]:
         """The layers only note what they did, so a recomputed one needs nothing of the batch."""
         for experts in self._experts:
             vars(experts)["choices"] = ()
         if self.balance:
-            self.balance.begin_pass()
+            self.balance.begin_micro_batch()
         try:
             yield
         except HandedOver:
-            self._end_pass(segments)
+            self._end_micro_batch(packed)
             raise
-        self._end_pass(segments)
+        self._end_micro_batch(packed)
 
-    def _end_pass(self, segments: Segments) -> None:
-        copies = segments.copies()
+    def _end_micro_batch(self, packed: PackedBatch) -> None:
+        copies = packed.copies()
         if self.balance:
-            self.balance.end_pass(copies, segments.shape[0], segments.context)
+            self.balance.end_micro_batch(copies, packed.shape[0], packed.ulysses)
         for number, experts in enumerate(self._experts if torch.is_grad_enabled() else ()):
             for choices in vars(experts)["choices"]:
                 tally = self._tallies.setdefault(number, copies.new_zeros(self._counts[number]))
@@ -142,7 +144,9 @@ class _TakesTargets(nn.Module):
     def forward(self, *args: Any, targets: Tensor | None = None, **kwargs: Any) -> Any:
         if targets is None:
             return super().forward(*args, **kwargs)
-        return scoring_of(self)(super().forward, kwargs["tokens"], targets, kwargs.get("lengths"))
+        return causal_lm_loss_of(self)(
+            super().forward, kwargs["tokens"], targets, kwargs.get("lengths")
+        )
 
 
 def _note_choices(experts: nn.Module, args: Any, kwargs: Any) -> None:
@@ -150,5 +154,5 @@ def _note_choices(experts: nn.Module, args: Any, kwargs: Any) -> None:
         vars(experts)["choices"] += ([*args, *kwargs.values()][1],)
 
 
-def scoring_of(model: nn.Module) -> Scoring:
+def causal_lm_loss_of(model: nn.Module) -> CausalLMLoss:
     return vars(model)[_ATTRIBUTE]

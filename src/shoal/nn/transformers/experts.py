@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Layout, Mesh
-from shoal.nn.moe import Stacks, require_even_split
+from shoal.nn.moe import GroupedExperts, require_even_split
 from shoal.nn.transformers.activations import activation_of
 from shoal.nn.transformers.parts import pretrained_parts
 from shoal.ops import Activation, ExpertWeights, scaled_gradient
@@ -30,14 +30,14 @@ class _ByExpert(MeshAware):
         return {name: {"ep": 0} for name in self._parameters}
 
 
-class Adopted(_ByExpert, Stacks):
+class TransformersExperts(_ByExpert, GroupedExperts):
     """Mixed into the class of a model's experts, which keeps its `forward` and its names."""
 
     _found: Activation
     """What kernels need to know of the activation."""
 
     def _join(self, mesh: Mesh) -> None:
-        self.peers = mesh.group("ep")
+        self.ep_group = mesh.group("ep")
 
     def matrix_names(self) -> dict[str, str]:
         return {"up": "gate_up_proj" if self.has_gate else "up_proj", "down": "down_proj"}
@@ -58,7 +58,7 @@ class Adopted(_ByExpert, Stacks):
         own: Any = self
         (norm,) = (child for child in self.children() if isinstance(child, _ByExpert))
         weights = {
-            name: scaled_gradient(p, 1 / self.peers.size) for name, p in norm.named_parameters()
+            name: scaled_gradient(p, 1 / self.ep_group.size) for name, p in norm.named_parameters()
         }
         with swap_parameters(norm, **weights):
             return own._apply_post_expert_norm(rows, owners)
@@ -69,7 +69,7 @@ def _own_function(experts: Any) -> Callable[[Tensor], Tensor]:
 
 
 def _run(
-    experts: Adopted, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    experts: TransformersExperts, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     wide = torch.promote_types(hidden_states.dtype, torch.float32)
     return experts._route(hidden_states, top_k_index, top_k_weights.to(wide))
@@ -82,7 +82,7 @@ def foreign_experts(model: nn.Module) -> dict[str, Any]:
         for name, module in model.named_modules()
         if type(module).__module__.startswith("transformers.models.")
         and all(hasattr(module, flag) for flag in _FLAGS)
-        and not isinstance(module, Stacks)
+        and not isinstance(module, GroupedExperts)
     }
 
 
@@ -100,7 +100,7 @@ def adopt_experts(model: nn.Module) -> None:
         for child in experts.children():
             if next(child.parameters(), None) is not None:
                 extend(child, _ByExpert)
-        extend(experts, Adopted)
+        extend(experts, TransformersExperts)
         experts.config = copy.deepcopy(experts.config)  # Another model may have the same one.
         experts.config._experts_implementation = NAME
 
@@ -110,7 +110,7 @@ def share_experts(model: nn.Module) -> None:
     adopt_experts(model)
     for part in pretrained_parts(model):
         has_experts = any("expert" in name for name, _ in part.named_parameters())
-        if has_experts and not any(isinstance(module, Stacks) for module in part.modules()):
+        if has_experts and not any(isinstance(module, GroupedExperts) for module in part.modules()):
             logging.getLogger("shoal").warning(
                 f"Every process keeps all the experts of {type(part).__name__}, which does not use "
                 "transformers' interface for experts; fsdp would shard them."
@@ -120,7 +120,9 @@ def share_experts(model: nn.Module) -> None:
 def idle_parameters(model: nn.Module) -> int:
     """Those of the adopted experts that one token does not use."""
     idle = 0
-    for experts in (module for module in model.modules() if isinstance(module, Adopted)):
+    for experts in (
+        module for module in model.modules() if isinstance(module, TransformersExperts)
+    ):
         count, config = len(experts.get_parameter("down_proj")), experts.config
         used = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), count)
         idle += sum(p.numel() for p in experts.parameters()) // count * max(0, count - used)

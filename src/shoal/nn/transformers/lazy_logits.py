@@ -17,7 +17,7 @@ from shoal.nn.basic import TokenHead
 Tail = Callable[[Tensor], Tensor]
 
 
-class Pending(Tensor):
+class LazyLogits(Tensor):
     """Logits that are yet to be computed."""
 
     tail: Tail
@@ -26,7 +26,7 @@ class Pending(Tensor):
     """Whether no other tensor has a part in that."""
 
     @classmethod
-    def of(cls, empty: Tensor, tail: Tail, is_fixed: bool) -> "Pending":
+    def of(cls, empty: Tensor, tail: Tail, is_fixed: bool) -> "LazyLogits":
         if type(empty) not in (Tensor, cls):  # A trace's tensor can be of no other class.
             empty = torch.empty(empty.shape, dtype=empty.dtype, device="cpu")
         pending = empty.as_subclass(cls)
@@ -58,7 +58,7 @@ class _StandIn(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         vars(self)["seen"].append(features)
         empty = features.new_empty(1, 0, vars(self)["out_features"])
-        return Pending.of(empty, torch.clone, True)
+        return LazyLogits.of(empty, torch.clone, True)
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def without_head(model: nn.Module, name: str) -> Iterator[list[Tensor]]:
         slots[slot] = head
 
 
-def scale_of(logits: Pending, head: Any) -> float | None:
+def scale_of(logits: LazyLogits, head: Any) -> float | None:
     """The factor, if that is all that the model does, and the head can take its own loss."""
     if not (logits.is_fixed and isinstance(head, TokenHead)):
         return None

@@ -25,7 +25,7 @@ def fuse_rotary(model: nn.Module) -> None:
     for module in model.modules():
         kind: Any = original_class(module)
         # The rebound code would bypass what an earlier subclass adds.
-        if type(module) == kind and _rebound(kind) is not None:
+        if _rebound(kind) is not None and kind is type(module):
             extend(module, _FusedRotary)
 
 
@@ -46,7 +46,7 @@ def _rebound(kind: Any) -> Callable[..., Any] | None:
 class _FusedRotary(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         # The compiler fuses the family's own code, and generation may use a renamed option.
-        if torch.compiler.is_compiling() or "segments" not in kwargs:
+        if torch.compiler.is_compiling() or "packed_batch" not in kwargs:
             return super().forward(*args, **kwargs)
         kind: Any = original_class(self)
         fused: Any = _rebound(kind)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shoal.devices import honouring_fp32
 from shoal.distributed import tensors_in
-from shoal.nn.transformers.experts import Adopted
+from shoal.nn.transformers.experts import TransformersExperts
 from shoal.parallel import keep_in_fp32
 from shoal.subclass import extend
 
@@ -18,7 +18,7 @@ _NAMES = ("gate", "router")
 def routers_of(model: nn.Module) -> Iterator[nn.Module]:
     """Yield the layers that stand beside some experts, and are named as routers are."""
     for parent in model.modules():
-        if any(isinstance(child, Adopted) for child in parent.children()):
+        if any(isinstance(child, TransformersExperts) for child in parent.children()):
             yield from (child for name, child in parent.named_children() if name in _NAMES)
 
 
@@ -27,7 +27,9 @@ def _multiplies_itself(layer: nn.Module) -> bool:
     return (
         type(layer).__module__.startswith("transformers.models.")
         and any(parameter.dim() == 2 for parameter in layer.parameters(recurse=False))
-        and not any(isinstance(m, nn.Linear | nn.Embedding | Adopted) for m in layer.modules())
+        and not any(
+            isinstance(m, nn.Linear | nn.Embedding | TransformersExperts) for m in layer.modules()
+        )
     )
 
 

@@ -8,12 +8,12 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.numba.dropout import drop_row
-from shoal.ops.numba.matmul import Space, multiply, product_type, workspace
+from shoal.ops.numba.matmul import Space, multiply, operand_dtype, workspace
 from shoal.ops.numba.runtime import Array, array, kernel, run_parts, split
 from shoal.ops.numba.softmax import softmax_row
 from shoal.ops.numba.vectors import exp
 from shoal.ops.sequences import HEAD_COLUMNS, Attending, pairs_seen
-from shoal.ops.work import count_products
+from shoal.ops.work import count_matmul
 
 # A causal block also computes the half of its own square that is masked, and so is smaller.
 _CAUSAL_BLOCK, _BLOCK = 64, 128
@@ -204,11 +204,11 @@ class FusedAttention(torch.autograd.Function):
         lengths = zip(how.queries.lengths, how.keys.lengths, strict=True)
         pairs = [pairs_seen(*each, how.causal, how.window) for each in lengths]
         (_, heads, size), kv_heads = query.shape, key.shape[1]
-        ctx.how, ctx.rounds, ctx.product = how, rounds, sum(pairs) * heads * size
+        ctx.how, ctx.rounds, ctx.multiplications = how, rounds, sum(pairs) * heads * size
         ctx.runs = _even_runs(pairs, kv_heads, 2 * size * heads // kv_heads)
         result = query.new_empty(len(query), heads, value.shape[2])
         job, out = _job((query, key, value, sinks), how), array(result)
-        count_products(2 * ctx.product, product_type(rounds))
+        count_matmul(2 * ctx.multiplications, operand_dtype(rounds))
         run_parts(ctx.runs, lambda _, a, b: _forward(job, out, a, b, workspace(rounds)))
         return result
 
@@ -219,7 +219,7 @@ class FusedAttention(torch.autograd.Function):
         job, rounds = _job(tensors, ctx.how), ctx.rounds
         results = query.new_empty(query.shape), *(x.new_zeros(x.shape) for x in (key, value))
         for_sinks = query.new_zeros(len(ctx.how.keys.lengths), len(job.sinks))
-        count_products(5 * ctx.product, product_type(ctx.rounds))
+        count_matmul(5 * ctx.multiplications, operand_dtype(ctx.rounds))
         given = job, array(grad), tuple(map(array, results)), array(for_sinks)
         run_parts(ctx.runs, lambda _, a, b: _backward(*given, a, b, workspace(rounds)))
         return *results, None if sinks is None else for_sinks.sum(0), None, None

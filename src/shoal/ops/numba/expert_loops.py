@@ -1,4 +1,4 @@
-"""One thread's share of the fused experts: gather, products, activation and scatter.
+"""One thread's share of the fused experts: gather, matmuls, activation and scatter.
 
 A route is one token's visit to one expert. Routes are sorted by expert, and a thread takes a run
 of them in chunks small enough to stay in the cache between the steps.
@@ -116,11 +116,18 @@ def forward(
     """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
     hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
     rank, apart = experts.in_a.shape[1], experts.gate.shape[1]
-    wide, narrow = np.empty((_CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    by_width, by_hidden = (
+        np.empty((_CHUNK, width), np.float32),
+        np.empty((_CHUNK, hidden), np.float32),
+    )
     thin, scratch = np.empty((_CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
     while start < stop:
         expert, end = _chunk_at(routes.starts, start, stop)
-        places, rows, inner = routes.places[start:end], narrow[: end - start], wide[: end - start]
+        places, rows, inner = (
+            routes.places[start:end],
+            by_hidden[: end - start],
+            by_width[: end - start],
+        )
         gate, up, low = before[start:end, :apart], before[start:end, apart:], thin[: end - start]
         up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)
         _gather(tokens, routes.tokens[start:end], rows)
@@ -157,7 +164,10 @@ def backward(
     """The gradients of `forward`. An expert that began before `start` goes to spares[part]."""
     hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
     rank, apart, scale = experts.in_a.shape[1], experts.gate.shape[1], settings.scale
-    wide, narrow = np.empty((2, _CHUNK, width), np.float32), np.empty((_CHUNK, hidden), np.float32)
+    by_width, by_hidden = (
+        np.empty((2, _CHUNK, width), np.float32),
+        np.empty((_CHUNK, hidden), np.float32),
+    )
     thin, scratch = np.empty((2, _CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
     for_before = np.empty((_CHUNK, before.shape[1]), np.float32)
     first = start
@@ -166,7 +176,7 @@ def backward(
         into, slot = (spares, part) if routes.starts[expert] < start else (grads, expert)
         add = first > max(start, routes.starts[expert])
         count, places = end - first, routes.places[first:end]
-        rows, inner, pull = narrow[:count], wide[0, :count], wide[1, :count]
+        rows, inner, pull = by_hidden[:count], by_width[0, :count], by_width[1, :count]
         for_gate, for_up = for_before[:count, :apart], for_before[:count, apart:]
         low, for_low = thin[0, :count], thin[1, :count]
         up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)

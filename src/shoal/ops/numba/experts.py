@@ -13,9 +13,9 @@ from torch.autograd.function import once_differentiable
 
 from shoal.ops.expert_weights import Activation
 from shoal.ops.numba import expert_loops as loops
-from shoal.ops.numba.matmul import product_type, workspace
+from shoal.ops.numba.matmul import operand_dtype, workspace
 from shoal.ops.numba.runtime import Array, array, run_parts, split, strided_array
-from shoal.ops.work import count_products
+from shoal.ops.work import count_matmul
 
 # In the order of `loops.Weights`.
 Stacks = Sequence[Tensor | None]
@@ -90,7 +90,7 @@ class FusedExperts(torch.autograd.Function):
         inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
         out = array(sums).reshape(-1, tokens.shape[1])
         run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
-        count_products(len(routes.places) * _one_route(stacks), product_type(rounds))
+        count_matmul(len(routes.places) * _one_route(stacks), operand_dtype(rounds))
         ctx.save_for_backward(tokens, weights, before, *stacks)
         ctx.settings, ctx.rounds = settings, rounds
         return _total(sums).detach()
@@ -113,7 +113,7 @@ class FusedExperts(torch.autograd.Function):
         given, rounds = (*inputs, incoming, *outputs), ctx.rounds
         run_parts(bounds, lambda part, a, b: loops.backward(*given, part, a, b, workspace(rounds)))
         each = _one_route(stacks) + _one_route(grads)
-        count_products(len(routes.places) * each, product_type(rounds))
+        count_matmul(len(routes.places) * each, operand_dtype(rounds))
         _complete(grads, spares, routes.starts, bounds)
         return (
             _total(sums),

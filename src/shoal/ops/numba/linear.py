@@ -1,4 +1,4 @@
-"""A linear map on the compiled product."""
+"""A linear map on the compiled matmul."""
 
 from typing import Any
 

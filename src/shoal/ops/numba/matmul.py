@@ -1,11 +1,11 @@
-"""A float32 matrix product that compiled loops can call on one thread.
+"""A float32 matmul that compiled loops can call on one thread.
 
 torch's BLAS cannot be called portably from compiled code, and on AMD processors it leaves half
 of each AVX-512 register unused. Blocks of the right operand are packed into panels that stay in
 the level-2 cache, and tiles of the left operand stream past them. The right operand may be stored
 in bfloat16, with elements of `size` 2, as packing widens it at no cost.
 
-A product that `rounds` has both operands rounded to bfloat16 as they are packed. So it needs no
+A matmul that `rounds` has both operands rounded to bfloat16 as they are packed. So it needs no
 cast of its own, and its sums and its result are still float32.
 """
 
@@ -33,7 +33,7 @@ from shoal.ops.numba.packing import (
 from shoal.ops.numba.runtime import Array, kernel, run_parts, split
 from shoal.ops.numba.vectors import SQUARE, TILE_COLUMNS, TILE_ROWS, multiply_tile
 from shoal.ops.numba.words import prefetch
-from shoal.ops.work import count_products
+from shoal.ops.work import count_matmul
 
 _DEPTH = 320
 _WIDTH = 256
@@ -42,7 +42,7 @@ _PANELS = _DEPTH * _WIDTH
 _BAND = 8 * TILE_ROWS
 _TILES = _DEPTH * _BAND
 
-# The address of a thread's packing space, and whether its products round.
+# The address of a thread's packing space, and whether its matmuls round.
 Space = tuple[int, bool]
 
 _per_thread = threading.local()
@@ -56,7 +56,7 @@ def packing_space() -> Array:
     return _per_thread.space
 
 
-def product_type(rounds: bool) -> torch.dtype:
+def operand_dtype(rounds: bool) -> torch.dtype:
     return torch.bfloat16 if rounds else torch.float32
 
 
@@ -177,7 +177,7 @@ def matmul(
     if right.shape[0] != depth:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     result = left.new_empty(height, width) if out is None else out
-    count_products(height * depth * width, product_type(rounds))
+    count_matmul(height * depth * width, operand_dtype(rounds))
     first, second, target = _matrix(left), _matrix(right), _matrix(result)
 
     def part_of(left: Matrix, other: Matrix, out: Matrix, shape: Any, add: bool) -> None:

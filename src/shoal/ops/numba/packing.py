@@ -1,4 +1,4 @@
-"""Lays blocks of a product's operands out in the order in which its tiles read them.
+"""Lays blocks of a matmul's operands out in the order in which its tiles read them.
 
 A source has elements of `size` bytes: float32, or bfloat16. Those named `round` write the words of
 `bfloat.py`, and the others float32.
@@ -33,7 +33,7 @@ LINE = 4 * TILE_COLUMNS
 COLUMN = 4 * TILE_ROWS
 
 # (address, bytes between rows, bytes between columns). Arrays of every layout reduce to this,
-# so the product is compiled once.
+# so the matmul is compiled once.
 Matrix = tuple[Any, int, int]
 
 
@@ -58,7 +58,7 @@ def copy_block(source: Matrix, out: Matrix, rows: int, columns: int, size: int) 
 def pack_right(right: Matrix, depth: int, width: int, panels: int, size: int) -> None:
     """Lay (depth, width) out as (depth, TILE_COLUMNS) panels, one after another.
 
-    Lanes past the width keep older values, whose products are never stored.
+    Lanes past the width keep older values, whose matmuls are never stored.
     """
     whole = width - width % TILE_COLUMNS if right[2] == size else 0
     for row in range(depth if whole else 0):  # In memory's order, and asking for rows ahead.

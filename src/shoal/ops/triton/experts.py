@@ -1,7 +1,7 @@
 """All experts in two matmuls each way. Tokens are read where they lie, and never copied by route.
 
 A route's weight multiplies its activation, so that the second matmul gives weighted rows. An
-adapter's first product is a thin launch of its own, and its second is part of the main one.
+adapter's first matmul is a thin launch of its own, and its second is part of the main one.
 Shapes: T tokens, K choices per token, N routes, E experts, H hidden, W expert width, R rank.
 """
 

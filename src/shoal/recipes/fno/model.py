@@ -50,8 +50,8 @@ class FNO(OnGrid):
             axes = [torch.linspace(-1, 1, n, dtype=x.dtype, device=x.device) for n in grid]
             places = torch.stack(torch.meshgrid(axes, indexing="ij"))
             x = torch.cat([x, places.expand(len(x), *places.shape)], 1)
-        x = self.lift(x[:, :, chunk(grid[0], self.peers)])
+        x = self.lift(x[:, :, chunk(grid[0], self.tp_group)])
         for block in self.blocks:
             x = block(x, grid, periods)
-        y = gather_from_tp(self.down(F.gelu(self.up(x))), 2, grid[0], self.peers)
+        y = gather_from_tp(self.down(F.gelu(self.up(x))), 2, grid[0], self.tp_group)
         return y * self.y_scales[1] + self.y_scales[0]

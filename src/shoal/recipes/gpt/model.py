@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from shoal.nn import MLP, Criterion, RMSNorm, Segments, TokenDropout, TokenHead, losses_through
+from shoal.nn import MLP, Criterion, PackedBatch, RMSNorm, TokenDropout, TokenHead, losses_through
 from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
 from shoal.nn.moe import MoE, Router
 from shoal.ops import IGNORED
@@ -72,13 +72,13 @@ class Block(nn.Module):
         x: Tensor,
         angles: Angles | None,
         cache: KeyValueCache | None,
-        segments: Segments | None = None,
+        packed: PackedBatch | None = None,
     ) -> Tensor:
-        attended = self.attention(self.attention_norm(x), angles, cache, segments)
-        x = x + self.attention_drop(attended, segments)
+        attended = self.attention(self.attention_norm(x), angles, cache, packed)
+        x = x + self.attention_drop(attended, packed)
         normed = self.mlp_norm(x)
-        out = self.mlp(normed, segments) if isinstance(self.mlp, MoE) else self.mlp(normed)
-        return x + self.mlp_drop(out, segments)
+        out = self.mlp(normed, packed) if isinstance(self.mlp, MoE) else self.mlp(normed)
+        return x + self.mlp_drop(out, packed)
 
 
 class GPT(nn.Module):
@@ -120,18 +120,18 @@ class GPT(nn.Module):
         self,
         tokens: Tensor,
         caches: Sequence[KeyValueCache] | None = None,
-        segments: Segments | None = None,
+        packed: PackedBatch | None = None,
     ) -> Tensor:
         """(B, S, H) for tokens (B, S), which follow those in `caches` or are packed samples."""
         past = caches[0].length if caches else 0
         positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
-        positions = segments.positions[0] if segments else positions
+        positions = packed.positions[0] if packed else positions
         x = self.embedding(tokens)
         angles = self._angles(positions, x.dtype)
         if self.positions is not None:
             x = x + self.positions(positions)
         for layer, block in enumerate(self.blocks):
-            x = block(x, angles, caches[layer] if caches else None, segments)
+            x = block(x, angles, caches[layer] if caches else None, packed)
         return self.norm(x)
 
     def forward(
@@ -147,17 +147,17 @@ class GPT(nn.Module):
         if targets is None or (is_whole and not self.criterion and not uses_mtp):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
-        segments_of = partial(Segments.of, lengths=lengths, packs=lengths is not None, shares=False)
-        segments = segments_of(tokens, targets).over(mesh)
-        x = self.features(segments.tokens, None, segments)
-        if self.ahead is not None and uses_mtp:
+        pack = partial(PackedBatch.of, lengths=lengths, packs=lengths is not None, shares=False)
+        packed = pack(tokens, targets).over(mesh)
+        x = self.features(packed.tokens, None, packed)
+        if self.ahead is not None and looks_ahead:
             later = []
             for places in range(1, self.config.mtp_depth + 1):
-                moved = segments_of(shifted(tokens, places, 0), shifted(targets, places, IGNORED))
-                later.append(moved._replace(real=shifted(moved.real, places, 0)).over(mesh))
-            angles = self._angles(segments.positions[0], x.dtype)
+                moved = pack(moved_on(tokens, places, 0), moved_on(targets, places, IGNORED))
+                later.append(moved._replace(real=moved_on(moved.real, places, 0)).over(mesh))
+            angles = self._angles(packed.positions[0], x.dtype)
             x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
-        return segments.loss(partial(self._losses, tokens.dim() == 2), x)
+        return packed.loss(partial(self._losses, tokens.dim() == 2), x)
 
     def _losses(self, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
         self.head.sums = sums

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.nn import Linear, Segments
+from shoal.nn import Linear, PackedBatch
 from shoal.nn.attention import Angles
 from shoal.ops import IGNORED
 from shoal.parallel import AuxiliaryLoss
@@ -28,10 +28,10 @@ class MTPModule(nn.Module):
         self.block, self.norm = block, norm()
 
     def forward(
-        self, x: Tensor, embedded: Tensor, angles: Angles | None, segments: Segments
+        self, x: Tensor, embedded: Tensor, angles: Angles | None, packed: PackedBatch
     ) -> Tensor:
         joined = self.join(torch.cat([self.features_norm(x), self.token_norm(embedded)], -1))
-        return self.block(joined, angles, None, segments)
+        return self.block(joined, angles, None, packed)
 
 
 class MultiTokenPrediction(AuxiliaryLoss):
@@ -44,7 +44,7 @@ class MultiTokenPrediction(AuxiliaryLoss):
     def forward(
         self,
         x: Tensor,
-        later: list[Segments],
+        later: list[PackedBatch],
         angles: Angles | None,
         embed: Callable[[Tensor], Tensor],
         head: Callable[[Tensor, Tensor], Tensor],
@@ -54,10 +54,10 @@ class MultiTokenPrediction(AuxiliaryLoss):
         `later` has the samples shifted by 1, 2 and so on.
         """
         features, means = x, []
-        for depth, segments in zip(self.depths, later, strict=True):
-            x = depth(x, embed(segments.tokens), angles, segments)
-            sums = segments.loss(head, depth.get_submodule("norm")(x))
-            means.append(sums / (segments.targets != IGNORED).sum(1).clamp(min=1)[: len(sums)])
+        for depth, packed in zip(self.depths, later, strict=True):
+            x = depth(x, embed(packed.tokens), angles, packed)
+            sums = packed.loss(head, depth.get_submodule("norm")(x))
+            means.append(sums / (packed.targets != IGNORED).sum(1).clamp(min=1)[: len(sums)])
         # A mean for each sample, so that it does not matter how they are shared out.
         self._loss = self.coefficient * torch.stack(means).sum() / max(1, len(means[0]))
         return features

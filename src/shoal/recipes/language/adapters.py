@@ -7,14 +7,14 @@ from torch import nn
 
 from shoal.errors import ShoalError, _one_of
 from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
-from shoal.nn.moe import Experts, RoutedExperts, Stacks
+from shoal.nn.moe import Experts, GroupedExperts, RoutedExperts
 from shoal.parallel import SplitPlan, Stage, matches
 from shoal.recipes.language.config import LoraConfig
 from shoal.subclass import original_class
 
 
 def _kind_of(layer: nn.Module, parent: nn.Module, shared: bool) -> str | None:
-    if isinstance(layer, Stacks):
+    if isinstance(layer, GroupedExperts):
         is_shared = isinstance(layer, Experts) and not isinstance(layer, RoutedExperts)
         return ("mlp" if shared else None) if is_shared else "experts"
     if original_class(layer) is not Linear and type(layer).__name__ != "Conv1D":  # transformers'
@@ -36,7 +36,7 @@ def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, share
             + (f"use {_one_of(present)}." if present else "train the whole of it.")
         )
     for layer in (layer for layer, kind in kinds.items() if kind in config.targets):
-        if isinstance(layer, Stacks):
+        if isinstance(layer, GroupedExperts):
             layer.adapt(config.rank, config.scale)
         else:
             adapt_linear(layer, styles.get(layer), config.rank, config.scale)
@@ -59,7 +59,9 @@ def _may_be_narrow(model: nn.Module, path: str) -> bool:
         original_class(model.get_submodule(".".join(homes[:depth])))
         for depth in range(len(homes) + 1)
     ]
-    widens = original_class(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(layer, Stacks)
+    widens = original_class(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(
+        layer, GroupedExperts
+    )
     return widens and not any(own in _named_with_weights(kind) for kind in outer)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from shoal.data import Index, Stored
 from shoal.nn import adapter_of
-from shoal.nn.moe import Stacks
+from shoal.nn.moe import GroupedExperts
 from shoal.recipes.language.tokens import NewRows, TokenRows, new_rows_of
 
 _FACTORS = {"up": ("in_a", "up_b"), "gate": ("in_a", "gate_b"), "down": ("down_a", "down_b")}
@@ -52,7 +52,7 @@ def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
     for name, layer in model.named_modules():
         if (adapter := adapter_of(layer)) is None or isinstance(adapter, TokenRows):
             continue
-        if isinstance(layer, Stacks):
+        if isinstance(layer, GroupedExperts):
             pairs = {weight: _FACTORS[role] for role, weight in layer.matrix_names().items()}
             is_transposed = layer.is_transposed
         else:

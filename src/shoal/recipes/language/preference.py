@@ -29,7 +29,7 @@ class Preference:
         return -F.logsigmoid(rewards[:, 0] - rewards[:, 1]).sum()
 
     def take_metrics(self, mesh: Mesh, pairs: int, dtype: torch.dtype) -> dict[str, Any]:
-        """Over all ranks' passes since the last call. Under pp, only the last stage has any."""
+        """Return the means since the last call. Under pp, only the last stage has any rewards."""
         rewards = torch.cat([torch.zeros(0, 2, dtype=dtype, device=mesh.device), *self._seen])
         self._seen = []
         means = all_reduce(_sums(rewards), group=mesh._contributors, check=False) / pairs

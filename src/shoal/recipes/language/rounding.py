@@ -58,7 +58,7 @@ class Rounding:
         weights: Weights,
         as_files: Callable[[Weights], Iterable[tuple[str, Tensor]]],
         dtype_of: Callable[[str], torch.dtype],
-        has_halves: bool,
+        has_half_precision: bool,
         tied: Mapping[str, str] | None = None,
     ) -> Iterator[tuple[str, Tensor]]:
         """Yield the keys and tensors that `as_files` makes of the weights, each in its dtype.
@@ -66,7 +66,7 @@ class Rounding:
         Keys that are `tied` to one name get the same draws.
         """
         befores: Iterable[tuple[str, Tensor | None]] = repeat(("", None))
-        if has_halves and self._untuned:
+        if has_half_precision and self._untuned:
             known = self._untuned()
             self._rounds, self._knows = True, bool(known)
             befores = as_files({name: _like(x, known.get(name)) for name, x in weights.items()})

@@ -103,7 +103,7 @@ class TokenRows(Adapter):
         self.ids, self._vocabulary = list(ids), len(weight)
 
     def _join(self, mesh: Mesh) -> None:
-        self._sharers = mesh.group("tp")
+        self._tp_group = mesh.group("tp")
 
     def _values(self, is_split: bool = False) -> Tensor:
         """Return the rows. The gain is kept out of their gradient, and so out of its clipping."""
@@ -121,7 +121,7 @@ class TokenRows(Adapter):
     def own_rows(self, held: int) -> tuple[Tensor, Tensor]:
         """Return those of the rows that are among this rank's `held` ones, and their places."""
         is_split = held < self._vocabulary
-        part = chunk(self._vocabulary, self._sharers) if is_split else slice(0, self._vocabulary)
+        part = chunk(self._vocabulary, self._tp_group) if is_split else slice(0, self._vocabulary)
         rows = self._values(is_split)
         own = [n for n, token in enumerate(self.ids) if part.start <= token < part.stop]
         places = torch.tensor([own, [self.ids[n] - part.start for n in own]], device=rows.device)

@@ -34,8 +34,10 @@ def write_model(
             return own
         return dtype if own == main else torch.promote_types(own, dtype)
 
-    has_halves = any(dtype_of(key).itemsize == 2 for key in origin.stored)
-    write_weights(rounding.cast(weights, keys.files, dtype_of, has_halves, keys.tied()), folder)
+    has_half_precision = any(dtype_of(key).itemsize == 2 for key in origin.stored)
+    write_weights(
+        rounding.cast(weights, keys.files, dtype_of, has_half_precision, keys.tied()), folder
+    )
     settings = with_vocabulary(origin.config, origin.vocab_size)
     name = str(dtype or main).removeprefix("torch.")
     settings.pop("auto_map", None)  # The run was of transformers' own code, and not of that.

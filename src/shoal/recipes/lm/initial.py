@@ -43,18 +43,18 @@ def whole_value(model: Any, name: str, seed: int) -> Tensor:
     """For a model on the meta device, which stays there."""
     home, _, slot = name.rpartition(".")
     module = model.get_submodule(home)
-    outline = getattr(module, slot)
+    meta = getattr(module, slot)
     with torch.random.fork_rng([]), torch.device("cpu"):
-        value = torch.zeros(outline.shape, dtype=outline.dtype)
+        value = torch.zeros(meta.shape, dtype=meta.dtype)
         value = value.fill_(torch.nan) if value.is_floating_point() else value
-        slots = module._parameters if isinstance(outline, nn.Parameter) else module._buffers
-        slots[slot] = nn.Parameter(value, False) if isinstance(outline, nn.Parameter) else value
+        slots = module._parameters if isinstance(meta, nn.Parameter) else module._buffers
+        slots[slot] = nn.Parameter(value, False) if isinstance(meta, nn.Parameter) else value
         torch.default_generator.manual_seed(key_of(seed, name))
         try:
             _initialise(model, name)
             value = slots[slot].detach()
         finally:
-            slots[slot] = outline
+            slots[slot] = meta
     if value.isnan().any():
         raise ShoalError(f"{type(model).__name__} gives {name} no initial value; use --init-from.")
     return value

@@ -12,16 +12,16 @@ from torch import Tensor
 from shoal.data import Index, Stored
 from shoal.recipes.lm.model import Refusal
 
-Outlines = Mapping[str, tuple[str, list[int]]]
+Specs = Mapping[str, tuple[str, list[int]]]
 """The dtype and the shape of each key."""
 
 
-def outlines_of(weights: Mapping[str, Stored] | Mapping[str, Tensor]) -> dict[str, Any]:
+def specs_of(weights: Mapping[str, Stored] | Mapping[str, Tensor]) -> dict[str, Any]:
     return {key: (str(x.dtype).removeprefix("torch."), list(x.shape)) for key, x in weights.items()}
 
 
-def _meta(outline: tuple[str, list[int]]) -> Tensor:
-    return torch.empty(outline[1], dtype=getattr(torch, outline[0]), device="meta")
+def _meta(spec: tuple[str, list[int]]) -> Tensor:
+    return torch.empty(spec[1], dtype=getattr(torch, spec[0]), device="meta")
 
 
 @dataclass
@@ -80,11 +80,11 @@ class _Group:
 class Keys:
     """For a `model` on the meta device, and the keys of the files that it came in."""
 
-    def __init__(self, model: Any, outlines: Outlines, refusal: Refusal) -> None:
+    def __init__(self, model: Any, specs: Specs, refusal: Refusal) -> None:
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
 
-        self._model, self._outlines, self._refusal = model, outlines, refusal
+        self._model, self._specs, self._refusal = model, specs, refusal
         self._state = state = model.state_dict(keep_vars=True)
         first_names = {x: name for name, x in (*model.named_parameters(), *model.named_buffers())}
         self._untied = {name: first_names[tensor] for name, tensor in state.items()}
@@ -97,7 +97,7 @@ class Keys:
         """Keys that the model has no use for, such as those of a vision tower."""
         rules = renamings, converters, model.base_model_prefix, state
         self._rename = lambda key: loading.rename_source_key(key, *rules)
-        for key in sorted(outlines, key=loading.dot_natural_key):
+        for key in sorted(specs, key=loading.dot_natural_key):
             name, pattern = self._rename(key)
             if name not in state and key in state:
                 name, pattern = key, None
@@ -111,12 +111,12 @@ class Keys:
             self._measure(group)
 
     def _measure(self, group: _Group) -> None:
-        tensors = {key: _meta(self._outlines[key]) for key in group.all_keys()}
+        tensors = {key: _meta(self._specs[key]) for key in group.all_keys()}
         for key, tensor in tensors.items():
             is_coded = tensor.itemsize == 1 or not tensor.is_floating_point()
             if is_coded and self._state[group.first].is_floating_point():
                 raise self._refusal(
-                    f"has {key} quantized to {self._outlines[key][0]}; give a copy in bf16."
+                    f"has {key} quantized to {self._specs[key][0]}; give a copy in bf16."
                 )
         try:
             group.made = group.convert(self._model, tensors)
@@ -174,10 +174,10 @@ class Keys:
         return name if pattern is None or "*" in pattern else key
 
 
-def usual_outlines(model: Any) -> dict[str, Any]:
+def usual_specs(model: Any) -> dict[str, Any]:
     """Those of the files that transformers would write for a model."""
     from transformers.core_model_loading import revert_weight_conversion
 
     tensors = dict((*model.named_parameters(), *model.named_buffers()))
     saved = {name: x for name, x in model.state_dict().items() if name in tensors}
-    return outlines_of(revert_weight_conversion(model, saved))
+    return specs_of(revert_weight_conversion(model, saved))

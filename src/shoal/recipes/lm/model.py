@@ -30,7 +30,7 @@ def with_vocabulary(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
     return {**settings, "vocab_size": size} if size else dict(settings)
 
 
-def outline_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
+def meta_model_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
     """On the meta device. No code is run but transformers' own."""
     transformers = import_transformers("the lm recipe")
     kind = settings.get("model_type")

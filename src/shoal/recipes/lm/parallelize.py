@@ -102,13 +102,13 @@ def _is_container(x: object) -> bool:
 
 
 @torch.no_grad()
-def obstacle_to_stages(outline: Any) -> str | None:
+def obstacle_to_stages(meta_model: Any) -> str | None:
     """Say why the layers are no chain in which each takes only what the one before it gave.
 
     The model's own forward pass is run with stand-ins for its layers. One at a time gives NaN,
     which may reach nothing but the next one's first argument.
     """
-    model = copy.deepcopy(outline).eval()
+    model = copy.deepcopy(meta_model).eval()
     blocks, embedding = blocks_of(model), model.get_input_embeddings()
     chain = [embedding, *blocks.values(), model.get_output_embeddings()]
     for module in model.modules():

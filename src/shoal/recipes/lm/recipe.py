@@ -16,11 +16,11 @@ from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
 from shoal.nn.transformers import (
-    Scoring,
+    CausalLMLoss,
     balance_coefficient,
     can_pack,
+    causal_lm_loss_of,
     foreign_experts,
-    scoring_of,
 )
 from shoal.parallel import SplitPlan, mesh_of
 from shoal.random import key_of
@@ -28,11 +28,11 @@ from shoal.recipes.language import Delta, Deltas, LanguageRecipe, Origin, Publis
 from shoal.recipes.lm.config import LMConfig
 from shoal.recipes.lm.export import write_model
 from shoal.recipes.lm.initial import initial_part, whole_value
-from shoal.recipes.lm.keys import Keys, outlines_of, usual_outlines
+from shoal.recipes.lm.keys import Keys, specs_of, usual_specs
 from shoal.recipes.lm.model import (
     length_dependent_from,
+    meta_model_of,
     noise_of,
-    outline_of,
     positions_of,
     with_vocabulary,
 )
@@ -77,9 +77,9 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return source.model.settings if source else self.origin.config
 
     @cached_property
-    def _outline(self) -> Any:
+    def _meta_model(self) -> Any:
         """The model as transformers builds it, to be looked at and never run."""
-        return outline_of(self._settings, self._refusal)
+        return meta_model_of(self._settings, self._refusal)
 
     @cached_property
     def origin(self) -> Origin:
@@ -87,16 +87,16 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             if self.assets and not Origin.read(self.assets):
                 raise ShoalError(f"{self.assets} lacks its origin.json; restore it from a copy.")
             return super().origin
-        outline = self._outline
+        meta = self._meta_model
         if self._published:
-            stored = {} if self.is_only_traced else outlines_of(source.model.weights)
+            stored = {} if self.is_only_traced else specs_of(source.model.weights)
             return replace(super().origin, stored=stored)
-        config = {**outline.config.to_diff_dict(), "architectures": [type(outline).__name__]}
-        return Origin(config=config, generation=source.generation(), stored=usual_outlines(outline))
+        config = {**meta.config.to_diff_dict(), "architectures": [type(meta).__name__]}
+        return Origin(config=config, generation=source.generation(), stored=usual_specs(meta))
 
     @cached_property
     def _keys(self) -> Keys:
-        return Keys(self._outline, self.origin.stored, self._refusal)
+        return Keys(self._meta_model, self.origin.stored, self._refusal)
 
     def _adapter_of(self, published: Published) -> Deltas:
         """Return what its adapter adds to the model's weights, and to the files' other ones."""
@@ -104,12 +104,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             return {}
 
         def slot(name: str, weight: Tensor) -> Slot:
-            layer = self._outline.get_submodule(name.rpartition(".")[0])
+            layer = self._meta_model.get_submodule(name.rpartition(".")[0])
             is_conv = type(layer).__name__ == "Conv1D"
             is_linear = is_conv or isinstance(layer, nn.Linear)
             return Slot(weight.shape, getattr(layer, "is_transposed", is_conv), is_linear)
 
-        slots = {name: slot(name, x) for name, x in self._outline.named_parameters()}
+        slots = {name: slot(name, x) for name, x in self._meta_model.named_parameters()}
         for key in self._keys.others:
             slots[key] = Slot(torch.Size(self.origin.stored[key][1]), False, True)
         deltas = published.deltas(slots, self._keys.renamed)
@@ -126,7 +126,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         """With those that the model has no use for, under their keys in the files."""
         files = published.model.weights
-        if outlines_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
+        if specs_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
             raise published.model.refusal("no longer has the weights that it had; restore them.")
         weights = self._keys.weights(files) | {key: files[key] for key in self._keys.others}
         deltas = self._adapter_of(published)
@@ -139,19 +139,19 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor:
-        return initial_part(self._sized_outline, name, index, self.config.seed, dtype)
+        return initial_part(self._sized_meta_model, name, index, self.config.seed, dtype)
 
     def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
         return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
     def _vocab_size(self) -> int:
-        return self.origin.vocab_size or len(self._outline.get_input_embeddings().weight)
+        return self.origin.vocab_size or len(self._meta_model.get_input_embeddings().weight)
 
     @cached_property
-    def _sized_outline(self) -> Any:
-        """As `_outline`, with rows for the run's new tokens."""
-        return self.build_model() if self.origin.vocab_size else self._outline
+    def _sized_meta_model(self) -> Any:
+        """As `_meta_model`, with rows for the run's new tokens."""
+        return self.build_model() if self.origin.vocab_size else self._meta_model
 
     def prepare(self) -> None:
         super().prepare()
@@ -167,7 +167,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             log.info(
                 f"The model has no use for {len(others):,} of the weights, such as {others[0]}"
             )
-        if self.origin.samples != "text" and self.config.packing and not can_pack(self._outline):
+        if self.origin.samples != "text" and self.config.packing and not can_pack(self._meta_model):
             log.info(f"{self._family} mixes tokens outside its attention, so chats are padded")
 
     @property
@@ -176,27 +176,27 @@ class LMRecipe(LanguageRecipe[LMConfig]):
 
     @cached_property
     def _plan(self) -> SplitPlan:
-        return split_plan(self._outline)
+        return split_plan(self._meta_model)
 
     def plan(self) -> SplitPlan:
         return self._plan
 
     @cached_property
     def _obstacle_to_stages(self) -> str | None:
-        return obstacle_to_stages(self._outline)
+        return obstacle_to_stages(self._meta_model)
 
     @property
     def _noise(self) -> list[str]:
         """TRL too turns it off for preferences."""
         kept = self.origin.samples != "pairs" if self.config.noise is None else self.config.noise
-        return noise_of(self._outline) if kept else []
+        return noise_of(self._meta_model) if kept else []
 
     @property
     def _runs_every_block(self) -> bool:
         return not any("layerdrop" in setting for setting in self._noise)
 
     def check_options(self, layout: Layout) -> None:
-        config, model = self.config, self._outline
+        config, model = self.config, self._meta_model
         if config.seq_len > (limit := positions_of(self._settings) or math.inf):
             raise ShoalError(
                 f"--seq-len {config.seq_len} is more than the model's {limit} positions; lower it."
@@ -229,11 +229,11 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             )
 
     def build_model(self) -> Any:
-        return outline_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
+        return meta_model_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
 
     def _balance_coefficient(self) -> float:
         """As transformers has it, or for preferences as TRL does."""
-        model, given = self._outline, self.config.balance_loss
+        model, given = self._meta_model, self.config.balance_loss
         if (own := balance_coefficient(model)) is None and given:
             raise ShoalError(f"{self._family} has no balance loss; leave --balance-loss out.")
         is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
@@ -243,7 +243,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
             home, _, slot = name.rpartition(".")
             if buffer.is_meta:
-                value = whole_value(self._outline, name, self.config.seed).to(buffer.dtype)
+                value = whole_value(self._meta_model, name, self.config.seed).to(buffer.dtype)
                 setattr(model.get_submodule(home), slot, value)
         if hasattr(config := model.config.get_text_config(), "output_router_logits"):
             config.output_router_logits = False
@@ -251,19 +251,19 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             for child in model.children():
                 child.eval()
         packs = self.config.packing and can_pack(model)
-        Scoring(model, packs, shares=not self._noise, balance=self._balance_coefficient())
-        scoring_of(model).criterion = self._criterion
+        CausalLMLoss(model, packs, shares=not self._noise, balance=self._balance_coefficient())
+        causal_lm_loss_of(model).criterion = self._criterion
         super().adapt_model(model)
 
     def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         config, mesh = self.config, mesh_of(model)
-        if scoring_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
+        if causal_lm_loss_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
             own = max(inputs["lengths"].flatten().tolist(), default=1)
             longest = max(gather_json(own, mesh._data))
             cut = {name: inputs[name][..., :longest] for name in ("tokens", "targets")}
             batch = inputs | cut, batch[1]
         batch = super().complete_batch(model, batch)
-        if (balance := scoring_of(model).balance) and model.training and mesh:
+        if (balance := causal_lm_loss_of(model).balance) and model.training and mesh:
             most = -(-config.batch // mesh.data_size)
             several = mesh._layout.pp > 1 or most > (config.micro_batch or most)
             balance.begin_step(
@@ -272,7 +272,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return batch
 
     def _load(self, model: nn.Module) -> dict[str, Any]:
-        layers = scoring_of(model).take_load()
+        layers = causal_lm_loss_of(model).take_load()
         return {"tokens_per_expert": layers, "dropped_tokens": [0] * len(layers)} if layers else {}
 
     def _continuation(
@@ -289,7 +289,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         draws = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": 1.0}
         prompt = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
         torch.manual_seed(key_of(sampling.seed))
-        with scoring_of(model).as_published():
+        with causal_lm_loss_of(model).as_published():
             out = model.generate(
                 prompt,
                 attention_mask=torch.ones_like(prompt),

@@ -1,4 +1,4 @@
-"""The programs that run on the card. The modules beside this package shape their arguments."""
+"""The programs that run on the GPU. The modules beside this package shape their arguments."""
 
 from shoal.ops.triton.kernels.attention import attend, attend_back_to_keys, attend_back_to_queries
 from shoal.ops.triton.kernels.cross_entropy import summarize, to_gradients

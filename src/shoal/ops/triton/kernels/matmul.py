@@ -75,7 +75,7 @@ def adapt(
     expert: int, column: int, turns: int, RANK: tl.constexpr, WIDTH: tl.constexpr,
     DEPTH_MAJOR: tl.constexpr, HALVES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Add an adapter's second product, if there is an adapter. `low` holds its first."""
+    """Add an adapter's second matmul, if there is an adapter. `low` holds its first."""
     if low is not None:
         total = multiply(
             total, low, rows, factor, gate, expert, column, turns,

@@ -1,4 +1,4 @@
-"""What all products share."""
+"""What all matmuls share."""
 
 import os
 

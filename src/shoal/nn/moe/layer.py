@@ -10,8 +10,7 @@ from shoal.distributed import Group, Mesh
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.nn.moe.experts import ActivationName, Experts, RoutedExperts
 from shoal.nn.moe.gates import GATES, GateName, require_groups
-from shoal.nn.moe.own_router import Router
-from shoal.nn.moe.router import LayerRouter, Routing
+from shoal.nn.moe.router import LayerRouter, Router, Routing
 from shoal.nn.packed_batch import PackedBatch
 from shoal.parallel import MeshAware, copy_to_tp, reduce_from_tp
 

@@ -4,6 +4,7 @@ Shapes: B sequences, S tokens in each, H hidden, E experts, K choices per token.
 """
 
 import math
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,10 +18,28 @@ from shoal.distributed import Group, Mesh, all_reduce
 from shoal.errors import ShoalError
 from shoal.nn.moe import gates
 from shoal.nn.moe.after_step import call_after_step
-from shoal.nn.moe.own_router import Router
 from shoal.nn.packed_batch import PackedBatch
 from shoal.parallel import AuxiliaryLoss, MeshAware, counted_once, recomputing
 from shoal.random import DrawsByName, uniform
+
+
+class Router(nn.Module, ABC):
+    """Takes the gate's place in `shoal.MoE(..., router=)`. It may have parameters of its own.
+
+    Shapes: B sequences, S tokens in each, H hidden, E experts, K choices per token.
+    """
+
+    def scores(self, x: Tensor, weight: Tensor) -> Tensor:
+        """(..., E) for tokens (..., H), each by itself. `weight` (E, H) is the layer's."""
+        return F.linear(x, weight)
+
+    @abstractmethod
+    def choose(self, scores: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The experts (B, S, K), their weights (B, S, K), and each sequence's balance loss (B,).
+
+        `scores` (B, S, E) are of whole sequences, which are padding where `real` (B, S) is false.
+        An expert of -1 is none. No sequence may affect another, or the layout would matter.
+        """
 
 
 @dataclass(frozen=True)

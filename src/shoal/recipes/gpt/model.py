@@ -150,11 +150,11 @@ class GPT(nn.Module):
         pack = partial(PackedBatch.of, lengths=lengths, packs=lengths is not None, shares=False)
         packed = pack(tokens, targets).over(mesh)
         x = self.features(packed.tokens, None, packed)
-        if self.ahead is not None and looks_ahead:
+        if self.ahead is not None and uses_mtp:
             later = []
             for places in range(1, self.config.mtp_depth + 1):
-                moved = pack(moved_on(tokens, places, 0), moved_on(targets, places, IGNORED))
-                later.append(moved._replace(real=moved_on(moved.real, places, 0)).over(mesh))
+                moved = pack(shifted(tokens, places, 0), shifted(targets, places, IGNORED))
+                later.append(moved._replace(real=shifted(moved.real, places, 0)).over(mesh))
             angles = self._angles(packed.positions[0], x.dtype)
             x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
         return packed.loss(partial(self._losses, tokens.dim() == 2), x)

@@ -1,11 +1,14 @@
-"""Chooses the layers that get adapters, and those whose frozen weights stay in bfloat16."""
+"""Chooses what learns, by adapters or --train, and how the frozen weights are stored."""
 
 import inspect
+import re
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from functools import cache
 
 from torch import nn
 
-from shoal.errors import ShoalError, _one_of
+from shoal.errors import ShoalError, _one_of, _suggest
 from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
 from shoal.nn.moe import Experts, GroupedExperts, RoutedExperts
 from shoal.parallel import SplitPlan, Stage, matches
@@ -74,3 +77,19 @@ def keep_base_narrow(model: nn.Module, came_narrow: set[str]) -> None:
             wide.update(layer.parameters(recurse=False))
     own = {layer: list(layer.parameters(recurse=False)) for layer in layers.values()}
     store_narrow([layer for layer, its in own.items() if its and wide.isdisjoint(its)])
+
+
+def named_by(patterns: Sequence[str], model: nn.Module) -> set[str]:
+    """Return the parameters in whose name a pattern matches one or more whole parts in a row.
+
+    A weight that is tied is returned under all its names.
+    """
+    named = {n: p for n, p in model.named_parameters(remove_duplicate=False) if ".lora." not in n}
+    chosen = set()
+    for pattern in patterns:
+        if not (found := [p for n, p in named.items() if fnmatchcase(f".{n}.", f"*.{pattern}.*")]):
+            known = dict.fromkeys(re.sub(r"\b[0-9]+\b", "*", name) for name in named)
+            cure = _suggest(pattern, list(known)[:60])
+            raise ShoalError(f"--train {pattern} matches no parameter of this model; {cure}")
+        chosen.update(found)
+    return {name for name, parameter in named.items() if parameter in chosen}

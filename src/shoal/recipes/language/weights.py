@@ -18,11 +18,10 @@ from shoal.data import Index, Stored, known_digest
 from shoal.errors import ShoalError
 from shoal.nn import Adapter, keep_only_adapters
 from shoal.random import normal
-from shoal.recipes.language.adapters import attach_adapters, keep_base_narrow
+from shoal.recipes.language.adapters import attach_adapters, keep_base_narrow, named_by
 from shoal.recipes.language.config import LanguageConfig
 from shoal.recipes.language.deltas import Deltas, deltas_of, one_after_another
 from shoal.recipes.language.origin import Origin
-from shoal.recipes.language.patterns import named_by
 from shoal.recipes.language.peft import Published
 from shoal.recipes.language.sources import Sources, digest_of_checkpoint, hold, identified
 from shoal.recipes.language.tokens import ROWS_GAIN, attach_rows, grown, rows_of

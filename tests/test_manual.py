@@ -50,6 +50,7 @@ def files(text, tmp_path, monkeypatch):
     asked = [(f"What is {n} + {n}?", str(2 * n)) for n in range(200)]
     shapes = {
         "chats.jsonl": ("prompt", "completion"),
+        "prompts.jsonl": ("prompt", "answer"),
         "pairs.jsonl": ("prompt", "chosen", "rejected"),
         "gsm8k-train.jsonl.gz": ("question", "answer"),
     }

@@ -161,6 +161,16 @@ def test_stored_tagger_follows_its_curve(tmp_path):
     assert_same_curve(run, stored)
 
 
+def test_stored_unfinished_answers_are_finished(tmp_path):
+    """The first of the answers is there, under a mark that a new one would lack."""
+    stored = HERE / "version-1" / "unfinished-answers"
+    out = shutil.copytree(stored, tmp_path / "answers") / "answers.jsonl"
+    options = "--max-tokens 3 --data", HERE / "data" / "chats.jsonl", "--out", out
+    command("generate", HERE / "version-3" / "second-stage", *options)
+    assert out.read_text().startswith((stored / "answers.jsonl").read_text())
+    assert len(out.read_text().splitlines()) == 12
+
+
 def test_stored_namespace_is_read():
     assert Namespace(str(HERE / "version-1" / "namespace")).earlier() == "node1:/shared/runs/day1"
 

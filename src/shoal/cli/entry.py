@@ -43,7 +43,11 @@ _COMMANDS = {
     "verify": ("verify", "verify RECIPE", "check that a layout trains as one process does"),
     "prepare": ("prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("trained", "eval RUN", "print a run's validation metrics as JSON"),
-    "generate": ("trained", "generate RUN", "continue or answer a prompt, or fill in its [MASK]"),
+    "generate": (
+        "generate",
+        "generate RUN",
+        "answer a prompt or a file of them, or fill in [MASK]",
+    ),
     "predict": ("trained", "predict RUN", "score the rows of a file"),
     "export": ("trained", "export RUN", "write the model for use elsewhere"),
     "score": ("score", "score RUN", "serve a click model or its export over HTTP"),

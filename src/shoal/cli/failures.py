@@ -15,6 +15,7 @@ _SMALLER_STEP = "lower --micro-batch, add --recompute, or ask shoal plan what fi
 _LESS_MEMORY = {
     "train": _SMALLER_STEP,
     "verify": _SMALLER_STEP,
+    "generate": "lower --batch, or split the model with --layout",
     "eval": "lower --micro-batch, or split the model with --layout",
 }
 _NEXT_TO_NOTHING = 1 << 20
@@ -52,10 +53,10 @@ def failure_of(error: BaseException, command: str) -> Failure | None:
     return None
 
 
-def print_result(text: str) -> None:
-    """What a command is run for. Unlike a log, it may not be lost."""
+def print_result(text: str, end: str = "\n") -> None:
+    """Print what a command is run for. Unlike a log, it may not be lost."""
     try:
-        print(text, flush=True)
+        print(text, end=end, flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would try again.
         raise ShoalError(

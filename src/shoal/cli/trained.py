@@ -1,4 +1,4 @@
-"""shoal eval, generate, predict and export: the commands that use a trained run."""
+"""shoal eval, predict and export: the commands that use a trained run."""
 
 import json
 import logging
@@ -8,23 +8,31 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from torch import nn
 from tyro.conf import Positional, UseAppendAction
 
 from shoal.checkpoint import SavedWeights
 from shoal.children import SHOAL
 from shoal.cli.arguments import parse
 from shoal.cli.failures import print_result
+from shoal.data import file_digest
 from shoal.devices import HALVES, keep_freed_memory, share_threads
-from shoal.distributed import Layout, Place
-from shoal.errors import ShoalError, _require_at_least
+from shoal.distributed import Layout, Mesh, Place
+from shoal.errors import ShoalError
 from shoal.launch import Failure, launch
-from shoal.recipes import open_run, recipe_of, saved_recipe
+from shoal.recipes import (
+    find_recipe,
+    is_published,
+    open_run,
+    recipe_for_model,
+    recipe_of,
+    saved_recipe,
+)
 from shoal.training import (
     Exporting,
     PrecisionName,
     Recipe,
     RunFolder,
-    Sampling,
     evaluate,
     full_path,
     require_layout,
@@ -49,36 +57,75 @@ class _OfARun:
         return recipe_of(self.run, self.recipe, ["shoal", *command])
 
 
+@dataclass(frozen=True, kw_only=True)
+class OfAModel(_OfARun):
+    """The options of the commands that also take a published model, on any layout."""
+
+    run: Positional[str]
+    """A run folder or a checkpoint's folder; or a language model's folder or name on the hub."""
+    reward: tuple[str, ...] = ()
+    """FILE.py:NAME of each function that scores a language model's answers."""
+    prompt_field: str | None = None
+    """The field of a record that holds its prompt."""
+    device: str = "auto"
+    precision: PrecisionName | None = None
+    """By default, the run's."""
+    layout: str | None = None
+    """How to split the work, or a model that is too large for one process."""
+    encoding: str | None = None
+    """Of text files without a byte-order mark. By default UTF-8, or for its own data the run's."""
+
+    def kind(self, *command: str) -> type[Recipe[Any]]:
+        if is_published(self.run) and self.recipe is None:
+            return recipe_for_model(self.run)
+        return find_recipe(self.recipe or "") if is_published(self.run) else super().kind(*command)
+
+    def needs_launch(self, kind: type[Recipe[Any]]) -> bool:
+        """Return whether the layout's processes have yet to start, and refuse one that cannot."""
+        if Place.from_environment() or (layout := Layout.parse(self.layout or "dp=1")).size() == 1:
+            return False
+        require_layout(saved_recipe(self.run, kind, batch=layout.size()), layout)
+        return True
+
+    def launch(self, *command: str) -> Failure | None:
+        return launch([*SHOAL, *command], Layout.parse(self.layout or "").size())
+
+    def open(self, kind: type[Recipe[Any]], **changes: Any) -> tuple[Recipe[Any], nn.Module, Mesh]:
+        keep_freed_memory()
+        share_threads(place.local_size if (place := Place.from_environment()) else 1)
+        changes |= {"precision": self.precision} if self.precision else {}
+        changes |= {"half_weights": False} if self.precision in ("fp32", "fp64") else {}
+        return open_run(self.run, self.device, self.layout, kind, **changes)
+
+    def identity(self, recipe: Any) -> object:
+        """Return what differs if the weights do."""
+        if is_published(self.run):
+            return [recipe.origin.model_digest, recipe.origin.adapter_digest]
+        return file_digest(RunFolder.named(self.run).model_checkpoint() / "manifest.json")
+
+
 @dataclass(frozen=True)
-class Eval(_OfARun):
+class Eval(OfAModel):
     """Print the validation metrics of a run's model, as one JSON object."""
 
     data: tuple[str, ...] = ()
     """What to evaluate on, whole. By default, the run's validation data."""
-    device: str = "auto"
-    precision: PrecisionName | None = None
-    """By default, the run's."""
     micro_batch: int | None = None
     """The most samples in one forward pass. By default, the run's."""
-    layout: str | None = None
-    """How to split a model that is too large for one process."""
-    encoding: str | None = None
-    """Of text files without a byte-order mark. By default UTF-8, or for its own data the run's."""
 
 
 def eval_command(arguments: list[str]) -> Failure | None:
-    options, place = parse(Eval, arguments, "eval"), Place.from_environment()
+    options = parse(Eval, arguments, "eval")
     kind = options.kind("eval", *arguments)
-    if options.layout and place is None and (layout := Layout.parse(options.layout)).size() > 1:
-        require_layout(saved_recipe(options.run, kind), layout)
-        return launch([*SHOAL, "eval", *arguments], layout.size())
-    keep_freed_memory()
-    share_threads(place.local_size if place else 1)
-    given = {name: vars(options)[name] for name in ("precision", "micro_batch", "encoding")}
+    if is_published(options.run) and not options.data:
+        raise ShoalError(f"{options.run} is a model and has no data of its own; give --data.")
+    if options.needs_launch(kind):
+        return options.launch("eval", *arguments)
+    given = {name: vars(options)[name] for name in ("micro_batch", "encoding")}
     changes = {name: value for name, value in given.items() if value is not None}
     if options.data:
         changes["encoding"] = options.encoding
-    recipe, model, mesh = open_run(options.run, options.device, options.layout, kind, **changes)
+    recipe, model, mesh = options.open(kind, **changes)
     paths = options.data or recipe.config.val_data
     if recipe.config._scores_first and not paths:
         raise ShoalError(
@@ -91,40 +138,6 @@ def eval_command(arguments: list[str]) -> Failure | None:
         recipe.review_data(model, samples)
         print_result(json.dumps(scores))
     return None
-
-
-@dataclass(frozen=True)
-class Generate(_OfARun):
-    """Print a prompt, continued or with each [MASK] filled in, by a run's model."""
-
-    prompt: str = ""
-    """The text to continue. By default, the start of a document."""
-    chat: bool = field(default=False, kw_only=True)
-    """Put the prompt to the model as a user's message, and print its answer."""
-    max_tokens: int = 200
-    """The most tokens to add. The end of a document stops it sooner."""
-    temperature: float = 0.8
-    """0 always takes the likeliest token."""
-    top_k: int = 50
-    """Draw from this many of the likeliest tokens; 0 for all."""
-    seed: int = 0
-    device: str = "auto"
-
-    def __post_init__(self) -> None:
-        values = {"--max-tokens": self.max_tokens, "--temperature": self.temperature}
-        _require_at_least(0, {**values, "--top-k": self.top_k})
-        if self.prompt != self.prompt.encode(errors="replace").decode():
-            raise ShoalError("--prompt is not UTF-8 text; check the terminal's encoding.")
-
-
-def generate_command(arguments: list[str]) -> None:
-    options = parse(Generate, arguments, "generate")
-    share_threads(1)
-    kind = options.kind("generate", *arguments)
-    recipe, model, _ = open_run(options.run, options.device, kind=kind)
-    picking = options.max_tokens, options.temperature, options.top_k, options.seed
-    sampling = Sampling(*picking, options.chat)
-    print_result(recipe.generate_text(model, options.prompt, sampling))
 
 
 @dataclass(frozen=True)

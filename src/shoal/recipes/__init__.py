@@ -3,7 +3,15 @@
 import importlib
 from types import ModuleType
 
-from shoal.recipes.registry import find_recipe, open_run, recipe_of, saved_recipe
+from shoal.recipes.registry import (
+    find_recipe,
+    find_rewards,
+    is_published,
+    open_run,
+    recipe_for_model,
+    recipe_of,
+    saved_recipe,
+)
 from shoal.recipes.trust import note_training
 
 __all__: list[str] = []

@@ -1,4 +1,4 @@
-"""Finds a recipe by name, and opens a trained run."""
+"""Finds a recipe or a reward by name, and opens a trained run or a published model."""
 
 import importlib
 import importlib.util
@@ -14,9 +14,11 @@ from typing import Any
 from torch import nn
 
 from shoal.checkpoint import load
+from shoal.data import ADAPTER, PretrainedModel, is_hub_name
 from shoal.devices import device_of, require_precision
 from shoal.distributed import Mesh, init
 from shoal.errors import ShoalError, _suggest
+from shoal.generation import Rewards
 from shoal.launch import has_launcher
 from shoal.random import key_of
 from shoal.recipes.trust import require_trusted
@@ -24,9 +26,11 @@ from shoal.training import (
     Recipe,
     RunFolder,
     full_path,
+    path_or_hub_name,
     placed_model,
     read_options,
     saved_config,
+    with_precision,
 )
 
 log = logging.getLogger("shoal")
@@ -71,6 +75,23 @@ def find_recipe(name: str) -> type[Recipe[Any]]:
     return recipes[attribute]
 
 
+def find_rewards(names: Sequence[str]) -> Rewards:
+    """Load the user's functions, each named as FILE.py:NAME."""
+    found = {}
+    for name in names:
+        file, _, attribute = name.rpartition(":")
+        if not file.endswith(".py"):
+            raise ShoalError(f"--reward {name} names no function; write FILE.py:NAME.")
+        if not (path := Path(full_path(file))).is_file():
+            raise ShoalError(f"the reward's file {path} does not exist; check the path.")
+        members = {k: v for k, v in vars(_user_module(path)).items() if callable(v)}
+        if attribute not in members:
+            cure = _suggest(attribute, members) if members else "define one."
+            raise ShoalError(f"{path} has no function {attribute}; {cure}")
+        found[f"{path}:{attribute}"] = members[attribute]
+    return Rewards(found)
+
+
 @cache
 def _user_module(path: Path) -> ModuleType:
     name = f"shoal_recipe_{abs(key_of(str(path)))}"
@@ -95,10 +116,27 @@ def recipe_of(path: str | Path, named: str | None, command: Sequence[str]) -> ty
     return find_recipe(saved)
 
 
+def is_published(name: str | Path) -> bool:
+    """Return whether a command was given a model's folder or a hub name, in place of a run."""
+    if is_hub_name(str(name)):
+        return "/" in str(name) and not Path(Path(name).parts[0]).exists()
+    folder = Path(name).expanduser()
+    has_model = any((folder / file).is_file() for file in ("config.json", ADAPTER))
+    return has_model and not RunFolder.named(name).config.exists()
+
+
+def recipe_for_model(name: str) -> type[Recipe[Any]]:
+    """Return the recipe that runs a published model: lm, unless transformers lacks the model."""
+    settings = PretrainedModel(path_or_hub_name(name), "the model").settings_in("config.json")
+    return find_recipe("gpt" if settings.get("model_type") == "shoal_gpt" else "lm")
+
+
 def saved_recipe(
     path: str | Path, kind: type[Recipe[Any]] | None = None, **changes: Any
 ) -> Recipe[Any]:
-    """The recipe of a run that has a checkpoint, with `changes` to its options."""
+    """Return the recipe of a run or of a published model, with `changes` to its options."""
+    if kind is not None and is_published(path):
+        return kind.frozen(str(path), **changes)
     run, kind = RunFolder.named(path), kind or recipe_of(path, None, ())
     config = replace(saved_config(kind, run), recompute=None, compile=False)
     recipe = kind(replace(config, **changes), run.path)
@@ -117,8 +155,12 @@ def open_run(
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
     """A run's recipe, and its model in eval mode."""
     recipe = saved_recipe(path, kind, **changes)
-    mesh = init(layout, device=device, dtensor_rules=False)
-    require_precision(device_of(mesh.device), recipe.config.precision)
-    model = placed_model(recipe, mesh, initialise=False)
-    load(RunFolder.named(path).model_checkpoint(), model=model)
+    mesh, is_run = init(layout, device=device, dtensor_rules=False), recipe.assets is not None
+    config, hardware = recipe.config, device_of(mesh.device)
+    if not is_run:
+        recipe.config = with_precision(config, config, type(recipe), hardware._has_fast_bf16())
+    require_precision(hardware, recipe.config.precision)
+    model = placed_model(recipe, mesh, initialise=not is_run)
+    if is_run:
+        load(RunFolder.named(path).model_checkpoint(), model=model)
     return recipe, model.eval(), mesh

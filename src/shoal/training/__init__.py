@@ -18,6 +18,7 @@ from shoal.training.model import (
     require_layout,
     split_of,
     weight_dtype,
+    with_precision,
 )
 from shoal.training.optimizer import OptimConfig
 from shoal.training.options import to_table, updated

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,24 +14,13 @@ from shoal.checkpoint import SavedWeights
 from shoal.data import Indices, Samples, replacing_model, write_weights
 from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
+from shoal.generation import Sampling
 from shoal.parallel import SplitPlan, count_targets
 from shoal.training.config import TrainConfig
 from shoal.training.optimizer import usual_optimizer
 from shoal.training.run_folder import RunFolder
 
 Config = TypeVar("Config", bound=TrainConfig)
-
-
-@dataclass(frozen=True)
-class Sampling:
-    """How `generate` picks tokens."""
-
-    max_tokens: int
-    temperature: float
-    top_k: int
-    seed: int
-    chat: bool = False
-    """Whether the prompt is a user's message, to be answered."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +120,11 @@ class Recipe(ABC, Generic[Config]):
         """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
         raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
 
+    @classmethod
+    def frozen(cls, source: str, **changes: Any) -> Self:
+        """Make the recipe of a model that is only run, whose weights `initial_value` gives."""
+        raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
+
     def converts_checkpoint(self, checkpoint: Path) -> bool:
         """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
         return False
@@ -200,7 +194,8 @@ class Recipe(ABC, Generic[Config]):
         """Lines about a step for the progress display; a plain log shows only the first."""
         return []
 
-    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterable[str]:
+        """Give the text that `shoal generate` prints, whole or in pieces as they come."""
         raise ShoalError(f"a run of {self.recipe_name} cannot generate text; try shoal eval.")
 
     def predict_rows(

@@ -20,14 +20,14 @@ from shoal.data.chat.messages import (
 )
 from shoal.errors import ShoalError
 
-_WHOLE = ("messages", "conversations", "conversation")
+WHOLE = ("messages", "conversations", "conversation")
 _TURNS = (("prompt", "completion"), ("instruction", "output"))
 _SIDES = (("chosen", "rejected"), ("preferred_output", "non_preferred_output"))
 _REJECTED = ("rejected_response", "rejected_messages")
 """In ms-swift's files, what stands against the chat's own last answer."""
-_PROMPTS = ("prompt", "instruction", "question", "input", *_WHOLE)
+_PROMPTS = ("prompt", "instruction", "question", "input", *WHOLE)
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos")
-FIELDS = (*_SIDES[0], "input", *_WHOLE, *(name for both in _TURNS for name in both))
+FIELDS = (*_SIDES[0], "input", *WHOLE, *(name for both in _TURNS for name in both))
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def is_pair(record: Record) -> bool:
 
 def is_chat(record: Record) -> bool:
     has_turns = any(all(name in record for name in both) for both in _TURNS)
-    return has_turns or is_pair(record) or any(name in record for name in _WHOLE)
+    return has_turns or is_pair(record) or any(name in record for name in WHOLE)
 
 
 def chat_of(record: Record, fields: tuple[str, str] | None, where: str) -> Chat:
@@ -129,7 +129,7 @@ class _Fields:
 
     def _conversation(self, fields: tuple[str, str] | None) -> list[Message]:
         if fields is None:
-            if whole := self._first(_WHOLE):
+            if whole := self._first(WHOLE):
                 return messages_of(parsed(self._get(whole), whole, list), whole)
             fields = max(_TURNS, key=lambda both: sum(name in self._record for name in both))
             if not self._first(fields):
@@ -157,7 +157,7 @@ class _Fields:
         value = self._field(name)
         if isinstance(value, list | dict):
             return messages_of(value if isinstance(value, list) else [value], name)
-        if name in (*_WHOLE, "rejected_messages"):
+        if name in (*WHOLE, "rejected_messages"):
             return messages_of(parsed(value, name, list), name)
         return [{"role": role, "content": text_of(value, name)}]
 

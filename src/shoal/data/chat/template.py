@@ -69,6 +69,13 @@ class ChatTemplate:
         except Unfit as unfit:
             raise ShoalError(f"a question {unfit}") from None
 
+    def prompt(self, chat: Chat) -> list[int]:
+        """Return the tokens of a chat, up to where the assistant begins its answer."""
+        try:
+            return self._encoded(self._renderer.render(chat, chat.messages, True), sys.maxsize).ids
+        except Unfit as unfit:
+            raise ShoalError(f"{chat.where} {unfit}") from None
+
     def unread(self, chat: Chat) -> Iterator[str]:
         """Name the fields of the record and of its messages that do not reach the model."""
         yield from chat.unread

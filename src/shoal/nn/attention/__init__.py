@@ -4,7 +4,6 @@ from shoal.nn.attention.causal import (
     YARN_TURNS,
     Angles,
     CausalAttention,
-    KeyValueCache,
     require_whole_heads,
     rotary_angles,
 )

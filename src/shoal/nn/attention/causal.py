@@ -1,11 +1,11 @@
-"""Causal self-attention with grouped queries, rotary positions and a key-value cache.
+"""Causal self-attention with grouped queries and rotary positions.
 
 Shapes: B batch, S new positions, H hidden, N key-value heads, D head size.
 """
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -68,20 +68,10 @@ def _stretched(rates: Tensor, base: float, context: int) -> Tensor:
     return ((pairs - first) / (last - first or 1e-3)).clamp(0, 1)
 
 
-class KeyValueCache:
-    """One layer's keys and values for up to `capacity` positions."""
+class Cached(Protocol):
+    """A step of generation, which has the keys and values of the steps before."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self._store: Tensor | None = None
-
-    def extend(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Append (B, S, N, D) keys and values; return all so far."""
-        if self._store is None:
-            self._store = key.new_empty(2, len(key), self.capacity, *key.shape[2:])
-        start, self.length = self.length, self.length + key.shape[1]
-        self._store[:, :, start : self.length] = torch.stack([key, value])
-        return self._store[0, :, : self.length], self._store[1, :, : self.length]
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor: ...
 
 
 class HeadNorm(RMSNorm, MeshAware):
@@ -131,7 +121,7 @@ class CausalAttention(nn.Module):
         self,
         x: Tensor,
         angles: Angles | None,
-        cache: KeyValueCache | None,
+        cache: Cached | None,
         packed: PackedBatch | None = None,
     ) -> Tensor:
         """(B, S, H) to the same shape."""
@@ -143,7 +133,5 @@ class CausalAttention(nn.Module):
             query, key = self.query_norm(query), self.key_norm(key)
         if angles is not None:
             query, key = rotate(query, *angles), rotate(key, *angles)
-        if cache is not None:
-            key, value = cache.extend(key, value)
-        attend = packed.attend if packed else attention
+        attend: Any = cache.attend if cache else packed.attend if packed else attention
         return self.out(attend(query, key, value, window=self.window).flatten(2))

@@ -177,13 +177,17 @@ class CausalLMLoss:
         head.sums = sums
         return head(rows if scale == 1 else rows * scale, targets)
 
-    @contextmanager
-    def _routing(self, packed: PackedBatch) -> Iterator[None]:
-        """The layers only note what they did, so a recomputed one needs nothing of the batch."""
+    def forget_routing(self) -> None:
+        """Drop what the routers have noted for the load and the balance loss."""
         for experts in self._experts:
             vars(experts)["choices"] = ()
         if self.balance:
             self.balance.begin_micro_batch()
+
+    @contextmanager
+    def _routing(self, packed: PackedBatch) -> Iterator[None]:
+        """The layers only note what they did, so a recomputed one needs nothing of the batch."""
+        self.forget_routing()
         try:
             yield
         except HandedOver:

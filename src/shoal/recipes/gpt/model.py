@@ -3,14 +3,15 @@
 Shapes: B batch, S positions, H hidden, V vocabulary.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from shoal.generation import DecodingStep, Routing
 from shoal.nn import MLP, Criterion, PackedBatch, RMSNorm, TokenDropout, TokenHead, losses_through
-from shoal.nn.attention import Angles, CausalAttention, KeyValueCache, rotary_angles
+from shoal.nn.attention import Angles, CausalAttention, rotary_angles
 from shoal.nn.moe import MoE, Router
 from shoal.ops import IGNORED
 from shoal.parallel import mesh_of
@@ -71,7 +72,7 @@ class Block(nn.Module):
         self,
         x: Tensor,
         angles: Angles | None,
-        cache: KeyValueCache | None,
+        cache: DecodingStep | None,
         packed: PackedBatch | None = None,
     ) -> Tensor:
         attended = self.attention(self.attention_norm(x), angles, cache, packed)
@@ -119,28 +120,34 @@ class GPT(nn.Module):
     def features(
         self,
         tokens: Tensor,
-        caches: Sequence[KeyValueCache] | None = None,
+        step: DecodingStep | None = None,
         packed: PackedBatch | None = None,
+        routing: Routing | None = None,
     ) -> Tensor:
-        """(B, S, H) for tokens (B, S), which follow those in `caches` or are packed samples."""
-        past = caches[0].length if caches else 0
-        positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)
-        positions = packed.positions[0] if packed else positions
+        """Return (B, S, H) for tokens (B, S), which may be a step of generation, or packed."""
+        given, more = step or packed, {"routing": routing} if routing else {}
+        positions = (
+            given.positions[0] if given else torch.arange(tokens.shape[1], device=tokens.device)
+        )
         x = self.embedding(tokens)
         angles = self._angles(positions, x.dtype)
         if self.positions is not None:
             x = x + self.positions(positions)
-        for layer, block in enumerate(self.blocks):
-            x = block(x, angles, caches[layer] if caches else None, packed)
+        for block in self.blocks:
+            x = block(x, angles, step, packed, **more)
         return self.norm(x)
 
     def forward(
-        self, tokens: Tensor, targets: Tensor | None = None, lengths: Tensor | None = None
-    ) -> Tensor:
+        self, tokens: Tensor, targets: Tensor | None = None, lengths: Tensor | None = None, *,
+        step: DecodingStep | None = None, routing: Routing | None = None,
+    ) -> Tensor:  # fmt: skip
         """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits.
 
         Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
+        A `step` of generation gets the logits of its last tokens.
         """
+        if step is not None:
+            return self.head(self.features(tokens, step, None, routing)[:, step.last])[0]
         self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
         is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
         uses_mtp = self.ahead is not None and self.training

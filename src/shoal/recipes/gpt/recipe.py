@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from shoal.data import Index, Stored
 from shoal.data.text import DEFAULT_VOCABULARY
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
+from shoal.generation import CachedDecoder, Decoder
 from shoal.nn.attention import require_whole_heads
 from shoal.nn.moe import Router, expert_load
 from shoal.parallel import SplitPlan
@@ -22,7 +23,6 @@ from shoal.random import normal
 from shoal.recipes.gpt.architectures import read_config, settings_of
 from shoal.recipes.gpt.config import GPTConfig, ModelConfig
 from shoal.recipes.gpt.export import their_deltas, write_model
-from shoal.recipes.gpt.generate import continuation
 from shoal.recipes.gpt.importing import published_deltas, published_weights, upcycled
 from shoal.recipes.gpt.model import GPT
 from shoal.recipes.gpt.parallelize import split_plan
@@ -34,7 +34,7 @@ from shoal.recipes.language import (
     Published,
     Rounding,
 )
-from shoal.training import Exporting, Sampling
+from shoal.training import Exporting
 
 log = logging.getLogger("shoal")
 
@@ -48,6 +48,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     config_type = GPTConfig
     prepares_only_to_train = True
     supports_half_weights = True
+    slides = True
 
     def __init__(self, config: GPTConfig, assets: Path | None) -> None:
         super().__init__(replace(config, model=config.model.settled()), assets)
@@ -176,11 +177,14 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             else {}
         )
 
-    def _continuation(
-        self, model: nn.Module, tokens: list[int], sampling: Sampling, stops: set[int]
-    ) -> Iterable[int]:
-        assert isinstance(model, GPT) and self.tokenizer is not None
-        return continuation(model, tokens, sampling, self.tokenizer.size)
+    def decoder(self, model: nn.Module, device: torch.device) -> Decoder:
+        return CachedDecoder(
+            lambda step, routing: model(step.tokens, step=step, routing=routing), device
+        )
+
+    @property
+    def context(self) -> int:
+        return self.config.model.context or self.config.seq_len
 
     def _outline(self) -> GPT:
         with torch.device("meta"):

@@ -3,15 +3,15 @@
 import copy
 import json
 import logging
+import math
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
 from functools import cached_property, partial
-from itertools import takewhile
 from pathlib import Path
 from textwrap import shorten
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,12 @@ from shoal.data.text import Tokenizer, load_tokenizer, tokenizer_of_transformers
 from shoal.devices import device_of
 from shoal.distributed import Mesh, gather_json
 from shoal.errors import ShoalError
+from shoal.generation import Decoder, Generator
 from shoal.nn import Criterion, cross_entropies, without_adapters
 from shoal.nn.moe import describe_load
 from shoal.ops import IGNORED
-from shoal.parallel import forward_only, mesh_of
+from shoal.parallel import forward_only, mesh_of, round_weights
+from shoal.recipes.language.answering import Prompting
 from shoal.recipes.language.data import Data
 from shoal.recipes.language.peft import Published, write_adapter
 from shoal.recipes.language.preference import Preference, scores_of
@@ -35,9 +37,12 @@ from shoal.recipes.language.tokens import token_layers, untrained
 from shoal.recipes.language.weights import Config, StartsFromWeights
 from shoal.training import (
     Exporting,
+    RunFolder,
     Sampling,
     built_model,
     in_eval_mode,
+    inherited_config,
+    path_or_hub_name,
     placed_model,
     weight_dtype,
 )
@@ -52,17 +57,31 @@ class LanguageRecipe(StartsFromWeights[Config]):
     """Its model takes `tokens`, `targets` and for chats `lengths`, and returns their loss."""
 
     _TOKENIZER_FILES: tuple[str, ...] = ("tokenizer.json", "vocab.json")
+    slides = False
+    """Whether an answer that fills the context goes on from its later half."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         super().__init__(config, assets)
         self._preference, self._step_tokens = Preference(config.dpo.beta), 0
         self._references: dict[nn.Module, nn.Module] = {}
 
+    @classmethod
+    def frozen(cls, source: str, **changes: Any) -> Self:
+        run, inherited = RunFolder.named(source), inherited_config(cls, source)
+        config: Any = replace(inherited, init_from=path_or_hub_name(source), **changes)
+        recipe = cls(config, run.path if run.config.exists() else None)
+        recipe.init_checkpoint = run.model_checkpoint() if recipe.assets else None
+        recipe._is_reference = True
+        return recipe
+
     @abstractmethod
-    def _continuation(
-        self, model: nn.Module, tokens: list[int], sampling: Sampling, stops: set[int]
-    ) -> Iterable[int]:
-        """The tokens that follow, at least up to one of `stops`."""
+    def decoder(self, model: nn.Module, device: torch.device) -> Decoder:
+        """Return the model with an empty cache, for the generator."""
+
+    @property
+    @abstractmethod
+    def context(self) -> int:
+        """The most positions that the model can generate in."""
 
     @abstractmethod
     def _load(self, model: nn.Module) -> dict[str, Any]:
@@ -272,27 +291,48 @@ class LanguageRecipe(StartsFromWeights[Config]):
             lines += describe_load(metrics["tokens_per_expert"], metrics["dropped_tokens"])
         return lines
 
-    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> str:
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self.tokenizer and self.tokenizer.kept.get("chat_template"))
+
+    @property
+    def generation_defaults(self) -> dict[str, Any] | None:
+        """The generation config of the published model that the run began with, if any did."""
+        return self.origin.generation if self.origin.model else None
+
+    def prompting(self, chat: bool) -> Prompting:
         if (tokenizer := self.tokenizer) is None:
             raise ShoalError(
                 f"{self.assets} was trained on a token store with no tokenizer; copy the store's "
                 "tokenizer.json into that folder."
             )
-        stops = {tokenizer.end_id, *self.origin.stops()}
-        if sampling.chat:
-            tokens, stops = self._template.question(prompt), {*stops, self._template.end_of_turn}
-        else:
-            tokens = [*tokenizer.opening, *tokenizer.encode(prompt)]
-        if max(tokens, default=tokenizer.end_id) >= self._vocab_size:
-            raise ShoalError(
-                f"{self.assets} has a tokenizer of {tokenizer.size} tokens, more than the model "
-                "knows; use the tokenizer that its data was made with."
-            )
-        following = self._continuation(model, tokens or [tokenizer.end_id], sampling, stops)
-        new = list(takewhile(lambda token: token not in stops, following))
-        # Decoded together for the spacing, but the prompt is shown as it was typed.
-        text = tokenizer.decode([*tokens, *new])[len(tokenizer.decode(tokens)) :]
-        return text.strip() if sampling.chat else prompt + text
+        longest = math.inf if self.slides else self.context - 1
+        return Prompting(tokenizer, self._template if chat else None, self._vocab_size, longest)
+
+    def generator(self, model: nn.Module, chat: bool, batch: int) -> Generator:
+        mesh, tokenizer = _mesh(model), self.prompting(chat).tokenizer
+        stops = {
+            tokenizer.end_id,
+            *self.origin.stops(),
+            *([self._template.end_of_turn] if chat else []),
+        }
+        round_weights(model)
+        return Generator(
+            partial(self.decoder, model, mesh.device),
+            mesh,
+            partial(self.config.autocast, device_of(mesh.device)),
+            stops,
+            tokenizer.size,
+            self.context,
+            self.slides,
+            batch,
+        )
+
+    def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterator[str]:
+        prompting = self.prompting(sampling.chat)
+        tokens = prompting.typed(prompt)
+        yield "" if sampling.chat else prompt
+        yield from prompting.streamed(self.generator(model, sampling.chat, 1), tokens, sampling)
 
     def _generation_config(self) -> dict[str, Any]:
         """The source's, which also stops where the run has taught the model to."""

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Iterable, Mapping
+import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -15,6 +16,7 @@ from shoal.data import Index, PretrainedModel, Stored
 from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
+from shoal.generation import Decoder
 from shoal.nn.transformers import (
     CausalLMLoss,
     balance_coefficient,
@@ -23,9 +25,9 @@ from shoal.nn.transformers import (
     foreign_experts,
 )
 from shoal.parallel import SplitPlan, mesh_of
-from shoal.random import key_of
 from shoal.recipes.language import Delta, Deltas, LanguageRecipe, Origin, Published, Rounding, Slot
 from shoal.recipes.lm.config import LMConfig
+from shoal.recipes.lm.decoding import decoder_of
 from shoal.recipes.lm.export import write_model
 from shoal.recipes.lm.initial import initial_part, whole_value
 from shoal.recipes.lm.keys import Keys, specs_of, usual_specs
@@ -37,7 +39,6 @@ from shoal.recipes.lm.model import (
     with_vocabulary,
 )
 from shoal.recipes.lm.parallelize import obstacle_to_stages, require_whole_heads, split_plan
-from shoal.training import Sampling
 
 log = logging.getLogger("shoal")
 
@@ -275,33 +276,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         layers = causal_lm_loss_of(model).take_load()
         return {"tokens_per_expert": layers, "dropped_tokens": [0] * len(layers)} if layers else {}
 
-    def _continuation(
-        self, model: Any, tokens: list[int], sampling: Sampling, stops: set[int]
-    ) -> Iterable[int]:
-        assert self.tokenizer is not None
-        room = (positions_of(self._settings) or math.inf) - len(tokens)
-        if room < 1:
-            raise ShoalError(
-                f"--prompt has {len(tokens):,} tokens, too many for the model; shorten it."
-            )
-        if not sampling.max_tokens:
-            return []
-        draws = {"temperature": sampling.temperature, "top_k": sampling.top_k, "top_p": 1.0}
-        prompt = torch.tensor([tokens], device=model.get_input_embeddings().weight.device)
-        torch.manual_seed(key_of(sampling.seed))
-        with causal_lm_loss_of(model).as_published():
-            out = model.generate(
-                prompt,
-                attention_mask=torch.ones_like(prompt),
-                max_new_tokens=int(min(sampling.max_tokens, room)),
-                do_sample=sampling.temperature > 0,
-                **draws if sampling.temperature else {},
-                eos_token_id=sorted(stops),
-                pad_token_id=min(stops),
-                suppress_tokens=list(range(self.tokenizer.size, self._vocab_size)) or None,
-                use_cache=True,
-            )
-        return out[0, len(tokens) :].tolist()
+    def decoder(self, model: nn.Module, device: torch.device) -> Decoder:
+        return decoder_of(model, self.config.packing, device)
+
+    @property
+    def context(self) -> int:
+        return positions_of(self._settings) or sys.maxsize
 
     def _write_model(
         self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,

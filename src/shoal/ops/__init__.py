@@ -16,5 +16,6 @@ from shoal.ops.numba import IGNORED, Moments
 from shoal.ops.rotary import rotate
 from shoal.ops.rows import collect, places_of, spread
 from shoal.ops.sequences import Drop, Sequences, pairs_seen
+from shoal.ops.softmax import softmax_
 
 __all__: list[str] = []

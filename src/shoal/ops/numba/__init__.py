@@ -11,6 +11,7 @@ from shoal.ops.numba.moments import FusedMoments, Moments
 from shoal.ops.numba.rms_norm import FusedRMSNorm
 from shoal.ops.numba.rotary import FusedRotation
 from shoal.ops.numba.runtime import Array, array, kernel, lean_kernel, run_parts, split
+from shoal.ops.numba.softmax import softmax_rows
 from shoal.ops.numba.words import (
     AHEAD,
     MISS_WORK,

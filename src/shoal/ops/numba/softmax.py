@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shoal.ops.numba.runtime import Array, kernel
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, kernel, run_parts, split
 from shoal.ops.numba.vectors import exp, larger
 
 
@@ -21,3 +21,19 @@ def softmax_row(row: Array, scale: np.float32) -> np.float32:
     for index in range(len(row)):
         row[index] *= inverse
     return top * scale + np.log(total)
+
+
+@kernel
+def _softmax_rows(rows: Array, totals: Array) -> None:
+    for row in range(len(rows)):
+        totals[row] = softmax_row(rows[row], np.float32(1))
+
+
+def softmax_rows(rows: Array) -> Array:
+    """Replace each contiguous row by its softmax, and return the rows' logsumexps."""
+    totals = np.empty(len(rows), rows.dtype)
+    run_parts(
+        split(len(rows), ELEMENT_WORK * rows.shape[1]),
+        lambda _, a, b: _softmax_rows(rows[a:b], totals[a:b]),
+    )
+    return totals

@@ -207,3 +207,16 @@ def test_example_learns_on_a_server(addresses, monkeypatch, capsys):
     *_, rows, _, loss = capsys.readouterr().out.split()
     assert rows == "500"
     assert float(loss) < 0.1
+
+
+def test_padding_id_reads_as_zeros_and_gets_no_row():
+    table = shoal.sparse.Table(3, optimizer=shoal.sparse.SGD(0.5))
+    ours, theirs = shoal.sparse.Embedding(table, padding_idx=0), torch.nn.Embedding(5, 3, 0)
+    theirs.weight.data[1:] = table.pull(torch.arange(1, 5))
+    ids, factors = torch.tensor([[2, 0, 0], [4, 2, 0]]), torch.randn(2, 3, 3)
+    for layer in (ours, theirs):
+        (layer(ids) * factors).sum().backward()
+    shoal.sparse.step(ours)
+    torch.optim.SGD(theirs.parameters(), 0.5).step()
+    torch.testing.assert_close(ours(ids), theirs(ids))
+    assert len(table) == 4 and not ours(ids[:, 2]).any()

@@ -22,7 +22,7 @@ from shoal.sparse.storage import (
 )
 
 
-def _exchange(parts: list[Update], peers: Group) -> Update:
+def _exchange(parts: list[Update], group: Group) -> Update:
     """Send parts[r] to rank r, and sum what arrives in rank order."""
     values = parts[0].values
     row = np.dtype([("id", "i8"), ("values", values.dtype, values.shape[1:]), ("count", "i4")])
@@ -30,9 +30,9 @@ def _exchange(parts: list[Update], peers: Group) -> Update:
     packed = np.empty(sum(send), row)
     for name, column in zip(row.names or (), zip(*parts, strict=True), strict=True):
         np.concatenate(column, out=packed[name])
-    message = torch.from_numpy(packed.view(np.uint8).reshape(-1, row.itemsize)).to(peers._device)
+    message = torch.from_numpy(packed.view(np.uint8).reshape(-1, row.itemsize)).to(group._device)
     arrived = (
-        all_to_all(message, send, group=peers, check=False).cpu().numpy().reshape(-1).view(row)
+        all_to_all(message, send, group=group, check=False).cpu().numpy().reshape(-1).view(row)
     )
     return summed([Update(arrived["id"], arrived["values"], arrived["count"])])
 
@@ -44,14 +44,14 @@ class Replicated:
     whole = True
 
     def __init__(self, store: Store) -> None:
-        self.store, self.peers, self.size = store, Group((0,), 0), Size(0, 0)
+        self.store, self.group, self.size = store, Group((0,), 0), Size(0, 0)
 
     def read(self, ids: Array, absent: Absent) -> Array:
         return self.store.read(ids, absent)
 
     def reduce(self, mine: Update) -> Update:
-        """The gradient that this rank is to apply."""
-        return mine if self.peers.size == 1 else _exchange([mine] * self.peers.size, self.peers)
+        """Return the gradient that this rank is to apply."""
+        return mine if self.group.size == 1 else _exchange([mine] * self.group.size, self.group)
 
     def apply(self, update: Update, lr: float) -> None:
         self.size = self.store.push(update, lr, 1)
@@ -67,15 +67,15 @@ class Sync(Replicated):
     store: RemoteRows
 
     def reduce(self, mine: Update) -> Update:
-        if self.peers.size == 1:
+        if self.group.size == 1:
             return mine
-        owners = shards_of(mine.ids, len(self.store.shards)) % self.peers.size
-        return _exchange([mine.part(owners == r) for r in range(self.peers.size)], self.peers)
+        owners = shards_of(mine.ids, len(self.store.shards)) % self.group.size
+        return _exchange([mine.part(owners == r) for r in range(self.group.size)], self.group)
 
     def apply(self, update: Update, lr: float) -> None:
-        own = self.store.shards[self.peers.rank :: self.peers.size]
+        own = self.store.shards[self.group.rank :: self.group.size]
         # Nobody pulls for the next step until every server has this one.
-        self.size = total_size(results_of(lambda: self.store.push(update, lr, 1, own), self.peers))
+        self.size = total_size(results_of(lambda: self.store.push(update, lr, 1, own), self.group))
 
 
 class Async(Replicated):
@@ -93,7 +93,7 @@ class Async(Replicated):
 
     def apply(self, update: Update, lr: float) -> None:
         self.flush()
-        self._pending = self._thread.submit(self.store.push, update, lr, int(self.peers.rank == 0))
+        self._pending = self._thread.submit(self.store.push, update, lr, int(self.group.rank == 0))
 
     def flush(self) -> None:
         pending, self._pending = self._pending, None
@@ -155,7 +155,7 @@ class Geo(Replicated):
             ids, _, counts = summed(self._occurred)
             now = self._copies.read(ids, "zeros", self.store.spec.trained_width)
             changes = summed([Update(ids, now, counts), *self._originals]).part(slice(len(ids)))
-            self.size = self.store.merge(changes, len(self._occurred) * (self.peers.rank == 0))
+            self.size = self.store.merge(changes, len(self._occurred) * (self.group.rank == 0))
         self._forget()
 
 
@@ -180,7 +180,7 @@ class Patched(Replicated):
         return values
 
     def flush(self) -> None:
-        """In short turns at the store's lock. Nobody may be reading the store without the patch."""
+        """Write the patch to the store, in short turns. Nobody may be reading without the patch."""
         if self._patch is not None:
             ids, rows, removed = self._patch
             for start in range(0, max(len(ids), len(removed)), self._AT_ONCE):

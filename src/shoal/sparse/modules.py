@@ -25,9 +25,11 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, anchor: Tensor, weights: Tensor, table: Table, ids: Array, bounds: Array,
-        absent: Absent,
+        absent: Absent, counted: int,
     ) -> Tensor:  # fmt: skip
         found, places, counts = distinct(ids)
+        if counted < len(ids):
+            counts = np.bincount(places[:counted], minlength=len(found)).astype(np.int32)
         rows = table._mode.read(found, absent)
         ctx.save_for_backward(weights)
         ctx.lookup = table, found, places, counts, bounds, rows if weights.requires_grad else None
@@ -45,7 +47,7 @@ class _Pool(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             each = incoming.repeat(np.diff(bounds), axis=0)
             for_weights = torch.from_numpy((each * rows[places]).sum(1))
-        return None, for_weights, None, None, None, None
+        return None, for_weights, None, None, None, None, None
 
 
 class _Lookup(TableUser, MeshAware):
@@ -67,9 +69,15 @@ class _Lookup(TableUser, MeshAware):
     def _skip_step(self) -> None:
         self.table._zero_grad()
 
-    def _pooled(self, ids: Tensor, bounds: Array, weights: Tensor | None) -> Tensor:
+    def _pooled(
+        self, ids: Tensor, bounds: Array, weights: Tensor | None, counted: int | None = None
+    ) -> Tensor:
+        """Return the (B, D) sums of the weighted rows, for bags between `bounds` (B + 1,).
+
+        Only the first `counted` ids occur, as admission and eviction count. By default all do.
+        """
         if torch.compiler.is_compiling():  # As a decorator, it would add seconds to every import.
-            return torch.compiler.disable(self._pooled)(ids, bounds, weights)
+            return torch.compiler.disable(self._pooled)(ids, bounds, weights, counted)
         learns = self.training and torch.is_grad_enabled()
         absent = "create" if learns else "first" if self.training else "zeros"
         table, flat = self.table, id_array(ids)
@@ -77,7 +85,8 @@ class _Lookup(TableUser, MeshAware):
             # torch.ones would wake threads, which then spin on the core that a server needs.
             weights = torch.from_numpy(np.ones(len(flat), table._spec.dtype))
         anchor = torch.empty(0, device="cpu", requires_grad=learns)
-        out = _Pool.apply(anchor, weights.to("cpu", table.dtype), table, flat, bounds, absent)
+        lookup = table, flat, bounds, absent, len(flat) if counted is None else counted
+        out = _Pool.apply(anchor, weights.to("cpu", table.dtype), *lookup)
         device = self._like.device if ids.is_cpu else ids.device
         return out.to(self._like.dtype).to(device, non_blocking=True)
 
@@ -95,12 +104,22 @@ class _Lookup(TableUser, MeshAware):
 class Embedding(_Lookup):
     """Maps ids of any shape to (*shape, dim) rows. Several layers may share a table.
 
-    In eval mode it leaves the table alone, and an id without a row reads as zeros.
+    In eval mode it leaves the table alone, and an id without a row reads as zeros. The id
+    `padding_idx` always does: it gets no row and no gradient, and does not count as an occurrence.
     """
+
+    def __init__(self, table: Table, padding_idx: int | None = None) -> None:
+        super().__init__(table)
+        self.padding_idx = padding_idx
 
     def forward(self, ids: Tensor) -> Tensor:
         require_untraced(ids)
-        return self._pooled(ids, np.arange(ids.numel() + 1), None).view(*ids.shape, self.table.dim)
+        if self.padding_idx is None:
+            rows = self._pooled(ids, np.arange(ids.numel() + 1), None)
+        else:
+            is_real = ids != self.padding_idx
+            rows = self._pooled(ids[is_real], np.append(0, id_array(is_real).cumsum()), None)
+        return rows.view(*ids.shape, self.table.dim)
 
 
 class EmbeddingBag(_Lookup):
@@ -115,7 +134,7 @@ class EmbeddingBag(_Lookup):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        """(B, D) for ids (B, size), or for ids (N,) in bags that start at offsets (B,).
+        """Return (B, D) for ids (B, size), or for ids (N,) in bags that start at offsets (B,).
 
         Weights, shaped like the ids, multiply the rows; a mean still divides by the bag's size.
         """

@@ -54,7 +54,7 @@ def require_untraced(ids: object) -> None:
 
 
 def id_array(ids: Tensor) -> Array:
-    """Flat int64 ids on the CPU. uint64 ones keep their bits."""
+    """Return flat int64 ids on the CPU. uint64 ones keep their bits."""
     if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.is_complex():
         kind = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
         raise ShoalError(f"ids are {kind}; give a tensor of int64.")
@@ -151,7 +151,10 @@ class Table:
         return f"Table({self._spec.name!r}, dim={self.dim}, {self._spec.optimizer})"
 
     def pull(self, ids: Tensor, *, read_only: bool = False) -> Tensor:
-        """The (*ids.shape, dim) rows, on the ids' device. `read_only` gives zeros for new ids."""
+        """Return the (*ids.shape, dim) rows, on the ids' device.
+
+        `read_only` gives zeros for new ids.
+        """
         found, places, _ = self._distinct(ids)
         rows = self._store.read(found, "zeros" if read_only else "create")
         each = torch.from_numpy(spread(rows, places, self._is_local))
@@ -162,13 +165,13 @@ class Table:
         return isinstance(self._store, Shard)
 
     def _has(self, ids: Array) -> Array:
-        """Which ids have rows. Servers do not say, but only an id without one is all zeros."""
+        """Return which ids have rows. On servers, only an id without one is all zeros."""
         if isinstance(self._store, Shard):
             return self._store.has(ids)
         return self.pull(torch.from_numpy(ids), read_only=True).any(1).numpy()
 
     def _distinct(self, ids: Tensor) -> tuple[Array, Array, Array]:
-        """As `distinct`. A push mostly has the ids of the pull before it, and reuses that work."""
+        """Deduplicate ids. A push mostly has those of the pull before it, and reuses that work."""
         require_untraced(ids)
         flat, latest = id_array(ids), self._latest
         if latest is None or not np.array_equal(flat, latest[0]):
@@ -189,12 +192,12 @@ class Table:
         self._store.push(update, float(self.lr), 1)
 
     def items(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """All (ids, rows) as they are now, a bounded number at a time and in no fixed order."""
+        """Return all (ids, rows) as they are now, in pages and in no fixed order."""
         pages = (page for page in self._store.snapshot().pages if "weight" in page)
         return ((torch.from_numpy(p["id"]), torch.from_numpy(p["weight"])) for p in pages)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
-        """A table in this process is copied, and one on servers is shared."""
+        """Copy a table that is in this process, and share one that is on servers."""
         if isinstance(self._store, RemoteRows):
             return self
         twin = object.__new__(Table)
@@ -209,7 +212,7 @@ class Table:
         return twin
 
     def _patched(self, ids: Array, rows: Array, removed: Array) -> "Table":
-        """A view of a table in this process with these changes, which its `_flush` makes."""
+        """Return a view of a table in this process with these changes, which its `_flush` makes."""
         assert isinstance(self._store, Shard)
         view = object.__new__(Table)
         vars(view).update(vars(self), _mode=modes.Patched(self._store, ids, rows, removed))
@@ -220,30 +223,30 @@ class Table:
 
     # What follows is the `RowParameters` protocol, and the modules' way to it.
 
-    def _join(self, peers: Group) -> None:
+    def _join(self, group: Group) -> None:
         holding = f"{self._spec.to_json()} {type(self._mode).__name__}"
         rows = len(self) if self._is_local else 0
-        require_agreement("splitting a model", peers, [holding, f"{rows} rows"])
-        self._mode.peers = peers
+        require_agreement("splitting a model", group, [holding, f"{rows} rows"])
+        self._mode.group = group
 
     def _gather(self, update: Update) -> None:
         self._gathered.append(update)
 
     def _gradient(self) -> Update:
-        """This rank's part of the gradient of the mean of the ranks' losses."""
+        """Return this rank's part of the gradient of the mean of the ranks' losses."""
         if self._reduced is None or self._gathered:
             none = np.empty(0, np.int64), np.empty((0, self.dim), self._spec.dtype)
             parts, self._gathered = self._gathered or [Update(*none, np.empty(0, np.int32))], []
             new = self._mode.reduce(parts[0] if len(parts) == 1 else summed(parts))
-            if self._mode.peers.size > 1:
-                np.divide(new.values, self._mode.peers.size, out=new.values)
+            if self._mode.group.size > 1:
+                np.divide(new.values, self._mode.group.size, out=new.values)
             self._reduced = new if self._reduced is None else summed([self._reduced, new])
         return self._reduced
 
     def _squared_norm(self) -> float:
         flat = torch.from_numpy(self._gradient().values).flatten()
         own = float(torch.dot(flat, flat))
-        return own if self._mode.whole else sum(results_of(lambda: own, self._mode.peers))
+        return own if self._mode.whole else sum(results_of(lambda: own, self._mode.group))
 
     def _scale(self, factor: float) -> None:
         torch.from_numpy(self._gradient().values).mul_(factor)
@@ -257,7 +260,7 @@ class Table:
         self._gathered, self._reduced = [], None
 
     def _flush(self) -> None:
-        with failing_together(self._mode.peers):
+        with failing_together(self._mode.group):
             self._mode.flush()
 
     def _description(self) -> dict[str, Any]:

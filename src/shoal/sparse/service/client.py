@@ -76,7 +76,7 @@ class Servers:
             yield cls(addresses, token=token, timeout=timeout)
 
     def stats(self) -> list[dict[str, Any]]:
-        """Each server's rows, memory, request counts and rates, and tables."""
+        """Return each server's rows, memory, request counts and rates, and tables."""
         return self._to_all({"op": "stats"})
 
     def drop_tables(self) -> None:
@@ -127,7 +127,7 @@ class RemoteRows:
         return self._servers._connections[shard].call(header, columns)
 
     def _requests(self, ids: Array, width: int) -> Callable[[int], list[Array | slice]]:
-        """For a shard, the places of its ids, in runs that each fit in a request."""
+        """Yield, for a shard, the places of its ids, in runs that each fit in a request."""
         owners = shards_of(ids, len(self.shards)) if len(self.shards) > 1 else None
         row_bytes = width * np.dtype(self.spec.dtype).itemsize + 16
 
@@ -154,7 +154,7 @@ class RemoteRows:
         return _joined(replies, "values", np.empty((len(ids), self.spec.dim), self.spec.dtype))
 
     def records(self, ids: Array) -> tuple[Array, Array]:
-        """The weights with their optimizer state, and which of the ids have been admitted."""
+        """Return the weights with their optimizer state, and which ids have been admitted."""
         width = self.spec.trained_width
         replies = self._ask("records", ids, width)
         values = _joined(replies, "values", np.empty((len(ids), width), self.spec.dtype))
@@ -180,7 +180,7 @@ class RemoteRows:
         return total_size(self._servers._at_once(change, shards))
 
     def push(self, update: Update, lr: float, steps: int, shards: range | None = None) -> Size:
-        """As `Store.push`, to all shards or only to those given."""
+        """Apply gradients as `Store.push` does, on all shards or only on those given."""
         shards = self.shards if shards is None else shards
         return self._change("push", _columns(update), shards, steps, lr=lr)
 

@@ -16,7 +16,7 @@ _START_SECONDS = 300
 
 @contextmanager
 def local_servers(count: int, token: str) -> Iterator[list[str]]:
-    """The addresses of `count` running servers."""
+    """Yield the addresses of `count` running servers."""
     environment = {**environment_of_one(), TOKEN_VARIABLE: token}
     command = [*SHOAL, "serve", "--port", "0", "--report-every", "0"]
     command += ["--threads", str(max(1, usable_cores() // count))]

@@ -97,7 +97,7 @@ class Service:
         return getattr(self, f"_{operation}")(held, header, columns)
 
     def _once(self, header: Header, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """A request that was given up may arrive after its repeat, and after later ones."""
+        """Carry a named request out once, as one that was given up may arrive after its repeat."""
         with self._lock:
             if (name := str(header.get("request", ""))[:64]) in self._replies:
                 return self._replies[name]
@@ -172,8 +172,8 @@ class Service:
     def _update(self, held: _Held, header: Header, columns: Page, width: int) -> tuple[Update, int]:
         values = _column(columns, "values", held.shard.spec.dtype, width)
         counts = _column(columns, "count", "int32")
-        if counts.min(initial=1) < 1:
-            raise ShoalError("the request's counts must be 1 or more.")
+        if counts.min(initial=0) < 0:
+            raise ShoalError("the request's counts must be 0 or more.")
         # Only admission relies on distinct ids; elsewhere a repeated id just takes two updates.
         ids = (
             _distinct_ids(columns) if held.shard.spec.admission else _column(columns, "id", "int64")

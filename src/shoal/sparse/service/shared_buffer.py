@@ -43,7 +43,7 @@ class SharedBuffer:
         return buffer
 
     def put(self, columns: Page, half: int) -> Places | None:
-        """None if they do not fit."""
+        """Write the columns and return where they are, or None if they do not fit."""
         places, end = {}, 0
         for name, values in columns.items():
             places[name] = values.dtype.str, values.shape, end
@@ -68,7 +68,7 @@ class SharedBuffer:
 
 @lru_cache(32)
 def attach(pid: Any, file: Any, secret: Any) -> SharedBuffer | None:
-    """A client's buffer. Only its maker knows the secret in its name; no other file is opened."""
+    """Open a client's buffer, and no other file. Only its maker knows the secret in its name."""
     path = f"/proc/{int(pid)}/fd/{int(file)}"
     try:
         if os.readlink(path) != f"/memfd:shoal-{secret} (deleted)":

@@ -8,7 +8,7 @@ _PROBE_SECONDS = 1.0
 
 
 def tls_fault(location: str, roots: bytes | None) -> str | None:
-    """From a handshake of our own. None if it is the network or the server that fails."""
+    """Return what a handshake finds wrong, or None if the network or the server fails."""
     server, wants_tls = urlsplit(location), location.startswith("grpc+tls")
     try:
         trusted = roots.decode("ascii", "ignore") if wants_tls and roots is not None else None

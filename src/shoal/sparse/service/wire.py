@@ -50,12 +50,15 @@ _DTYPES = {pa.from_numpy_dtype(np.dtype(code)): np.dtype(code) for code in "bhiq
 
 
 def owned(values: Array) -> Array:
-    """As the kernels take it: aligned and writable, which a received buffer need not be."""
+    """Return the values aligned and writable, as kernels need and a received buffer may not be."""
     return np.require(values, requirements=["C", "A", "W"])
 
 
 def checked_token(token: str | None) -> str | None:
-    """The token less surrounding space. It travels in an HTTP header, which takes only ASCII."""
+    """Return the token less surrounding space.
+
+    It travels in an HTTP header, which takes only ASCII.
+    """
     token = (token or "").strip()
     if not (token.isascii() and token.isprintable()):
         raise ShoalError("the token has characters other than printable ASCII; choose another.")

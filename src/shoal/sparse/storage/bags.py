@@ -15,7 +15,7 @@ _ROW_WORK = 256
 
 @kernel
 def distinct(ids: Array) -> tuple[Array, Array, Array]:
-    """The (U,) ids in order of first sight, each id's (N,) place among them, and (U,) counts."""
+    """Return the (U,) ids in order of first sight, each id's (N,) place there, and (U,) counts."""
     bits = 1
     while 1 << bits < 2 * len(ids):
         bits += 1
@@ -45,7 +45,7 @@ def distinct(ids: Array) -> tuple[Array, Array, Array]:
 
 @kernel
 def shards_of(ids: Array, shards: int) -> Array:
-    """Which of `shards` holds each id."""
+    """Return which of `shards` holds each id."""
     out = np.empty(len(ids), np.int32)
     for index in range(len(ids)):
         out[index] = scaled(mix(ids[index]), shards)
@@ -63,7 +63,7 @@ def _pool(rows: Array, places: Array, bounds: Array, weights: Array, out: Array)
 
 
 def pool(rows: Array, places: Array, bounds: Array, weights: Array, threads: bool) -> Array:
-    """(B, D) sums of weights (N,) times rows[places], bag b from bounds[b] to bounds[b + 1]."""
+    """Return (B, D) sums of weights (N,) times rows[places], for bags between bounds (B + 1,)."""
     rows, bags = np.ascontiguousarray(rows), len(bounds) - 1
     out = np.empty((bags, rows.shape[1]), rows.dtype)
     run_parts(
@@ -81,7 +81,7 @@ def _spread(rows: Array, places: Array, out: Array) -> None:
 
 
 def spread(rows: Array, places: Array, threads: bool) -> Array:
-    """(N, D) rows[places]."""
+    """Return (N, D) rows[places]."""
     rows, out = np.ascontiguousarray(rows), np.empty((len(places), rows.shape[1]), rows.dtype)
     run_parts(
         split(len(places), threads * _ROW_WORK),
@@ -92,7 +92,7 @@ def spread(rows: Array, places: Array, threads: bool) -> Array:
 
 @kernel
 def unpool(grad: Array, places: Array, bounds: Array, weights: Array, count: int) -> Array:
-    """The (count, D) gradient of `pool`'s rows."""
+    """Return the (count, D) gradient of `pool`'s rows."""
     grad, out = np.ascontiguousarray(grad), np.zeros((count, grad.shape[1]), grad.dtype)
     for bag in range(len(grad)):
         for index in range(bounds[bag], bounds[bag + 1]):
@@ -103,7 +103,7 @@ def unpool(grad: Array, places: Array, bounds: Array, weights: Array, count: int
 
 @kernel
 def sum_by_place(values: Array, places: Array, count: int) -> Array:
-    """(count, D) sums of the values (N, D) that have each place."""
+    """Return (count, D) sums of the values (N, D) that have each place."""
     values, out = np.ascontiguousarray(values), np.zeros((count, values.shape[1]), values.dtype)
     for index in range(len(values)):
         _look_ahead(out, places, index)

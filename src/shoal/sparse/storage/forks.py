@@ -17,7 +17,7 @@ _lock, _entered = threading.RLock(), ExitStack()
 
 
 def watch_forks(owner: ForkAware) -> None:
-    """The latest owner gets ready first, since it may wait for the parts that it is made of."""
+    """Have `_forking` called around forks, first for the latest owner, which awaits its parts."""
     with _lock:
         _watched[owner] = None
 

@@ -41,7 +41,7 @@ class Initializer:
     seed: int = 0
 
     def rows(self, ids: Array, key: int, dim: int, dtype: np.dtype) -> Array:
-        """(len(ids), dim) first values in the table that has this `key`."""
+        """Return (len(ids), dim) first values in the table that has this `key`."""
         if self.low == self.high:
             return np.full((len(ids), dim), self.low, dtype)
         shares = torch.from_numpy(uniforms(ids, key_of(key, self.seed), dim))
@@ -53,7 +53,7 @@ class Initializer:
         return values.clip(low, high, out=values)
 
     def quantiles(self, shares: Tensor) -> Tensor:
-        """The inverse CDF of float64 `shares`, which it may overwrite."""
+        """Return the inverse CDF of float64 `shares`, which it may overwrite."""
         if self.std is None:
             return shares.mul_(self.high - self.low).add_(self.low)
         low, high = ((bound - self.mean) / self.std for bound in (self.low, self.high))

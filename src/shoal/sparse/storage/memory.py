@@ -59,7 +59,7 @@ class Index:
         return _slots_for(self.count) * slots.SLOT.itemsize
 
     def find(self, ids: Array, restamp: int = -1) -> tuple[Array, Array]:
-        """The rows, 0 for absent ids, and the stamps that they had before any `restamp`."""
+        """Return the rows, 0 for absent ids, and the stamps that they had before any `restamp`."""
         rows, stamps = np.empty(len(ids), np.int32), np.empty(len(ids), np.uint32)
         # A push mostly has the ids of the pull before it, whose searches need not be repeated.
         rearrangements, earlier, places = self._latest
@@ -84,7 +84,7 @@ class Index:
         self.count += slots.put(self.slots, self._salt, ids, rows.astype(np.int32), stamps)
 
     def restamp(self, ids: Array, rows: Array, stamps: Array) -> None:
-        """As `put`, for ids that are present: the slots stay where they are."""
+        """Set the stamps of ids that are present, whose slots stay where they are."""
         slots.put(self.slots, self._salt, ids, rows, stamps)
 
     def _grow(self, size: int) -> None:
@@ -129,7 +129,7 @@ class Numbers(ABC):
         """Make room for the records below `end`."""
 
     def take(self, count: int) -> Array:
-        """The numbers of `count` unused records, which may still hold old values."""
+        """Return the numbers of `count` unused records, which may still hold old values."""
         kept = max(0, len(self._free) - count)
         reused = self._free[kept:]
         end = self._end + count - len(reused)

@@ -67,7 +67,7 @@ def start(chunks: Chunks, rows: Array, weights: Array, rest: Array) -> None:
 def update(
     chunks: Chunks, rows: Array, grads: Array, counts: Array, rule: int, settings: Array
 ) -> None:
-    """One step of `rule`. `settings` holds lr, eps and two of the rule's, in the rows' dtype."""
+    """Take a step of `rule`. `settings` has lr, eps and two of the rule's, in the rows' dtype."""
     dim = grads.shape[1]
     lr, eps, rate1, rate2 = settings[0], settings[1], settings[2], settings[3]
     for index in range(len(rows)):
@@ -117,7 +117,7 @@ def _add_mean_square(state: Any, grad: Any, dim: int) -> float:
 def _adam(
     weights: Any, state: Any, grad: Any, dim: int, lr: float, eps: float, rate1: float, rate2: float
 ) -> None:
-    """The state is the two moments, and then the number of the row's own updates."""
+    """Update a row. The state is the two moments, and then the number of the row's own updates."""
     state[2 * dim] += 1
     steps = np.float64(state[2 * dim])
     size, spread = lr / (1 - (1 - rate1) ** steps), 1 / np.sqrt(1 - (1 - rate2) ** steps)

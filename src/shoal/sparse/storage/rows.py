@@ -43,7 +43,10 @@ class _Lanes:
 
 
 def _looped(body: Callable[..., None], *kinds: Any) -> Any:
-    """An intrinsic's signature and code. Its arguments start with a row and end in a length."""
+    """Return an intrinsic's signature and code.
+
+    Its arguments start with a row and end in a length.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         *rest, length = arguments
@@ -88,7 +91,7 @@ def adagrad_row(_: Any, weights: Any, squares: Any, grad: Any, lr: Any, eps: Any
 
 @intrinsic
 def row_of(_: Any, matrix: Any, number: Any) -> Any:
-    """A pointer to a row of a matrix whose rows are contiguous."""
+    """Return a pointer to a row of a matrix whose rows are contiguous."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         array = context.make_array(matrix)(context, builder, arguments[0])

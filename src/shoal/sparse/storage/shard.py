@@ -40,7 +40,7 @@ class Shard:
 
     @contextmanager
     def _forking(self) -> Iterator[None]:
-        """Each process goes on with a table of its own, which no call is halfway through."""
+        """Leave each process with a table of its own, which no call is halfway through."""
         with self.lock:
             parent = os.getpid()
             if isinstance(self._records, SpillingRecords):
@@ -71,7 +71,7 @@ class Shard:
             return self._index.find(ids)[0] > 0
 
     def read(self, ids: Array, absent: Absent, columns: int | None = None) -> Array:
-        """The first `columns` of each record; by default, the weights."""
+        """Return the first `columns` of each record; by default, the weights."""
         absent = "zeros" if self.spec.admission else absent
         with self.lock:
             rows, _ = self._index.find(ids)
@@ -124,7 +124,7 @@ class Shard:
         rows, stamps = self._index.find(ids, restamp=2 * self.clock)
         if self.spec.admission is None:
             self._complete(ids, rows)
-        elif len(waiting := np.flatnonzero(rows <= 0)):
+        elif len(waiting := np.flatnonzero((rows <= 0) & (counts > 0))):
             self._admit(ids[waiting], counts[waiting], -rows[waiting])
         if self.spec.counts_frequency:
             frequencies = self._frequencies(rows, stamps) + counts
@@ -145,7 +145,7 @@ class Shard:
             self._records.write(rows, self.spec.trained_width, totals[admitted, None])
 
     def _frequencies(self, rows: Array, stamps: Array) -> Array:
-        """Each id's decayed count, as of the current step."""
+        """Return each id's decayed count, as of the current step."""
         assert self.spec.eviction is not None
         counts = self._records.read(rows, self.spec.trained_width, 1)[:, 0] - rows.clip(max=0)
         return counts * np.exp2(((stamps >> 1).astype(np.float64) - self.clock) / self._half_life)
@@ -178,7 +178,7 @@ class Shard:
 
     def _fit(self, limit: float) -> None:
         def recency(slots: Array) -> Array:
-            """The last step, with ties broken by the id and never by its place in memory."""
+            """Return the last step, with ties broken by the id and never by its place in memory."""
             return (slots["stamp"] >> 1) + uniforms(slots["id"].copy(), 0, 1)[:, 0]
 
         while (used := self._index.count * SLOT_BYTES + self._records.nbytes) > limit:
@@ -224,7 +224,7 @@ class Shard:
         return [page for page in (trained, waiting) if len(page["id"])]
 
     def start_snapshot(self, since: int | None) -> tuple[int, str, int | None]:
-        """As `Contents`, with a name for `next_page`. An unfinished snapshot is given up."""
+        """Return the clock, a name for `next_page` and the rows. An unfinished one is given up."""
         with self.lock:
             removed = None if since is None or since > self.clock else self._removals.since(since)
             if removed is None:

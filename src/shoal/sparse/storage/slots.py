@@ -18,7 +18,7 @@ def _home(slots: Array, salt: int, key: int) -> int:
 
 @lean_kernel
 def _place(slots: Array, salt: int, key: int) -> int:
-    """The slot that holds `key`, or else the empty one where it belongs."""
+    """Return the slot that holds `key`, or else the empty one where it belongs."""
     return _probe(slots, _home(slots, salt, key), key)
 
 

@@ -43,7 +43,10 @@ class Removals:
         self._first, self._count = clock + 1, self._count - len(ids)
 
     def since(self, clock: int) -> Array | None:
-        """None if that is too long ago. Earlier ones are forgotten."""
+        """Return the ids removed since, or None if that is too long ago.
+
+        Earlier ones are forgotten.
+        """
         while self._noted and self._noted[0][0] < clock:
             self._forget_oldest()
         parts = [np.empty(0, np.int64), *(ids for _, ids in self._noted)]
@@ -55,7 +58,7 @@ class Snapshot:
         self, index: Index, record_bytes: int,
         pages_of: Callable[[Array, Array, Array], list[Page]], since: int, removed: Array,
     ) -> None:  # fmt: skip
-        """Of the ids that occurred at the clock `since` or later, and those `removed`."""
+        """Cover the ids that occurred at the clock `since` or later, and those `removed`."""
         self.name = secrets.token_hex(8)
         self._index, self._pages_of = index, pages_of
         self._at_once = max(1, _PAGE_BYTES // (record_bytes + 16))
@@ -100,7 +103,7 @@ class Snapshot:
                 self._spool.close()
 
     def next_page(self) -> Page | None:
-        """None after the last, and only if the pages have held every id."""
+        """Return the next page, or None once the pages have held every id."""
         if self._failure is not None:
             raise self._failure
         if (page := self._next_page()) is not None:

@@ -67,7 +67,7 @@ class Spec:
         return self.eviction is not None and self.eviction.min_frequency is not None
 
     def columns(self) -> dict[str, tuple[int, int]]:
-        """The parts of a record, each with its first column and its width."""
+        """Return the parts of a record, each with its first column and its width."""
         parts = {
             "weight": (0, self.dim),
             "state": (self.dim, len(self.first_state)),

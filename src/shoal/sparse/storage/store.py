@@ -20,14 +20,14 @@ class Update(NamedTuple):
     ids: Array
     values: Array
     counts: Array
-    """How often each id occurred, as int32."""
+    """How often each id occurred, as int32. One that was only drawn as a negative has 0."""
 
     def part(self, chosen: Array | slice) -> "Update":
         return Update(*(column[chosen] for column in self))
 
 
 def summed(updates: Sequence[Update]) -> Update:
-    """Each id once, with its values added in the order given."""
+    """Return each id once, with its values added in the order given."""
     ids, values, counts = (np.concatenate(column) for column in zip(*updates, strict=True))
     found, places, _ = distinct(ids)
     totals = np.bincount(places, counts, len(found)).astype(np.int32)
@@ -45,7 +45,7 @@ def total_size(sizes: Sequence[Sequence[int]]) -> Size:
 
 class Store(Protocol):
     def read(self, ids: Array, absent: Absent) -> Array:
-        """(len(ids), dim) weights."""
+        """Return (len(ids), dim) weights."""
 
     def push(self, update: Update, lr: float, steps: int) -> Size:
         """Apply gradients, and then move the table's clock on by `steps`."""
@@ -53,7 +53,7 @@ class Store(Protocol):
     def size(self) -> Size: ...
 
     def snapshot(self, since: int | None = None) -> Contents:
-        """As they are now, whatever is pushed while they are read."""
+        """Return the rows as they are now, whatever is pushed while they are read."""
 
     def reset(self, clock: int) -> None:
         """Forget every id."""

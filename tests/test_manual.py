@@ -69,6 +69,12 @@ def files(text, tmp_path, monkeypatch):
             "sst2-train.tsv.gz",
             "sst2-dev.tsv.gz",
         ),
+        "user,item,time,rating\n"
+        + "".join(f"{n % 97},{n % 53},{n},{n % 5 + 1}\n" for n in range(999)): (
+            "events.csv",
+            "today.csv",
+        ),
+        "item,brand\n" + "".join(f"{n},b{n % 7}\n" for n in range(60)): ("items.csv",),
         "id,sentence\n7,a joy\n": ("reviews.csv",),
         "北 B-LOC\n京 I-LOC\n好 O\n\n" * 40: ("peopledaily.txt.gz",),
     }

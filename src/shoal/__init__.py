@@ -18,6 +18,7 @@ __all__ = [
     "MoE",
     "PeerError",
     "Recipe",
+    "Recommender",
     "Router",
     "Rows",
     "ShoalError",
@@ -80,6 +81,7 @@ if TYPE_CHECKING:
         whole,
     )
     from shoal.recipes.ctr import ClickPredictor
+    from shoal.recipes.rec import Recommender
     from shoal.splitting import distribute, parallelize
     from shoal.training import Recipe, TrainConfig
     from shoal.verification import verify
@@ -94,6 +96,7 @@ _HOMES = {
     "MoE": "nn.moe",
     "PeerError": "errors",
     "Recipe": "training",
+    "Recommender": "recipes.rec",
     "Router": "nn.moe",
     "Rows": "parallel",
     "ShoalError": "errors",

@@ -154,6 +154,25 @@ def test_stored_run_with_times_and_buckets_follows_its_curve(tmp_path):
     assert_same_curve(run, stored, 1e-6)
 
 
+@pytest.mark.parametrize("recipe", ["rec", "ctr"])
+def test_stored_run_with_a_side_table_and_earlier_histories_follows_its_curve(recipe, tmp_path):
+    run = shutil.copytree(stored := HERE / "version-5" / recipe, tmp_path / "run")
+    command("train", recipe, "--data", HERE / "data" / "later-events.csv", "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored, 1e-6)
+
+
+def test_stored_exports_and_deltas_of_raw_logs_answer_as_they_did():
+    folder = HERE / "version-5"
+    expected = json.loads((folder / "expected.json").read_text())
+    rec, ctr = shoal.Recommender(folder / "rec-export"), shoal.ClickPredictor(folder / "ctr-export")
+    rec.apply(folder / "rec-delta")
+    ctr.apply(folder / "ctr-delta")
+    answer = expected["answer"] | {"scores": pytest.approx(expected["answer"]["scores"])}
+    assert rec.recommend(expected["seen"], 4) == answer
+    np.testing.assert_allclose(ctr.score(expected["rows"]), expected["scores"], rtol=1e-6)
+
+
 def test_stored_tagger_follows_its_curve(tmp_path):
     run = shutil.copytree(stored := HERE / "version-1" / "tagger", tmp_path / "run")
     command("train ernie --data", HERE / "data" / "tags.txt", "--out", run)

@@ -8,7 +8,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.preprocessing import OneHotEncoder
 
 import shoal
-from shoal.recipes.ctr.data import _edges
+from shoal.data.tabular.inference import _edges
 from tests.clicks import SMALL, log_of, rare_clicks, saved
 from tests.recipes.test_ctr_files import read
 from tests.runs import command

@@ -13,7 +13,8 @@ import torch
 from pyarrow import parquet
 
 import shoal
-from shoal.recipes.ctr import Follower
+from shoal.recipes.ctr.design import ClickDesign
+from shoal.recipes.recsys import Follower
 from shoal.recipes.recsys.deltas import export_delta
 from shoal.recipes.recsys.export import Trained
 from tests.clicks import SMALL, plain_log, saved
@@ -276,7 +277,7 @@ def test_delta_of_version_1_is_followed_and_can_be_rolled_back(tmp_path):
     follower = Follower(predictor := shoal.ClickPredictor(model), tmp_path)
     follower.catch_up()
     assert predictor.identity == identity_in(old / "delta.json")
-    export_delta(Trained.in_export(model), tmp_path, tmp_path / "back")
+    export_delta(Trained.in_export(model, ClickDesign), tmp_path, tmp_path / "back")
     shutil.copytree(old, tmp_path / "again")
     follower.catch_up()
     assert predictor.identity == identity_in(model / "model.json")

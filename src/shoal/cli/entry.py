@@ -33,7 +33,7 @@ _COMMANDS = {
     "train": (
         "train",
         "train RECIPE",
-        "train or resume gpt, lm, ernie, ctr, fno or FILE.py:CLASS",
+        "train or resume gpt, lm, ernie, ctr, rec, fno or FILE.py:CLASS",
     ),
     "plan": (
         "plan",

@@ -15,24 +15,28 @@ from shoal.cli.arguments import parse
 from shoal.cli.listening import Listening
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import ShoalError, _require_at_least
-from shoal.recipes.ctr import ClickPredictor, Follower, _load_service
+from shoal.recipes.ctr import ClickPredictor
+from shoal.recipes.rec import Recommender
+from shoal.recipes.recsys import Follower, load_service, recipe_at
 from shoal.sparse.service import is_loopback, require_guarded
 from shoal.sparse.storage import compile_kernels
 from shoal.training import full_path
 
+_PREDICTORS = {"ctr": ClickPredictor, "rec": Recommender}
+
 
 @dataclass(frozen=True)
 class Score(Listening):
-    """Answer POST /score with a click model's probabilities, until Ctrl-C or SIGTERM."""
+    """Answer POST /score for a ctr model, or POST /recommend for rec, until Ctrl-C or SIGTERM."""
 
     model: Positional[str]
-    """A ctr run, or its export."""
+    """A run of ctr or rec, or its export."""
     deltas: str | None = None
     """A folder to watch. Each delta that appears in it is applied once its base has been."""
     memory_mb: float | None = None
     """Rows past this many MiB live on disk. By default, the run's --table.memory-mb."""
     max_rows: int = 10_000
-    """The most rows in a request."""
+    """The most rows in a request, or items in its history or its answer."""
     allow_host: tuple[str, ...] = ()
     """Names that a request's Host and Origin may have beside loopback's, such as a proxy's."""
     port: int = field(default=8000, kw_only=True)
@@ -66,14 +70,16 @@ def _bound(host: str, port: int) -> socket.socket:
 
 def score_command(arguments: list[str]) -> None:
     options = parse(Score, arguments, "score")
-    serving = _load_service()
+    serving = load_service()
     token = options.token()
     require_guarded(options.host, token, bool(options.tls_cert), options.insecure)
     listener = serving.Listener(_bound(options.host, options.port))
     keep_freed_memory(most=4 << 20)
     share_threads(1)
     torch.set_num_threads(options.threads or torch.get_num_threads())
-    predictor = ClickPredictor(options.model, memory_mb=options.memory_mb)
+    if (recipe := recipe_at(options.model)) not in _PREDICTORS:
+        raise ShoalError(f"{options.model} is a run of {recipe}; name one of ctr or rec.")
+    predictor = _PREDICTORS[recipe](options.model, memory_mb=options.memory_mb)
     deltas = options.deltas
     follower = None if deltas is None else Follower(predictor, Path(full_path(deltas)))
     # Beyond loopback there is a token, and clients may know the machine by any name.

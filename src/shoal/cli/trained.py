@@ -150,6 +150,8 @@ class Predict(_OfARun):
     """The file to write, in the format of its ending, such as .csv, .csv.gz, .parquet or .npz."""
     keep: UseAppendAction[tuple[tuple[str, ...], ...]] = ()
     """Columns to copy into it, such as ids."""
+    top: int | None = None
+    """For rec, how many items to write for each user. By default the run's --top."""
     encoding: str | None = None
     """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
     device: str = "auto"
@@ -166,7 +168,12 @@ def predict_command(arguments: list[str]) -> None:
     keep_freed_memory()
     share_threads(1)
     kind = options.kind("predict", *arguments)
-    recipe, model, _ = open_run(options.run, options.device, kind=kind, encoding=options.encoding)
+    changes: dict[str, Any] = {"encoding": options.encoding}
+    if options.top is not None:
+        if not hasattr(kind.config_type, "top"):
+            raise ShoalError("--top is for runs of rec; leave it out.")
+        changes["top"] = options.top
+    recipe, model, _ = open_run(options.run, options.device, kind=kind, **changes)
     with writing(options.out, out.parent):
         recipe.predict_rows(model, options.data, out, [*chain(*options.keep)])
     log.info(f"Wrote {options.out}")
@@ -183,7 +190,9 @@ class Export(_OfARun):
     adapter: bool = False
     """Write only a LoRA run's adapters, for peft. By default they are merged into the model."""
     since: str | None = None
-    """Write only what a click model has changed since this export, which may be a delta too."""
+    """Write only what a ctr or rec model has changed since this export, which may be a delta."""
+    embeddings: str | None = None
+    """Write only this column's ids and vectors, to the file --out, such as items.parquet."""
 
 
 def export_command(arguments: list[str]) -> None:
@@ -191,12 +200,26 @@ def export_command(arguments: list[str]) -> None:
     if not options.out:
         raise ShoalError("--out is empty; name a folder for the model.")
     share_threads(1)
+    if options.embeddings is not None:
+        return _export_embeddings(options, options.kind("export", *arguments))
     recipe = saved_recipe(options.run, options.kind("export", *arguments))
     if options.since is not None and not recipe.exports_deltas:
-        raise ShoalError("--since is for runs of ctr; leave it out.")
+        raise ShoalError("--since is for runs of ctr and rec; leave it out.")
     since = None if options.since is None else Path(full_path(options.since))
     weights = SavedWeights(RunFolder.named(options.run).model_checkpoint())
     with writing(options.out, folder := Path(options.out).expanduser()):
         how = Exporting(_DTYPES.get(options.dtype or ""), options.adapter, since)
         advice = recipe.export_model(weights, folder, how)
+    log.info(f"Wrote {options.out}; {advice}")
+
+
+def _export_embeddings(options: Export, kind: type[Recipe[Any]]) -> None:
+    out = Path(full_path(options.out))
+    if options.since is not None or options.adapter or options.dtype or out.is_dir():
+        raise ShoalError("--embeddings takes only --out, with a file such as items.parquet.")
+    recipe, model, _ = open_run(options.run, "cpu", kind=kind)
+    if any(out == Path(path) for path in recipe.config.data):
+        raise ShoalError(f"--out {options.out} is the run's own data; name a new file.")
+    with writing(options.out, out.parent):
+        advice = recipe.export_embeddings(model, str(options.embeddings), out)
     log.info(f"Wrote {options.out}; {advice}")

@@ -19,6 +19,6 @@ __all__: list[str] = []
 
 def __getattr__(name: str) -> ModuleType:
     """So that `import shoal` is enough to subclass one, and none loads before it is used."""
-    if name not in ("gpt", "lm", "ernie", "ctr", "fno"):
+    if name not in ("gpt", "lm", "ernie", "ctr", "rec", "fno"):
         raise AttributeError(f"module 'shoal.recipes' has no attribute {name!r}")
     return importlib.import_module(f"shoal.recipes.{name}")

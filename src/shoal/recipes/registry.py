@@ -40,6 +40,7 @@ _BUILT_IN = {
     "lm": ("shoal.recipes.lm.recipe", "LMRecipe"),
     "ernie": ("shoal.recipes.ernie.recipe", "ErnieRecipe"),
     "ctr": ("shoal.recipes.ctr.recipe", "CTRRecipe"),
+    "rec": ("shoal.recipes.rec.recipe", "RecRecipe"),
     "fno": ("shoal.recipes.fno.recipe", "FNORecipe"),
 }
 

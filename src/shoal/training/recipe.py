@@ -204,6 +204,10 @@ class Recipe(ABC, Generic[Config]):
         """Write the model's output for each sample in `paths`, with the columns in `keep`."""
         raise ShoalError(f"a run of {self.recipe_name} cannot score rows; try shoal eval.")
 
+    def export_embeddings(self, model: nn.Module, column: str, out: Path) -> str:
+        """Write a column's ids and vectors, and say how to use them."""
+        raise ShoalError("--embeddings is for runs of ctr and rec; leave it out.")
+
     def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         if how.adapter or how.dtype:
             option, name = "--adapter" if how.adapter else "--dtype", short_name(self.recipe_name)

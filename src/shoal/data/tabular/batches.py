@@ -141,7 +141,7 @@ def _unpadded(padded: Array, lengths: Array) -> Array:
 
 
 def unpadded(padded: Tensor, lengths: Tensor) -> Tensor:
-    """The first lengths (B,) ids of each row of (B, L), one row after another."""
+    """Return the first lengths (B,) ids of each row of (B, L), one row after another."""
     if padded.is_cpu and not torch.compiler.is_compiling():
         return torch.from_numpy(_unpadded(padded.contiguous().numpy(), lengths.numpy()))
     return padded[torch.arange(padded.shape[1], device=padded.device) < lengths[:, None]]

@@ -36,15 +36,17 @@ class Block:
     """Lines here that are blank, or above the header."""
     keys: frozenset[str] = frozenset()
     """The columns that come from the names of the file's folders."""
+    joined: frozenset[str] = frozenset()
+    """The columns that have been looked up elsewhere."""
 
 
 def column_name(name: object) -> str:
-    """The form in which names are compared: "User ID " is user_id."""
+    """Return the form in which names are compared: "User ID " is user_id."""
     return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
 
 
 def column_names(names: Iterable[object], where: str) -> list[str]:
-    """As `column_name`; a column without a name is called unnamed:_N, as pandas has it."""
+    """Apply `column_name`. A column without a name is called unnamed:_N, as pandas has it."""
     found = [column_name(name) or f"unnamed:_{place}" for place, name in enumerate(names)]
     if len(set(found)) < len(found):
         twice = Counter(found).most_common(1)[0][0]
@@ -65,7 +67,7 @@ def whole_records(
     skip: int = 0,
     columns: int = 1,
 ) -> Iterator[tuple[int, bytes]]:
-    """A text file after `skip` lines, as UTF-8 runs of whole records, each with its first line."""
+    """Yield a text file after `skip` lines, as UTF-8 runs of records, with their first lines."""
     path, line, rest = file.path, skip + 1, b""
     with open_text(*file) as stream:
         for _ in range(skip):

@@ -32,7 +32,7 @@ from shoal.ops.numba import Array
 
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
 _NO_TIME = pa.array([*MISSING.to_pylist(), "nat"])
-_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
 _TRUTHS = {"true": "1", "false": "0"}
 _LABELS = {
     **dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0),
@@ -73,7 +73,7 @@ class Cells:
         self.numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
     def refusal(self, place: int, problem: str) -> ShoalError:
-        """About the value at `place`."""
+        """Return the error for the value at `place`."""
         row = place if self.bounds is None else np.searchsorted(self.bounds, place, "right") - 1
         value = self.values[place].as_py()
         shown = "empty" if value is None else f"{value!r:.50}"
@@ -98,7 +98,7 @@ class Cells:
         change: Callable[[str], str | None],
         problem: str = "",
     ) -> pa.Array:
-        """With `change` made to the chosen values. Where it gives None, the value is refused."""
+        """Make `change` to the chosen values. Where it gives None, the value is refused."""
         if not (mask := flags(chosen)).any():
             return text
         coded = text.filter(mask).dictionary_encode()
@@ -111,7 +111,7 @@ class Cells:
         return self._changed(text, pc.invert(pc.string_is_ascii(text)), one_text)
 
     def split(self, separators: str) -> "Cells":
-        """With each text cut at any of these characters, or read as a list in brackets."""
+        """Cut each text at any of these characters, or read it as a list in brackets."""
         if self.numeric or not separators:
             return self
         text, cuts = self.text(), "".join(f"\\x{ord(each):02x}" for each in separators)
@@ -168,7 +168,10 @@ class Cells:
         return self._changed(text, unusual, one_date, problem)
 
     def ids(self, separator: str | None, spelling: Spelling = "exact") -> tuple[Array, Array]:
-        """The ids, and how many each row has. A value is the same id in any type of column."""
+        """Return the ids, and how many each row has.
+
+        A value is the same id in any type of column.
+        """
         if self._uniform and separator:
             return self.split(separator).ids(None, spelling)
         if pa.types.is_integer(self.values.type) and spelling not in DATES:
@@ -194,7 +197,7 @@ class Cells:
         return pc.if_else(np.mod(values, 1) > 0, self.text(), whole.cast(pa.string()))
 
     def numbers(self, width: int, spelling: Spelling = "exact") -> Array:
-        """(rows, width) float64 values, with NaN for missing ones."""
+        """Return (rows, width) float64 values, with NaN for missing ones."""
         return self.split("|")._numbers(width, spelling)
 
     def _numbers(self, width: int, spelling: Spelling) -> Array:
@@ -228,7 +231,7 @@ class Cells:
             text = self._changed(text, pc.is_in(text, pa.array([*_TRUTHS])), _TRUTHS.get)
             if self.block.decimal_comma:
                 text = pc.replace_substring(text, ",", ".")
-            if (bad := flags(pc.invert(pc.match_substring_regex(text, _NUMBER)))).any():
+            if (bad := flags(pc.invert(pc.match_substring_regex(text, PLAIN_NUMBER)))).any():
                 problem = (
                     f"not a plain number; write it like 1234.5, or give --columns {self.name}=id."
                 )
@@ -256,7 +259,7 @@ class Cells:
         text = pc.ascii_trim_whitespace(self.usual_text(text))
         text = pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_TIME), None, text)
         plain = pc.replace_substring(text, ",", ".") if self.block.decimal_comma else text
-        is_number = pc.match_substring_regex(plain, _NUMBER)
+        is_number = pc.match_substring_regex(plain, PLAIN_NUMBER)
         numbers = pc.if_else(is_number, plain, None).cast(pa.float64())
         dates = self._dates(
             pc.if_else(is_number, None, text), spelling if spelling in DATES else "date"
@@ -270,14 +273,17 @@ class Cells:
         )
 
     def labels(self) -> Array:
-        """(rows,) float32 zeros and ones, with NaN where a row has no label."""
+        """Return (rows,) float32 zeros and ones, with NaN where a row has no label."""
         coded = self.text().fill_null("").dictionary_encode()
         words = (word.strip().lower().replace(",", ".") for word in coded.dictionary.to_pylist())
         plain = (word.rstrip("0").rstrip(".") if "." in word else word for word in words)
         known = np.array([_LABELS.get(word, -1 if word else np.nan) for word in plain], np.float32)
         labels = known[coded.indices.to_numpy()]
         if (labels < 0).any():
-            problem = "not a label; use 1 and 0, true and false, or yes and no, or another --label."
+            problem = (
+                "not a label; use 1 and 0, true and false, or yes and no, or another --label, "
+                f'which may be a comparison like "{self.name}>=4".'
+            )
             raise self.refusal(int((labels < 0).argmax()), problem)
         if self.bounds is None:
             return labels

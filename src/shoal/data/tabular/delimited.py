@@ -49,7 +49,7 @@ def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[s
 def find_header(
     path: Path, lines: Sequence[str], wanted: Collection[str], delimiters: str, cure: str | None
 ) -> Header:
-    """The first of the file's opening records that has the most `wanted` names, and then cells."""
+    """Return the first opening record that has the most `wanted` names, and then cells."""
 
     known = set(wanted)
 
@@ -70,7 +70,7 @@ def find_header(
 
 
 def criteo_header(line: str) -> Header | None:
-    """For a line of Criteo's raw format: a label or none, 13 counts and 26 hashes."""
+    """Return the header for a line of Criteo's: a label or none, 13 counts and 26 hashes."""
     cells = line.rstrip("\n").split("\t")
     counts = all(cell.removeprefix("-").isdigit() for cell in cells[:-26] if cell)
     return Header(_CRITEO[-len(cells) :], "\t", 0) if len(cells) in (39, 40) and counts else None
@@ -88,7 +88,7 @@ def _count(data: bytes, delimiter: str) -> int:
 
 
 def _line_by_record(data: bytes, line: int, delimiter: str) -> Iterator[tuple[int, bytes]]:
-    """Each record that is not blank, with its first line. It is slow, and only for errors."""
+    """Yield each record that is not blank, with its first line. It is slow, and only for errors."""
     parts: list[bytes] = []
     for text in io.BytesIO(data):
         resumed = b'"' * bool(parts) + text  # A line that goes on with a record starts in a quote.

@@ -36,14 +36,17 @@ class TabularFile:
     """Its columns, if they are known without reading its rows."""
     keys: Mapping[str, str | None] = field(default_factory=dict)
     """Those that its folders give it."""
+    complete: Callable[[Block], Block] | None = None
+    """Adds the columns that are looked up elsewhere."""
 
     def parts(self) -> Iterator[Block | delimited.Records]:
-        if not self.keys:
+        if not self.keys and not self.complete:
             return self.read()
-        return (with_keys(_parsed(part), self.keys) for part in self.read())
+        blocks = (with_keys(_parsed(part), self.keys) for part in self.read())
+        return map(self.complete, blocks) if self.complete else blocks
 
     def blocks(self) -> Iterator[Block]:
-        """Those that have rows."""
+        """Yield the blocks that have rows."""
         return (block for block in map(_parsed, self.parts()) if block.rows)
 
 
@@ -52,7 +55,7 @@ def _parsed(part: Block | delimited.Records) -> Block:
 
 
 def tabular_files(paths: Sequence[str | Path]) -> list[Path]:
-    """The named files, and all in the named folders but for markers such as _SUCCESS."""
+    """Return the named files, and all in the named folders but for markers such as _SUCCESS."""
     files = []
     for path in map(Path, paths):
         inside = [f for f in files_under(path) if f.name[0] != "_"] if path.is_dir() else [path]
@@ -70,7 +73,7 @@ def open_tabular(
     encoding: str | None = None,
     cure: str | None = None,
 ) -> TabularFile:
-    """`wanted` are column names by which a header is known, and `slots` are MultiSlot's.
+    """Find a file's format. A header is known by the `wanted` names; `slots` are MultiSlot's.
 
     `cure` is the advice for a file with none of those columns.
     """

@@ -24,6 +24,7 @@ from shoal.data.tabular.spellings import (
 )
 from shoal.data.tabular.times import CALENDAR, NAMED_AS_TIME
 from shoal.errors import ShoalError, _suggest
+from shoal.ops.numba import Array
 
 NEVER_REPEATS, SHARE_OF_NEW = "never repeats", 0.99
 _FEWEST_UNREPEATED = 1000
@@ -41,6 +42,7 @@ _MEASURE = re.compile(r"i[0-9]+|(.*_)?(dense|count|cnt|price|amount|total)[0-9]*
 _DATE_CHOICES: dict[str, Spelling] = {"date": "date", "date:dmy": "dmy", "date:mdy": "mdy"}
 _INDEX = re.compile(r"unnamed:_[0-9]+|_index_level_[0-9]+_")
 _ROWS_SEEN = 30_000
+_BUCKETS, _ROWS_IN_A_BUCKET, _WIDEST_WITH_BUCKETS = 32, 64, 16
 _CORRECTION = re.compile(r"(.+?)=(id|number|skip|time|date(:dmy|:mdy)?|ids:[\x01-\x7f]|history:.+)")
 
 
@@ -116,12 +118,12 @@ class Survey:
                 break
 
     def _is_dates(self, name: str) -> bool:
-        """A spreadsheet's serial numbers are dates only under a name that says so."""
+        """Tell whether it has dates. A spreadsheet's serial numbers need a name that says so."""
         named = not self.serial or OF_DAYS.fullmatch(name)
         return bool(self.with_digits >= 0.9 * self.values and self.orders and named)
 
     def _is_numbered_time(self, name: str) -> bool:
-        """An id may look like an epoch too, so it takes a name, or a clock's steady rise."""
+        """Tell epochs from ids that look like them, by a name or by a clock's steady rise."""
         if self.numbers < self.values or name.endswith("id"):
             return False
         if name == "timestamp" or (self.is_folder and name in (*CALENDAR, "date", "dt", "ds")):
@@ -130,17 +132,18 @@ class Survey:
         is_named = NAMED_AS_TIME.fullmatch(name) and self.long >= 0.9 * self.values
         return bool(is_named or (rises and self.epochs == self.values))
 
-    def _require_unspoilt(self, name: str, path: Path) -> None:
+    def _require_unspoilt(self, name: str, path: Path, cure: str | None = None) -> None:
         fractions, problem = self.numbers - self.whole, None
         if self.pointed == fractions > 0:
             problem = "numbers like 1.234, whose point may mark thousands"
         elif self.rounded == fractions > 0 and not _MEASURE.fullmatch(name):
             problem = "numbers like 1.23457E+12, which may be ids that a spreadsheet has rounded"
         if problem and self.numbers >= 0.9 * self.values:
-            raise ShoalError(
-                f"{path}: {name} has {problem}; save them as plain digits, or if they are meant as "
-                f"they stand, give --columns {name}=number."
+            cure = cure or (
+                "save them as plain digits, or if they are meant as they stand, give "
+                f"--columns {name}=number"
             )
+            raise ShoalError(f"{path}: {name} has {problem}; {cure}.")
 
     def column(self, name: str, choice: str | None, path: Path) -> Column:
         guessed = choice is None
@@ -178,8 +181,14 @@ class Survey:
         separator = choice[4:] or (None if guessed or self.listed else "")
         return Column(name, "id", separator, note=note, spelling=spelling, uniform=True)
 
+    def single_id(self, name: str, path: Path) -> Column:
+        """Return it as a column with one id in a cell, whatever the ids look like."""
+        self._require_unspoilt(name, path, cure="save the ids with all their digits")
+        spelling: Spelling = "whole" if self.printed == self.values > 0 else "text"
+        return Column(name, "id", "", spelling=spelling, uniform=True)
+
     def history(self, name: str, of: Column, own: "Survey") -> Column:
-        """Of this column's ids. Between them stands any usual mark, or `own`'s, that they lack."""
+        """Return a history of this column's ids, split at usual or `own` marks that they lack."""
         taken = self.marks | set(",; " if self.marks & set(",; ") else "")
         wanted = {*_USUAL_MARKS, *own.joiners} - taken
         separator = "|" + "".join(mark for mark in _MARKS[1:] if mark in wanted)
@@ -204,13 +213,20 @@ class Corrections:
     def of(self, name: str) -> str | None:
         return next((c for p, c in reversed(self._choices) if _matches(name, p)), None)
 
+    def require_known(self, names: Collection[str], path: Path) -> None:
+        for pattern in self.patterns:
+            if not any(_matches(name, pattern) for name in names):
+                raise ShoalError(f"{path} has no column {pattern}; {_suggest(pattern, names)}")
+
 
 def _matches(name: str, pattern: str) -> bool:
     return name == pattern or fnmatchcase(name, pattern)
 
 
-def _surveys(files: Sequence[TabularFile], corrections: Corrections) -> dict[str, Survey]:
-    """Of the first rows, and of the start of each later file that has a new column."""
+def survey_files(
+    files: Sequence[TabularFile], corrections: Corrections, only: Collection[str] | None = None
+) -> dict[str, Survey]:
+    """Survey the first rows, and the start of each later file that has a new column."""
     surveys, rows = dict[str, Survey](), 0
 
     def blocks() -> Iterator[Block]:
@@ -227,7 +243,7 @@ def _surveys(files: Sequence[TabularFile], corrections: Corrections) -> dict[str
         rows += block.rows
         for name in block.columns:
             survey = surveys.setdefault(name, Survey())
-            if corrections.of(name) != "skip":
+            if corrections.of(name) != "skip" and (only is None or name in only):
                 survey.add(Cells(block, name, uniform=True))
     if not surveys:
         raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
@@ -235,7 +251,7 @@ def _surveys(files: Sequence[TabularFile], corrections: Corrections) -> dict[str
 
 
 def require_targets(schema: Schema, lacked: Collection[str], file: TabularFile) -> None:
-    """`lacked` are the columns that no training file has."""
+    """Refuse a weight or a group among the `lacked` columns, which no training file has."""
     for option, name in (("--weight", schema.weight), ("--group-by", schema.group_by)):
         if name in lacked:
             cure = f"correct {option}, or give {option} None."
@@ -243,9 +259,9 @@ def require_targets(schema: Schema, lacked: Collection[str], file: TabularFile) 
 
 
 def infer_schema(files: Sequence[TabularFile], goals: Schema, given: Sequence[str]) -> Schema:
-    """`goals` names the labels, and the columns of weights and groups."""
+    """Guess a schema. `goals` names the labels, and the columns of weights and groups."""
     corrections, path = Corrections(given), files[0].path
-    surveys, usual = _surveys(files, corrections), files[0].usual_label
+    surveys, usual = survey_files(files, corrections), files[0].usual_label
     if goals.label == "label" and "label" not in surveys and usual in surveys:
         goals = replace(goals, label=str(usual))
     for label in goals.label_columns:
@@ -263,14 +279,12 @@ def infer_schema(files: Sequence[TabularFile], goals: Schema, given: Sequence[st
 def revised_schema(
     files: Sequence[TabularFile], earlier: Schema, given: Sequence[str], before: Sequence[str]
 ) -> Schema:
-    """With the columns that `given` adds or skips. `before` was given to the earlier run."""
+    """Add or skip the columns that `given` names. `before` was given to the earlier run."""
     corrections, path = Corrections(given), files[0].path
     if not given:
         return earlier
-    surveys, kept = _surveys(files, corrections), {c.name: c for c in earlier.columns}
-    for pattern in Corrections([each for each in given if each not in before]).patterns:
-        if not any(_matches(name, pattern) for name in (*surveys, *kept)):
-            raise ShoalError(f"{path} has no column {pattern}; {_suggest(pattern, surveys)}")
+    surveys, kept = survey_files(files, corrections), {c.name: c for c in earlier.columns}
+    Corrections([each for each in given if each not in before]).require_known(surveys | kept, path)
     new = {}
     for name in {*surveys, *kept} - {*earlier.label_columns, earlier.weight}:
         choice, column = corrections.of(name), kept.get(name, Column(name, "skip"))
@@ -315,11 +329,45 @@ def _with_columns(
         columns[name] = (others or new).get(item, Survey()).history(name, columns[item], new[name])
     if all(column.kind in ("skip", "time") for column in columns.values()):
         raise ShoalError(f"{path} has no column to learn from but {schema.label}; check --format.")
+    return with_sorted(schema, columns)
+
+
+def _edges(values: Array) -> tuple[float, ...]:
+    """Return where each bucket but the first begins.
+
+    A value that fills several, as 0 often does, has one, and the others share out the rest.
+    """
+    known = values[~np.isnan(values)]
+    buckets = min(_BUCKETS, len(known) // _ROWS_IN_A_BUCKET)
+    distinct, counts = np.unique(known, return_counts=True)
+    if buckets < 2:
+        return ()
+    is_common = counts * buckets >= len(known)
+    shares = np.where(is_common, 0, counts).cumsum() / max(1, counts[~is_common].sum())
+    numbers = np.floor(np.append(0, shares[:-1]) * (buckets - is_common.sum()))
+    begins = (np.diff(numbers) > 0) | is_common[1:] | is_common[:-1]
+    return tuple(((distinct[1:] + distinct[:-1].astype(float)) / 2)[begins].tolist())
+
+
+def measured_columns(schema: Schema, counts: Array, numbers: Array) -> dict[str, Column]:
+    """Return the columns of ids and numbers, with how often some `Rows` fill them, and buckets."""
+    learned: dict[str, Column] = {}
+    for column, own in zip(schema.id_columns, counts.T, strict=True):
+        learned[column.name] = replace(column, filled=float((own > 0).mean()))
+    ends = np.cumsum([column.width for column in schema.number_columns], dtype=int)
+    for column, own in zip(schema.number_columns, np.split(numbers.T, ends), strict=False):
+        edges = tuple(map(_edges, own)) if column.width <= _WIDEST_WITH_BUCKETS else ()
+        learned[column.name] = replace(column, filled=float(1 - np.isnan(own).mean()), edges=edges)
+    return learned
+
+
+def with_sorted(schema: Schema, columns: dict[str, Column]) -> Schema:
+    """Return the schema with these columns, sorted, so that a file's order does not count."""
     return replace(schema, columns=tuple(columns[name] for name in sorted(columns, key=_natural)))
 
 
 def _natural(name: str) -> list[tuple[int, str]]:
-    """Puts c2 before c10. Sorted, the model does not depend on the order of a file's columns."""
+    """Return a key that puts c2 before c10."""
     return [(len(part) * part.isdigit(), part) for part in re.split(r"([0-9]+)", name)]
 
 
@@ -335,11 +383,13 @@ def _reading(column: Column) -> str:
     return f"{column.width} numbers" if column.width > 1 else column.kind
 
 
-def describe(schema: Schema) -> list[str]:
+def describe(schema: Schema, target: str = "label") -> list[str]:
+    """Return a line for each way in which columns are read."""
+
     def reading(column: Column) -> str:
         return f"{_reading(column)} ({column.note})" if column.note else _reading(column)
 
-    rows = [("label", ", ".join(schema.label_columns))]
+    rows = [(target, ", ".join(map("".join, schema.comparisons or schema.label_columns)))]
     rows += [("weight", schema.weight)] if schema.weight else []
     rows += [("the order of the rows", ", ".join(schema.order))] if schema.order else []
     for kind, columns in groupby(sorted(schema.columns, key=reading), key=reading):

@@ -31,7 +31,7 @@ def _place(row: int) -> str:
 
 
 def block_of(rows: Any, wanted: Collection[str]) -> Block:
-    """With those of the `wanted` columns that `rows` has."""
+    """Return a block with those of the `wanted` columns that `rows` has."""
     if isinstance(rows, pa.Table | pa.RecordBatch):
         return arrow_block(rows, _place, "the table")
     if isinstance(rows, np.ndarray) and rows.dtype.names:
@@ -50,6 +50,16 @@ def block_of(rows: Any, wanted: Collection[str]) -> Block:
         if row and row.keys().isdisjoint(wanted):
             raise ShoalError(f"row {number} has none of the model's columns; see its `columns`.")
     return _of_records(named_rows, wanted, _place)
+
+
+def names_in(rows: Any) -> set[str]:
+    """Return the columns that occur in rows which `block_of` has taken."""
+    if isinstance(rows, Sequence):
+        return {name for keys in set(map(tuple, rows)) for name in _names(keys)}
+    if isinstance(rows, pa.Table | pa.RecordBatch):
+        rows = rows.schema.names
+    names = rows.dtype.names or () if isinstance(rows, np.ndarray) else rows
+    return set(column_names(names, "the rows"))
 
 
 def require_keys(rows: Sequence[Mapping[Any, Any]], needed: Sequence[str]) -> None:
@@ -100,7 +110,7 @@ def _named(row: Any, where: str) -> dict[str, Any]:
 
 
 def _of_records(rows: list[dict[str, Any]], names: Collection[str], where: Where) -> Block:
-    columns = {name: _as_text([row.get(name) for row in rows], name, where) for name in names}
+    columns = {name: as_text([row.get(name) for row in rows], name, where) for name in names}
     return Block(len(rows), columns, where, sparse=True)
 
 
@@ -112,11 +122,11 @@ def _column(values: Any, name: str, where: Where) -> pa.Array:
             return _column(pa.array(values, from_pandas=True), name, where)
         except (pa.ArrowException, TypeError, ValueError):
             pass  # Such as NumPy's dates in hours, or a tensor.
-    return _as_text(values, name, where)
+    return as_text(values, name, where)
 
 
-def _as_text(values: Any, name: str, where: Where) -> pa.Array:
-    """As text, values of mixed types and integers of any size mean what they would in a file."""
+def as_text(values: Any, name: str, where: Where) -> pa.Array:
+    """Convert values to text, in which any mix of types means what it would in a file."""
     cells: list[Any] = []
     try:
         for value in values:

@@ -6,22 +6,26 @@ three parts that float32 holds exactly, NaN for none.
 """
 
 import json
+import re
 from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from operator import eq, ge, gt, le, lt, ne
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
 from shoal.data.digests import checksum
-from shoal.data.tabular.blocks import Block, count_lines, lacking
-from shoal.data.tabular.cells import Cells, flags
+from shoal.data.tabular.blocks import Block, column_name, count_lines, lacking
+from shoal.data.tabular.cells import PLAIN_NUMBER, Cells, flags
 from shoal.data.tabular.delimited import Records
+from shoal.data.tabular.events import key_column, single_ids
 from shoal.data.tabular.formats import TabularFile
 from shoal.data.tabular.scanning import (
     DATE_ID,
@@ -49,6 +53,8 @@ DTYPES = {
     "times": "<f8",
 }
 _MOST_THREADS = 8
+_OPERATORS = {">=": ge, "<=": le, "==": eq, "!=": ne, ">": gt, "<": lt, "=": eq}
+_COMPARISON = re.compile(rf"([^<>=!]+?)\s*({'|'.join(_OPERATORS)})\s*([^<>=\s].*)")
 _ROLES: dict[str, int] = {"whole": WHOLE_ID, **dict.fromkeys(DATES, DATE_ID)}
 
 
@@ -67,7 +73,7 @@ class Targets(NamedTuple):
 
 
 def shape_of_targets(schema: Schema) -> tuple[int, ...]:
-    """For one row."""
+    """Return the shape of one row's targets."""
     is_plain = not (schema.labels or schema.weight or schema.group_by)
     return () if is_plain else (len(schema.suffixes) + 1 + _PARTS,)
 
@@ -94,14 +100,46 @@ def _groups(block: Block, name: str | None) -> Array:
     return parts
 
 
+def parse_comparison(label: str) -> tuple[str, ...]:
+    """Return the column of a --label, and then the operator and the value, if it has them."""
+    if (match := _COMPARISON.fullmatch(label.strip())) is None:
+        return (column_name(label),)
+    return column_name(match[1]), match[2], match[3].strip("\"'")
+
+
+def _compared(block: Block, name: str, sign: str, value: str) -> Array:
+    """Return (rows,) whether the column compares so with the value, or NaN where it is empty."""
+    cells = Cells(block, name, uniform=True)
+    if re.fullmatch(PLAIN_NUMBER, value):
+        limit = np.float32(value) if cells.values.type == pa.float32() else float(value)
+        numbers = cells.numbers(1, "whole")[:, 0]
+        return np.where(np.isnan(numbers), np.nan, _OPERATORS[sign](numbers, limit))
+    if sign not in ("=", "==", "!="):
+        raise ShoalError(f"--label {name}{sign}{value} has no number to compare with; give one.")
+    ids, given = single_ids(block, column := key_column(name))
+    (wanted,), _ = single_ids(Block(1, {name: pa.array([value])}, lambda _: "--label"), column)
+    return np.where(given, _OPERATORS[sign](ids, wanted), np.nan)
+
+
+def labels_of(block: Block, schema: Schema) -> Array:
+    """Return (rows, labels) zeros and ones, with NaN where a row has no label."""
+    each = schema.comparisons or [(name,) for name in schema.label_columns]
+    found = (_compared(block, *x) if x[1:] else Cells(block, x[0]).labels() for x in each)
+    return np.stack(list(found), 1)
+
+
 def labelled(block: Block, schema: Schema) -> tuple[Block, Array]:
-    """The block less its wholly empty rows, as spreadsheets leave them, and its targets."""
+    """Return the block less its wholly empty rows, as spreadsheets leave them, and its targets."""
     names = schema.label_columns
     if block.columns.keys().isdisjoint(names) and not block.sparse:
         raise lacking(block.where(0), names[0], block.columns)
-    labels = np.stack([Cells(block, name).labels() for name in names], 1)
+    labels = labels_of(block, schema)
     if (absent := np.isnan(labels).all(1)).any():
-        own = (column for name, column in block.columns.items() if name not in block.keys)
+        own = (
+            column
+            for name, column in block.columns.items()
+            if name not in block.keys | block.joined
+        )
         filled = np.any([np.zeros_like(absent), *(flags(c.is_valid()) for c in own)], axis=0)
         if (absent & filled).any() and len(names) == 1:
             raise ShoalError(
@@ -129,7 +167,7 @@ class _Part(NamedTuple):
 
 
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
-    """In one pass over the bytes, if each cell is a 0 or 1, one id, or a plain number or epoch."""
+    """Parse in one pass, if each cell is a 0 or 1, one id, or a plain number or epoch."""
     roles = {column.name: (SKIPPED, 0) for column in schema.columns}
     roles |= {
         c.name: (_ROLES.get(c.spelling, ID), place) for place, c in enumerate(schema.id_columns)
@@ -138,7 +176,12 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
     roles |= {c.name: (NUMBER, place) for place, c in enumerate(numeric)}
     roles[schema.label] = LABEL, 0
     lists = any(column.separator or column.width > 1 for column in schema.columns)
-    if lists or shape_of_targets(schema) or roles.keys() != set(records.header.names):
+    if (
+        lists
+        or schema.comparisons
+        or shape_of_targets(schema)
+        or roles.keys() != set(records.header.names)
+    ):
         return None
     marks = [b'"', *[b"|"] * (records.header.delimiter != "|"), *[b" day"] * (b" " in records.data)]
     if any(mark in records.data for mark in marks):

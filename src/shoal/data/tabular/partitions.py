@@ -15,7 +15,7 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_keys(file: Path, named: Collection[Path]) -> dict[str, str | None]:
-    """Those below a folder that the user has `named`, and any that lead straight down to it."""
+    """Return the keys below a folder that the user has `named`, and any leading straight to it."""
     keys: dict[str, str | None] = {}
     for folder in Path(os.path.abspath(file)).parents:
         if match := re.fullmatch(r"([^=]+)=(.*)", folder.name):
@@ -27,7 +27,7 @@ def partition_keys(file: Path, named: Collection[Path]) -> dict[str, str | None]
 
 
 def with_keys(block: Block, keys: Mapping[str, str | None]) -> Block:
-    """A column that the file itself has stays as it is."""
+    """Add the keys as columns. One that the file itself has stays as it is."""
     added = {
         name: pa.repeat(pa.scalar(value, pa.string()), block.rows)
         for name, value in keys.items()

@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 
 def rows_in(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterator[Row]:
-    """`wanted` are column names by which a header is known."""
+    """Yield a file's rows. `wanted` are column names by which a header is known."""
     format: Format = "csv" if plain_suffix(path) in (".csv", ".tsv") else "auto"
     file = open_tabular(path, format, wanted, (), encoding)
     if file.format == "json":
@@ -46,7 +46,7 @@ def rows_in(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterator
 
 
 def _under_header(file: TextFile, names: Collection[str]) -> Iterator[tuple[int, list[str]]]:
-    """Each line that is not blank, cut at every tab."""
+    """Yield each line that is not blank, cut at every tab."""
     has_begun = False
     for first, data in whole_records(file):
         for number, line in enumerate(data.decode().split("\n"), first):

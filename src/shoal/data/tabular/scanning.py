@@ -14,7 +14,7 @@ _TRUE, _FALSE = (int.from_bytes(word, "little") for word in (b"true", b"false"))
 
 @kernel
 def record_ends(data: Array, delimiter: int) -> tuple[int, int]:
-    """How many line breaks are outside quotes, and the place just past the last, or 0.
+    """Return how many line breaks are outside quotes, and the place just past the last, or 0.
 
     Only a field's start opens a quote.
     """
@@ -32,7 +32,7 @@ def record_ends(data: Array, delimiter: int) -> tuple[int, int]:
 
 @lean_kernel
 def _whole_number(data: Array, start: int, stop: int) -> tuple[bool, Any]:
-    """Whether the text is a 64-bit integer as a program would print it, and its bits."""
+    """Return whether the text is a 64-bit integer as a program would print it, and its bits."""
     negative = data[start] == _MINUS
     first = index = start + negative
     value, most = np.uint64(0), np.uint64(2**63 if negative else 2**64 - 1)
@@ -54,7 +54,7 @@ def _whole_number(data: Array, start: int, stop: int) -> tuple[bool, Any]:
 
 @lean_kernel
 def _word(data: Array, start: int, stop: int) -> Any:
-    """The first 8 bytes from `start`, or those before `stop`, with the first lowest."""
+    """Return the first 8 bytes from `start`, or those before `stop`, with the first lowest."""
     if start + 8 <= len(data):
         unwanted = np.uint64(8 * max(0, start + 8 - stop))
         return np.int64(word_at(data, start) << unwanted >> unwanted)
@@ -84,7 +84,7 @@ def _id_of(data: Array, start: Any, stop: Any) -> int:
 
 @kernel
 def ids_of_cells(offsets: Array, data: Array, separator: int) -> tuple[Array, Array]:
-    """The ids in cells of text, which a `separator` byte (or -1) splits, and each cell's count."""
+    """Return the ids in cells of text, split at a `separator` byte (or -1), and their counts."""
     cells, found = len(offsets) - 1, 0
     ids = np.empty(cells if separator < 0 else cells + (offsets[-1] - offsets[0]) // 2, np.int64)
     counts = np.zeros(cells, np.int32)
@@ -124,7 +124,7 @@ _MIDNIGHT = int.from_bytes(b"00:00:00", "little")
 
 @lean_kernel
 def _is_iso_date(data: Array, start: int, stop: int) -> bool:
-    """Shaped like 2024-01-31, or like 2024-01-31 09:30:00 at any time but midnight."""
+    """Tell whether it is like 2024-01-31, or 2024-01-31 09:30:00 at any time but midnight."""
     if stop - start == 19:
         if data[start + 10] != _SPACE or _word(data, start + 11, stop) == _MIDNIGHT:
             return False
@@ -135,7 +135,7 @@ def _is_iso_date(data: Array, start: int, stop: int) -> bool:
 
 @lean_kernel
 def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
-    """Whether it may be a list, a time, or a fraction that is long, padded or has an exponent."""
+    """Return whether it may be a list, a time, or a long, padded or exponent fraction."""
     if data[start] > _ZERO + 9:
         return bool(data[start] == _BRACKET)
     if stop - start >= 16 and data[start + 4] == _MINUS and data[start + 13] == _COLON:
@@ -155,7 +155,7 @@ def _has_other_spellings(data: Array, start: int, stop: int) -> bool:
 
 @lean_kernel
 def _plain_number(data: Array, start: int, stop: int) -> float:
-    """A decimal of up to 15 digits, whose quotient rounds correctly; or else infinity."""
+    """Return a decimal of up to 15 digits, whose quotient rounds correctly; or else infinity."""
     if start == stop:
         return np.nan
     negative, digits, point = data[start] == _MINUS, 0, False
@@ -175,7 +175,7 @@ def _plain_number(data: Array, start: int, stop: int) -> float:
 
 @lean_kernel
 def _first_of(word: Any, byte: int) -> Any:
-    """A word whose lowest set bit is in the first byte that equals `byte`, or else 0."""
+    """Return a word whose lowest set bit is in the first byte that equals `byte`, or else 0."""
     zeroed = word ^ (_EACH_BYTE * np.uint64(byte))
     return (zeroed - _EACH_BYTE) & ~zeroed & (_EACH_BYTE << np.uint64(7))
 

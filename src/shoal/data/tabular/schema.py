@@ -1,6 +1,7 @@
 """How each column is read. It is settled when a run starts."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +23,7 @@ from shoal.random import key_of
 from shoal.writing import write_text
 
 COLUMNS = "columns.json"
-_VERSION = 4
+_VERSION = 5
 _MOST_IDS = 2**16 - 1
 _FURTHEST = 8.0
 _COMPLETE = 0.99
@@ -103,7 +104,7 @@ class Rows(NamedTuple):
     times: Array  # (rows, time columns), each seconds since 1970, or NaN.
 
     def compressed(self) -> "Rows":
-        """From rows whose numbers are still as they were read."""
+        """Take the signed logarithms of numbers that are still as they were read."""
         return self._replace(numbers=signed_logarithms(self.numbers))
 
 
@@ -119,10 +120,20 @@ class Schema:
     group_by: str | None = None
     order: tuple[str, ...] = ()
     """The time column by which the latest rows are held out; or a year's, month's and day's."""
+    comparisons: tuple[tuple[str, ...], ...] = ()
+    """If any label is a comparison, each one's column, and then any operator and value."""
+    joins: tuple[str, ...] = ()
+    """The column by which each side table is joined."""
+    history: tuple[str, ...] = ()
+    """The user's, the item's and the time's columns, if histories are built from earlier rows."""
 
     @property
     def label_columns(self) -> list[str]:
-        return [*map(column_name, self.labels)] or [self.label]
+        compared = [each[0] for each in self.comparisons]
+        return compared or [*map(column_name, self.labels)] or [self.label]
+
+    def column(self, name: str) -> Column:
+        return next(column for column in self.columns if column.name == name)
 
     @property
     def suffixes(self) -> list[str]:
@@ -165,16 +176,30 @@ class Schema:
         return sum(column.width for column in self.number_columns)
 
     def absent_from(self, block: Block, allowed: bool) -> list[str]:
-        """The columns that the block lacks. Unless that is `allowed`, only optional ones may be."""
+        """Return the columns that the block lacks.
+
+        Unless that is `allowed`, only optional ones may be.
+        """
         absent = [] if block.sparse else [c for c in self.features if c.name not in block.columns]
         for column in absent:
             if len(absent) == len(self.features) or not (allowed or column.optional):
                 raise lacking(block.where(0), column.name, block.columns, "add it, even if empty.")
         return [column.name for column in absent]
 
-    def raw_rows(self, block: Block, every_time: bool = False) -> Rows:
-        """Unless `every_time` is wanted, those that the model has no use for are not read."""
-        found = [column.ids(block) for column in self.id_columns]
+    def raw_rows(self, block: Block, every_time: bool = False, shared: Block | None = None) -> Rows:
+        """Parse the block, and the one `shared` row whose columns count for each of its rows.
+
+        Unless `every_time` is wanted, times that the model has no use for are not read.
+        """
+
+        def read(column: Column, how: Callable[[Block], Any]) -> Any:
+            if shared is None or column.name not in shared.columns:
+                return how(block)
+            if isinstance(once := how(shared), tuple):
+                return tuple(np.tile(part, block.rows) for part in once)
+            return once.repeat(block.rows, 0)
+
+        found = [read(column, column.ids) for column in self.id_columns]
         counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
         if counts.max(initial=0) > _MOST_IDS:
             place, row = np.unravel_index(counts.argmax(), counts.shape)
@@ -186,16 +211,16 @@ class Schema:
         ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
         for column, (values, sizes) in zip(self.id_columns, found, strict=True):
             deal(values, sizes, column.key, cursors, ids)
-        parts = [column.numbers(block).T for column in self.number_columns]
+        parts = [read(column, column.numbers).T for column in self.number_columns]
         numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
         times = np.full((block.rows, len(self.time_columns)), np.nan)
         for own, column in zip(times.T, self.time_columns, strict=True):
             if column.periods or every_time:
-                own[:] = column.times(block)
+                own[:] = read(column, column.times)
         return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers, times)
 
     def scaled_to(self, rows: Rows) -> "Schema":
-        """With each number's mean and deviation over an even sample of the rows."""
+        """Return it with each number's mean and deviation over an even sample of the rows."""
         sample = rows.numbers[:: 1 + len(rows.numbers) // 2**16].astype(float)
         present = np.maximum(1, (~np.isnan(sample)).sum(0))
         means = np.nansum(sample, 0) / present
@@ -206,7 +231,7 @@ class Schema:
     def inputs(
         self, rows: Rows, chosen: Array, dropout: tuple[float, Array] | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """What the model takes: padded ids, their counts, and the numbers with missing flags."""
+        """Return what the model takes: padded ids, their counts, and numbers with flags."""
         wanted = [(n, period) for n, c in enumerate(self.time_columns) for period in c.periods]
         periods = np.empty((len(chosen), len(wanted)))
         for place, (column, period) in enumerate(wanted):
@@ -230,10 +255,11 @@ class Schema:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Schema":
         columns = tuple(Column(**_with_tuples(column)) for column in fields["columns"])
+        names = ("labels", "order", "comparisons", "joins", "history")
         return cls(
             fields["label"], columns, tuple(fields["means"]), tuple(fields["deviations"]),
-            tuple(fields.get("labels", ())), fields.get("weight"), fields.get("group_by"),
-            tuple(fields.get("order", ())),
+            weight=fields.get("weight"), group_by=fields.get("group_by"),
+            **{name: _with_tuples(fields.get(name, [])) for name in names},
         )  # fmt: skip
 
     def save(self, folder: Path) -> None:

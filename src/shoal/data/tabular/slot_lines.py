@@ -28,7 +28,7 @@ class _Lines(NamedTuple):
         return f"{self.path}, line {self.numbers[row]}"
 
     def block(self, slots: dict[str, tuple[Array, pa.Array]]) -> Block:
-        """From each slot's count on every line, and its values."""
+        """Make a block from each slot's count on every line, and its values."""
         columns = {
             name: pa.ListArray.from_arrays(np.append(0, counts.cumsum()).astype(np.int32), values)
             for name, (counts, values) in slots.items()
@@ -78,7 +78,7 @@ def read_pairs(file: TextFile, slot_first: bool) -> Iterator[Block]:
 
 
 def multislot_count(line: str) -> int | None:
-    """How many slots the line has, if it reads as MultiSlot."""
+    """Return how many slots the line has, if it reads as MultiSlot."""
     words, place, slots = line.split(), 0, 0
     while place < len(words) and words[place].isdecimal() and len(words[place]) < 10:
         place, slots = place + 1 + int(words[place]), slots + 1
@@ -86,7 +86,7 @@ def multislot_count(line: str) -> int | None:
 
 
 def read_multislot(file: TextFile, names: Sequence[str]) -> Iterator[Block]:
-    """For each of the slots in turn, a count and then that many values."""
+    """Read lines that have, for each slot in turn, a count and then that many values."""
     for lines in _lines(file):
         places, ends, slots = lines.bounds[:-1].astype(np.int64), lines.bounds[1:], {}
         for name in names:

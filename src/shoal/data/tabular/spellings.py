@@ -53,7 +53,7 @@ _PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 
 
 def one_text(text: str) -> str:
-    """Accents, wide letters, odd spaces, quotes and dashes in their usual form."""
+    """Put accents, wide letters, odd spaces, quotes and dashes in their usual form."""
     return unicodedata.normalize("NFKC", text).translate(_TYPED)
 
 
@@ -70,7 +70,7 @@ def _days(text: str, order: Spelling) -> frozenset[datetime]:
 
 
 def readings(text: str, order: Spelling) -> list[str]:
-    """The dates that the text may be, like 2024-01-31, or 2024-01-31 09:30:00 with a time."""
+    """Return the dates that the text may be, like 2024-01-31 or 2024-01-31 09:30:00."""
     with suppress(ValueError, OverflowError):
         if match := _MOMENT.fullmatch(text.strip().upper().replace(" UTC", "Z")):
             day, hour, rest, half, zone = match.groups("")
@@ -83,7 +83,7 @@ def readings(text: str, order: Spelling) -> list[str]:
 
 
 def of_a_usual_type(values: pa.Array) -> pa.Array:
-    """A span of time is its seconds."""
+    """Convert types that few readers have. A span of time becomes its seconds."""
     kind = values.type
     if pa.types.is_duration(kind):
         return pc.divide(values.cast(pa.int64()).cast("f8", safe=False), _PER_SECOND[kind.unit])
@@ -95,7 +95,7 @@ def of_a_usual_type(values: pa.Array) -> pa.Array:
 
 
 def usual_spelling(text: str) -> str:
-    """For a text that matches UNUSUAL. A time without a zone is taken for UTC."""
+    """Respell a text that matches UNUSUAL. A time without a zone is taken for UTC."""
     if re.fullmatch(_FRACTION, text):
         # A float32 that has passed through a Python float is printed with more digits.
         if 0 < (number := abs(float(text))) < 2**23 and number == float(np.float32(number)):
@@ -121,7 +121,7 @@ def _unquoted(word: str) -> str:
 
 
 def unbracketed(text: str, separator: str) -> str | None:
-    """A list as JSON, Python, NumPy or Spark prints it, joined; None if a part is left out."""
+    """Join a list as JSON, Python, NumPy or Spark prints it; None if a part is left out."""
     inner = re.sub(rf"np\.\w+\(({_QUOTED}|[^()]*)\)", r"\1", text.strip()[1:-1])
     bare = re.sub(_QUOTED, "", inner)
     if "[" in bare or "]" in bare:

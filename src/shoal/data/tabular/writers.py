@@ -22,7 +22,7 @@ _FORMULA = re.compile(r"(?![-+]?[0-9.]+([eE][-+]?[0-9]+)?$)\s*[-+=@]|[\t\r]")
 
 
 def _as_text(cell: str | None) -> str:
-    """A spreadsheet would run a cell that starts like a formula, unless an apostrophe leads it."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula."""
     return f"'{cell}" if cell and _FORMULA.match(cell) else cell or ""
 
 
@@ -73,7 +73,7 @@ _WRITERS: dict[str, Callable[[BinaryIO, pa.Schema, Parts], None]] = {
 
 
 def write_table(out: Path, columns: Sequence[tuple[str, Any]], parts: Parts) -> None:
-    """`columns` are names with their Arrow types."""
+    """Write the parts' rows. `columns` are names with their Arrow types."""
     write = _WRITERS[output_format(out, list(_WRITERS))]
     with opened_for_user(out) as raw, packed(raw, out) as file:
         write(file, pa.schema(columns), parts)

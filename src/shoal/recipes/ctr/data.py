@@ -23,6 +23,7 @@ from shoal.data.tabular import (
     covered,
     joined,
     latest,
+    measured_columns,
     ordering,
     shape_of_targets,
     write_rows,
@@ -32,7 +33,6 @@ from shoal.random import key_of
 from shoal.sparse.storage import shards_of
 
 _ROWS_IN_A_SAMPLE = 1 << 16
-_BUCKETS, _ROWS_IN_A_BUCKET, _WIDEST_WITH_BUCKETS = 32, 64, 16
 _ROWS_READ_AT_ONCE, _MOST_IDS_COMPARED = 1 << 16, 1 << 21
 
 
@@ -51,7 +51,10 @@ class Clicks:
 
     @classmethod
     def of(cls, files: Sequence[TabularFile], schema: Schema, key: object) -> "Clicks":
-        """`key` stands for the files' contents and format."""
+        """Parse the files, unless the cache has them.
+
+        `key` stands for their contents and format.
+        """
         columns = tuple(column.as_read() for column in schema.columns)
         reading = replace(schema, columns=columns, means=(), deviations=(), order=()).to_json()
         return cls(
@@ -186,23 +189,6 @@ def without_unrepeated(clicks: Clicks) -> Schema:
     return replace(schema, columns=tuple(changed.get(c.name, c) for c in schema.columns))
 
 
-def _edges(values: Array) -> tuple[float, ...]:
-    """Return where each bucket but the first begins.
-
-    A value that fills several, as 0 often does, has one, and the others share out the rest.
-    """
-    known = values[~np.isnan(values)]
-    buckets = min(_BUCKETS, len(known) // _ROWS_IN_A_BUCKET)
-    distinct, counts = np.unique(known, return_counts=True)
-    if buckets < 2:
-        return ()
-    is_common = counts * buckets >= len(known)
-    shares = np.where(is_common, 0, counts).cumsum() / max(1, counts[~is_common].sum())
-    numbers = np.floor(np.append(0, shares[:-1]) * (buckets - is_common.sum()))
-    begins = (np.diff(numbers) > 0) | is_common[1:] | is_common[:-1]
-    return tuple(((distinct[1:] + distinct[:-1].astype(float)) / 2)[begins].tolist())
-
-
 def fitted(clicks: Clicks, kept: set[str], time: str | None, held_out: float) -> Schema:
     """Return the schema with all that depends on the rows. The columns in `kept` stay as they are.
 
@@ -216,13 +202,7 @@ def fitted(clicks: Clicks, kept: set[str], time: str | None, held_out: float) ->
     if order:
         trained = joined([by_name[name] for name in order]).argsort(kind="stable")
         trained = trained[: round(len(sample) * (1 - held_out))]
-    learned: dict[str, Column] = {}
-    for column, own in zip(schema.id_columns, counts.T, strict=True):
-        learned[column.name] = replace(column, filled=float((own > 0).mean()))
-    ends = np.cumsum([column.width for column in schema.number_columns], dtype=int)
-    for column, own in zip(schema.number_columns, np.split(numbers.T, ends), strict=False):
-        edges = tuple(map(_edges, own)) if column.width <= _WIDEST_WITH_BUCKETS else ()
-        learned[column.name] = replace(column, filled=float(1 - np.isnan(own).mean()), edges=edges)
+    learned = measured_columns(schema, counts, numbers)
     for column in schema.time_columns:
         periods = covered(by_name[column.name][trained]) if (column.name,) == order else ()
         learned[column.name] = replace(column, periods=periods, optional=True)

@@ -6,7 +6,7 @@ from shoal.ops.numba import Array
 
 
 def _areas(scores: Array, labels: Array, weights: Array, groups: Array) -> tuple[Array, Array]:
-    """The AUC and the weight of each group that has both classes. Ties count half."""
+    """Return the AUC and the weight of each group that has both classes. Ties count half."""
     order = np.lexsort((scores, groups))
     scores, labels, weights, groups = (x[order] for x in (scores, labels, weights, groups))
     opens_group = np.append(True, groups[1:] != groups[:-1])
@@ -20,7 +20,7 @@ def _areas(scores: Array, labels: Array, weights: Array, groups: Array) -> tuple
 
 
 def area_under_curve(scores: Array, labels: Array, weights: Array, groups: Array) -> float | None:
-    """The chance that a click outscores another row of its group, averaged by groups' weight."""
+    """Return the chance that a click outscores another row of its group, by groups' weight."""
     if not len(scores):
         return None
     areas, sizes = _areas(scores, labels, weights, groups)
@@ -32,7 +32,7 @@ def _probabilities(logits: Array) -> Array:
 
 
 def measures(logits: Array, labels: Array, weights: Array) -> dict[str, float | None]:
-    """The AUC, predicted over real clicks, and the log loss over that of the mean rate."""
+    """Return the AUC, predicted over real clicks, and the log loss over that of the mean rate."""
     found = {"auc": area_under_curve(logits, labels, weights, np.zeros(len(logits)))}
     found |= {"calibration": None, "ne": None}
     if clicks := weights @ labels:
@@ -44,7 +44,7 @@ def measures(logits: Array, labels: Array, weights: Array) -> dict[str, float | 
 
 
 def curves(logits: Array, labels: Array, weights: Array) -> dict[str, list[tuple[float, float]]]:
-    """Points of the ROC curve, and the predicted and real rates in ten groups by score."""
+    """Return points of the ROC curve, and the predicted and real rates in ten groups by score."""
     if not 0 < labels.sum() < len(labels):
         return {}
     order = logits.argsort()[::-1]

@@ -24,7 +24,8 @@ def require_both_classes(clicks: Clicks, path: Path, of_each_label: bool) -> Non
     totals = clicks.class_weights
     lacks = (totals == 0).any(1) & ((totals > 0).any(1) | ~totals.any())
     if lacks.any() and (of_each_label or (totals == 0).any(1).all()):
-        name, (others, _) = clicks.schema.label_columns[lacks.argmax()], totals[lacks.argmax()]
+        labels = clicks.schema.comparisons or clicks.schema.label_columns
+        name, (others, _) = "".join(labels[lacks.argmax()]), totals[lacks.argmax()]
         cure = "check --label" if others else "add the impressions that were not clicked"
         raise ShoalError(
             f"{path}: {name} is {int(not others)} in every row that counts, so there is nothing to "

@@ -5,7 +5,7 @@ W a table row's width, K labels, X features, E experts, T ids of all rows' histo
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -18,6 +18,8 @@ from shoal.ops import Moments, linear, linear_and_moments
 from shoal.parallel import ReadsOnHost
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.sparse import EmbeddingBag, Table
+
+_PAIRS_AT_ONCE = 1 << 15
 
 
 def _stack(widths: Sequence[int]) -> nn.Sequential:
@@ -51,7 +53,7 @@ class MMoE(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        """(B, X) to logits (B, K)."""
+        """Map (B, X) to logits (B, K)."""
         outputs = torch.stack([expert(x) for expert in self.experts], 1)
         shares = self.gates(x).unflatten(1, (len(self.towers), len(self.experts))).softmax(2)
         mixed = shares.to(outputs.dtype) @ outputs
@@ -68,14 +70,29 @@ class HistoryAttention(nn.Module):
         self.hidden, self.out = Linear(3 * width + 2, self._HIDDEN), Linear(self._HIDDEN, 1)
 
     def forward(self, past: Tensor, candidates: Tensor, ages: Tensor) -> Tensor:
-        """(T, 1) weights, for rows (T, W) and ages (T,) that are 0 for the latest."""
+        """Return (T, 1) weights, for rows (T, W) and ages (T,) that are 0 for the latest."""
         recency = 1 / (1 + ages[:, None].to(past.dtype))
         x = torch.cat([past, candidates, past * candidates, recency, recency.log()], 1)
         return recency + self.out(self.hidden(x).relu())
 
+    def for_each(self, past: Tensor, candidates: Tensor) -> Tensor:
+        """Return the (B, H) weights of one history (H, W) for each of the candidates (B, W).
+
+        The first layer is linear in the candidate, so all pairs take one small matmul.
+        """
+        recency = 1 / torch.arange(len(past), 0, -1, dtype=past.dtype, device=past.device)
+        of_past, of_candidate, of_both, of_age = self.hidden.weight.split(
+            [past.shape[1]] * 3 + [2], 1
+        )
+        ages = torch.stack([recency, recency.log()], 1)
+        bias = past @ of_past.T + ages @ of_age.T + self.hidden.bias
+        weight = of_candidate + past[:, None] * of_both
+        x = linear(candidates, weight.flatten(0, 1), bias.flatten()).relu_()
+        return recency + x.view(len(candidates), *bias.shape) @ self.out.weight[0] + self.out.bias
+
 
 def row_width(config: ModelConfig, dim: int) -> int:
-    """An id's weight in the linear term comes after its vector, so that one lookup gets both."""
+    """Return a row's width. The linear term follows the vector, so that one lookup gets both."""
     return dim + (config.style in ("deepfm", "wide-deep"))
 
 
@@ -126,10 +143,22 @@ class ClickModel(ReadsOnHost):
         # Labels share the linear term and the pairs, and each learns how much it wants of them.
         self.shares = nn.Parameter(torch.empty(labels)) if labels > 1 and is_wide else None
 
-    def forward(self, ids: Tensor, counts: Tensor, numbers: Tensor) -> Tensor:
-        """Logits (B,) or (B, K), for padded ids (B, L), counts (B, F), and numbers (B, 2N)."""
+    def forward(
+        self,
+        ids: Tensor,
+        counts: Tensor,
+        numbers: Tensor,
+        shared: Mapping[int, Tensor] | None = None,
+    ) -> Tensor:
+        """Return logits (B,) or (B, K), for padded ids (B, L), counts (B, F), and numbers (B, 2N).
+
+        `shared` has the histories that are the same in all rows, by their columns' places.
+        """
         present = unpadded(ids, counts.sum(1))
-        rows = (self._with_histories if self._histories else self._pooled)(present, counts)
+        if self._histories:
+            rows = self._with_histories(present, counts, shared or {})
+        else:
+            rows = self._pooled(present, counts)
         numbers = numbers.to(rows.dtype)
         deep, sums, squares = self._deep(rows, numbers)
         logits = deep.to(rows.dtype)
@@ -145,21 +174,23 @@ class ClickModel(ReadsOnHost):
         return logits
 
     def _pooled(self, ids: Tensor, counts: Tensor) -> Tensor:
-        """(B, F, W), for the ids of one cell after another."""
+        """Return (B, F, W), for the ids of one cell after another."""
         sizes = counts.flatten()
         return self.ids(ids, sizes.cumsum(0) - sizes).unflatten(0, counts.shape)
 
-    def _with_histories(self, ids: Tensor, counts: Tensor) -> Tensor:
+    def _with_histories(self, ids: Tensor, counts: Tensor, shared: Mapping[int, Tensor]) -> Tensor:
+        """Pool as `_pooled` does, with each history's last ids weighed by attention."""
         cells, sizes = torch.repeat_interleave(counts.flatten()), counts.clone()
         samples, columns = cells // counts.shape[1], cells % counts.shape[1]
         ages = counts.flatten().cumsum(0)[cells] - 1 - torch.arange(len(cells))
         sizes[:, [place for place, _ in self._histories.values()]] = 0
         rows = list(self._pooled(ids[sizes.flatten()[cells] > 0], sizes).unbind(1))
         for name, (place, item) in self._histories.items():
+            if place in shared:
+                rows[place] = self._shared_history(name, shared[place], rows[item])
+                continue
             kept = (columns == place) & (ages < self.config.history_length)
-            past, owners = self.ids(ids[kept, None]), samples[kept].to(rows[item].device)
-            if place in self._vectors_only:
-                past = nn.functional.pad(past[:, : self.dim], (0, 1))
+            past, owners = self._past(place, ids[kept]), samples[kept].to(rows[item].device)
             if name in self.attention:
                 candidates = rows[item].index_select(0, owners)
                 past = past * self.attention[name](past, candidates, ages[kept].to(past.device))
@@ -169,8 +200,27 @@ class ClickModel(ReadsOnHost):
                 rows[place] = rows[place] / lengths.to(past)
         return torch.stack(rows, 1)
 
+    def _past(self, place: int, ids: Tensor) -> Tensor:
+        """Return the (T, W) rows of a history's ids."""
+        past = self.ids(ids[:, None])
+        return (
+            nn.functional.pad(past[:, : self.dim], (0, 1)) if place in self._vectors_only else past
+        )
+
+    def _shared_history(self, name: str, ids: Tensor, candidates: Tensor) -> Tensor:
+        """Return (B, W), for the one history that all of the candidates (B, W) have."""
+        past = self._past(self._histories[name][0], ids[-self.config.history_length :])
+        pooled = past.sum(0).expand_as(candidates)
+        if name in self.attention and len(past):
+            attention = self.attention[name]
+            assert isinstance(attention, HistoryAttention)
+            at_once = 1 + _PAIRS_AT_ONCE // len(past)
+            parts = [attention.for_each(past, some) @ past for some in candidates.split(at_once)]
+            pooled = torch.cat(parts)
+        return pooled / max(1, len(past)) if self.config.pooling == "mean" else pooled
+
     def _deep(self, rows: Tensor, numbers: Tensor) -> Moments:
-        """The deep part's logits, and the sums of the rows and of their squares."""
+        """Return the deep part's logits, and the sums of the rows and of their squares."""
         if self.cross or self.mixture:
             x, sums = torch.cat([rows.flatten(1), numbers], 1), rows.sum(1)
             x, squares = self.cross(x) if self.cross else x, rows.square().sum(1)
@@ -183,7 +233,7 @@ class ClickModel(ReadsOnHost):
         return x[:, 0], sums, squares
 
     def _pairs(self, sums: Tensor, squares: Tensor, numbers: Tensor) -> Tensor:
-        """The sum of the dot products of all pairs of columns' vectors, from their two sums."""
+        """Return the sum of the dot products of all pairs of columns' vectors, from two sums."""
         if self.number_vectors is not None:
             values = numbers[:, : len(self.number_vectors)]
             sums = sums + values @ self.number_vectors
@@ -194,7 +244,7 @@ class ClickModel(ReadsOnHost):
 def feature_axes(
     config: ModelConfig, schema: Schema, width: int, name: str
 ) -> dict[int, list[tuple[str, str, int]]]:
-    """The dimensions of a parameter that run over the columns, and what each place stands for."""
+    """Return the dimensions of a parameter that run over the columns, and each place's meaning."""
     ids = [("id", column.name, n) for column in schema.embedded for n in range(width)]
     values, missing = (
         [(part, column.name, n) for column in schema.number_columns for n in range(column.width)]

@@ -1,163 +1,195 @@
 """Scores rows inside another program."""
 
-import os
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
-from shoal.checkpoint import SavedWeights
-from shoal.data.tabular import DATES, Rows, Schema, block_of, require_keys
+from shoal.data.tabular import (
+    DATES,
+    Block,
+    Rows,
+    Schema,
+    block_of,
+    column_names,
+    lacking,
+    names_in,
+    require_keys,
+)
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.recipes.ctr.config import CTRConfig
-from shoal.recipes.ctr.model import ClickModel
+from shoal.recipes.ctr.design import ClickDesign
+from shoal.recipes.ctr.lookups import SEEN
 from shoal.recipes.ctr.recipe import CTRRecipe
-from shoal.recipes.ctr.scoring import score_rows
-from shoal.recipes.recsys.deltas import DELTA, Delta
-from shoal.recipes.recsys.export import SETTINGS, Identity, Trained, reading
-from shoal.sparse import SGD, Table
-from shoal.sparse.storage import watch_forks
-from shoal.training import RunFolder, saved_config
-
-# Is shown the rows that were scored, and their scores.
-Observer = Callable[[Schema, Table, Rows, Array], None]
+from shoal.recipes.ctr.scoring import Unseen, score_rows
+from shoal.recipes.recsys.predictor import Predictor, Tally, TooLarge, require_top
 
 
-@dataclass
-class _Version:
-    model: ClickModel
-    schema: Schema
-    identity: str
-    requests: int = 0
-    """Those that are being scored by it."""
-
-
-def _trained_in(path: Path) -> Trained:
-    if (path / SETTINGS).is_file():
-        return Trained.in_export(path)
-    if (path / DELTA).is_file():
-        raise ShoalError(f"{path} is a delta; load the export that it follows, and apply it.")
-    config = saved_config(CTRRecipe, run := RunFolder.named(path))
-    assert isinstance(config, CTRConfig)
-    weights = SavedWeights(run.model_checkpoint())
-    return Trained.in_checkpoint(weights, config, Schema.load(run.path))
-
-
-class ClickPredictor:
+class ClickPredictor(Predictor):
     """A trained ctr model, from a run folder or an export. It is safe across threads and forks.
 
     Rows past `memory_mb` live on disk. By default that is the run's --table.memory-mb.
     """
 
-    def __init__(self, folder: str | os.PathLike[str], *, memory_mb: float | None = None) -> None:
-        trained = _trained_in(path := Path(folder).expanduser())
-        with reading(path):
-            memory_mb = trained.memory_mb if memory_mb is None else memory_mb
-            dtype, identity = getattr(torch, trained.dtype), Identity(trained.dense)
-            table = Table(trained.row_width, optimizer=SGD(), dtype=dtype, memory_mb=memory_mb)
-            for page in trained.pages():
-                identity.add(page)
-                table._restore({**page, "last_step": np.zeros(len(page["id"]), np.int32)})
-            trained.require_identity(identity)
-            self._version = _Version(trained.model(table), trained.schema, str(identity))
-        self._turns, self._applying = threading.Condition(), threading.Lock()
-        watch_forks(self)
-
-    @contextmanager
-    def _forking(self) -> Iterator[None]:
-        """No delta is half applied in the child, and it waits for none of the parent's threads."""
-        with self._applying:
-            parent = os.getpid()
-            yield
-            if os.getpid() != parent:
-                self._turns, self._version.requests = threading.Condition(), 0
-                torch.set_num_threads(1)  # OpenMP would wait forever for its old team.
+    _RECIPE, _DESIGN = CTRRecipe, ClickDesign
+    _ROUTE, _USAGE = "/score", '{"rows": [{"column": value, ...}, ...]}'
 
     @property
     def columns(self) -> list[str]:
-        """The columns that the model reads."""
-        return [column.name for column in self._version.schema.features]
+        """The columns that the model reads, but for those that it looks up itself."""
+        return list(self._version.design.inputs)
 
     @property
     def labels(self) -> list[str]:
         """What it predicts, in the order of the scores."""
-        return [*self._version.schema.labels] or [self._version.schema.label]
+        schema = self._version.design.schema
+        return [*schema.labels] or [schema.label]
 
-    @property
-    def identity(self) -> str:
-        """A digest of the weights, by which a delta knows its base."""
-        return self._version.identity
+    def _details(self) -> dict[str, Any]:
+        return {**super()._details(), "labels": self.labels}
 
-    def score(self, rows: Any) -> NDArray[np.float64]:
-        """Each row's probability of a click; with several labels, (rows, labels).
+    def score(self, rows: Any, shared: Mapping[str, Any] | None = None) -> NDArray[np.float64]:
+        """Return each row's probability of a click; with several labels, (rows, labels).
 
         `rows` is a list of dicts, a dict of columns, a pandas DataFrame or an Arrow table. None
         and NaN are missing values, and a list is several ids. A row's dict may leave a column out,
-        but one that the model needs must be in some row.
+        but one that the model needs must be in some row. `shared` has the columns that are the
+        same in all rows, such as the user's, which are then read once.
         """
-        return self._score(rows, [rows])
+        return self._score(rows, [rows], shared)
 
-    def _score(self, rows: Any, requests: Sequence[Any], observe: Observer | None = None) -> Array:
-        """`rows` are those of all the `requests`, each of which must have the needed columns."""
-        with self._turns:
-            version = self._version
-            version.requests += 1
-        try:
-            schema = version.schema
-            block = block_of(rows, [column.name for column in schema.features])
+    def _score(
+        self, rows: Any, requests: Sequence[Any], shared: Any = None, tally: Tally | None = None
+    ) -> Array:
+        """Score the `rows` of all the `requests`, each of which must have the needed columns."""
+        with self._current() as version:
+            design, schema = version.design, version.design.schema
+            common = _shared_block(shared, design)
+            block = block_of(rows, [n for n in design.readable if n not in common.columns])
             if not block.rows:
                 return np.empty((0, len(schema.labels)) if schema.labels else 0)
-            schema.absent_from(block, allowed=False)
-            for request in requests if block.sparse else ():
-                require_keys(request, [c.name for c in schema.features if not c.optional])
-            scores = score_rows(version.model, schema, read := schema.raw_rows(block))
-            if observe:
-                observe(schema, version.model.ids.table, read, scores)
+            _require_columns(block, requests, design, common)
+            block, common = _completed(block, common, design)
+            histories = {
+                place: column.ids(common)[0] ^ column.key
+                for place, column in enumerate(schema.id_columns)
+                if column.shares and column.name in common.columns
+            }
+            once = {schema.id_columns[place].name for place in histories}
+            plain = {name: values for name, values in common.columns.items() if name not in once}
+            read = schema.raw_rows(block, shared=replace(common, columns=plain))
+            scores = score_rows(version.model, schema, read, histories)
+            if tally is not None:
+                tally.update(_sums(schema, Unseen(schema, version.table), read, histories, scores))
             return scores
-        finally:
-            with self._turns:
-                version.requests -= 1
-                self._turns.notify_all()
+
+    def _answers(self, requests: list[dict[str, Any]], most: int) -> tuple[list[Any], Tally]:
+        for request in requests:
+            self._require_understood(request, most)
+        tally, plain = Tally(), [each["rows"] for each in requests if not each.get("shared")]
+        every = self._score([row for rows in plain for row in rows], plain, None, tally)
+        answers = []
+        for request in requests:
+            rows = request["rows"]
+            if shared := request.get("shared"):
+                scores = self._score(rows, [rows], shared, tally)
+            else:
+                scores, every = every[: len(rows)], every[len(rows) :]
+            if request.get("top") is None:
+                answers.append({"scores": scores.tolist()})
+                continue
+            first = scores[:, 0] if scores.ndim > 1 else scores
+            best = (-first).argsort(kind="stable")[: require_top(request["top"])]
+            answers.append({"indices": best.tolist(), "scores": scores[best].tolist()})
+        return answers, tally
+
+    def _require_understood(self, request: dict[str, Any], most: int) -> None:
+        if not isinstance(request.get("rows"), list):
+            raise ShoalError(f"the request has no list of rows; send {self._USAGE}.")
+        for key in request.keys() - {"rows", "shared", "top"}:
+            raise ShoalError(
+                f"the request has {key!r:.50} beside its rows, where it would not be read; put a "
+                'column in each row or in "shared", and leave anything else out.'
+            )
+        if len(request["rows"]) > most:
+            raise TooLarge(f"the request has over {most:,} rows; send fewer, or raise --max-rows.")
 
     def _warm_up(self) -> None:
-        """Compile now what the first requests would."""
-        schema = self._version.schema
-        row: dict[str, Any] = dict.fromkeys(self.columns) | {
-            c.name: "2000-01-01" if c.spelling in DATES else "1" for c in schema.id_columns
-        }
+        design = self._version.design
+        schema, row = design.schema, dict[str, Any].fromkeys(design.inputs)
+        row |= {c.name: "2000-01-01" if c.spelling in DATES else "1" for c in schema.id_columns}
+        row |= {c.name: [0.5] * c.width for c in schema.number_columns}
         for count in (1, 300):
-            self.score([row | {c.name: [0.5] * c.width for c in schema.number_columns}] * count)
+            self.score([row] * count)
+        self.score([{}] * 300, row)
 
-    def apply(self, delta: str | os.PathLike[str]) -> None:
-        """Take up what `shoal export --since` wrote. Scoring goes on, by the old or the new model.
 
-        A delta that is damaged, or is for another model, is refused and changes nothing.
-        """
-        changes = Delta.read(Path(delta).expanduser())
-        with self._applying:
-            old, table = self._version, self._version.model.ids.table
-            if changes.base != old.identity:
-                problem = "has been applied" if changes.identity == old.identity else "is not next"
-                raise ShoalError(
-                    f"the delta {changes.folder} {problem}: its base is the model {changes.base}, "
-                    f"and this is {old.identity}; apply each delta once and in order, or load a "
-                    "full export."
-                )
-            table._flush()  # In case the disk was full for the last one.
-            trained = changes.trained
-            none = {"id": np.empty(0, np.int64), "weight": np.empty((0, table.dim), trained.dtype)}
-            with reading(changes.folder):
-                pages = [none, *trained.pages()]
-                ids, rows = (np.concatenate([page[name] for page in pages]) for name in none)
-                model = trained.model(patched := table._patched(ids, rows, changes.removed()))
-            with self._turns:
-                self._version = _Version(model, trained.schema, changes.identity)
-                self._turns.wait_for(lambda: not old.requests)
-            patched._flush()
+def _shared_block(shared: Any, design: ClickDesign) -> Block:
+    """Return one row, with the columns of `shared` that the model reads."""
+    if shared is not None and not isinstance(shared, Mapping):
+        raise ShoalError("shared is not a dict; give it the names and values of some columns.")
+    named = dict(zip(column_names(shared or (), "shared"), (shared or {}).values(), strict=True))
+    columns = {name: [named[name]] for name in design.readable if name in named}
+    if not columns:
+        return Block(1, {}, lambda _: "shared")
+    try:
+        return replace(block_of(columns, columns), where=lambda _: "shared")
+    except ShoalError as error:
+        raise ShoalError(str(error).replace("row 0", "shared", 1)) from None
+
+
+def _require_columns(
+    block: Block, requests: Sequence[Any], design: ClickDesign, common: Block
+) -> None:
+    """Refuse requests that lack a needed column, or have one both in their rows and shared."""
+    for name in common.columns.keys() & names_in(requests[0]) if common.columns else ():
+        raise ShoalError(f"{name} is in shared and in the rows too; keep it in one of them.")
+    needed = [name for name, is_needed in design.inputs.items() if is_needed]
+    needed = [name for name in needed if name not in common.columns]
+    if block.sparse:
+        for request in requests:
+            require_keys(request, needed)
+        return
+    has_any = common.columns or not block.columns.keys().isdisjoint(design.inputs)
+    for name in needed if has_any else design.inputs:
+        if name not in block.columns:
+            raise lacking(block.where(0), name, block.columns, "add it, even if empty.")
+
+
+def _completed(block: Block, common: Block, design: ClickDesign) -> tuple[Block, Block]:
+    """Return both with the columns that are looked up by their own."""
+    lookups, schema = design.lookups, design.schema
+    if lookups.clicks:
+        # A history is shared only if its user is, and the rows have no times or histories.
+        names = schema.history[0], schema.history[2], SEEN
+        own = {n for n in names if n in block.columns and block.columns[n].null_count < block.rows}
+        if SEEN in common.columns or (names[0] in common.columns and not own):
+            block, lookups = replace(lookups, clicks=None).complete(block, schema), lookups
+            return block, lookups.complete(common, schema)
+        spread = {n: common.columns[n].take([0] * block.rows) for n in names if n in common.columns}
+        block = lookups.complete(replace(block, columns=block.columns | spread), schema)
+        return block, replace(lookups, clicks=None).complete(common, schema)
+    return lookups.complete(block, schema), lookups.complete(common, schema)
+
+
+def _sums(
+    schema: Schema, unseen: Unseen, rows: Rows, histories: Mapping[int, Array], scores: Array
+) -> dict[tuple[str, str], float]:
+    """Return what the service's metrics add up of these rows, by the metric and its column."""
+    unseen.add(rows.ids, rows.counts)
+    sums, absent = dict[tuple[str, str], float](), (rows.counts == 0).sum(0)
+    for place, ids in histories.items():
+        unseen.add(ids, len(ids) * (np.arange(len(absent)) == place)[None])
+        absent[place] *= not len(ids)
+    totals = scores.reshape(len(scores), -1).sum(0)
+    for label, total in zip(schema.labels or [schema.label], totals.tolist(), strict=True):
+        sums["score_sum", label], sums["scores", label] = total, len(scores)
+    for name, new, every in unseen.counts():
+        sums["unseen_ids", name], sums["ids", name] = new, every
+    widths = np.array([column.width for column in schema.number_columns], int)
+    gaps = [*absent.tolist(), *np.isnan(rows.numbers[:, widths.cumsum() - widths]).sum(0).tolist()]
+    for column, count in zip(schema.id_columns + schema.number_columns, gaps, strict=True):
+        sums["absent_cells", column.name], sums["cells", column.name] = count, len(scores)
+    return sums

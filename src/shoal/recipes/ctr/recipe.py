@@ -15,26 +15,38 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
-from shoal.data import Indices, Samples, cached, stamps
+from shoal.data import Indices, Samples, cached, file_digest, stamps
 from shoal.data.tabular import (
+    Block,
+    Column,
     Corrections,
+    Names,
     Schema,
+    SideTable,
     TabularFile,
     Targets,
+    as_typed,
     column_name,
     describe,
     infer_schema,
-    open_tabular,
-    partition_keys,
+    lacking,
+    ordering,
+    parse_comparison,
+    read_sides,
     require_targets,
     revised_schema,
+    single_ids,
     tabular_files,
+    with_sorted,
 )
+from shoal.errors import ShoalError, _suggest
 from shoal.ops.numba import Array
 from shoal.random import normal
 from shoal.recipes.ctr.builtin import generated_clicks
 from shoal.recipes.ctr.config import CTRConfig
 from shoal.recipes.ctr.data import Clicks, fitted, without_unrepeated
+from shoal.recipes.ctr.design import ClickDesign, stored_sides
+from shoal.recipes.ctr.lookups import SEEN, Lookups, clicks_in
 from shoal.recipes.ctr.metrics import area_under_curve, curves, measures
 from shoal.recipes.ctr.mistakes import (
     require_both_classes,
@@ -50,53 +62,130 @@ from shoal.recipes.ctr.model import (
     with_earlier_scales,
 )
 from shoal.recipes.ctr.scoring import Unseen, left_out_of, write_scores
-from shoal.recipes.recsys.deltas import export_delta
-from shoal.recipes.recsys.export import Trained, export
-from shoal.recipes.recsys.recipe import UsesServers
+from shoal.recipes.recsys.recipe import LATEST_EVENTS, TableRecipe, in_runs
 from shoal.report import Facts
-from shoal.sparse import Table
-from shoal.sparse.storage import SGD, compile_kernels
-from shoal.training import Exporting, RunFolder, full_path, saved_config, weight_dtype
+from shoal.training import RunFolder, saved_config
 
 log = logging.getLogger("shoal")
 
 _ROWS_FOR_UNSEEN = 10_000
 
 
-class CTRRecipe(UsesServers):
+class CTRRecipe(TableRecipe[CTRConfig]):
     recipe_name = "ctr"
     config_type = CTRConfig
     prepares_only_to_train = True
-    exports_deltas = True
+    predictor_name = "ClickPredictor"
     _class_weights: Array | None = None
     """Of a new run's training rows."""
 
-    def _open(
-        self, paths: Sequence[str], wanted: Sequence[str]
-    ) -> tuple[list[TabularFile], object]:
-        """The files, and what stands for them in the cache."""
-        config, files = self.config, tabular_files(paths or [generated_clicks()])
-        named = {Path(full_path(path)) for path in paths}
-        keys = [partition_keys(file, named) if paths else {} for file in files]
-        opened = [
-            replace(open_tabular(f, config.format, wanted, config.slots, config.encoding), keys=k)
-            for f, k in zip(files, keys, strict=True)
-        ]
-        return opened, [stamps(files), keys, config.format, config.slots, config.encoding]
+    def _built_in_data(self) -> Path:
+        return generated_clicks()
+
+    @property
+    def design(self) -> ClickDesign:
+        if self.assets and not self._is_new:
+            return ClickDesign.at(self.assets, self.config.model)
+        lookups = self._with_lookups(self.config.data, self.schema)[2]
+        return ClickDesign(self.config.model, self.schema, lookups)
 
     @cached_property
     def _earlier(self) -> Schema:
         """That of the run which this one resumes or starts from; or else only the labels."""
-        config, labels = self.config, self.config.label
-        goals = Schema(column_name(labels[0]), (), labels=labels if labels[1:] else ())
+        config = self.config
         weight, group_by = (name and column_name(name) for name in (config.weight, config.group_by))
-        schema = goals if self.assets is None else Schema.load(self.assets)
+        schema = self._goals() if self.assets is None else Schema.load(self.assets)
         return replace(schema, weight=weight or None, group_by=group_by or None)
 
-    @property
-    def _is_new(self) -> bool:
-        """Whether the run has yet to settle its columns."""
-        return self.assets is None or self.init_checkpoint is not None
+    def _goals(self) -> Schema:
+        """Return a schema with only the labels. A column may really be named like age>50."""
+        labels = self.config.label
+        whole, parsed = [*map(column_name, labels)], [*map(parse_comparison, labels)]
+        if any(each[1:] for each in parsed):
+            names = self._first_columns([each[0] for each in parsed] + whole)
+            parsed = [(n,) if n in names else each for n, each in zip(whole, parsed, strict=True)]
+        comparisons = tuple(parsed) if any(each[1:] for each in parsed) else ()
+        return Schema(
+            parsed[0][0], (), labels=labels if labels[1:] else (), comparisons=comparisons
+        )
+
+    def _first_columns(self, wanted: Sequence[str]) -> list[str]:
+        files = self._open(self.config.data, wanted)[0]
+        return next(([*block.columns] for file in files for block in file.blocks()), [])
+
+    @cached_property
+    def _joined(self) -> tuple[SideTable, ...]:
+        """A new run's side tables, with all of their columns."""
+        config, names = self.config, _names_in(self._earlier)
+        taken = self._first_columns(names) if config.join else ()
+        return tuple(read_sides(config.join, Corrections(config.columns), config.encoding, taken))
+
+    def _sides_for(self, schema: Schema | None) -> tuple[SideTable, ...]:
+        """Return the side tables, with only the columns that `schema` has a use for."""
+        if self.assets and not self._is_new:
+            return stored_sides(self.assets, self._earlier)
+        if schema is None:
+            return self._joined
+        used = {*(column.name for column in schema.features), *schema.joins, *schema.history}
+        return tuple(side.only(used) for side in self._joined)
+
+    def _with_lookups(
+        self, paths: Sequence[str], schema: Schema | None, is_new: bool = False
+    ) -> tuple[list[TabularFile], object, Lookups]:
+        """Return the files with their looked-up columns, their key in the cache, and the lookups.
+
+        Without a `schema`, the columns have yet to be settled, and there are no histories.
+        """
+        config, known = self.config, schema or self._earlier
+        files, key = self._open(paths, _names_in(known)[len(known.label_columns) * is_new :])
+        lookups = Lookups(sides := self._sides_for(schema), None, config.model.history_length)
+        if sides:
+            key = [key, [(stamps(tabular_files([s.source])), s.names) for s in sides]]
+        if schema and schema.history:
+            is_training = tuple(paths) == config.data and not is_new
+            earlier = self._earlier_events if is_training else self._latest_clicks
+            clicks = clicks_in(lookups.apply(files, schema, is_new), key, schema, earlier)
+            lookups = replace(lookups, clicks=clicks)
+            key = [key, earlier and file_digest(earlier), lookups.length]
+        return lookups.apply(files, known, is_new), key, lookups
+
+    @cached_property
+    def _latest_clicks(self) -> Path:
+        """Each user's last clicks in training, with which other files' histories begin."""
+        if self.assets and not self._is_new:
+            return self.assets / LATEST_EVENTS
+        _, key, lookups = self._with_lookups(self.config.data, self.schema)
+
+        def write(folder: Path) -> None:
+            assert lookups.clicks is not None
+            lookups.clicks.save_latest(folder / LATEST_EVENTS, lookups.length)
+
+        return cached("latest", [key, self.schema.to_json()], write) / LATEST_EVENTS
+
+    def _with_raw_columns(self, schema: Schema, file: TabularFile) -> Schema:
+        """Return a guessed schema with what --join and --history add to it."""
+        config, columns = self.config, {column.name: column for column in schema.columns}
+        first = next(file.blocks(), None) if config.join or config.history else None
+        for side in self._joined:
+            guessed = [columns[name] for name in side.names if name in columns]
+            if guessed and all(column.note == "empty" for column in guessed):
+                raise ShoalError(
+                    f"{side.source} has nothing for the {side.key} of the first rows of "
+                    f"{file.path}; check that both files spell it alike."
+                )
+            # When an item was released says nothing of when a row was logged.
+            dated = (column.name for column in guessed if column.kind == "time")
+            columns |= {name: Column(name, "skip", note="a side table's time") for name in dated}
+        history: tuple[str, ...] = ()
+        if config.history and first and Corrections(config.columns).of(SEEN) != "skip":
+            history = _history_in(first, columns, config)
+            new = Column(SEEN, "id", "|", spelling=columns[history[1]].spelling, uniform=True)
+            if not columns.setdefault(SEEN, replace(new, shares=history[1])).shares:
+                raise ShoalError(
+                    f"--history makes the column {SEEN}, which the model has as another."
+                )
+        joins = tuple(side.key for side in self._joined)
+        return replace(with_sorted(schema, columns), joins=joins, history=history)
 
     def _guessed(self, files: list[TabularFile], key: object) -> Schema:
         """Return how to read the columns, as the first rows suggest."""
@@ -119,8 +208,10 @@ class CTRRecipe(UsesServers):
         config, earlier = self.config, self._earlier
         if not self._is_new:
             return earlier
-        files, key = self._open(config.data, _names_in(earlier))
-        clicks, path = Clicks.of(files, self._guessed(files, key), key), files[0].path
+        files, key, _ = self._with_lookups(config.data, None)
+        guessed = self._with_raw_columns(self._guessed(files, key), files[0])
+        files, key, _ = self._with_lookups(config.data, guessed)
+        clicks, path = Clicks.of(files, guessed, key), files[0].path
         kept = {column.name for column in earlier.columns if column.kind != "skip"}
         if self.assets is None:
             clicks = Clicks.of(files, without_unrepeated(clicks), key)
@@ -148,15 +239,15 @@ class CTRRecipe(UsesServers):
             else advice
         )
         log.info("\n".join([f"Columns ({advice}):", *describe(self.schema)]))
-        # Servers find them compiled, and so meet their first deadline.
-        dtype = str(weight_dtype(config)).removeprefix("torch.")
-        compile_kernels(dtype, spills=config.table.memory_mb is not None)
+        super().prepare()
 
     def save_assets(self, folder: Path) -> None:
-        self.schema.save(folder)
+        self.design.save(folder)
+        if self.schema.history:
+            self._keep_earlier_events(folder)
 
     def samples(self, paths: Sequence[str]) -> Clicks:
-        files, key = self._open(paths, _names_in(self.schema))
+        files, key, _ = self._with_lookups(paths, self.schema)
         clicks = Clicks.of(files, self.schema, key)
         if tuple(paths) == self.config.data:
             lacked = {
@@ -174,21 +265,8 @@ class CTRRecipe(UsesServers):
         return samples.latest(count)
 
     def build_model(self) -> ClickModel:
-        config = self.config
-        table = Table(
-            row_width(config.model, config.table.dim),
-            config.table.init,
-            seed=config.seed,
-            name="ids",
-            dtype=weight_dtype(config),
-            servers=self._servers,
-            mode=config.mode if self._servers else "sync",
-            geo_steps=config.geo_steps,
-            memory_mb=config.table.memory_mb,
-            # A model that only scores leaves the optimizer's state on disk.
-            **(config.table.rules(config.batch) if self._trains else {"optimizer": SGD()}),
-        )
-        return ClickModel(config.model, self.schema, table)
+        width = row_width(self.config.model, self.config.table.dim)
+        return ClickModel(self.config.model, self.schema, self._new_table("ids", width))
 
     def converts_checkpoint(self, checkpoint: Path) -> bool:
         old, new = ([c.name for c in each.features] for each in (self._earlier, self.schema))
@@ -223,10 +301,10 @@ class CTRRecipe(UsesServers):
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
     def begin_step(self, model: nn.Module, step: int, steps: int) -> None:
-        """At a constant rate, the last batches' noise would stay in common ids' vectors."""
+        """Decay the rows' rate, or the last batches' noise would stay in common ids' vectors."""
         assert isinstance(model, ClickModel)
-        if (table := self.config.table).optimizer == "wide_adagrad":
-            model.ids.table.lr = replace(self.config.optim, lr=table.lr).learning_rate(step, steps)
+        if self.config.table.optimizer == "wide_adagrad":
+            model.ids.table.lr = self._table_rate(step, steps)
 
     def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
         if targets.dim() == 1:
@@ -251,7 +329,7 @@ class CTRRecipe(UsesServers):
         return torch.column_stack([output, targets.to(output.dtype)])
 
     def _by_label(self, observations: Tensor) -> Iterator[tuple[str, Array, Array, Array, Array]]:
-        """The suffix, and the logits, labels, weights and groups of the rows that count."""
+        """Yield the suffix, and the logits, labels, weights and groups of the rows that count."""
         suffixes, logits = self.schema.suffixes, observations.numpy()
         labels, weights, groups = (x.numpy() for x in Targets.of(observations[:, len(suffixes) :]))
         for place, suffix in enumerate(suffixes):
@@ -294,33 +372,57 @@ class CTRRecipe(UsesServers):
     def review_data(self, model: nn.Module, samples: Samples) -> None:
         self._report(self._unseen(model).add_samples(samples))
 
-    def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
-        assert isinstance(model, ClickModel)
-        size = model.ids.table._mode.size
-        return {"table_rows": size.rows, "table_bytes": size.bytes}
-
-    def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
-        return [f"table: {metrics['table_rows']:,} rows, {metrics['table_bytes'] / 2**20:,.1f} MiB"]
-
     def predict_rows(
         self, model: nn.Module, paths: Sequence[str], out: Path, keep: Sequence[str]
     ) -> None:
         assert isinstance(model, ClickModel)
-        files = self._open(paths, [column.name for column in self.schema.columns])[0]
+        files = self._with_lookups(paths, self.schema, is_new=True)[0]
         unseen = self._unseen(model)
         write_scores(model, self.schema, files, out, keep, unseen, {*map(Path, paths)})
         self._report(unseen)
 
-    def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
-        if how.since is None or how != Exporting(since=how.since):
-            return super().export_model(weights, folder, how)
-        export_delta(Trained.in_checkpoint(weights, self.config, self.schema), how.since, folder)
-        return f"take it up with ClickPredictor.apply({str(folder)!r}), or shoal score --deltas"
+    def export_embeddings(self, model: nn.Module, column: str, out: Path) -> str:
+        """Write the vectors of the ids in the training files, since a table keeps no text."""
+        assert isinstance(model, ClickModel)
+        single = {c.name: c for c in self.schema.id_columns if not c.separator}
+        if (chosen := single.get(column_name(column))) is None:
+            cure = _suggest(column, single) if single else "this model has none."
+            raise ShoalError(f"--embeddings {column} is not a column with one id in a cell; {cure}")
+        names = Names()
+        for file in self._with_lookups(self.config.data, self.schema)[0]:
+            for block in file.blocks():
+                names.add_column(block, chosen, *single_ids(block, chosen))
+        ids, texts = names.sorted()
 
-    def write_export(self, weights: Mapping[str, Tensor], folder: Path) -> str:
-        assert isinstance(weights, SavedWeights)
-        export(Trained.in_checkpoint(weights, self.config, self.schema), folder)
-        return f"load it with shoal.ClickPredictor({str(folder)!r})"
+        def vectors(places: Array) -> Tensor:
+            rows = model.ids.table.pull(torch.from_numpy(ids[places] ^ chosen.key), read_only=True)
+            return rows[:, : model.dim]
+
+        self._write_vectors(out, column, as_typed(texts), in_runs(len(ids), vectors))
+        return "it has the ids of the run's training files"
+
+
+def _history_in(first: Block, columns: Mapping[str, Column], config: CTRConfig) -> tuple[str, ...]:
+    """Return the user's, the item's and the time's columns, given a log's first rows."""
+    user, item = map(column_name, str(config.history).split(":"))
+    for name in (name for name in (user, item) if name not in first.columns):
+        raise lacking(first.where(0), name, first.columns, "correct --history.")
+    if SEEN in first.columns:
+        raise ShoalError(
+            f"{first.where(0)} has the column {SEEN}, which --history would make; rename it, or "
+            f"use it with --columns {SEEN}=history:{item}."
+        )
+    if item not in columns or columns[item].kind != "id" or columns[item].separator:
+        raise ShoalError(
+            f"--history needs one id in each cell of {item}; give --columns {item}=id."
+        )
+    times = {name: c.times(first) for name, c in columns.items() if c.kind == "time"}
+    named = _time_of(config)
+    if len(order := ordering(times) if named is None else (named,) * (named in times)) != 1:
+        raise ShoalError(
+            "--history needs one column that says which rows are earlier; give --time."
+        )
+    return user, item, order[0]
 
 
 def _names_in(schema: Schema) -> list[str]:
@@ -334,7 +436,7 @@ def _time_of(config: CTRConfig) -> str | None:
 
 
 def _corrections(config: CTRConfig) -> tuple[str, ...]:
-    """--time makes its column a time, unless --columns says how its dates are written."""
+    """Return --columns, with --time's column as a time unless they give its dates' order."""
     time = _time_of(config)
     is_dated = time and (Corrections(config.columns).of(time) or "").startswith("date")
     return (*config.columns, f"{time}=time") if time and not is_dated else config.columns

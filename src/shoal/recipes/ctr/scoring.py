@@ -46,7 +46,7 @@ class Unseen:
         self._ids, self._unseen = np.zeros((2, len(self._columns)))
 
     def add(self, ids: Array, counts: Array) -> None:
-        """For the ids of one cell after another, and their counts (B, F)."""
+        """Count the ids of one cell after another, given their counts (B, F)."""
         self._ids += counts.sum(0)
         if len(new := np.flatnonzero(~self._table._has(ids))):
             cells = counts.cumsum(dtype=np.int64).searchsorted(new, "right")
@@ -68,14 +68,14 @@ class Unseen:
         return ids[is_given], given[:, : len(self._columns)]
 
     def counts(self) -> Iterator[tuple[str, float, float]]:
-        """Each column's name, and its numbers of unseen ids and of all ids."""
+        """Return each column's name, and its numbers of unseen ids and of all ids."""
         return zip((c.name for c in self._columns), self._unseen, self._ids, strict=True)
 
     def shares(self) -> dict[str, float]:
         return {name: float(unseen / ids) for name, unseen, ids in self.counts() if ids}
 
     def report(self, usual: Mapping[str, float]) -> None:
-        """`usual` has the shares among training's held-out rows."""
+        """Log the shares, and warn of those far above the `usual` ones of the held-out rows."""
         if shares := self.shares():
             log.info(f"Unseen ids: {', '.join(f'{n} {share:.1%}' for n, share in shares.items())}")
         for column, ids in zip(self._columns, self._ids, strict=True):
@@ -103,13 +103,20 @@ def _runs(bounds: Array, start: int, stop: int) -> Iterator[Array]:
 
 
 @torch.no_grad()
-def score_rows(model: ClickModel, schema: Schema, raw: Rows) -> Array:
-    """(rows,) probabilities of a click, or (rows, labels), as float64."""
+def score_rows(
+    model: ClickModel, schema: Schema, raw: Rows, histories: Mapping[int, Array] | None = None
+) -> Array:
+    """Return (rows,) probabilities of a click, or (rows, labels), as float64.
+
+    `histories` are those that all rows share, by their columns' places.
+    """
+    shared = {place: torch.from_numpy(ids) for place, ids in (histories or {}).items()}
     device, count = next(model.parameters()).device, len(raw.counts)
     rows, scores = raw.compressed(), []
     for start in range(0, count, _ROWS_AT_ONCE):
         for chosen in _runs(rows.bounds, start, min(start + _ROWS_AT_ONCE, count)):
-            scores.append(model(*inputs_for(model, schema.inputs(rows, chosen), device)).cpu())
+            inputs = inputs_for(model, schema.inputs(rows, chosen), device)
+            scores.append(model(*inputs, shared).cpu())
     return torch.cat(scores).double().sigmoid().numpy()
 
 
@@ -138,7 +145,7 @@ def write_scores(
     model: ClickModel, schema: Schema, files: Sequence[TabularFile], out: Path, keep: Sequence[str],
     unseen: Unseen, named: Collection[Path],
 ) -> None:  # fmt: skip
-    """Some file must have each needed column, as must one that was `named` and is no partition."""
+    """Write each row's score. Each `named` file, or some partition, must have a needed column."""
     titles, absent = [f"score{suffix}" for suffix in schema.suffixes], Counter[str]()
     if clash := {*map(column_name, keep)} & {*map(column_name, titles)}:
         raise ShoalError(f"--keep {min(clash)} would clash with the scores; rename it first.")

@@ -71,7 +71,7 @@ class Listener(socket.socket):
 
     @contextmanager
     def excusing(self, scope: Scope) -> Iterator[None]:
-        """For as long as it is the client that waits."""
+        """Suspend a client's deadline while it is the client that waits."""
         self._deadlines.pop((scope["client"], scope["server"]), None)
         try:
             yield

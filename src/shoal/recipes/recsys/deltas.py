@@ -6,21 +6,22 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from pyarrow import parquet
 
+from shoal.data.tabular import places_in
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 from shoal.parallel import Page
 from shoal.recipes.recsys.export import (
-    FILES,
     SETTINGS,
+    Design,
     Identity,
     Trained,
+    earlier_files,
     read_settings,
     reading,
     write_settings,
@@ -31,8 +32,6 @@ from shoal.writing import own_json, replacing_files
 log = logging.getLogger("shoal")
 
 DELTA, _REMOVED = "delta.json", "removed.parquet"
-_FILES = *FILES, _REMOVED
-_FORMAT, _VERSION = "shoal-ctr-delta", 2
 
 
 class Link(NamedTuple):
@@ -47,6 +46,8 @@ class Link(NamedTuple):
 
 
 class History:
+    """What a set of deltas says of a model's past, in which a rollback makes a loop."""
+
     def __init__(self, links: Iterable[Link]) -> None:
         self._from, self._to = (
             defaultdict[str, list[Link]](list),
@@ -67,7 +68,7 @@ class History:
         return found
 
     def is_undone(self, link: Link) -> bool:
-        """Whether a later delta is a rollback to this one's base."""
+        """Return whether a later delta is a rollback to this one's base."""
         later = {each for each in self._to[link.base] if each.written > link.written}
         return bool(later and later & self._reached(link.base, True))
 
@@ -106,25 +107,27 @@ class Delta:
         if not (path := folder / DELTA).is_file():
             raise ShoalError(f"{folder} is not a delta; write one with shoal export --since.")
         with reading(folder):
-            settings = read_settings(path, _VERSION, 2)
+            settings = read_settings(path)
             ends = str(settings["base"]), str(settings["identity"])
             link = Link(float(settings.get("written", 0)), *ends, str(settings["base_paths"]))
             return cls(folder, *ends, link, settings)
 
-    @cached_property
-    def trained(self) -> Trained:
-        """Its pages are the changed rows."""
+    def open(self, kind: type[Design]) -> Trained:
+        """Return its model, whose pages are the changed rows."""
         with reading(self.folder):
             if "files" not in self.settings:
                 raise ValueError(f"{DELTA} has no checksums")
-            return Trained.in_files(self.folder, self.settings, _FILES)
+            return Trained.in_files(self.folder, self.settings, kind)
 
     def removed(self) -> Array:
         with reading(self.folder), parquet.ParquetFile(self.folder / _REMOVED) as file:
             return np.array(file.read(use_threads=False)["id"].to_numpy(), np.int64)
 
     def base_folder(self) -> Path:
-        """Where it was, or beside this one. Only its export's rows can prove an old one right."""
+        """Find the base where it was, or beside this delta.
+
+        An old export is checked by its rows.
+        """
         with reading(self.folder):
             named = [self.folder / path for path in self.settings["base_paths"]]
             others = [*named, *sorted(self.folder.resolve().parent.iterdir())]
@@ -140,13 +143,6 @@ class Delta:
             f"--since needs the export that {self.folder} follows, which was in {named[-1]}; put "
             "it beside that delta, or name a full export of the same model."
         )
-
-
-def _among(known: Array, values: Array) -> tuple[Array, Array]:
-    """Which values are in the sorted `known`, and their places there."""
-    places = known.searchsorted(values).clip(max=len(known) - 1)
-    found = known[places] == values if len(known) else np.zeros(len(values), bool)
-    return found, places[found]
 
 
 def _end_of(folder: Path) -> Path:
@@ -166,7 +162,7 @@ def _end_of(folder: Path) -> Path:
 
 
 def _chain(folder: Path) -> tuple[list[Delta], Path]:
-    """The deltas from `folder` back to a full export, and that."""
+    """Return the deltas from `folder` back to a full export, and that."""
     deltas, seen = list[Delta](), set[Path]()
     while not (folder / SETTINGS).is_file():
         if not (folder / DELTA).is_file() or folder.resolve() in seen:
@@ -177,16 +173,18 @@ def _chain(folder: Path) -> tuple[list[Delta], Path]:
     return deltas, folder
 
 
-def _rows_after(deltas: list[Delta], export: Path) -> tuple[Trained, str, Array, Array]:
-    """A chain's model, its identity, and its ids and the hashes of its rows, each sorted."""
-    full = Trained.in_export(export)
-    latest = deltas[0].trained if deltas else full
+def _rows_after(
+    deltas: list[Delta], export: Path, kind: type[Design]
+) -> tuple[Trained, str, Array, Array]:
+    """Return a chain's model, its identity, and its ids and its rows' hashes, each sorted."""
+    full = Trained.in_export(export, kind)
+    latest = deltas[0].open(kind) if deltas else full
     identity, later = Identity(latest.dense), np.empty(0, np.int64)
     ids, hashes = [later], [later]
     for delta in (*deltas, None):
         own = len(ids)
-        for page in (delta.trained if delta else full).pages():
-            is_current = ~_among(later, page["id"])[0]
+        for page in (delta.open(kind) if delta else full).pages():
+            is_current = places_in(later, page["id"]) < 0
             ids.append(page["id"][is_current])
             hashes.append(identity.add({name: x[is_current] for name, x in page.items()}))
         if delta:
@@ -212,28 +210,25 @@ def export_delta(trained: Trained, since: Path, folder: Path) -> None:
     deltas, full = _chain(since)
     if folder.resolve() in {path.resolve() for path in (given, full, *(d.folder for d in deltas))}:
         raise ShoalError(f"--out {folder} is the export that the delta needs; name a new folder.")
-    base, base_identity, ids, hashes = _rows_after(deltas, full)
+    base, base_identity, ids, hashes = _rows_after(deltas, full, type(trained.design))
     if (base.row_width, base.dtype) != (trained.row_width, trained.dtype):
         raise ShoalError(f"{since} has rows of another width or precision; leave --since out.")
     identity, remains, changed = Identity(trained.dense), np.zeros(len(ids), bool), list[int]()
 
     def pages() -> Iterator[Page]:
         for page in trained.pages():
-            remains[_among(ids, page["id"])[1]] = True
-            is_changed = ~_among(hashes, identity.add(page))[0]
+            places = places_in(ids, page["id"])
+            remains[places[places >= 0]] = True
+            is_changed = places_in(hashes, identity.add(page)) < 0
             changed.append(int(is_changed.sum()))
             if changed[-1]:
                 yield {name: values[is_changed] for name, values in page.items()}
 
-    is_ours = own_json(folder / DELTA).get("format") == _FORMAT
-    ours = [folder / name for name in (DELTA, *_FILES) if is_ours]
-    with replacing_files(folder, ours, last=DELTA) as staging:
+    with replacing_files(folder, earlier_files(folder / DELTA), last=DELTA) as staging:
         shape, removed = trained.write(staging, pages()), to_batch({"id": ids[~remains]})
         with parquet.ParquetWriter(staging / _REMOVED, removed.schema) as writer:
             writer.write_batch(removed)
         settings = {
-            "format": _FORMAT,
-            "version": _VERSION,
             "identity": str(identity),
             "base": base_identity,
             "base_paths": [
@@ -244,5 +239,5 @@ def export_delta(trained: Trained, since: Path, folder: Path) -> None:
             "written": round(max([time.time(), *(d.link.written + 1e-3 for d in deltas)]), 3),
             **shape,
         }
-        write_settings(staging / DELTA, settings, _FILES)
+        write_settings(staging / DELTA, f"shoal-{trained.design.RECIPE}-delta", settings)
     log.info(f"Since {since}: {sum(changed):,} rows are new or changed, and {len(removed):,} gone")

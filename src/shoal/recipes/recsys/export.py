@@ -7,9 +7,9 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Protocol, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,24 +17,27 @@ import torch
 from pyarrow import parquet
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.checkpoint import Manifest, SavedWeights, saved_pages
 from shoal.data import file_digest, json_digest
-from shoal.data.tabular import COLUMNS, Schema
+from shoal.data.tabular import COLUMNS
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array, kernel, mix
 from shoal.parallel import Page
-from shoal.recipes.ctr.config import CTRConfig, ModelConfig
-from shoal.recipes.ctr.model import ClickModel
-from shoal.sparse import Table
+from shoal.sparse import SGD, Table
 from shoal.sparse.service import from_batch, owned, to_batch
 from shoal.training import RunFolder
 from shoal.writing import own_json, replacing_files, usual_mode
 
 SETTINGS, DENSE, TABLE = "model.json", "dense.safetensors", "table.parquet"
-FILES = DENSE, TABLE, COLUMNS
-_FORMAT, _VERSION = "shoal-ctr", 3
+# For each format: its newest version, and the first whose settings have a digest.
+VERSIONS = {
+    "shoal-ctr": (3, 3),
+    "shoal-ctr-delta": (2, 2),
+    "shoal-rec": (1, 1),
+    "shoal-rec-delta": (1, 1),
+}
 _BYTES_AT_ONCE = 4 << 20
 
 
@@ -50,13 +53,15 @@ def _hashes(ids: Array, words: Array) -> Array:
 
 
 class Identity:
+    """A digest of a model's weights, whatever holds them and in whatever order."""
+
     def __init__(self, dense: Mapping[str, Tensor]) -> None:
         self._dense, self._sum = hashlib.sha256(), 0
         for name in sorted(dense):
             self._dense.update(name.encode() + dense[name].numpy().tobytes())
 
     def add(self, page: Page) -> Array:
-        """Returns a hash of each row with its id."""
+        """Take in some rows, and return a hash of each with its id."""
         hashes = _hashes(page["id"], np.ascontiguousarray(page["weight"]).view(np.uint32))
         self._sum = (self._sum + int(hashes.sum())) % 2**64
         return hashes
@@ -67,6 +72,7 @@ class Identity:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[None]:
+    """Report whatever goes wrong inside as damage to the folder."""
     mistakes = OSError, ValueError, LookupError, TypeError, AttributeError, RuntimeError
     try:
         yield
@@ -74,15 +80,17 @@ def reading(folder: Path) -> Iterator[None]:
         raise ShoalError(f"{folder} is damaged ({error!s:.200}); export it again.") from None
 
 
-def write_settings(path: Path, settings: dict[str, Any], files: Iterable[str]) -> None:
-    """Write them with the digests of these files beside them, and a digest of their own."""
-    fields = {**settings, "files": {name: file_digest(path.with_name(name)) for name in files}}
+def write_settings(path: Path, format: str, settings: dict[str, Any]) -> None:
+    """Write them with the digests of the files beside them, and a digest of their own."""
+    files = {file.name: file_digest(file) for file in sorted(path.parent.iterdir())}
+    fields = {"format": format, "version": VERSIONS[format][0], **settings, "files": files}
     path.write_text(json.dumps({**fields, "sha256": json_digest(fields)}, indent=1))
 
 
-def read_settings(path: Path, newest: int, first_with_digest: int) -> dict[str, Any]:
+def read_settings(path: Path) -> dict[str, Any]:
     with reading(path.parent):
         settings = json.loads(path.read_bytes())
+        newest, first_with_digest = VERSIONS[settings["format"]]
         _require_version(path, settings["version"], newest)
         stated = settings.pop("sha256", None)
         if (stated or settings["version"] >= first_with_digest) and stated != json_digest(settings):
@@ -90,12 +98,30 @@ def read_settings(path: Path, newest: int, first_with_digest: int) -> dict[str, 
         return settings
 
 
+def recipe_in(settings: Mapping[str, Any]) -> str:
+    """Return the recipe whose export or delta has these settings."""
+    return str(settings["format"]).split("-")[1]
+
+
+class Design(Protocol):
+    """All of a trained model but its weights."""
+
+    RECIPE: ClassVar[str]
+
+    @classmethod
+    def load(cls, folder: Path, settings: Mapping[str, Any]) -> Self: ...
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write its files, and return the settings that `load` needs beside them."""
+
+    def build(self, table: Table) -> nn.Module: ...
+
+
 @dataclass(frozen=True)
 class Trained:
     """A model in a checkpoint or an export."""
 
-    config: ModelConfig
-    schema: Schema
+    design: Design
     dense: dict[str, Tensor]
     row_width: int
     dtype: str
@@ -106,25 +132,27 @@ class Trained:
     """What its export says that it is."""
 
     @classmethod
-    def in_checkpoint(cls, weights: SavedWeights, config: CTRConfig, schema: Schema) -> "Trained":
+    def in_checkpoint(cls, weights: SavedWeights, design: Design, memory_mb: float | None) -> Self:
         (table,) = Manifest.read(weights.folder).tables.values()
 
         def pages() -> Iterator[Page]:
             every = saved_pages(weights.folder, table)
             return ({"id": p["id"], "weight": p["weight"]} for p in every if "weight" in p)
 
-        shape = table["dim"], table["dtype"], config.table.memory_mb
-        return cls(config.model, schema, dict(weights), *shape, pages)
+        return cls(design, dict(weights), table["dim"], table["dtype"], memory_mb, pages)
 
     @classmethod
-    def in_export(cls, folder: Path) -> "Trained":
+    def in_export(cls, folder: Path, kind: type[Design]) -> Self:
         with reading(folder):
-            return cls.in_files(folder, read_settings(folder / SETTINGS, _VERSION, 3), FILES)
+            return cls.in_files(folder, read_settings(folder / SETTINGS), kind)
 
     @classmethod
-    def in_files(cls, folder: Path, settings: dict[str, Any], files: Iterable[str]) -> "Trained":
-        for name in files if "files" in settings else ():
-            if file_digest(folder / name) != settings["files"][name]:
+    def in_files(cls, folder: Path, settings: dict[str, Any], kind: type[Design]) -> Self:
+        """Open an export or a delta, whose files must match their digests. Call it in `reading`."""
+        if (recipe := recipe_in(settings)) != kind.RECIPE:
+            raise ShoalError(f"{folder} is of a {recipe} model; name one of {kind.RECIPE}.")
+        for name, digest in settings.get("files", {}).items():
+            if file_digest(folder / Path(name).name) != digest:
                 raise ValueError(f"{name} fails its checksum")
         width, dtype = int(settings["row_width"]), settings["dtype"]
 
@@ -138,25 +166,33 @@ class Trained:
                         raise ValueError(f"{TABLE} has rows of another width or type")
                     yield page
 
-        parts = ModelConfig(**settings["model"]), Schema.load(folder), load_file(folder / DENSE)
-        if _column_keys(parts[1]) != settings["column_keys"]:  # An older export's only check.
-            raise ValueError(f"{COLUMNS} has other columns than were exported")
+        parts = kind.load(folder, settings), load_file(folder / DENSE)
         return cls(*parts, width, dtype, settings.get("memory_mb"), pages, settings.get("identity"))
 
     def require_identity(self, found: Identity) -> None:
-        """Call it within `reading`, once all of the pages have been added."""
+        """Refuse other weights than were exported. Call it in `reading`, after the last page."""
         if self.identity not in (None, str(found)):
             raise ValueError(f"its weights are not those of the model {self.identity}")
 
-    def model(self, table: Table) -> ClickModel:
-        """On the CPU."""
+    def load_table(self, memory_mb: float | None) -> tuple[Table, Identity]:
+        """Return the rows in a table of this process, and the model's digest."""
+        dtype, identity = getattr(torch, self.dtype), Identity(self.dense)
+        table = Table(self.row_width, optimizer=SGD(), dtype=dtype, memory_mb=memory_mb)
+        for page in self.pages():
+            identity.add(page)
+            table._restore({**page, "last_step": np.zeros(len(page["id"]), np.int32)})
+        self.require_identity(identity)
+        return table, identity
+
+    def model(self, table: Table) -> nn.Module:
+        """Build the model on the CPU, in eval mode."""
         with torch.device("meta"):
-            model = ClickModel(self.config, self.schema, table)
+            model = self.design.build(table)
         model.load_state_dict(self.dense, assign=True)
         return model.eval()
 
     def write(self, folder: Path, pages: Iterable[Page]) -> dict[str, Any]:
-        """Write the dense part, the columns and these rows, and return their settings."""
+        """Write the dense part, the design and these rows, and return their settings."""
         vector = pa.list_(pa.from_numpy_dtype(np.dtype(self.dtype)), self.row_width)
         columns = pa.schema([("id", pa.int64()), ("weight", vector)])
         with parquet.ParquetWriter(folder / TABLE, columns, use_dictionary=False) as writer:
@@ -164,25 +200,22 @@ class Trained:
                 writer.write_batch(to_batch(page))
         with usual_mode(folder / DENSE) as path:
             save_file(self.dense, path)
-        self.schema.save(folder)
-        return {
-            "model": asdict(self.config),
-            "row_width": self.row_width,
-            "dtype": self.dtype,
-            "memory_mb": self.memory_mb,
-            "column_keys": _column_keys(self.schema),
-        }
+        shape = {"row_width": self.row_width, "dtype": self.dtype, "memory_mb": self.memory_mb}
+        return self.design.save(folder) | shape
 
 
-def _column_keys(schema: Schema) -> dict[str, int]:
-    return {column.name: column.key for column in schema.id_columns}
+def earlier_files(settings: Path) -> list[Path]:
+    """Return the files of the export or delta with these settings, which a new one may replace."""
+    if (fields := own_json(settings)).get("format") not in VERSIONS:
+        return []
+    listed = fields["files"] if isinstance(fields.get("files"), dict) else [COLUMNS]
+    # A run's folder may hold an export too, and the design's files are then the run's.
+    listed = [] if RunFolder(settings.parent).config.exists() else listed
+    names = {settings.name, DENSE, TABLE, *(Path(name).name for name in listed)} - {"", ".."}
+    return [settings.with_name(name) for name in sorted(names)]
 
 
 def export(trained: Trained, folder: Path) -> None:
-    is_ours = own_json(folder / SETTINGS).get("format") == _FORMAT
-    names = [SETTINGS, DENSE, TABLE] if is_ours else []
-    if names and not RunFolder(folder).config.exists():
-        names.append(COLUMNS)
     identity = Identity(trained.dense)
 
     def pages() -> Iterator[Page]:
@@ -190,7 +223,6 @@ def export(trained: Trained, folder: Path) -> None:
             identity.add(page)
             yield page
 
-    with replacing_files(folder, [folder / name for name in names], last=SETTINGS) as staging:
-        shape = trained.write(staging, pages())
-        settings = {"format": _FORMAT, "version": _VERSION, "identity": str(identity), **shape}
-        write_settings(staging / SETTINGS, settings, FILES)
+    with replacing_files(folder, earlier_files(folder / SETTINGS), last=SETTINGS) as staging:
+        shape, format = trained.write(staging, pages()), f"shoal-{trained.design.RECIPE}"
+        write_settings(staging / SETTINGS, format, {"identity": str(identity), **shape})

@@ -9,9 +9,9 @@ from typing import Any
 
 from shoal.data import stamps
 from shoal.errors import ShoalError
-from shoal.recipes.ctr.predictor import ClickPredictor
 from shoal.recipes.recsys.deltas import DELTA, Delta, History, Link
 from shoal.recipes.recsys.export import SETTINGS, TABLE
+from shoal.recipes.recsys.predictor import Predictor
 
 log = logging.getLogger("shoal")
 
@@ -21,7 +21,7 @@ _MOST_LISTED = 100
 class Follower:
     """Each delta is a folder inside `folder`. Their bases give their order, and not their names."""
 
-    def __init__(self, predictor: ClickPredictor, folder: Path) -> None:
+    def __init__(self, predictor: Predictor, folder: Path) -> None:
         self._predictor, self._folder = predictor, folder
         self._found: dict[Path, tuple[object, Delta | str]] = {}
         """For each folder, the stamp of its last file, and the delta or why there is none."""
@@ -93,7 +93,7 @@ class Follower:
         return delta
 
     def _apply_next(self, deltas: list[Delta], history: History) -> bool:
-        """Of several that could be next, take the one that leads to the latest model."""
+        """Apply, of those that could be next, the one that leads to the latest model."""
         now = self._predictor.identity
         ready = [each for each in deltas if each.base == now and each.link not in self._applied]
         if ready[1:]:
@@ -101,7 +101,7 @@ class Follower:
         return any(map(self._applies, ready))
 
     def _applies(self, delta: Delta) -> bool:
-        """One that is still being copied fails its checksums, and is retried once it changes."""
+        """Try a delta. One that is still being copied is refused, and retried once it changes."""
         folder, files = delta.folder, None
         with suppress(OSError):
             files = stamps(sorted(folder.iterdir()))

@@ -27,10 +27,10 @@ from starlette.routing import Route
 from shoal.data.tabular import forget_names
 from shoal.devices import release_freed_memory
 from shoal.errors import ShoalError
-from shoal.recipes.ctr.predictor import ClickPredictor, Observer
 from shoal.recipes.recsys.connections import Listener, ShortHeads
 from shoal.recipes.recsys.following import Follower
 from shoal.recipes.recsys.monitoring import Metrics
+from shoal.recipes.recsys.predictor import Predictor, Tally, TooLarge
 
 log = logging.getLogger("uvicorn.error")
 
@@ -38,7 +38,6 @@ _BYTES_IN_A_BATCH = 256 << 10
 _MOST_WAITING = 1024
 # Memory goes back a while after a batch of this size, so that a run of them pays for that once.
 _LARGE_BYTES, _RELEASE_SECONDS = 64 << 10, 1.0
-_USAGE = 'send {"rows": [{"column": value, ...}, ...]}.'
 # So many of the largest requests may be held at once. A small one is never refused for them.
 _MOST_HELD, _SMALL_BYTES = 8, 64 << 10
 _LOGGED_IN_A_MINUTE = 10
@@ -58,17 +57,20 @@ def release_memory() -> None:
 
 
 class Batches:
-    """Requests wait as bytes, which take a tenth of the memory of their rows."""
+    """The queue. Requests that arrive while one batch is scored make up the next.
 
-    def __init__(self, predictor: ClickPredictor, max_rows: int, observe: Observer) -> None:
-        self._predictor, self._max_rows, self._observe = predictor, max_rows, observe
+    They wait as bytes, which take a tenth of the memory of their rows.
+    """
+
+    def __init__(self, predictor: Predictor, max_rows: int, totals: Tally) -> None:
+        self._predictor, self._max_rows, self._totals = predictor, max_rows, totals
         self._thread = ThreadPoolExecutor(1, "shoal-score")
         self._waiting = deque[tuple[bytearray, asyncio.Future[Any]]]()
         self._working: asyncio.Task[None] | None = None
         self._will_release = False
         self.requests = self.batches = 0
 
-    async def score(self, body: bytearray) -> list[Any]:
+    async def score(self, body: bytearray) -> dict[str, Any]:
         if len(self._waiting) >= _MOST_WAITING:
             raise overloaded()
         self._waiting.append((body, answer := asyncio.get_running_loop().create_future()))
@@ -100,48 +102,37 @@ class Batches:
         release_memory()
 
     def _answers(self, bodies: list[bytearray]) -> list[Any]:
-        """Return each request's scores, or a status and why. A bad one fails no other.
+        """Return each request's answer, or a status and why. A bad one fails no other.
 
         An exception is not passed on, since its traceback would hold on to the rows.
         """
         try:
-            requests = [_rows_in(body, self._max_rows) for body in bodies]
-            every = [row for rows in requests for row in rows]
-            scores = iter(self._predictor._score(every, requests, self._observe).tolist())
+            requests = [_fields_in(body, self._predictor._USAGE) for body in bodies]
+            answers, tally = self._predictor._answers(requests, self._max_rows)
         except Exception as error:
             if not bodies[1:]:
                 return [_status_of(error)]
         else:
-            return [[next(scores) for _ in rows] for rows in requests]
+            self._totals.update(tally)
+            return answers
         return [self._answers([body])[0] for body in bodies]
 
 
 def _status_of(error: Exception) -> tuple[int, str]:
-    if isinstance(error, HTTPException):
-        return error.status_code, error.detail
     if isinstance(error, ShoalError):
-        return 400, str(error)
+        return 413 if isinstance(error, TooLarge) else 400, str(error)
     log.error("A request could not be scored", exc_info=error)
     return 500, f"the service has failed ({type(error).__name__}); see its log."
 
 
-def _rows_in(body: bytearray, most: int) -> list[Any]:
+def _fields_in(body: bytearray, usage: str) -> dict[str, Any]:
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError) as error:
-        raise ShoalError(f"the request is not JSON ({error!s:.100}); {_USAGE}") from None
-    if not isinstance(fields, dict) or not isinstance(rows := fields.pop("rows", None), list):
-        raise ShoalError(f"the request has no list of rows; {_USAGE}")
-    for key in fields:
-        raise ShoalError(
-            f"the request has {key!r:.50} beside its rows, where it would not be read; put a "
-            "column in each row, and leave anything else out."
-        )
-    if len(rows) > most:
-        raise HTTPException(
-            413, f"the request has over {most:,} rows; send fewer, or raise --max-rows."
-        )
-    return rows
+        raise ShoalError(f"the request is not JSON ({error!s:.100}); send {usage}.") from None
+    if not isinstance(fields, dict):
+        raise ShoalError(f"the request is not an object; send {usage}.")
+    return fields
 
 
 def _answer(fields: dict[str, Any], status: int = 200, headers: Any = None) -> Response:
@@ -166,19 +157,19 @@ class Service:
     """`hosts` are the names, beside loopback's, that a request may have; None allows any."""
 
     def __init__(
-        self, predictor: ClickPredictor, follower: Follower | None, listener: Listener,
+        self, predictor: Predictor, follower: Follower | None, listener: Listener,
         token: str | None, hosts: Collection[str] | None, max_bytes: int, max_rows: int,
     ) -> None:  # fmt: skip
         self._predictor, self._follower, self._listener = predictor, follower, listener
         self._token, self._max_bytes, self._held = token, max_bytes, 0
         self._hosts = None if hosts is None else {*map(_name_in, hosts)} - {""}
         self._metrics = Metrics(self._deltas)
-        self._batches = Batches(predictor, max_rows, self._metrics.scored)
+        self._batches = Batches(predictor, max_rows, self._metrics.totals)
 
     def server(self, tls_cert: str | None, tls_key: str | None) -> uvicorn.Server:
         """Return the server, which is to be run on the listener."""
         routes = [
-            Route("/score", self._score, methods=["POST"]),
+            Route(self._predictor._ROUTE, self._score, methods=["POST"]),
             Route("/health", self._health),
             Route("/metrics", self._report),
         ]
@@ -241,8 +232,7 @@ class Service:
     async def _health(self, request: Request) -> Response:
         is_allowed, deltas = self._admit(request, needs_token=False), self._deltas()
         details = {
-            "identity": self._predictor.identity,
-            "labels": self._predictor.labels,
+            **self._predictor._details(),
             "requests": self._batches.requests,
             "batches": self._batches.batches,
             **deltas,
@@ -260,7 +250,7 @@ class Service:
         try:
             await self._receive(request, body)
             with self._listener.excusing(request.scope):
-                answer = _answer({"scores": await self._batches.score(body)})
+                answer = _answer(await self._batches.score(body))
         finally:
             self._held -= len(body)
             body.clear()

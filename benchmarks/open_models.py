@@ -2,10 +2,12 @@
 
 import json
 import random
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file, save_file
 
 MODELS: dict[str, dict[str, Any]] = {
     "Qwen3-30B-A3B": {
@@ -54,6 +56,23 @@ def write_model(name: str, folder: Path, device: str | None = None, **changes: A
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=words, chat_template=_TEMPLATE, **special
     ).save_pretrained(folder)
+    return folder
+
+
+def write_mxfp4(folder: Path) -> Path:
+    """Give a gpt-oss in bf16 random experts in MXFP4, as that model is published."""
+    if (path := folder / "model.safetensors").exists():
+        weights, draws = load_file(path), torch.Generator().manual_seed(0)
+        draw = partial(torch.randint, dtype=torch.uint8, generator=draws)
+        for key in [key for key, x in weights.items() if x.dim() == 3]:
+            experts, inputs, outputs = weights.pop(key).shape
+            weights[f"{key}_blocks"] = draw(0, 256, (experts, outputs, inputs // 32, 16))
+            weights[f"{key}_scales"] = draw(119, 123, (experts, outputs, inputs // 32))
+        save_file(weights, path, {"format": "pt"})
+    spared = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"]
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": spared}
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -90,6 +90,30 @@ def test_stored_run_with_new_tokens_follows_its_curve(tmp_path):
     assert_same_curve(run, stored)
 
 
+@pytest.mark.parametrize("form", ["nf4", "fp8"])
+def test_stored_run_packs_its_base_as_it_did(form, tmp_path):
+    run = shutil.copytree(stored := HERE / "version-4" / f"quantized-{form}", tmp_path / "run")
+    origin = json.loads((run / "origin.json").read_text())
+    base = HERE / "version-1" / "adapters" / "base"
+    (run / "origin.json").write_text(json.dumps(origin | {"model": str(base)}))
+    command("train lm --data", HERE / "data" / "chats.jsonl", "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored)
+
+
+def test_stored_adapter_has_its_base_packed_again(tmp_path):
+    """It is of the last step of the run with nf4, and so gives that step's held-out loss."""
+    adapter = shutil.copytree(HERE / "version-4" / "quantized-adapter", tmp_path / "adapter")
+    settings = json.loads((adapter / "adapter_config.json").read_text())
+    settings["base_model_name_or_path"] = str(HERE / "version-1" / "adapters" / "base")
+    (adapter / "adapter_config.json").write_text(json.dumps(settings))
+    options = "--precision fp64 --batch 4 --steps 1 --optim.lr 0 --val-share 0.2 --lora.rank 1"
+    data = HERE / "data" / "chats.jsonl"
+    command("train lm --init-from", adapter, options, "--data", data, "--out", tmp_path / "run")
+    stored = metrics(HERE / "version-4" / "quantized-nf4", "val_loss")[-1]["val_loss"]
+    assert metrics(tmp_path / "run", "val_loss")[-1]["val_loss"] == pytest.approx(stored, rel=1e-6)
+
+
 LAYOUTS = {
     "gpt": ("dp=1", "fsdp=2,ep=2", "tp=2,pp=2"),
     "ernie": ("dp=1", "dp=2,fsdp=2", "tp=2,pp=2"),

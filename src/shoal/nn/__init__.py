@@ -3,12 +3,12 @@
 from shoal.nn.basic import Linear, RMSNorm, TokenHead
 from shoal.nn.criterion import Criterion, cross_entropies, losses_through
 from shoal.nn.dropout import TokenDropout
+from shoal.nn.frozen import SCALES, parameter_count, store_in_bf16, store_quantized
 from shoal.nn.lora import (
     Adapter,
     adapt_linear,
     adapter_of,
     keep_only_adapters,
-    store_narrow,
     without_adapters,
 )
 from shoal.nn.mlp import MLP

@@ -2,13 +2,14 @@
 
 from torch import Tensor, nn
 
+from shoal.nn.frozen import MayBeQuantized
 from shoal.ops import ClassShare, linear, linear_cross_entropy, rms_norm
 from shoal.parallel import ScoresTargets
 
 
-class Linear(nn.Linear):
+class Linear(nn.Linear, MayBeQuantized):
     def forward(self, input: Tensor) -> Tensor:
-        return linear(input, self.weight, self.bias)
+        return linear(input, self.matrix("weight"), self.bias)
 
 
 class TokenHead(Linear, ScoresTargets):

@@ -7,7 +7,6 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Group, Layout, Mesh
@@ -77,7 +76,7 @@ class _WithAdapter(nn.Module):
             return super().forward(x)
         adapter = factors["a"], factors["b"], self.lora.scale
         if isinstance(self, Linear):
-            return adapted_linear(x, self.weight, self.bias, *adapter)
+            return adapted_linear(x, self.matrix("weight"), self.bias, *adapter)
         return super().forward(x) + low_rank(x, *adapter)
 
 
@@ -109,19 +108,3 @@ def keep_only_adapters(model: nn.Module, others: Collection[str] = ()) -> None:
             del state[name]
 
     model.register_state_dict_post_hook(drop_the_rest)
-
-
-def store_narrow(layers: list[Any]) -> None:
-    """Keep the frozen matrices of these layers in bfloat16. Their outputs stay as wide."""
-    for layer in layers:
-        if isinstance(layer, nn.Embedding):
-            vars(layer)["output_dtype"] = layer.weight.dtype
-            layer.register_forward_hook(_widen)
-    for layer in layers:
-        for name, weight in layer.named_parameters(recurse=False):
-            if not name.endswith("bias"):
-                weight.data = weight.data.to(torch.bfloat16)
-
-
-def _widen(layer: Any, _: Any, rows: Tensor) -> Tensor:
-    return rows.to(layer.output_dtype)

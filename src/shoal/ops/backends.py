@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.devices import device_of, has_lists
-from shoal.ops.frozen import is_narrow
+from shoal.ops.frozen import FrozenWeight, Weight, as_frozen
 from shoal.ops.numba import HAS_MATRIX_UNIT
 
 Arguments = ParamSpec("Arguments")
@@ -84,25 +84,31 @@ def upcast(x: Tensor) -> Tensor:
     return x.float() if x.dtype == torch.bfloat16 and uses_bf16_matmul(x) else x
 
 
-def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Tensor] = ()) -> bool:
-    """`matrices` are those of `others` that may be in bfloat16, if frozen or if matmuls round."""
+def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Weight | None] = ()) -> bool:
+    """Return whether the CPU's kernels take these tensors.
+
+    The `matrices` may be frozen weights, or any in bfloat16 if the matmuls round to that.
+    """
     rounds = uses_bf16_matmul(x)
     if torch.compiler.is_compiling() or (torch.is_autocast_enabled("cpu") and not rounds):
         return False
-    narrow = [
-        id(matrix)
-        for matrix in matrices
-        if is_narrow(matrix, x.dtype) or (rounds and matrix.dtype == torch.bfloat16)
-    ]
-    fit = all(
-        type(tensor) in _PLAIN
-        and tensor.is_cpu
-        and (tensor.dtype == x.dtype or id(tensor) in narrow)
-        and tensor.numel() > 0
-        for tensor in (x, *others)
-        if tensor is not None
+
+    def fits(tensor: Tensor, dtype: torch.dtype = x.dtype) -> bool:
+        is_plain = type(tensor) in _PLAIN and tensor.is_cpu
+        return is_plain and tensor.dtype == dtype and tensor.numel() > 0
+
+    def fits_as_matrix(matrix: Weight) -> bool:
+        if isinstance(matrix, FrozenWeight):
+            return fits(matrix.data, torch.uint8)
+        may_be_bf16 = rounds or as_frozen(matrix, x.dtype) is not None
+        return fits(matrix) or (may_be_bf16 and fits(matrix, torch.bfloat16))
+
+    return (
+        all(fits(tensor) for tensor in (x, *others) if tensor is not None)
+        and all(fits_as_matrix(matrix) for matrix in matrices if matrix is not None)
+        and x.dtype == torch.float32
+        and _takes(CPU, x.device, x.dtype)
     )
-    return fit and x.dtype == torch.float32 and _takes(CPU, x.device, x.dtype)
 
 
 def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:

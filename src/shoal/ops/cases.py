@@ -17,6 +17,7 @@ from shoal.ops.expert_weights import GELU, Activation, ExpertWeights, Formula, L
 from shoal.ops.experts import Routed, plain_experts
 from shoal.ops.flash import flash_attention as by_flash
 from shoal.ops.flex import flex_attention as by_flex
+from shoal.ops.frozen import E8M0, FP32, RELATIVE, Format, FrozenWeight, plain_decode
 from shoal.ops.keyed_dropout import plain_dropout
 from shoal.ops.norms import plain_rms_norm
 from shoal.ops.numba import IGNORED
@@ -80,6 +81,34 @@ def experts(
         return plain_experts(x, Routed(choices, weights), *parts(stacks), 0.5)
 
     return Case(kernel, reference, [draw.normal(count, hidden), draw.normal(count, 3), *stacks])
+
+
+def quantized(draw: Draws, form: Format, *shape: int, first: int = 0) -> FrozenWeight:
+    """Return a weight of any codes, whose values are small, from its `first` column on."""
+    *rows, inputs = shape
+    codes = draw.integers(0, 256, *rows, (inputs - first) // form.per_byte)
+    codes = codes.masked_fill(codes % 128 == 127, 0) if form.name == "fp8" else codes  # Those: NaN.
+    largest, blocks = form.table().nan_to_num().max(), -(-inputs // form.block)
+    scales = (1 + draw.normal(*rows, blocks).abs()) / float(largest * inputs**0.5)
+    if form.scales == FP32:
+        scales = scales.view(torch.uint8)
+    elif form.scales == E8M0:
+        scales = scales.view(torch.int32) >> 23
+    else:
+        steps = draw.integers(0, 40, *rows, blocks)
+        scales = torch.cat([scales[..., :1].contiguous().view(torch.uint8), steps], -1)
+    given = codes.to(torch.uint8), form, scales.to(torch.uint8), form.table().to(draw.device)
+    return FrozenWeight(*given, first)
+
+
+def decode(draw: Draws, per_byte: int = 2, scales: int = RELATIVE) -> Case:
+    form = Format("nf4" if per_byte == 2 else "fp8", 64, scales)
+    weight = quantized(draw, form, 3, 37, 208, first=48)
+    return Case(
+        lambda x: x * triton.decode(weight, x.dtype),
+        lambda x: x * plain_decode(weight, x.dtype),
+        [draw.normal(3, 37, 160)],
+    )
 
 
 def rms_norm(draw: Draws, width: int = 144) -> Case:
@@ -161,7 +190,7 @@ def cross_entropy(draw: Draws, classes: int = 4112) -> Case:
 CASES: dict[str, Callable[..., Case]] = {
     case.__name__: case
     for case in (
-        *(experts, rows, dropout, rms_norm, rotary, cross_entropy),
+        *(experts, decode, rows, dropout, rms_norm, rotary, cross_entropy),
         *(attention, flash_attention, flex_attention),
     )
 }

@@ -84,7 +84,7 @@ def linear_cross_entropy(
         t is not None and t.requires_grad for t in (x, weight, bias)
     )
     x, bias, rounds = upcast(x), bias if bias is None else upcast(bias), uses_bf16_matmul(x)
-    if not on_numba(x, weight, bias, matrices=[weight]):
+    if not on_numba(x, bias, matrices=[weight]):
         dtype = product_dtype(x)
         kernels = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
     elif share is None and summed:

@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from shoal.ops.frozen import Weight
+
 
 class ExpertWeights(NamedTuple):
     """The stacks as they are stored; a matrix may be a transposed view.
 
-    U is W, or 2 W if `up` holds the gate as well.
+    U is W, or 2 W if `up` holds the gate as well. Beside a separate gate, none is quantized.
     """
 
-    up: Tensor  # (E, U, H)
-    down: Tensor  # (E, H, W)
+    up: Weight  # (E, U, H)
+    down: Weight  # (E, H, W)
     gate: Tensor | None = None  # (E, W, H)
     up_bias: Tensor | None = None  # (E, U), and never beside a separate gate
     down_bias: Tensor | None = None  # (E, H)

@@ -21,8 +21,9 @@ from shoal.ops.backends import (
     uses_bf16_matmul,
 )
 from shoal.ops.expert_weights import SWIGLU, Activation, ExpertWeights, Formula, Lora
-from shoal.ops.frozen import Widened, is_narrow
+from shoal.ops.frozen import FrozenMatmul, FrozenWeight, Weight, as_frozen
 from shoal.ops.numba import FusedExperts, sort_by_expert
+from shoal.ops.quantize import decode, decodes_on_triton
 
 
 class Routed(NamedTuple):
@@ -94,9 +95,11 @@ def plain_experts(
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
         return matmul(rows, weight, counts)
 
-    def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        narrow, weight = is_narrow(weight, rows.dtype), scaled_gradient(weight, gradient_scale)
-        out = Widened.apply(rows, weight, grouped) if narrow else grouped(rows, weight)
+    def project(rows: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+        if (frozen := as_frozen(weight, rows.dtype)) is not None:
+            out = FrozenMatmul.apply(rows, frozen, rows.dtype, decode, grouped)
+        else:
+            out = grouped(rows, scaled_gradient(weight, gradient_scale))
         if bias is not None:
             bias = scaled_gradient(bias, gradient_scale)
             out = out + bias.index_select(0, owners.clamp(max=last)).to(out.dtype)
@@ -131,15 +134,15 @@ def _by_numba(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation,
     lora: Lora | None, gradient_scale: float,
 ) -> Tensor | None:  # fmt: skip
-    matrices = [stack for stack in experts[:3] if stack is not None]
     rows, weights, rounds = upcast(tokens), upcast(routed.weights), uses_bf16_matmul(tokens)
     small = [*experts[3:], *(lora[:5] if lora else [None] * 5)]
-    stacks = [*experts[:3], *(stack if stack is None else upcast(stack) for stack in small)]
+    small = [stack if stack is None else upcast(stack) for stack in small]
     # A generated token or two are quicker to multiply in place than to pack weights for.
-    is_due = routed.choices.numel() >= 2 * len(experts.up) or experts.up.dtype != tokens.dtype
-    if not ((is_due or rounds) and on_numba(rows, weights, *stacks, matrices=matrices)):
+    is_due = rounds or routed.choices.numel() >= 2 * len(experts.up)
+    is_due = is_due or as_frozen(experts.up, tokens.dtype) is not None
+    if not (is_due and on_numba(rows, weights, *small, matrices=experts[:3])):
         return None
-    stacks = [scaled_gradient(stack, gradient_scale) for stack in stacks]
+    stacks = [scaled_gradient(stack, gradient_scale) for stack in (*experts[:3], *small)]
     settings = activation, lora.scale if lora else 1.0, rounds
     return FusedExperts.apply(rows, routed.choices, weights, *settings, *stacks).to(tokens.dtype)
 
@@ -152,9 +155,12 @@ def _by_triton(
     (choices, weights, count), dtype = routed, product_dtype(tokens)
     assert activation.formula is not None
     layout = 3 if experts.gate is not None else experts.is_gated * (1 + activation.interleaved)
-    flags = not experts.up.is_contiguous(), experts.down_bias is not None, lora is not None
+    is_transposed = isinstance(experts.up, Tensor) and not experts.up.is_contiguous()
+    flags = is_transposed, experts.down_bias is not None, lora is not None
     variant = layout, *map(int, flags), int(activation.formula.squared)
     if not on_triton("experts", tokens.device, dtype, *variant):
+        return None
+    if not all(decodes_on_triton(x, dtype) for x in experts[:2] if isinstance(x, FrozenWeight)):
         return None
     routes = choices.numel() if count is None else count
     return triton.grouped_experts(

@@ -55,6 +55,8 @@ class SplitLayers:
         for layer, style in styles.items():
             outputs, inputs, dim = feature_dims("", layer)
             shape: Any = layer.weight.shape
+            if isinstance(layer, nn.Linear):  # Its weight may be quantized.
+                shape = layer.out_features, layer.in_features
             if isinstance(style, Columns):
                 wrap_forward(
                     layer, partial(self._columns, layer, shape[outputs], dim, style.gather)

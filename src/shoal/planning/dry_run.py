@@ -6,6 +6,7 @@ from torch import nn
 
 from shoal.devices import select_device
 from shoal.errors import ShoalError
+from shoal.nn import parameter_count
 from shoal.nn.moe import MoE
 from shoal.nn.transformers import idle_parameters
 from shoal.parallel import tables
@@ -24,9 +25,7 @@ def active_parameters(model: nn.Module) -> int:
         if isinstance(layer, MoE)
         for stack in layer.experts.parameters()
     )
-    return (
-        sum(parameter.numel() for parameter in model.parameters()) - idle - idle_parameters(model)
-    )
+    return parameter_count(model) - idle - idle_parameters(model)
 
 
 def _likely_card(spec: RunSpec, needed: float) -> Card:
@@ -45,7 +44,7 @@ def describe(spec: RunSpec) -> Iterator[str]:
     estimator.card = card = _likely_card(spec, sum(parts.values()))
     estimator.spec = spec = spec.for_device(card.has_bf16)
     config = spec.config
-    total = sum(parameter.numel() for parameter in model.parameters())
+    total = parameter_count(model)
     yield f"Dry run of {short_name(spec.recipe.recipe_name)} on {layout}, in {config.precision}"
     learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     some = f", {learning:,} trained" if learning < total else ""

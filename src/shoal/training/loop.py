@@ -8,12 +8,10 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from torch import nn
-
 from shoal.distributed import Mesh, gather_integers, require_agreement, results_of, taking_time
 from shoal.errors import ShoalError
 from shoal.launch import requests
-from shoal.parallel import placements
+from shoal.nn import parameter_count
 from shoal.training.checkpoints import Checkpoints, sound_step
 from shoal.training.options import to_table
 from shoal.training.profile import Profile
@@ -39,7 +37,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             return None
         stack.enter_context(spec.recipe.connect_servers(mesh))
         trainer = Trainer(spec, mesh, verified=spec.start > 0 and not spec.branch)
-        parameters, recorder = _count_parameters(trainer.model), None
+        parameters, recorder = parameter_count(trainer.model), None
         with taking_time(mesh.group()):
             if mesh.rank == 0:
                 _open_run(spec)
@@ -85,11 +83,6 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         return f"stopped by {reason}, and saved after step {step} of {spec.steps}"
     conclude(spec, step, trained=True)
     return None
-
-
-def _count_parameters(model: nn.Module) -> int:
-    where = placements(model)
-    return sum(math.prod(where[parameter].shape) for parameter in model.parameters())
 
 
 def _due(step: int, every: int) -> bool:

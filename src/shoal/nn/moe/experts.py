@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from shoal.devices import product_dtype
 from shoal.distributed import Group, Layout, Mesh, chunk
 from shoal.errors import ShoalError, _one_of
+from shoal.nn.frozen import MayBeQuantized
 from shoal.nn.lora import Adapter, factors_of
 from shoal.nn.moe.dispatch import dispatch_and_combine
 from shoal.ops import (
@@ -21,9 +22,10 @@ from shoal.ops import (
     ExpertWeights,
     Lora,
     Routed,
+    Weight,
+    as_frozen,
     gradient_sum_of,
     grouped_experts,
-    is_narrow,
     rounded,
     uses_bf16_matmul,
 )
@@ -40,7 +42,7 @@ def require_even_split(experts: int, layout: Layout) -> None:
         )
 
 
-class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf):
+class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
     """Runs stacked MLPs, whatever their parameters are called. `ep_group` holds the others."""
 
     ep_group = Group((0,), 0)
@@ -71,10 +73,10 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf):
         for name in along.keys() & shapes:
             splits[name]["tp"] = along[name]
         whole = {name: (count, *shape) for name, shape in shapes.items()}
-        self.lora = Adapter(whole, splits, scale, stacks.up)
+        self.lora = Adapter(whole, splits, scale, getattr(self, self.matrix_names()["up"]))
 
     def _multiplications(self, tokens: Tensor, choices: Tensor, *_: object) -> int:
-        stacks = (stack for stack in self.parameters(recurse=False) if stack.dim() == 3)
+        stacks = (stack for stack in self._weights()[:3] if stack is not None)
         return int((choices >= 0).sum()) * sum(math.prod(stack.shape[1:]) for stack in stacks)
 
     def _run(
@@ -109,9 +111,13 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf):
         return dispatch_and_combine(tokens, choices, weights, held, run, self.ep_group, shared)
 
 
-def _cast_once(stack: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+def _cast_once(stack: Weight | None, dtype: torch.dtype) -> Weight | None:
     """Return the stack so that the pieces of a dispatch share one cast, and add to one gradient."""
-    if stack is None or is_narrow(stack, dtype) or gradient_sum_of(stack):
+    if (
+        not isinstance(stack, Tensor)
+        or as_frozen(stack, dtype) is not None
+        or gradient_sum_of(stack)
+    ):
         return stack
     if not stack.is_contiguous() and stack.mT.is_contiguous():
         return rounded(stack.mT, stack.mT.detach().to(dtype)).mT

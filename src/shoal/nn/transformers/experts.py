@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Layout, Mesh
+from shoal.nn.frozen import parameter_count
 from shoal.nn.moe import GroupedExperts, require_even_split
 from shoal.nn.transformers.activations import activation_of
 from shoal.nn.transformers.parts import pretrained_parts
@@ -44,11 +45,14 @@ class TransformersExperts(_ByExpert, GroupedExperts):
 
     def _weights(self) -> ExpertWeights:
         names = self.matrix_names().values()
-        up, down = (getattr(self, name) for name in names)
-        biases = (getattr(self, f"{name}_bias") if self.has_bias else None for name in names)
-        return ExpertWeights(
-            *((up.mT, down.mT) if self.is_transposed else (up, down)), None, *biases
+        up, down = (
+            self.matrix(name).mT
+            if self.is_transposed and name not in self.formats
+            else self.matrix(name)
+            for name in names
         )
+        biases = (getattr(self, f"{name}_bias") if self.has_bias else None for name in names)
+        return ExpertWeights(up, down, None, *biases)
 
     def _activation(self) -> Activation:
         finish = self._finish if getattr(self, "has_post_expert_norm", False) else None
@@ -76,7 +80,7 @@ def _run(
 
 
 def foreign_experts(model: nn.Module) -> dict[str, Any]:
-    """By name, the modules that use transformers' interface for experts, and are not quantized."""
+    """By name, the modules that use transformers' interface for experts."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -125,5 +129,5 @@ def idle_parameters(model: nn.Module) -> int:
     ):
         count, config = len(experts.get_parameter("down_proj")), experts.config
         used = next(filter(None, (getattr(config, name, None) for name in _TOP_K)), count)
-        idle += sum(p.numel() for p in experts.parameters()) // count * max(0, count - used)
+        idle += parameter_count(experts) // count * max(0, count - used)
     return idle

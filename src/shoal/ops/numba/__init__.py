@@ -8,6 +8,7 @@ from shoal.ops.numba.experts import FusedExperts, sort_by_expert
 from shoal.ops.numba.linear import FusedLinear
 from shoal.ops.numba.matmul import matmul
 from shoal.ops.numba.moments import FusedMoments, Moments
+from shoal.ops.numba.quantized import nearest_nf4
 from shoal.ops.numba.rms_norm import FusedRMSNorm
 from shoal.ops.numba.rotary import FusedRotation
 from shoal.ops.numba.runtime import Array, array, kernel, lean_kernel, run_parts, split

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.ops.numba.activations import activate, activate_backward, reorder
-from shoal.ops.numba.matmul import Space, multiply
+from shoal.ops.numba.matmul import Space, Stack, multiply, multiply_stacked
 from shoal.ops.numba.runtime import Array, kernel
 
 _CHUNK = 384
@@ -17,7 +17,10 @@ _ONE = np.float32(1)
 
 
 class Weights(NamedTuple):
-    """`ExpertWeights` and then `Lora`'s factors, with empty arrays for what the experts lack."""
+    """`ExpertWeights` and then `Lora`'s factors, or their gradients.
+
+    What the experts lack is an empty array. Their own matrices are read through `Settings`.
+    """
 
     up: Array
     down: Array
@@ -36,6 +39,9 @@ class Settings(NamedTuple):
     interleaved: bool
     scale: np.float32  # The adapters'.
     flipped: tuple[bool, bool]  # Whether up and down are stored as (E, inputs, outputs).
+    matrices: tuple[Stack, Stack, Stack]  # Up, down and gate, as (E, outputs, inputs).
+    width: int
+    apart: int  # The width of a separate gate, or 0.
 
 
 class Routes(NamedTuple):
@@ -95,13 +101,6 @@ def _low_rank(x: Array, factor: Array, scale: np.float32, out: Array, space: Spa
 
 
 @kernel
-def _matrices(experts: Weights, expert: int, flipped: tuple[bool, bool]) -> tuple[Array, Array]:
-    """Return an expert's up and down as (outputs, inputs)."""
-    up, down = experts.up[expert], experts.down[expert]
-    return up.T if flipped[0] else up, down.T if flipped[1] else down
-
-
-@kernel
 def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Space) -> None:
     """stack[slot] (+)= left.T @ right, unless the stack is empty, as a frozen weight's is."""
     if stack.size:
@@ -114,8 +113,8 @@ def forward(
     before: Array, out: Array, start: int, stop: int, space: Space,
 ) -> None:  # fmt: skip
     """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
-    hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
-    rank, apart = experts.in_a.shape[1], experts.gate.shape[1]
+    hidden, width, (ups, downs, gates) = tokens.shape[1], settings.width, settings.matrices
+    rank, apart = experts.in_a.shape[1], settings.apart
     by_width, by_hidden = (
         np.empty((_CHUNK, width), np.float32),
         np.empty((_CHUNK, hidden), np.float32),
@@ -129,11 +128,10 @@ def forward(
             by_width[: end - start],
         )
         gate, up, low = before[start:end, :apart], before[start:end, apart:], thin[: end - start]
-        up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)
         _gather(tokens, routes.tokens[start:end], rows)
-        multiply(rows, up_matrix.T, up, False, space)
+        multiply_stacked(rows, ups, expert, True, up, False, space)
         if apart:
-            multiply(rows, experts.gate[expert].T, gate, False, space)
+            multiply_stacked(rows, gates, expert, True, gate, False, space)
         if rank:
             _low_rank(rows, experts.in_a[expert].T, settings.scale, low, space)
             multiply(low, experts.up_b[expert].T, up, True, space)
@@ -145,7 +143,7 @@ def forward(
             if settings.interleaved:
                 reorder(both, False, scratch)
             activate(both, settings.formula, weights[places[row]], inner[row])
-        multiply(inner, down_matrix.T, rows, False, space)
+        multiply_stacked(inner, downs, expert, True, rows, False, space)
         if rank:
             _low_rank(inner, experts.down_a[expert].T, settings.scale, low, space)
             multiply(low, experts.down_b[expert].T, rows, True, space)
@@ -162,8 +160,8 @@ def backward(
     spares: Weights, part: int, start: int, stop: int, space: Space,
 ) -> None:  # fmt: skip
     """The gradients of `forward`. An expert that began before `start` goes to spares[part]."""
-    hidden, width = _matrices(experts, 0, settings.flipped)[1].shape
-    rank, apart, scale = experts.in_a.shape[1], experts.gate.shape[1], settings.scale
+    hidden, width, (ups, downs, gates) = tokens.shape[1], settings.width, settings.matrices
+    rank, apart, scale = experts.in_a.shape[1], settings.apart, settings.scale
     by_width, by_hidden = (
         np.empty((2, _CHUNK, width), np.float32),
         np.empty((_CHUNK, hidden), np.float32),
@@ -179,9 +177,8 @@ def backward(
         rows, inner, pull = by_hidden[:count], by_width[0, :count], by_width[1, :count]
         for_gate, for_up = for_before[:count, :apart], for_before[:count, apart:]
         low, for_low = thin[0, :count], thin[1, :count]
-        up_matrix, down_matrix = _matrices(experts, expert, settings.flipped)
         _gather(grad, routes.tokens[first:end], rows)
-        multiply(rows, down_matrix, pull, False, space)
+        multiply_stacked(rows, downs, expert, False, pull, False, space)
         if rank:
             _low_rank(rows, experts.down_b[expert], scale, for_low, space)
             multiply(for_low, experts.down_a[expert], pull, True, space)
@@ -222,9 +219,9 @@ def backward(
                 _low_rank(for_gate, experts.gate_b[expert], scale, low, space)
                 _add_scaled(low.ravel(), _ONE, for_low.ravel())
             _gradient(for_low, rows, into.in_a, slot, add, space)
-        multiply(for_up, up_matrix, rows, False, space)
+        multiply_stacked(for_up, ups, expert, False, rows, False, space)
         if apart:
-            multiply(for_gate, experts.gate[expert], rows, True, space)
+            multiply_stacked(for_gate, gates, expert, False, rows, True, space)
         if rank:
             multiply(for_low, experts.in_a[expert], rows, True, space)
         _scatter_add(rows, routes.targets[first:end], grad_tokens)

@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.expert_weights import Activation
+from shoal.ops.frozen import Weight, save_weights, saved_weights
 from shoal.ops.numba import expert_loops as loops
-from shoal.ops.numba.matmul import operand_dtype, workspace
+from shoal.ops.numba.matmul import Stack, operand_dtype, stack_of, workspace
 from shoal.ops.numba.runtime import Array, array, run_parts, split, strided_array
 from shoal.ops.work import count_matmul
 
 # In the order of `loops.Weights`.
-Stacks = Sequence[Tensor | None]
+Stacks = Sequence[Any]
 
 _DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
 
@@ -43,7 +44,22 @@ def _arrays(experts: Stacks, count: int) -> loops.Weights:
     return loops.Weights(*arrays)
 
 
-def _plan(choices: Tensor, down: Tensor) -> tuple[loops.Routes, list[int], int]:
+def _stack(weight: Weight) -> Stack:
+    if isinstance(weight, Tensor):
+        strided_array(weight)  # A trace counts the memory that loops read by this call.
+    return stack_of(weight)
+
+
+def _settings(stacks: Stacks, activation: Activation, scale: float) -> loops.Settings:
+    """The loops get each matrix as it is stored, so that one compiled loop serves all kinds."""
+    (up, down, gate), width = stacks[:3], stacks[1].shape[2]
+    flipped: Any = tuple(isinstance(x, Tensor) and not x.is_contiguous() for x in (up, down))
+    matrices = _stack(up), _stack(down), stack_of(up) if gate is None else _stack(gate)
+    curve = np.array(activation.formula, np.float32), activation.interleaved, np.float32(scale)
+    return loops.Settings(*curve, flipped, matrices, width, 0 if gate is None else width)
+
+
+def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
     """The routes in expert order, each thread's run of them, and how many sums they write to.
 
     Runs are equally long, however skewed the routing is. Threads must not add to the same row,
@@ -79,34 +95,36 @@ class FusedExperts(torch.autograd.Function):
     ) -> Tensor:  # fmt: skip
         up, down, gate = stacks[:3]
         routes, bounds, slots = ctx.plan = _plan(choices, down)
-        formula = np.array(activation.formula, np.float32)
-        # The loops get each stack as it is stored, so that one compiled loop serves all.
-        flipped = not up.is_contiguous(), not down.is_contiguous()
-        settings = loops.Settings(formula, activation.interleaved, np.float32(scale), flipped)
+        settings = _settings(stacks, activation, scale)
         before = tokens.new_empty(len(routes.places), up.shape[1] * (1 if gate is None else 2))
-        stacks = _turned(stacks, flipped)
         sums = tokens.new_zeros(slots, *tokens.shape)
-        arrays = _arrays(stacks, len(up))
+        arrays = _arrays([None] * 3 + [*stacks[3:]], len(up))
         inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
         out = array(sums).reshape(-1, tokens.shape[1])
         run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
         count_matmul(len(routes.places) * _one_route(stacks), operand_dtype(rounds))
-        ctx.save_for_backward(tokens, weights, before, *stacks)
-        ctx.settings, ctx.rounds = settings, rounds
+        save_weights(ctx, tokens, weights, before, *stacks)
+        ctx.activation, ctx.scale, ctx.rounds = activation, scale, rounds
         return _total(sums).detach()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        tokens, weights, before, *stacks = ctx.saved_tensors
+        tokens, weights, before, *stacks = saved_weights(ctx, grad)
+        # FSDP2 may have gathered the stacks at another address since the forward pass.
+        settings = _settings(stacks, ctx.activation, ctx.scale)
+        stacks = _turned(stacks, settings.flipped)
         routes, bounds, slots = ctx.plan
         count, parts, wanted = len(stacks[0]), len(bounds) - 1, ctx.needs_input_grad[6:]
         grads = _empty_like(stacks, wanted, count)
         # An expert that straddles threads is finished by each later thread in a spare.
         spares = _empty_like(stacks, wanted, parts)
         sums = tokens.new_zeros(slots, *tokens.shape)
-        grad_weights, arrays = weights.new_zeros(weights.shape), _arrays(stacks, count)
-        inputs = array(tokens), array(weights).ravel(), routes, arrays, ctx.settings, array(before)
+        grad_weights, arrays = (
+            weights.new_zeros(weights.shape),
+            _arrays([None] * 3 + stacks[3:], count),
+        )
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
         written = _arrays(grads, count), _arrays(spares, parts)
         outputs = for_tokens, array(grad_weights).ravel(), *written
@@ -122,13 +140,14 @@ class FusedExperts(torch.autograd.Function):
             None,
             None,
             None,
-            *_turned(grads, ctx.settings.flipped),
+            *_turned(grads, settings.flipped),
         )
 
 
-def _turned(stacks: Stacks, flipped: tuple[bool, bool]) -> tuple[Any, ...]:
+def _turned(stacks: Stacks, flipped: tuple[bool, bool]) -> list[Any]:
+    """Return the stacks as they are stored, or the other way round."""
     pairs = zip(stacks[:2], flipped, strict=True)
-    return *(x.mT if flips and x is not None else x for x, flips in pairs), *stacks[2:]
+    return [*(x.mT if flips and x is not None else x for x, flips in pairs), *stacks[2:]]
 
 
 def _empty_like(stacks: Stacks, wanted: tuple[bool, ...], count: int) -> Stacks:

@@ -6,21 +6,22 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.ops.frozen import Weight, save_weights, saved_weights
 from shoal.ops.numba.matmul import matmul
 
 
 class FusedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, rounds: bool) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None, rounds: bool) -> Tensor:
         ctx.rounds = rounds
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        out = matmul(x, weight.T, rounds=rounds)
+        save_weights(ctx, x if ctx.needs_input_grad[1] else None, weight)
+        out = matmul(x, weight.mT, rounds=rounds)
         return out if bias is None else out.add_(bias)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
+        x, weight = saved_weights(ctx, grad)
         for_x, for_weight, for_bias = ctx.needs_input_grad[:3]
         grad = grad.contiguous()
         return (

@@ -3,7 +3,8 @@
 torch's BLAS cannot be called portably from compiled code, and on AMD processors it leaves half
 of each AVX-512 register unused. Blocks of the right operand are packed into panels that stay in
 the level-2 cache, and tiles of the left operand stream past them. The right operand may be stored
-in bfloat16, with elements of `size` 2, as packing widens it at no cost.
+in bfloat16, with elements of `size` 2, as packing upcasts it at no cost. Or it may be quantized:
+packing then decodes it a strip at a time, within the cache.
 
 A matmul that `rounds` has both operands rounded to bfloat16 as they are packed. So it needs no
 cast of its own, and its sums and its result are still float32.
@@ -16,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.ops.frozen import FrozenWeight, Weight
 from shoal.ops.numba.bfloat import PER_WORD, multiply_words
 from shoal.ops.numba.packing import (
     COLUMN,
@@ -30,6 +32,7 @@ from shoal.ops.numba.packing import (
     round_right,
     round_rows,
 )
+from shoal.ops.numba.quantized import NO_CODES, Codes, codes_of, decode_strip
 from shoal.ops.numba.runtime import Array, kernel, run_parts, split
 from shoal.ops.numba.vectors import SQUARE, TILE_COLUMNS, TILE_ROWS, multiply_tile
 from shoal.ops.numba.words import prefetch
@@ -41,9 +44,15 @@ _PANELS = _DEPTH * _WIDTH
 # Rows of the left operand that are packed at once, so that whole cache lines are read.
 _BAND = 8 * TILE_ROWS
 _TILES = _DEPTH * _BAND
+_STRIP = 64
+# Where a thread's space has the decoded strip.
+_DECODED = _PANELS + _TILES + TILE_ROWS * TILE_COLUMNS + 16
 
 # The address of a thread's packing space, and whether its matmuls round.
 Space = tuple[int, bool]
+# A stack of right operands: its first matrix, the step to the next, the size of an element, and
+# its codes if it is quantized. Then the matrix and the step count elements, and no bytes.
+Stack = tuple[Matrix, int, int, Codes]
 
 _per_thread = threading.local()
 
@@ -51,7 +60,7 @@ _per_thread = threading.local()
 def packing_space() -> Array:
     """The calling thread's, aligned to a cache line."""
     if not hasattr(_per_thread, "space"):
-        size = _PANELS + _TILES + TILE_ROWS * TILE_COLUMNS + 16
+        size = _DECODED + _STRIP * _DEPTH * PER_WORD
         _per_thread.space = torch.zeros(size, dtype=torch.float32, device="cpu").numpy()
     return _per_thread.space
 
@@ -130,9 +139,29 @@ def _multiply_rounded(
 
 
 @kernel
+def _pack(right: Matrix, depth: int, width: int, size: int, codes: Codes, workspace: Space) -> None:
+    """Lay a (depth, width) block of the right operand out as panels."""
+    space, rounds = workspace
+    words, decoded = -(-depth // PER_WORD) if rounds else depth, space + 4 * _DECODED
+    step = width if not codes[0] else TILE_COLUMNS if right[1] == 1 else _STRIP
+    for first in range(0, width, step):
+        strip, columns = at(right, 0, first), min(step, width - first)
+        if codes[0] and right[1] == 1:
+            decode_strip(codes, strip[0], columns, depth, decoded, 4 * depth)
+            strip = decoded, 4, 4 * depth
+        elif codes[0]:
+            decode_strip(codes, strip[0], depth, columns, decoded, 4 * _STRIP)
+            strip = decoded, 4 * _STRIP, 4
+        if rounds:
+            round_right(strip, depth, columns, space + 4 * first * words, size)
+        else:
+            pack_right(strip, depth, columns, space + 4 * first * words, size)
+
+
+@kernel
 def _multiply(
     left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, size: Any,
-    workspace: Space,
+    codes: Codes, workspace: Space,
 ) -> None:  # fmt: skip
     (height, depth, width), (space, rounds) = shape, workspace
     square, deepest = (SQUARE * PER_WORD, _DEPTH * PER_WORD) if rounds else (SQUARE, _DEPTH)
@@ -143,11 +172,10 @@ def _multiply(
         for inner in range(0, depth, step):
             deep, adding = min(step, depth - inner), add or inner > 0
             rows, block, into = at(left, 0, inner), at(right, inner, column), at(out, 0, column)
+            _pack(block, deep, columns, size, codes, workspace)
             if rounds:
-                round_right(block, deep, columns, space, size)
                 _multiply_rounded(rows, into, height, deep, columns, adding, space)
             else:
-                pack_right(block, deep, columns, space, size)
                 _multiply_block(rows, into, height, deep, columns, adding, space)
 
 
@@ -161,8 +189,39 @@ def multiply(left: Array, right: Array, out: Array, add: bool, space: Space) -> 
         (left.shape[0], left.shape[1], right.shape[1]),
         np.bool_(add),
         np.intp(right.itemsize),
+        NO_CODES,
         space,
     )
+
+
+@kernel
+def multiply_stacked(
+    left: Array, stack: Stack, expert: int, transposed: bool, out: Array, add: bool, space: Space
+) -> None:
+    """As `multiply`, by one matrix of a stack or by its transpose."""
+    (start, rows, columns), step, size, codes = stack
+    start += expert * step
+    _multiply(
+        (np.intp(left.ctypes.data), left.strides[0], left.strides[1]),
+        (start, columns, rows) if transposed else (start, rows, columns),
+        (np.intp(out.ctypes.data), out.strides[0], 4),
+        (left.shape[0], left.shape[1], out.shape[1]),
+        np.bool_(add),
+        size,
+        codes,
+        space,
+    )
+
+
+def stack_of(weight: Weight) -> Stack:
+    """Describe a matrix or a stack of them, as it lies in memory."""
+    if isinstance(weight, FrozenWeight):
+        inputs = weight.shape[-2 if weight.is_transposed else -1]
+        matrix = (0, 1, inputs) if weight.is_transposed else (0, inputs, 1)
+        return matrix, weight.shape[-2:].numel(), 4, codes_of(weight)
+    size, strides = weight.itemsize, weight.stride()
+    matrix = weight.data_ptr(), size * strides[-2], size * strides[-1]
+    return matrix, size * strides[0], size, NO_CODES
 
 
 def _matrix(tensor: Tensor) -> Matrix:
@@ -170,7 +229,7 @@ def _matrix(tensor: Tensor) -> Matrix:
 
 
 def matmul(
-    left: Tensor, right: Tensor, out: Tensor | None = None, add: bool = False, rounds: bool = False
+    left: Tensor, right: Weight, out: Tensor | None = None, add: bool = False, rounds: bool = False
 ) -> Tensor:
     """`torch.mm` on every thread, for non-empty float32 CPU matrices; no gradient."""
     (height, depth), width = left.shape, right.shape[1]
@@ -178,10 +237,10 @@ def matmul(
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")
     result = left.new_empty(height, width) if out is None else out
     count_matmul(height * depth * width, operand_dtype(rounds))
-    first, second, target = _matrix(left), _matrix(right), _matrix(result)
+    first, (second, _, size, codes), target = _matrix(left), stack_of(right), _matrix(result)
 
     def part_of(left: Matrix, other: Matrix, out: Matrix, shape: Any, add: bool) -> None:
-        _multiply(left, other, out, shape, add, right.itemsize, workspace(rounds))
+        _multiply(left, other, out, shape, add, size, codes, workspace(rounds))
 
     def rows(_: int, start: int, stop: int) -> None:
         own, into = moved(first, start, 0), moved(target, start, 0)

@@ -1,7 +1,8 @@
 """All experts in two matmuls each way. Tokens are read where they lie, and never copied by route.
 
 A route's weight multiplies its activation, so that the second matmul gives weighted rows. An
-adapter's first matmul is a thin launch of its own, and its second is part of the main one.
+adapter's first matmul is a thin launch of its own, and its second is part of the main one. A
+quantized stack is decoded a few experts at a time, and each such run has a launch of its own.
 Shapes: T tokens, K choices per token, N routes, E experts, H hidden, W expert width, R rank.
 """
 
@@ -13,12 +14,16 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.expert_weights import Activation, ExpertWeights, Formula, Lora
+from shoal.ops.frozen import FrozenWeight, Weight, save_weights, saved_weights
 from shoal.ops.masters import GradientSum, gradient_sum_of
 from shoal.ops.triton.launch import launch, tiles
-from shoal.ops.triton.rows import Routes, sort_routes, sum_rows
+from shoal.ops.triton.quantized import decode
+from shoal.ops.triton.rows import Routes, routes_of, sort_routes, sum_rows
 from shoal.ops.triton.tilings import DEPTH, RANKS, ROWS, TILINGS
 
 _UP, _DOWN, _GATE, _UP_BIAS, _DOWN_BIAS, _IN_A, _UP_B, _DOWN_A, _DOWN_B, _GATE_B = range(10)
+SCRATCH_BYTES = 1 << 28
+"""The most that decoded experts take at once. Less would mean more and emptier launches."""
 
 
 class _Settings(NamedTuple):
@@ -40,7 +45,8 @@ def grouped_experts(
     assert activation.formula is not None
     stacks = [*experts, *(lora[:5] if lora else [None] * 5)]
     joined = experts.is_gated * (1 + activation.interleaved)
-    scales, sums = (lora.scale if lora else 1.0, gradient_scale), [*map(gradient_sum_of, stacks)]
+    scales = lora.scale if lora else 1.0, gradient_scale
+    sums = [gradient_sum_of(stack) if isinstance(stack, Tensor) else None for stack in stacks]
     settings = _Settings(dtype, routes, activation.formula, joined, *scales, sums)
     return _Experts.apply(tokens, choices, weights, settings, *stacks)
 
@@ -52,7 +58,7 @@ def _readable(stacks: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     """
     found = []
     for place, stack in enumerate(stacks):
-        if stack is not None:
+        if isinstance(stack, Tensor):
             may_flip = place == _DOWN or (place == _UP and stacks[_GATE] is None)
             stack = stack if may_flip and stack.mT.is_contiguous() else stack.contiguous()
             stack = stack.to(dtype) if place <= _GATE else stack
@@ -60,40 +66,66 @@ def _readable(stacks: Sequence[Any], dtype: torch.dtype) -> list[Any]:
     return found
 
 
+class _Stacked(NamedTuple):
+    """Marks what a kernel reads by expert."""
+
+    stack: Weight | None
+
+
 def _by_route(
-    kernel: str, routes: Routes, reads: list[Any], writes: list[Tensor], stack: Tensor,
+    kernel: str, routes: Routes, reads: list[Any], writes: list[Tensor], stack: Weight,
     width: int, low: Tensor | None, flags: Sequence[int], floats: Sequence[float], *,
     gathers: bool = True, parts: int = 1, describable: bool = True,
 ) -> None:  # fmt: skip
     """Launch a matmul by a stack (E, outputs, depth), with `width` results for each route."""
-    (experts, _, depth), count = stack.shape, len(routes.order)
+    (total, outputs, depth), count = stack.shape, len(routes.order)
     rank, choices = 0 if low is None else low.shape[1], routes.places.shape[1] * gathers
-    sizes = [count, experts, tiles(depth, DEPTH), tiles(rank, RANKS), choices, depth, width]
-    launch(
-        kernel,
-        [torch.sym_min(count // ROWS + experts, count), width],
-        [*routes[:3], *reads],
-        writes,
-        [*sizes, int(stack.is_contiguous()), rank, *flags],
-        floats,
-        multiplications=count * width * (parts * depth + rank),
-        describable=describable and depth % 8 == 0 and width % 8 == 0,
-    )
+    is_quantized, dtype = isinstance(stack, FrozenWeight), writes[0].dtype
+    launches = tiles(total, max(1, SCRATCH_BYTES // (2 * outputs * depth))) if is_quantized else 1
+    for start in range(0, total, each := tiles(total, launches)):
+        run = slice(start, min(total, start + each))
+        own, experts = routes_of(routes, run), run.stop - start
+        share = tiles(count * experts, total)  # Programs take further tiles if a run has more.
+        sizes = [count, experts, tiles(depth, DEPTH), tiles(rank, RANKS), choices, depth, width]
+        launch(
+            kernel,
+            [torch.sym_min(share // ROWS + experts, count), width],
+            [*own[:3], *(_for_run(x, run, own, dtype) for x in reads)],
+            writes,
+            [*sizes, int(_is_depth_major(stack)), rank, *flags],
+            floats,
+            multiplications=share * width * (parts * depth + rank),
+            describable=describable and depth % 8 == 0 and width % 8 == 0,
+        )
+
+
+def _for_run(given: Any, run: slice, routes: Routes, dtype: torch.dtype) -> Tensor | None:
+    """Return what a launch for a run of experts reads in place of `given`."""
+    if not isinstance(given, _Stacked):
+        return given
+    if isinstance(stack := given.stack, FrozenWeight):
+        return decode(stack[run], dtype, routes.bounds)
+    return stack if stack is None or run.stop - run.start == len(stack) else stack[run]
+
+
+def _is_depth_major(stack: Weight) -> bool:
+    return not stack.is_transposed if isinstance(stack, FrozenWeight) else stack.is_contiguous()
 
 
 def _matmul(
-    routes: Routes, x: Tensor, stack: Tensor, second: Tensor | None = None, *,
+    routes: Routes, x: Tensor, stack: Weight, second: Tensor | None = None, *,
     gathers: bool = False, scale: float = 1.0, low: Tensor | None = None,
     factor: Tensor | None = None, weights: Tensor | None = None, bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
     """Return (N, outputs), for a stack (E, outputs, depth) and an adapter's `factor` like it."""
     out = x.new_empty(len(routes.order), stack.shape[1])
-    reads = [x, stack, second, low, factor, None if bias is None else weights, bias]
+    reads = [x, _Stacked(stack), _Stacked(second), low, _Stacked(factor)]
+    reads += [None if bias is None else weights, _Stacked(bias)]
     flags = [int(factor is None or factor.is_contiguous())]
     _by_route(
         "grouped_matmul", routes, reads, [out], stack, stack.shape[1], low, flags, [scale],
         gathers=gathers, parts=1 if second is None else 2,
-        describable=not gathers and stack.dtype == x.dtype,
+        describable=not gathers and (isinstance(stack, FrozenWeight) or stack.dtype == x.dtype),
     )  # fmt: skip
     return out
 
@@ -106,11 +138,12 @@ def _up_projection(
     (up, down, gate), (*curve, squared), joined = stacks[:3], settings.formula, settings.joined
     inner = x.new_empty(settings.routes, down.shape[2])
     before = x.new_empty(settings.routes, down.shape[2] * (2 if joined else 1))
-    reads = [x, weights, up, gate, stacks[_UP_BIAS], low, stacks[_UP_B], stacks[_GATE_B]]
+    reads = [x, weights, *map(_Stacked, (up, gate, stacks[_UP_BIAS])), low]
+    reads += [_Stacked(stacks[_UP_B]), _Stacked(stacks[_GATE_B])]
     _by_route(
         "up_projection", routes, reads, [inner, before], up, before.shape[1], low,
         [joined, int(squared)], curve,
-        describable=gate is None and (joined != 1 or up.is_contiguous()),
+        describable=gate is None and (joined != 1 or _is_depth_major(up)),
     )  # fmt: skip
     return inner, before
 
@@ -174,8 +207,11 @@ class _Experts(torch.autograd.Function):
             bias=stacks[_DOWN_BIAS],
         )  # fmt: skip
         del inner
-        ctx.save_for_backward(x, weights, before, low_in, low_down, *routes, *stacks)
-        ctx.dtype, ctx.dtypes = tokens.dtype, [None if s is None else s.dtype for s in given]
+        save_weights(ctx, x, weights, before, low_in, low_down, *routes, *stacks)
+        ctx.dtype, ctx.dtypes = (
+            tokens.dtype,
+            [s.dtype if isinstance(s, Tensor) else None for s in given],
+        )
         # A stack that had to be copied no longer lies in memory as its sum does.
         sums = [t if a is b else None for t, a, b in zip(settings.sums, stacks, given, strict=True)]
         ctx.settings = settings._replace(sums=sums)
@@ -184,7 +220,7 @@ class _Experts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weights, before, low_in, low_down, *rest = ctx.saved_tensors
+        x, weights, before, low_in, low_down, *rest = saved_weights(ctx, grad)
         routes, stacks, settings = Routes(*rest[:4]), rest[4:], ctx.settings
         grads, grad = _Gradients(ctx, routes, stacks), grad.to(x.dtype).contiguous()
         up, down, gate, _, down_bias, in_a, up_b, down_a, down_b, gate_b = stacks
@@ -200,7 +236,7 @@ class _Experts(torch.autograd.Function):
         shares = x.new_zeros(*weights.shape, across, dtype=torch.float32)
         _by_route(
             "down_projection_backward", routes,
-            [grad, weights, down, before, for_low, down_a, through_bias],
+            [grad, weights, _Stacked(down), before, for_low, _Stacked(down_a), through_bias],
             [inner, for_before, shares], down.mT, down.shape[2], for_low,
             [settings.joined, int(squared)], curve,
         )  # fmt: skip
@@ -223,5 +259,5 @@ class _Experts(torch.autograd.Function):
         return sum_rows(rows, routes.places, ctx.dtype), None, shares.sum(2), None, *grads.found
 
 
-def _transposed(*stacks: Tensor | None) -> list[Tensor]:
+def _transposed(*stacks: Any) -> list[Any]:
     return [stack.mT for stack in stacks if stack is not None]

@@ -35,11 +35,25 @@ def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
     launch("rank_routes", [blocks], [choices], [places, counts], sizes, warps=8)
     starts = counts.cumsum(0, dtype=torch.int32)
     launch("place_routes", [blocks], [choices, starts], [places, order], sizes)
+    return _tiled(starts, blocks, experts, order, places)
+
+
+def _tiled(starts: Tensor, blocks: int, experts: int, order: Tensor, places: Tensor) -> Routes:
+    """Return the routes of experts whose rows begin at every `blocks`th of `starts`."""
     # Every expert may leave one tile partly empty.
-    bounds, listed = order.new_empty(experts + 1), order.new_empty(1 + 2 * (rows // ROWS + experts))
+    bounds = order.new_empty(experts + 1)
+    listed = order.new_empty(1 + 2 * (len(order) // ROWS + experts))
     sizes = experts, blocks, power_of_two(experts), ROWS
     launch("list_tiles", [experts], [starts], [bounds, listed], sizes)
     return Routes(listed, bounds, order, places)
+
+
+def routes_of(routes: Routes, experts: slice) -> Routes:
+    """Return the routes of a run of experts, numbered from 0. Rows stay where they are."""
+    count = experts.stop - experts.start
+    if count == len(routes.bounds) - 1:
+        return routes
+    return _tiled(routes.bounds[experts.start :], 1, count, routes.order, routes.places)
 
 
 def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:

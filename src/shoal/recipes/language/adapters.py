@@ -9,9 +9,9 @@ from functools import cache
 from torch import nn
 
 from shoal.errors import ShoalError, _one_of, _suggest
-from shoal.nn import Linear, TokenHead, adapt_linear, store_narrow
+from shoal.nn import Linear, TokenHead, adapt_linear, store_in_bf16
 from shoal.nn.moe import Experts, GroupedExperts, RoutedExperts
-from shoal.parallel import SplitPlan, Stage, matches
+from shoal.parallel import Columns, Rows, SplitPlan, Stage, matches
 from shoal.recipes.language.config import LoraConfig
 from shoal.subclass import original_class
 
@@ -27,10 +27,14 @@ def _kind_of(layer: nn.Module, parent: nn.Module, shared: bool) -> str | None:
     return "mlp" if "MLP" in type(parent).__name__.upper() else None
 
 
+def tp_styles(model: nn.Module, plan: SplitPlan) -> dict[nn.Module, Columns | Rows]:
+    return {layer: s for _, layer, s in matches(model, plan) if not isinstance(s, Stage)}
+
+
 def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, shared: bool) -> None:
     """With `shared`, a stack of shared experts counts as an MLP."""
     assert config.rank is not None
-    styles = {layer: s for _, layer, s in matches(model, plan) if not isinstance(s, Stage)}
+    styles = tp_styles(model, plan)
     kinds = {x: _kind_of(x, home, shared) for home in model.modules() for x in home.children()}
     if not set(config.targets) & set(kinds.values()):
         present = sorted(filter(None, set(kinds.values())))
@@ -55,28 +59,28 @@ def _named_with_weights(kind: type) -> frozenset[str]:
     return frozenset(name for names in uses if "weight" in names for name in names)
 
 
-def _may_be_narrow(model: nn.Module, path: str) -> bool:
-    """The layer must widen its weight itself, and no other may use that weight or its dtype."""
+def decodes_its_weights(model: nn.Module, path: str) -> bool:
+    """Return whether a layer can take frozen weights, and no other uses them or their dtype."""
     layer, (*homes, own) = model.get_submodule(path), path.split(".")
     outer: list[type] = [
         original_class(model.get_submodule(".".join(homes[:depth])))
         for depth in range(len(homes) + 1)
     ]
-    widens = original_class(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(
+    takes_them = original_class(layer) in (Linear, TokenHead, nn.Embedding) or isinstance(
         layer, GroupedExperts
     )
-    return widens and not any(own in _named_with_weights(kind) for kind in outer)
+    return takes_them and not any(own in _named_with_weights(kind) for kind in outer)
 
 
-def keep_base_narrow(model: nn.Module, came_narrow: set[str]) -> None:
-    """Only where the weights came in bfloat16, so it changes no result."""
-    wide = {weight for name, weight in model.named_parameters() if name not in came_narrow}
+def keep_in_bf16(model: nn.Module, came_in_bf16: set[str]) -> None:
+    """Store frozen weights in bfloat16 where they came so, which changes no result."""
+    upcast = {weight for name, weight in model.named_parameters() if name not in came_in_bf16}
     layers = dict(model.named_modules())
     for path, layer in layers.items():
-        if not (path and _may_be_narrow(model, path)):
-            wide.update(layer.parameters(recurse=False))
+        if not (path and decodes_its_weights(model, path)):
+            upcast.update(layer.parameters(recurse=False))
     own = {layer: list(layer.parameters(recurse=False)) for layer in layers.values()}
-    store_narrow([layer for layer, its in own.items() if its and wide.isdisjoint(its)])
+    store_in_bf16([layer for layer, its in own.items() if its and upcast.isdisjoint(its)])
 
 
 def named_by(patterns: Sequence[str], model: nn.Module) -> set[str]:

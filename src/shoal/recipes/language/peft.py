@@ -24,6 +24,8 @@ from shoal.data import (
     digest_of_files,
     is_hub_name,
 )
+from shoal.errors import _require_version
+from shoal.ops import PACKINGS
 from shoal.recipes.language.deltas import Delta, Deltas
 from shoal.recipes.language.tokens import NewRows
 from shoal.writing import usual_mode
@@ -34,9 +36,11 @@ _ROWS = ".token_adapter.trainable_tokens_delta"
 _EXPERT = re.compile(r".+\.([0-9]+)\.\w+")
 _SECOND_HALVES = ("up_proj", "w3")
 _PLACE = ("base_model_name_or_path", "revision")
+_QUANTIZATION = "base_model_quantization"
 # Shoal reads these, or they change nothing that saved factors add. Any other has to be off.
 _KNOWN = {
-    *(*_PLACE, "peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config"),
+    *(*_PLACE, _QUANTIZATION),
+    *("peft_version", "task_type", "auto_mapping", "inference_mode", "runtime_config"),
     *("r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora", "lora_dropout"),
     *("target_modules", "target_parameters", "exclude_modules", "trainable_token_indices"),
     *("layers_to_transform", "layers_pattern", "fan_in_fan_out", "eva_config"),
@@ -59,8 +63,23 @@ class Slot(NamedTuple):
     is_of_linear: bool
 
 
-def write_adapter(deltas: Deltas, base: PretrainedModel, dtype: torch.dtype, folder: Path) -> None:
-    """`deltas` has transformers' names, and a module's stacks in the order of its parameters."""
+class Quantization(NamedTuple):
+    """How the weights under an adapter were quantized."""
+
+    published: str | None = None
+    """The format that the model's files have."""
+    quantize: str | None = None
+    """What --quantize packed them into."""
+
+
+def write_adapter(
+    deltas: Deltas,
+    base: PretrainedModel,
+    quantization: Quantization,
+    dtype: torch.dtype,
+    folder: Path,
+) -> None:
+    """Write deltas that have transformers' names, and a module's stacks in their order there."""
     tensors, ranks, modules, stacks = {}, {}, [], list[str]()
     factors = {name: delta for name, delta in deltas.items() if isinstance(delta, Delta)}
     scale, tokens = next(iter(factors.values())).scale or 1.0, {}
@@ -97,6 +116,8 @@ def write_adapter(deltas: Deltas, base: PretrainedModel, dtype: torch.dtype, fol
         "inference_mode": True,
         **({"trainable_token_indices": tokens} if tokens else {}),
     }
+    if any(quantization):
+        settings[_QUANTIZATION] = {"version": 1, **quantization._asdict()}
     with usual_mode(folder / ADAPTER_WEIGHTS) as path:
         save_file({name: x.contiguous() for name, x in tensors.items()}, path, {"format": "pt"})
     (folder / ADAPTER).write_text(json.dumps(settings, indent=1))
@@ -135,6 +156,18 @@ class Published:
 
     def generation(self) -> dict[str, Any]:
         return self.named.settings_in(GENERATION) or self.model.settings_in(GENERATION)
+
+    @property
+    def quantize(self) -> str | None:
+        """What --quantize packed the model into, in the run that trained the adapter."""
+        match given := self._adapter.get(_QUANTIZATION):
+            case None:
+                return None
+            case {"version": int() as version, "quantize": str() | None as name}:
+                _require_version(f"{self.named.source}/{ADAPTER}", version, 1)
+                if name is None or name in PACKINGS:
+                    return name
+        raise self._unusual(f"{_QUANTIZATION} {given!r:.80}")
 
     def adapter_digest(self) -> str | None:
         """Return a checksum of all of the adapter, but for where it says that its model is."""

@@ -30,7 +30,7 @@ from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of, round_weights
 from shoal.recipes.language.answering import Prompting
 from shoal.recipes.language.data import Data
-from shoal.recipes.language.peft import Published, write_adapter
+from shoal.recipes.language.peft import Published, Quantization, write_adapter
 from shoal.recipes.language.preference import Preference, scores_of
 from shoal.recipes.language.rounding import Rounding
 from shoal.recipes.language.tokens import token_layers, untrained
@@ -393,7 +393,10 @@ class LanguageRecipe(StartsFromWeights[Config]):
         self, weights: SavedWeights, dtype: torch.dtype, staging: Path, folder: Path
     ) -> str:
         if (deltas := self._deltas_since_published(weights)) is not None:
-            base = self._sources.model(prefers_original=True)
+            base, quantization = (
+                self._sources.model(prefers_original=True),
+                self._base_quantization(),
+            )
         else:
             deltas, base = (
                 self._own_deltas(weights),
@@ -402,12 +405,13 @@ class LanguageRecipe(StartsFromWeights[Config]):
             log.info(
                 f"No published model has the run's first weights, so they go to {folder / _BASE}"
             )
+            quantization = Quantization()
             (staging / _BASE).mkdir()
             first = self._frozen(built_model(self, outline=True))
             wide = torch.promote_types(dtype, torch.float32)
             self._write_model(first, wide, staging / _BASE, folder / _BASE)
             self._write_generation_config(staging / _BASE)
-        write_adapter(deltas, base, dtype, staging)
+        write_adapter(deltas, base, quantization, dtype, staging)
         return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"
 
 

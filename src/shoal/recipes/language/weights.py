@@ -16,13 +16,13 @@ from torch import Tensor, nn
 from shoal.checkpoint import Manifest, SavedWeights
 from shoal.data import Index, Stored, known_digest
 from shoal.errors import ShoalError
-from shoal.nn import Adapter, keep_only_adapters
+from shoal.nn import SCALES, Adapter, keep_only_adapters
 from shoal.random import normal
-from shoal.recipes.language.adapters import attach_adapters, keep_base_narrow, named_by
+from shoal.recipes.language.adapters import attach_adapters, keep_in_bf16, named_by
 from shoal.recipes.language.config import LanguageConfig
 from shoal.recipes.language.deltas import Deltas, deltas_of, one_after_another
 from shoal.recipes.language.origin import Origin
-from shoal.recipes.language.peft import Published
+from shoal.recipes.language.peft import Published, Quantization
 from shoal.recipes.language.sources import Sources, digest_of_checkpoint, hold, identified
 from shoal.recipes.language.tokens import ROWS_GAIN, attach_rows, grown, rows_of
 from shoal.training import Recipe, RunFolder, built_model, saved_config, weight_dtype
@@ -196,20 +196,24 @@ class StartsFromWeights(Recipe[Config]):
         if self.config._is_partial or self._is_reference:
             learned = set() if self._is_reference else named_by(self.config.train, model)
             keep_only_adapters(model, learned)
-            keep_base_narrow(model, self._came_narrow(model) - learned)
+            keep_in_bf16(model, self._came_in_bf16(model) - learned)
 
-    def _came_narrow(self, model: nn.Module) -> set[str]:
+    def _came_in_bf16(self, model: nn.Module) -> set[str]:
         if not (self.is_only_traced and self._published):
             return {name for name, stored in self._start.items() if stored.dtype == torch.bfloat16}
         settings = self._published.model.settings
-        is_narrow = "bfloat16" in (settings.get("dtype"), settings.get("torch_dtype"))
-        return {name for name, _ in model.named_parameters() if is_narrow and ".lora." not in name}
+        named = settings.get("dtype") or settings.get("torch_dtype")
+        # gpt-oss names no dtype, and has in bf16 what it has not quantized.
+        in_bf16 = named == "bfloat16" or (not named and "quantization_config" in settings)
+        return {name for name, _ in model.named_parameters() if in_bf16 and ".lora." not in name}
 
     def _frozen(self, model: nn.Module) -> dict[str, Stored]:
         """Return the weights that the run began with, for its `model` on the meta device."""
         adapters = {p for m in model.modules() if isinstance(m, Adapter) for p in m.parameters()}
         tensors = [*model.named_parameters(), *model.named_buffers()]
-        return {n: self._first(n, x.shape) for n, x in tensors if x not in adapters and x.is_meta}
+        scales = {f"{name}{SCALES}" for name, x in tensors if x.dtype == torch.uint8}
+        own = ((n, x) for n, x in tensors if x not in adapters and x.is_meta and n not in scales)
+        return {name: self._first(name, tensor.shape) for name, tensor in own}
 
     def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
         """All the weights at a checkpoint of this run, with any adapters merged into them."""
@@ -236,6 +240,10 @@ class StartsFromWeights(Recipe[Config]):
         else:
             earlier = self._deltas_in(self._sources.published())
         return None if earlier is None else one_after_another(earlier, self._own_deltas(saved))
+
+    def _base_quantization(self) -> Quantization:
+        """Return how the published model was quantized under this run's adapters."""
+        return Quantization()
 
     @property
     def _design(self) -> object:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import PretrainedModel
-from shoal.errors import _require_at_least
+from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, LanguageConfig
 from shoal.recipes.lm.model import positions_of
 from shoal.training import OptimConfig, path_or_hub_name
@@ -29,6 +29,8 @@ class LMConfig(LanguageConfig):
     """Whether to keep the model's dropout and router jitter, which depend on the layout."""
     packing: bool = True
     """Put chats end to end, where the model can keep them apart. It changes no result."""
+    quantize: Literal["nf4", "fp8"] | None = field(default=None, kw_only=True)
+    """Pack the frozen experts and linear layers into 4 or 8 bits as they load."""
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=CONTINUING_LR))
 
     USUAL_LENGTH: ClassVar = {"epochs": 1}
@@ -38,6 +40,11 @@ class LMConfig(LanguageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(0, {"--balance-loss": self.balance_loss})
+        if self.quantize and (self.architecture or not self._is_partial):
+            raise ShoalError(
+                f"--quantize {self.quantize} is for the frozen weights of --init-from; give that "
+                "and a --lora.rank, such as 8, or leave --quantize out."
+            )
 
     @property
     def _prefers_text(self) -> bool:

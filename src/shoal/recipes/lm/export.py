@@ -1,4 +1,7 @@
-"""Writes a model as it came: under the same keys, in the same dtypes, with the same config."""
+"""Writes a model as it came: under the same keys, in the same dtypes, with the same config.
+
+What came quantized is written decoded.
+"""
 
 import json
 import math
@@ -12,6 +15,7 @@ from shoal.data import Stored, write_weights
 from shoal.recipes.language import Origin, Rounding
 from shoal.recipes.lm.keys import Keys
 from shoal.recipes.lm.model import with_vocabulary
+from shoal.recipes.lm.quantized import unquantized
 
 
 def write_model(
@@ -38,7 +42,7 @@ def write_model(
     write_weights(
         rounding.cast(weights, keys.files, dtype_of, has_half_precision, keys.tied()), folder
     )
-    settings = with_vocabulary(origin.config, origin.vocab_size)
+    settings = with_vocabulary(unquantized(origin.config), origin.vocab_size)
     name = str(dtype or main).removeprefix("torch.")
     settings.pop("auto_map", None)  # The run was of transformers' own code, and not of that.
     settings |= {key: name for key in ("torch_dtype", "dtype") if key in settings} or {

@@ -10,14 +10,22 @@ import torch
 from torch import Tensor
 
 from shoal.data import Index, Stored
-from shoal.recipes.lm.model import Refusal
+from shoal.recipes.lm.quantized import Quantized, Refusal, quantized
 
 Specs = Mapping[str, tuple[str, list[int]]]
 """The dtype and the shape of each key."""
 
+_JOINING_ROWS = {("MergeModulelist", 0), ("Concatenate", 1)}
+
 
 def specs_of(weights: Mapping[str, Stored] | Mapping[str, Tensor]) -> dict[str, Any]:
-    return {key: (str(x.dtype).removeprefix("torch."), list(x.shape)) for key, x in weights.items()}
+    """Return the keys' dtypes and shapes, as an export has them: quantized ones are in half."""
+
+    def dtype_of(x: Stored | Tensor) -> str:
+        is_rounded = isinstance(x, Quantized) and x.dtype.itemsize > 2
+        return str(torch.bfloat16 if is_rounded else x.dtype).removeprefix("torch.")
+
+    return {key: (dtype_of(x), list(x.shape)) for key, x in weights.items()}
 
 
 def _meta(spec: tuple[str, list[int]]) -> Tensor:
@@ -60,12 +68,33 @@ class _Group:
         is_stack = all(x.dim() == 3 for x in self.made.values())
         return is_stack and all(map(keeps_rows, self.converter.operations))
 
-    def read(self, model: Any, files: Mapping[str, Stored], name: str, index: Index) -> Tensor:
+    def weight(self, model: Any, files: Mapping[str, Stored], name: str) -> Stored:
+        """Return one that it makes: a quantized one, if the keys are and their rows stay whole."""
+        parts, shape = {key: files[key] for key in self.all_keys()}, self.made[name].shape
+        first = next(iter(parts.values()))
         if self.converter is None:
-            return files[self.all_keys()[0]].read(index)
+            return first
+        coded = [x for x in parts.values() if isinstance(x, Quantized) and not x.is_transposed]
+        steps = {(type(s).__name__, getattr(s, "dim", None)) for s in self.converter.operations}
+        is_alike = len(coded) == len(parts) and len({x.format for x in coded}) == 1
+        if not (is_alike and self.by_expert() and steps <= _JOINING_ROWS):
+            dtype = torch.promote_types(self.made[name].dtype, first.dtype)
+            return Stored(shape, dtype, partial(self._read, model, parts, name, dtype))
+
+        def joined(each: list[Stored]) -> Stored:
+            own = dict(zip(parts, each, strict=True))
+            read = partial(self._read, model, own, name, torch.uint8)
+            return Stored(shape[:-1] + each[0].shape[-1:], torch.uint8, read)
+
+        codes, scales = joined([x.codes for x in coded]), joined([x.scales for x in coded])
+        return quantized(coded[0].format, codes, scales, False)
+
+    def _read(
+        self, model: Any, files: Mapping[str, Stored], name: str, dtype: torch.dtype, index: Index
+    ) -> Tensor:
         if not self.by_expert():
             return self.convert(model, {k: files[k].whole() for k in self.all_keys()})[name][index]
-        part = torch.empty([s.stop - s.start for s in index], dtype=self.made[name].dtype)
+        part = torch.empty([s.stop - s.start for s in index], dtype=dtype)
         for row, expert in zip(part, range(index[0].start, index[0].stop), strict=True):
             own = {}
             for keys in self.keys.values():
@@ -116,7 +145,8 @@ class Keys:
             is_coded = tensor.itemsize == 1 or not tensor.is_floating_point()
             if is_coded and self._state[group.first].is_floating_point():
                 raise self._refusal(
-                    f"has {key} quantized to {self._specs[key][0]}; give a copy in bf16."
+                    f"has {key} quantized to {self._specs[key][0]}, without the scales or the "
+                    "quantization_config that go with it; give a whole model, or a copy in bf16."
                 )
         try:
             group.made = group.convert(self._model, tensors)
@@ -135,8 +165,8 @@ class Keys:
         """Under the model's names. A tied weight has the first of its names."""
         found: dict[str, Stored] = {}
         for group in self._groups:
-            for name, x in group.made.items():
-                stored = Stored(x.shape, x.dtype, partial(group.read, self._model, files, name))
+            for name in group.made:
+                stored = group.weight(self._model, files, name)
                 first, corner = found.setdefault(self._untied[name], stored), (slice(0, 1),)
                 if first is not stored and not first.read(corner).equal(stored.read(corner)):
                     raise self._refusal(

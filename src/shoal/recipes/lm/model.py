@@ -3,7 +3,7 @@
 import json
 import re
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,7 @@ import torch
 
 from shoal.data import import_transformers
 from shoal.errors import ShoalError
-
-Refusal = Callable[[str], ShoalError]
+from shoal.recipes.lm.quantized import Refusal, published_format, unquantized
 
 _NOISE = re.compile(r"dropout|pdrop|jitter|layerdrop")
 
@@ -31,15 +30,10 @@ def with_vocabulary(settings: Mapping[str, Any], size: int) -> dict[str, Any]:
 
 
 def meta_model_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
-    """On the meta device. No code is run but transformers' own."""
+    """Build the model on the meta device, unquantized. No code is run but transformers' own."""
     transformers = import_transformers("the lm recipe")
     kind = settings.get("model_type")
-    for each in (settings, settings.get("text_config") or {}):
-        if quantized := each.get("quantization_config"):
-            method = quantized.get("quant_method") or "bitsandbytes"
-            raise refusal(
-                f"is quantized by {method}, which cannot be trained; give a copy in bf16."
-            )
+    published_format(settings, refusal)
     if kind == "shoal_gpt":
         raise refusal("is a model that transformers lacks; train it with shoal train gpt.")
     if kind not in transformers.CONFIG_MAPPING:
@@ -48,7 +42,11 @@ def meta_model_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
             "upgrade transformers. Code that comes with a model is never run."
         )
     # An implementation may be the name of code on the hub.
-    own = {k: v for k, v in settings.items() if "implementation" not in k and k != "auto_map"}
+    own = {
+        k: v
+        for k, v in unquantized(settings).items()
+        if "implementation" not in k and k != "auto_map"
+    }
     try:
         with tempfile.TemporaryDirectory(prefix="shoal-") as folder:
             Path(folder, "config.json").write_text(json.dumps(own))

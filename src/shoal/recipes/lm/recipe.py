@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.checkpoint import SavedWeights
 from shoal.data import Index, PretrainedModel, Stored
 from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
 from shoal.generation import Decoder
+from shoal.nn import SCALES, store_quantized
 from shoal.nn.transformers import (
     CausalLMLoss,
     balance_coefficient,
@@ -24,8 +26,21 @@ from shoal.nn.transformers import (
     causal_lm_loss_of,
     foreign_experts,
 )
+from shoal.ops import PACKINGS, Format
 from shoal.parallel import SplitPlan, mesh_of
-from shoal.recipes.language import Delta, Deltas, LanguageRecipe, Origin, Published, Rounding, Slot
+from shoal.recipes.language import (
+    Delta,
+    Deltas,
+    LanguageRecipe,
+    Origin,
+    Published,
+    Quantization,
+    Rounding,
+    Slot,
+    decodes_its_weights,
+    named_by,
+    tp_styles,
+)
 from shoal.recipes.lm.config import LMConfig
 from shoal.recipes.lm.decoding import decoder_of
 from shoal.recipes.lm.export import write_model
@@ -39,6 +54,14 @@ from shoal.recipes.lm.model import (
     with_vocabulary,
 )
 from shoal.recipes.lm.parallelize import obstacle_to_stages, require_whole_heads, split_plan
+from shoal.recipes.lm.quantized import (
+    Quantized,
+    declared_formats,
+    decoded_files,
+    packed,
+    published_format,
+    quantizable,
+)
 
 log = logging.getLogger("shoal")
 
@@ -90,7 +113,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             return super().origin
         meta = self._meta_model
         if self._published:
-            stored = {} if self.is_only_traced else specs_of(source.model.weights)
+            stored = {} if self.is_only_traced else specs_of(_files_of(source))
             return replace(super().origin, stored=stored)
         config = {**meta.config.to_diff_dict(), "architectures": [type(meta).__name__]}
         return Origin(config=config, generation=source.generation(), stored=usual_specs(meta))
@@ -126,12 +149,110 @@ class LMRecipe(LanguageRecipe[LMConfig]):
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
         """With those that the model has no use for, under their keys in the files."""
-        files = published.model.weights
+        files = _files_of(published)
         if specs_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
             raise published.model.refusal("no longer has the weights that it had; restore them.")
         weights = self._keys.weights(files) | {key: files[key] for key in self._keys.others}
-        deltas = self._adapter_of(published)
+        weights, deltas = self._packed(weights, published.quantize), self._adapter_of(published)
         return weights | {name: delta.added_to(weights[name]) for name, delta in deltas.items()}
+
+    def _to_pack(
+        self, quantize: str | None, formats: Mapping[str, Format], spared: Collection[str]
+    ) -> dict[str, Format]:
+        """Return the weights that `quantize` packs: not those whose `formats` are as small."""
+        if quantize is None:
+            return {}
+        form = PACKINGS[quantize]
+        small = {name for name, own in formats.items() if own.per_byte >= form.per_byte}
+        return {
+            name: form for name in self._quantizable if name not in small and name not in spared
+        }
+
+    def _packed(
+        self, weights: dict[str, Stored], quantize: str | None, spared: Collection[str] = ()
+    ) -> dict[str, Stored]:
+        return weights | {
+            name: packed(name, weights[name], form, self._quantizable[name])
+            for name, form in self._to_pack(quantize, _formats_of(weights), spared).items()
+            if name in weights
+        }
+
+    @cached_property
+    def _quantizable(self) -> dict[str, bool]:
+        return quantizable(self._meta_model)
+
+    @property
+    def _learned(self) -> set[str]:
+        return named_by(self.config.train, self._meta_model)
+
+    @cached_property
+    def _start(self) -> dict[str, Stored]:
+        weights, quantize = super()._start, self.config.quantize
+        if quantize and self._follows_adapters and any(self._earlier_quantization()):
+            raise ShoalError(
+                f"--quantize {quantize} would round away the adapters that this run begins with, "
+                "as they were trained on quantized weights; leave it out."
+            )
+        return self._packed(weights, quantize, self._learned)
+
+    def _untuned(self) -> dict[str, Stored]:
+        return self._packed(super()._untuned(), self._base_quantization().quantize, self._learned)
+
+    @property
+    def _follows_adapters(self) -> bool:
+        """Whether the run's first weights have an earlier stage's adapters merged into them."""
+        if self.origin.is_checkpoint:
+            return bool(self._parent[0].config.lora.rank)
+        return self._published.is_adapter if self._published else bool(self.origin.adapter)
+
+    def _earlier_quantization(self) -> Quantization:
+        if self.origin.is_checkpoint:
+            return self._parent[0]._base_quantization()
+        form = published_format(self._settings, self._refusal)
+        if not self._follows_adapters:
+            return Quantization(form and form.name)
+        return Quantization(
+            form and form.name, (self._published or self._sources.published()).quantize
+        )
+
+    def _base_quantization(self) -> Quantization:
+        if not self.config._is_partial:
+            return Quantization()
+        earlier = self._earlier_quantization()
+        return earlier._replace(quantize=self.config.quantize or earlier.quantize)
+
+    def _deltas_since_published(self, saved: SavedWeights) -> Deltas | None:
+        is_repacked = self.config.quantize and self._follows_adapters
+        return None if is_repacked else super()._deltas_since_published(saved)
+
+    def _keep_quantized(self, model: nn.Module) -> None:
+        """Give codes and scales to the frozen layers that can take them. Others load decoded."""
+        if self.is_only_traced and self._published:
+            form = published_format(self._settings, self._refusal)
+            formats = declared_formats(self._meta_model, self._settings, form) if form else {}
+            formats |= self._to_pack(self._published.quantize, formats, ())
+        else:
+            formats = {
+                name: x.format
+                for name, x in self._start.items()
+                if isinstance(x, Quantized) and x.is_transposed == self._quantizable.get(name)
+            }
+        # A plan may try --quantize on a recipe that has found its weights without it.
+        formats |= self._to_pack(self.config.quantize, formats, self._learned)
+        styles = tp_styles(model, self.plan())
+        for name, weight in list(model.named_parameters()):
+            home, _, slot = name.rpartition(".")
+            if name in formats and not weight.requires_grad and decodes_its_weights(model, home):
+                layer = model.get_submodule(home)
+                store_quantized(layer, slot, formats[name], styles.get(layer))
+
+    def initial_value(
+        self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
+    ) -> Tensor | float:
+        weight = self._start.get(name.removesuffix(SCALES)) if dtype == torch.uint8 else None
+        if isinstance(weight, Quantized):
+            return (weight.scales if name.endswith(SCALES) else weight.codes).read(index)
+        return super().initial_value(name, shape, index, dtype)
 
     @property
     def _copies_weights(self) -> bool:
@@ -255,6 +376,8 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         CausalLMLoss(model, packs, shares=not self._noise, balance=self._balance_coefficient())
         causal_lm_loss_of(model).criterion = self._criterion
         super().adapt_model(model)
+        if self.config._is_partial or self._is_reference:
+            self._keep_quantized(model)
 
     def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         config, mesh = self.config, mesh_of(model)
@@ -292,3 +415,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             weights = {**weights, **{key: published[key] for key in self._keys.others}}
         write_model(self._keys, weights, self.origin, dtype, rounding or Rounding(), staging)
         return f"load it with transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})"
+
+
+def _files_of(published: Published) -> dict[str, Stored]:
+    model = published.model
+    return decoded_files(model.weights, model.settings, model.refusal)
+
+
+def _formats_of(weights: Mapping[str, Stored]) -> dict[str, Format]:
+    return {name: x.format for name, x in weights.items() if isinstance(x, Quantized)}

@@ -9,6 +9,7 @@ from shoal.ops.triton.kernels.experts import (
     up_projection,
     weight_gradient,
 )
+from shoal.ops.triton.kernels.quantized import decode
 from shoal.ops.triton.kernels.rms_norm import rms_norm, rms_norm_backward
 from shoal.ops.triton.kernels.rotary import rotate
 from shoal.ops.triton.kernels.rows import list_tiles, place_routes, rank_routes, sum_rows

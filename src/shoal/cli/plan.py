@@ -94,4 +94,4 @@ def plan_command(arguments: list[str]) -> None:
         return
     print_result(json.dumps([as_json(each, spec.steps) for each in ranked], indent=1))
     if not (ranked and ranked[0].fits):
-        print("\n".join(describe_shortage(search, arguments)), file=sys.stderr)
+        print("\n".join(describe_shortage(search, count, arguments)), file=sys.stderr)

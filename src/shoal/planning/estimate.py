@@ -78,6 +78,10 @@ class Estimator:
         recipe.config = replace(recipe.config, **changes)
         return recipe
 
+    def with_options(self, **changes: Any) -> "Estimator":
+        """Return one for the same run with other options, or refuse those."""
+        return Estimator(replace(self.spec, recipe=self._recipe(**changes)), self.card)
+
     def takes(self, layout: Layout, recompute: Recompute | None = None) -> bool:
         try:
             require_fit(self._checking(recompute=recompute), self.model, layout)

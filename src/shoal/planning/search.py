@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from shoal.distributed import AXES, DATA_AXES, Layout
+from shoal.errors import ShoalError
 from shoal.planning.estimate import Choice, Estimate, Estimator
 from shoal.planning.screen import Screen
 
@@ -128,6 +129,16 @@ class Search:
         while choice := self._next(choices, self._best(cards)):
             self._try(choice)
         return self._best(cards)
+
+    def quantized(self, cards: int) -> Estimate | None:
+        """Return the best choice with --quantize nf4, if the run may add that and then fits."""
+        if getattr(self.estimator.spec.config, "quantize", "nf4") == "nf4":
+            return None
+        try:
+            search = Search(self.estimator.with_options(quantize="nf4"), self._fixed)
+        except ShoalError:  # Nothing is frozen, or the run's first weights may not be packed.
+            return None
+        return next((each for each in search.ranked(cards) if each.fits), None)
 
     def _leanest(self, cards: int) -> Choice | None:
         """The choice that takes the least memory, if that is expected to fit."""

@@ -86,12 +86,20 @@ def describe_plan(
     elif not ranked:
         yield f"No layout of this model and --batch {config.batch} has {cards:,} processes."
     if not (ranked and ranked[0].fits):
-        yield from describe_shortage(search, arguments)
+        yield from describe_shortage(search, cards, arguments)
     if config.precision == "fp32" and card.half_tflops > card.single_tflops:
         yield f"--precision bf16 multiplies {card.half_tflops / card.single_tflops:.0f}x as fast."
 
 
-def describe_shortage(search: Search, arguments: Sequence[str]) -> Iterator[str]:
+def describe_shortage(search: Search, cards: int, arguments: Sequence[str]) -> Iterator[str]:
+    """Say that nothing fits on so many cards, and what would."""
+    yield from _describe_larger(search, arguments)
+    if packed := search.quantized(cards):
+        yield f"With --quantize nf4 it fits on {cards:,}, at {size_of(packed.peak)}:"
+        yield _command([*arguments, "--quantize", "nf4"], packed)
+
+
+def _describe_larger(search: Search, arguments: Sequence[str]) -> Iterator[str]:
     if search.estimator.card.threads:
         yield "Nothing fits in this machine's memory; plan for GPUs, with --gpus and --card."
         return

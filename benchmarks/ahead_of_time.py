@@ -22,6 +22,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from shoal.ops import E8M0, FP32
 from shoal.ops.triton import launch, tilings
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
@@ -33,12 +34,26 @@ RUNS = (
     "gpt --preset base --layout dp=8 --model.style gpt2 --precision fp16",
     "ernie --preset base --layout dp=8",
 )
-OPEN_RUNS = ("--lora.rank 16", "--lora.rank 6 --lora.targets experts", "--micro-batch 1")
+OPEN_RUNS = (
+    "--lora.rank 16",
+    "--lora.rank 6 --lora.targets experts",
+    "--micro-batch 1",
+    "--lora.rank 16 --quantize nf4",
+    "--lora.rank 16 --quantize fp8",
+)
 CHECKS = (
     *(("experts", 3), ("experts", 0, 0, 1), ("experts", 0, 0, 0, 1, 1), ("experts", 1, 1)),
     *(("attention", 128), ("rms_norm", 8192), ("rotary",)),
+    *(("decode", 1, FP32), ("decode", 2, FP32), ("decode", 2, E8M0)),
 )
-_TYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "int32": "i32", "int64": "i64"}
+_TYPES = {
+    "bfloat16": "bf16",
+    "float16": "fp16",
+    "float32": "fp32",
+    "int32": "i32",
+    "int64": "i64",
+    "uint8": "u8",
+}
 
 
 class Variant(NamedTuple):

@@ -25,6 +25,7 @@ from gpu_turns import Row
 from stand_in import gpu_or_stand_in
 
 from shoal.ops.cases import TOLERANCE, error_of
+from shoal.ops.frozen import E8M0, FP32, RELATIVE
 
 ROOT = Path(__file__).parents[1]
 # The parts of a stage run together, and a timed one alone. Each stage must have ended so many
@@ -38,6 +39,11 @@ KERNELS = [
     *(("rows",), ("dropout",), ("cross_entropy",), ("rms_norm",), ("rotary",)),
     *(("attention", 64), ("flash_attention", 128), ("flex_attention", 64, 64)),
 ]
+# Each quantized format's codes in a byte, and its kind of scales.
+FORMATS = {
+    "NF4, as --quantize packs it": (2, RELATIVE), "NF4 of bitsandbytes": (2, FP32),
+    "FP8, as --quantize packs it": (1, E8M0), "block FP8": (1, FP32), "MXFP4": (2, E8M0),
+}  # fmt: skip
 FULL_SIZE = [("experts", 1, 0, 0, 1, 0, 2048, 768, 8192, 16), ("cross_entropy", 32_000)]
 _UNMET = 3  # The exit code of a part that ran to its end, and missed a target.
 
@@ -57,8 +63,11 @@ def tests(device: str) -> Iterator[Row]:
 
 def kernels(device: str) -> Iterator[Row]:
     gpu = gpu_or_stand_in(device).bind(0)
-    for operation, *variant in KERNELS + FULL_SIZE * (device == "cuda"):
-        name, limit = f"kernel: {operation} {variant or ''}", TOLERANCE[torch.bfloat16]
+    cases = KERNELS + FULL_SIZE * (device == "cuda")
+    named = {f"{case[0]} {list(case[1:]) or ''}": case for case in cases}
+    named |= {f"decode {name}": ("decode", *variant) for name, variant in FORMATS.items()}
+    for title, (operation, *variant) in named.items():
+        name, limit = f"kernel: {title}", TOLERANCE[torch.bfloat16]
         try:
             error = error_of(operation, gpu, torch.bfloat16, *variant)
             yield Row(name, f"{error:.2%} off", f"under {limit:.1%}", error <= limit)

@@ -1,8 +1,10 @@
 """A step of LoRA on two open models, cut to a few layers, against transformers with peft.
 
 The vocabulary is cut in the same proportion, so that the head keeps its share of the step.
+Shoal also runs Qwen3 under each --quantize, and gpt-oss in MXFP4.
 """
 
+import shutil
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -10,7 +12,7 @@ from pathlib import Path
 
 from gpu_turns import SHOAL, Row, compare, steps_taken
 from lora_peers import Peer, batches_of, peft_step
-from open_models import MODELS, TINY, write_chats, write_model, write_text
+from open_models import MODELS, TINY, write_chats, write_model, write_mxfp4, write_text
 from workloads import shoal_step
 
 RANK = 16
@@ -43,9 +45,16 @@ def rows(name: str, device: str) -> Iterator[Row]:
         arguments += ["--lora.rank", str(RANK), "--device", device, "--out", f"{folder}/run"]
         batches = batches_of(arguments, steps_taken(device))
         setups = {SHOAL: partial(shoal_step, arguments)}
+        if name.startswith("Qwen3"):
+            others = {form: ["--quantize", form] for form in ("nf4", "fp8")}
+        else:
+            copy = shutil.copytree(model, Path(folder, "mxfp4"))
+            others = {"mxfp4": ["--init-from", str(write_mxfp4(copy))]}
+        for form, more in others.items():
+            setups[f"{SHOAL}, {form}"] = partial(shoal_step, [*arguments, *more])
         for attention, packed in kinds:
             if device == "cuda" or attention != "flex_attention":  # It has no backward on a CPU.
                 peer = Peer(RANK, True, attention=attention, packed=packed, device=device)
                 who = f"peft, {attention}, {'packed' if packed else 'padded'}"
                 setups[who] = partial(peft_step, model, batches, peer)
-        yield from compare(f"LoRA on {name}", setups, device, speed=3)
+        yield from compare(f"LoRA on {name}", setups, device, speed=3, slower=1.3)

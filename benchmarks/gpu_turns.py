@@ -52,12 +52,13 @@ def _warmed(setup: Setup, device: str, report: Path) -> Callable[[], object]:
 
 def compare(
     work: str, setups: Mapping[str, Setup], device: str, speed: float,
-    memory: float | None = None, gap: float = 0.005,
+    memory: float | None = None, gap: float = 0.005, slower: float | None = None,
 ) -> Generator[Row, None, float | None]:  # fmt: skip
     """Judge `SHOAL` against the fastest peer that runs, and return its seconds for a step.
 
     A step returns its loss, of which the first may differ from that peer's by the share `gap`.
-    Other contenders whose names start with Shoal's are only shown.
+    Other contenders whose names start with Shoal's are only shown, unless they may take
+    `slower` times its time.
     """
     with tempfile.TemporaryDirectory() as folder:
         warmed = {who: partial(_warmed, s, device, Path(folder, who)) for who, s in setups.items()}
@@ -70,6 +71,9 @@ def compare(
             f"{1000 * seconds[who]:.1f} ms, {report['bytes'] / 2**30:.2f} GiB"
         )
         yield Row(f"{work}: {who}", result, "runs" * is_ours, who in seconds if is_ours else None)
+    for who in (who for who in seconds if slower and SHOAL in seconds and f"{SHOAL}," in who):
+        met = seconds[who] <= slower * seconds[SHOAL] if device == "cuda" else None
+        yield Row(f"{work}: {who}, time", speedup(turns[SHOAL], turns[who]), f"{slower:g}×", met)
     peer = min((who for who in seconds if not who.startswith(SHOAL)), key=seconds.get, default=None)
     if peer is None:
         yield Row(f"{work}: speed", "no peer ran", f"{speed:g}×", False)

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test integration test-all test-lowest lint bench gpu-check gpu-dry-run
+.PHONY: demo test integration test-all test-lowest test-torches lint bench gpu-check gpu-dry-run
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -37,6 +37,23 @@ $(LOWEST)/.installed: pyproject.toml
 	| sed 's/>=/==/; s/^torch==.*/torch==$(TORCH)/' > $(LOWEST)/floors.txt
 	$(LOWEST)/bin/python -m pip install --quiet --disable-pip-version-check -r $(LOWEST)/floors.txt \
 	-e . hypothesis pandas peft psutil pytest pytest-timeout scikit-learn
+	@touch $@
+
+# The engine's tests, on the oldest and the newest torch that pyproject.toml admits. Each
+# environment takes about 6 GB.
+TORCHES ?= 2.11.0 2.14.1
+ENGINE_TESTS := parallel distributed optim checkpoint test_compat.py recipes/test_gpt_layouts.py
+
+test-torches: $(TORCHES:%=.venv/torch-%/.installed)
+	for torch in $(TORCHES); do \
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv/torch-$$torch/numba .venv/torch-$$torch/bin/python -m pytest \
+	$(addprefix tests/,$(ENGINE_TESTS)) || exit; done
+
+.venv/torch-%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check -c $(@D)/constraints.txt \
+	torch==$* -e ".[transformers]" hypothesis psutil pytest pytest-timeout
 	@touch $@
 
 lint: .venv/.installed-dev

@@ -9,7 +9,9 @@ def _package(module):
 
 class FrontDoors(Contract):
     def check(self, graph, verbose):
-        inner = (m for m in graph.modules if m.count(".") > 1 and not graph.find_children(m))
+        inner = [m for m in graph.modules if m.count(".") > 1 and not graph.find_children(m)]
+        # Each of these is imported by name, so that one feature's private names break no other.
+        inner = [module for module in inner if not module.startswith("shoal.compat.")]
         found = [
             f"{importer} imports {module}"
             for module in inner

@@ -39,7 +39,6 @@ __all__ = [
     "load",
     "no_sync",
     "optim",
-    "parallelize",
     "random",
     "recipes",
     "reduce_scatter",
@@ -82,7 +81,7 @@ if TYPE_CHECKING:
     )
     from shoal.recipes.ctr import ClickPredictor
     from shoal.recipes.rec import Recommender
-    from shoal.splitting import distribute, parallelize
+    from shoal.splitting import distribute
     from shoal.training import Recipe, TrainConfig
     from shoal.verification import verify
 
@@ -115,7 +114,6 @@ _HOMES = {
     "init": "distributed",
     "load": "checkpoint",
     "no_sync": "parallel",
-    "parallelize": "splitting",
     "reduce_scatter": "distributed",
     "reshard": "distributed",
     "save": "checkpoint",

@@ -1,6 +1,5 @@
-"""The two ways to put a user's model on a mesh."""
+"""Puts a user's model on a mesh."""
 
-import logging
 from typing import Literal, TypeVar
 
 import torch
@@ -8,8 +7,9 @@ from torch import nn
 
 from shoal.distributed import Mesh
 from shoal.errors import ShoalError
-from shoal.nn.transformers import foreign_experts, pool_balance_loss, share_experts
+from shoal.nn.transformers import pool_balance_loss, share_experts
 from shoal.parallel import (
+    FIRST_STEPS,
     Init,
     Options,
     Precision,
@@ -17,7 +17,7 @@ from shoal.parallel import (
     Schedule,
     SplitPlan,
     place,
-    unsaved_outlines,
+    unsaved_meta_buffers,
 )
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -47,15 +47,15 @@ def distribute(
             index)` returns its part `[index]`, or a number to fill it with.
         recompute: whose activations to drop, and compute again in backward.
         sharding_stage: under `fsdp`, 2 keeps weights whole between forward and backward.
-        schedule: under `pp`, "1f1b", "interleaved" or "zero-bubble".
+        schedule: under `pp`, "1f1b" or "interleaved".
         gather_dtype: under `fsdp` and autocast, the half precision in which to gather the weights
             of linear layers, convolutions and experts. Their gradients are summed in fp32.
-        check: whether to look for what a split would change: ranks that run different blocks,
-            weights that forward changes, and parameters between `Columns` and `Rows`.
+        check: whether the first steps look for what a split would change: ranks that run
+            different blocks, and weights that forward changes.
     """
     if sharding_stage not in (2, 3):
         raise ShoalError(f"sharding_stage={sharding_stage!r} is unknown; use 2 or 3.")
-    if lost := unsaved_outlines(model):
+    if lost := unsaved_meta_buffers(model):
         raise ShoalError(
             f"{lost[0]} is on the meta device, and is a buffer that the model computes and no "
             "checkpoint holds; build its module again outside the meta device, before distribute."
@@ -64,27 +64,5 @@ def distribute(
         share_experts(model)
     pool_balance_loss(model, mesh)
     precision = Precision(gather_dtype, gathers_half=True)
-    options = Options(recompute, sharding_stage, schedule, precision, check)
+    options = Options(recompute, sharding_stage, schedule, precision, FIRST_STEPS * check)
     return place(model, mesh, plan, init, options)
-
-
-def parallelize(
-    model: Model,
-    mesh: Mesh,
-    plan: SplitPlan | None = None,
-    *,
-    init: Init | None = None,
-    recompute: Recompute | None = None,
-) -> Model:
-    """As `distribute`, but each parameter stays a plain tensor, which holds this rank's part."""
-    if init is not None and (lost := unsaved_outlines(model)):
-        logging.getLogger("shoal").warning(
-            f"No checkpoint holds the buffer {lost[0]}, so init= must compute it as the model does."
-        )
-    if mesh._layout.ep > 1 and (found := foreign_experts(model)):
-        logging.getLogger("shoal").warning(
-            f"Every process keeps all the experts of {next(iter(found))}; shoal.distribute shares "
-            "them out over ep."
-        )
-    pool_balance_loss(model, mesh)
-    return place(model, mesh, plan, init, Options(recompute, dtensors=False))

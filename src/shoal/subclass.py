@@ -1,7 +1,8 @@
 """Changes how a module runs by giving it a subclass, as torch's FSDP2 and parametrizations do."""
 
-from functools import cache, wraps
-from typing import Any
+from functools import cache
+from types import FunctionType
+from typing import Any, cast
 
 from torch import nn
 
@@ -20,7 +21,7 @@ def extend(module: nn.Module, mixin: type) -> None:
             "bypass Shoal's; override forward in a subclass, or use a forward hook."
         )
     if not isinstance(module, mixin):
-        module.__class__ = _subclass(mixin, type(module))
+        module.__class__ = _subclass(mixin, cast(Any, type(module)))
 
 
 def original_class(module: nn.Module) -> type[nn.Module]:
@@ -37,25 +38,31 @@ def _subclass(mixin: Any, base: Any) -> type[nn.Module]:
     def reduce(module: nn.Module, _: int) -> Any:
         return _new, (mixins, original), module.__getstate__()
 
-    # transformers finds a model's settings by the full name of its class, and reads its signature.
-    @wraps(base.forward)
-    def forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return mixin.forward(module, *args, **kwargs)
-
     original = getattr(base, "_shoal_original", base)
     mixins = (*getattr(base, "_shoal_mixins", ()), mixin)
+    # transformers finds a model's settings by the full name of its class.
     members = {
         "__module__": base.__module__,
         "__qualname__": base.__qualname__,
         "__reduce_ex__": reduce,
         "_shoal_original": original,
         "_shoal_mixins": mixins,
-        **({"forward": forward} if "forward" in vars(mixin) else {}),
+        **(
+            {"forward": _signed_as(mixin.forward, base.forward)} if "forward" in vars(mixin) else {}
+        ),
     }
     return type(base.__name__, (mixin, base), members)
 
 
-def _new(mixins: tuple[type, ...], kind: type[nn.Module]) -> nn.Module:
+def _signed_as(method: Any, other: Any) -> Any:
+    """Return a copy of `method` that shows the other's signature, which transformers reads."""
+    parts = method.__code__, method.__globals__, method.__name__, method.__defaults__
+    twin: Any = FunctionType(*parts, method.__closure__)
+    twin.__kwdefaults__, twin.__wrapped__ = method.__kwdefaults__, other
+    return twin
+
+
+def _new(mixins: tuple[type, ...], kind: Any) -> nn.Module:
     """Make an empty instance for `pickle` or `deepcopy`, which cannot name these classes."""
     for mixin in mixins:
         kind = _subclass(mixin, kind)

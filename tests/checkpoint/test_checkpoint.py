@@ -7,12 +7,12 @@ from torch import nn
 import shoal
 from shoal.checkpoint import saving
 from tests.closeness import assert_tensors_equal
-from tests.parallel.test_parallelize import Model, batch, loss_fn, own
+from tests.parallel.test_data_parallel import Model, batch, loss_fn, own
 
 
 def attempt(layout, steps, load=None, save=None):
     mesh = shoal.init(layout)
-    model = shoal.parallelize(Model(seed=5 if load else 0, gate="sigmoid"), mesh)
+    model = shoal.distribute(Model(seed=5 if load else 0, gate="sigmoid"), mesh)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1.0 if load else 0.01)
     if load:
         assert shoal.load(load, model=model, optimizer=optimizer) == {"step": 2}
@@ -39,7 +39,7 @@ def wide_model():
 
 
 def save_replicas(layout, folder):
-    model = shoal.parallelize(wide_model(), mesh := shoal.init(layout))
+    model = shoal.distribute(wide_model(), mesh := shoal.init(layout))
     model[1].running_mean.fill_(mesh.rank)
     shoal.save(folder, model=model)
 

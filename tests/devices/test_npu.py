@@ -1,5 +1,6 @@
 """Training on the simulated NPU, in processes that serve only these tests."""
 
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -58,6 +59,7 @@ def test_ernie_in_fp16_on_two_devices_resumes_on_them_and_on_the_cpu(npu, text, 
         npu(2, command, arguments, tmp_path / "npu", f"--precision fp16 --nproc 2 --stop-at {stop}")
     assert 'device = "auto"' in (tmp_path / "npu" / "config.toml").read_text()
     assert npu(2, bound_device) == [0, 1]
+    assert npu(2, os.getenv, "HCCL_CONNECT_TIMEOUT") == ["600"] * 2
     command(arguments, tmp_path / "npu", "--device cpu")
     command(arguments, tmp_path / "cpu", "--device cpu")
     assert_same_curve(tmp_path / "npu", tmp_path / "cpu", 0.01)

@@ -15,7 +15,7 @@ import shoal
 from shoal.distributed import transport
 from shoal.distributed.transport import collectives
 from tests.closeness import assert_tensors_equal
-from tests.parallel.test_parallelize import gradients
+from tests.parallel.test_data_parallel import gradients
 
 
 class OnGPU(torch.Tensor):

@@ -6,14 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import shoal
 from shoal.recipes import trust
 from shoal.recipes.recsys.recipe import Namespace
 from shoal.training import RunFolder
 from tests.closeness import assert_tensors_equal
-from tests.parallel.pairs import Pair, backward
+from tests.parallel.pairs import Pair, adafactor_on_shards, backward
 from tests.runs import assert_same_curve, command, metrics
 from tests.tiers import integration_except
 
@@ -226,8 +225,8 @@ def two_steps(pair, optimizer):
 
 
 def resumed_with_state_of_parts():
-    unbroken, resumed = pairs = [Pair("fsdp=2", door=shoal.parallelize) for _ in range(2)]
-    first, second = (torch.optim.Adafactor(pair.split.parameters()) for pair in pairs)
+    unbroken, resumed = pairs = [Pair("fsdp=2") for _ in range(2)]
+    first, second = (adafactor_on_shards(pair.split) for pair in pairs)
     two_steps(unbroken, first)
     shoal.load(HERE / "version-2" / "state-of-parts", model=resumed.split, optimizer=second)
     two_steps(unbroken, first)

@@ -67,8 +67,8 @@ def test_an_update_is_torchs_up_to_its_rounding():
     assert (ours.weight - theirs.weight).norm() < 0.05 * (theirs.weight - before).norm()
 
 
-def matrices_done(layout, split):
-    model, done = split(Model(), shoal.init(layout, device="cpu")), []
+def matrices_done(layout):
+    model, done = shoal.distribute(Model(), shoal.init(layout, device="cpu")), []
     optimizer = shoal.optim.Muon(model)
     model(torch.randint(9, (2, 7))).backward()
     with pytest.MonkeyPatch.context() as patch:
@@ -77,10 +77,9 @@ def matrices_done(layout, split):
     return sum(done)
 
 
-@pytest.mark.parametrize("split", [shoal.distribute, shoal.parallelize])
 @pytest.mark.parametrize("layout", ["dp=2", "fsdp=2,ep=2"])
-def test_ranks_share_out_the_matrices(on, layout, split):
-    done = on(layout, matrices_done, layout, split)
+def test_ranks_share_out_the_matrices(on, layout):
+    done = on(layout, matrices_done, layout)
     assert sum(done) == 3 + 2 * 4
     assert min(done) >= 8 // len(done)
 

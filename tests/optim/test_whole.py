@@ -1,7 +1,6 @@
 """`Whole`, against the optimizer that it runs, on one process."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ from torch import optim
 
 import shoal
 from tests.closeness import assert_tensors_equal
-from tests.parallel.pairs import AXES, Pair, backward
+from tests.parallel.pairs import AXES, Pair, adafactor_on_shards, backward
 from tests.tiers import integration_except
 
 KINDS = [optim.Adafactor, optim.Adagrad, optim.Muon]
@@ -30,7 +29,7 @@ def steps(model, optimizer, x, y):
             group["lr"] *= 0.5
 
 
-def across_layouts(layouts, kind, door, folder):
+def across_layouts(layouts, kind, folder):
     """It starts from one process's checkpoint, and goes on through each layout in turn."""
     first = Pair(layouts[0])
     alone, x, y = first.alone, first.x, first.y
@@ -38,7 +37,7 @@ def across_layouts(layouts, kind, door, folder):
     steps(alone, reference, x, y)
     shoal.save(folder, model=alone, optimizer=reference)
     for layout in layouts:
-        pair = Pair(layout, door=door)
+        pair = Pair(layout)
         optimizer = optimizer_for(pair.split, kind, True)
         shoal.load(folder, model=pair.split, optimizer=optimizer)
         steps(pair.split, optimizer, *pair.own(x, y))
@@ -47,16 +46,14 @@ def across_layouts(layouts, kind, door, folder):
         shoal.save(folder, model=pair.split, optimizer=optimizer)
 
 
-@pytest.mark.parametrize("door", [shoal.distribute, shoal.parallelize])
 @pytest.mark.parametrize("kind", integration_except(KINDS, optim.Adafactor))
-def test_it_follows_one_process_and_resumes_on_any_layout(on, tmp_path, kind, door):
-    on(2, across_layouts, [*AXES, "fsdp=2"], kind, door, tmp_path / "two")
+def test_it_follows_one_process_and_resumes_on_any_layout(on, tmp_path, kind):
+    on(2, across_layouts, [*AXES, "fsdp=2"], kind, tmp_path / "two")
     on(
         4,
         across_layouts,
         ["fsdp=2,tp=2", "tp=2,pp=2", "dp=2,fsdp=2"],
         kind,
-        door,
         tmp_path / "four",
     )
 
@@ -83,16 +80,14 @@ def test_optimizer_that_joins_all_tensors_is_refused():
 
 
 def state_of_parts(folder):
-    make = partial(Pair, door=shoal.parallelize)
-    unbroken, resumed, other = make("fsdp=2"), make("fsdp=2"), make("tp=2")
-    optimizers = [optim.Adafactor(pair.split.parameters()) for pair in (unbroken, resumed, other)]
+    unbroken, resumed, other = Pair("fsdp=2"), Pair("fsdp=2"), Pair("tp=2")
+    optimizers = [adafactor_on_shards(pair.split) for pair in (unbroken, resumed, other)]
     data = unbroken.own(unbroken.x, unbroken.y)
-    with pytest.warns(UserWarning, match="Adafactor"):
-        steps(unbroken.split, optimizers[0], *data)
-        shoal.save(folder, model=unbroken.split, optimizer=optimizers[0])
-        shoal.load(folder, model=resumed.split, optimizer=optimizers[1])
-        steps(unbroken.split, optimizers[0], *data)
-        steps(resumed.split, optimizers[1], *data)
+    steps(unbroken.split, optimizers[0], *data)
+    shoal.save(folder, model=unbroken.split, optimizer=optimizers[0])
+    shoal.load(folder, model=resumed.split, optimizer=optimizers[1])
+    steps(unbroken.split, optimizers[0], *data)
+    steps(resumed.split, optimizers[1], *data)
     assert_tensors_equal(*(shoal.full_state_dict(pair.split) for pair in (resumed, unbroken)), 0)
     with pytest.raises(shoal.ShoalError, match="state for each rank's part"):
         shoal.load(folder, model=other.split, optimizer=optimizers[2])

@@ -37,15 +37,13 @@ class Net(nn.Module):
 
 
 class Pair:
-    def __init__(
-        self, layout, build=Net, plan=PLAN, door=shoal.distribute, prepare=None, **options
-    ):
+    def __init__(self, layout, build=Net, plan=PLAN, prepare=None, **options):
         self.mesh = shoal.init(layout, timeout=60)
         torch.manual_seed(0)
         self.alone = build().double()
         if prepare:
             prepare(self.alone)
-        self.split = door(copy.deepcopy(self.alone), self.mesh, plan, **options)
+        self.split = shoal.distribute(copy.deepcopy(self.alone), self.mesh, plan, **options)
         self.x, self.y = torch.randn(8, 6).double(), torch.randn(8, 5).double()
 
     def own(self, *tensors):
@@ -73,3 +71,16 @@ def train(model, x, y, steps=2, **options):
     for _ in range(steps):
         backward(model, x, y, **options)
         descend(model)
+
+
+def adafactor_on_shards(model):
+    """It keeps statistics of each rank's own shards, as checkpoints of version 2 have them."""
+    shards = {nn.Parameter(p.detach().to_local()): p for p in model.parameters()}
+
+    def take_gradients(*_):
+        for shard, parameter in shards.items():
+            shard.grad, parameter.grad = parameter.grad.to_local(), None
+
+    optimizer = torch.optim.Adafactor(list(shards))
+    optimizer.register_step_pre_hook(take_gradients)
+    return optimizer

@@ -59,7 +59,7 @@ CASES = st.builds(
         {
             "recompute": st.sampled_from([None, "blocks"]),
             "sharding_stage": st.sampled_from([2, 3]),
-            "schedule": st.sampled_from(["1f1b", "interleaved", "zero-bubble"]),
+            "schedule": st.sampled_from(["1f1b", "interleaved"]),
         }
     ),
 )

@@ -1,4 +1,4 @@
-"""Complex values on DTensors and in parallelized models, against one process."""
+"""Complex values on DTensors and in split models, against one process."""
 
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard
 import shoal
 from tests.closeness import assert_tensors_equal
 from tests.distributed.operations import OPERATIONS, PLACEMENTS, check
-from tests.parallel.test_parallelize import own
+from tests.parallel.test_data_parallel import own
 from tests.parallel.test_splits import compare_and_update
 from tests.runs import assert_same_curve, command, metrics, shell, weights
 from tests.tiers import integration_except
@@ -90,7 +90,7 @@ def error(output, targets):
 def follows_one_process(layout, folder):
     mesh, alone = shoal.init(layout), Mixed()
     data = torch.randn(7, 8, dtype=torch.float64), torch.randn(7, 5, dtype=torch.complex128)
-    model = shoal.parallelize(Mixed(mesh.rank), mesh, PLAN)
+    model = shoal.distribute(Mixed(mesh.rank), mesh, PLAN)
     optimizers = [torch.optim.AdamW(each.parameters(), 0.01) for each in (alone, model)]
     for step in range(3):
         (expected := error(alone(data[0]), data[1])).backward()
@@ -99,7 +99,7 @@ def follows_one_process(layout, folder):
         if step == 1:
             shoal.save(folder, model=model, optimizer=optimizers[1])
             mesh = shoal.init(f"{'tp' if 'fsdp' in layout else 'fsdp'}=2,pp={mesh.size // 2}")
-            model = shoal.parallelize(Mixed(7), mesh, PLAN)
+            model = shoal.distribute(Mixed(7), mesh, PLAN)
             optimizers[1] = torch.optim.AdamW(model.parameters(), 0.01)
             shoal.load(folder, model=model, optimizer=optimizers[1])
     assert_tensors_equal(shoal.full_state_dict(model), alone.state_dict())

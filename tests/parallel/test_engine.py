@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 import shoal
@@ -15,11 +15,11 @@ from shoal.parallel import local
 from shoal.parallel.pipeline import pipeline_of
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, Block, Net, Pair, backward, descend, train
-from tests.parallel.test_parallelize import Model
+from tests.parallel.test_data_parallel import Model
 from tests.parallel.test_splits import PLAN, TIED, Awkward, batch, loss_fn
 from tests.tiers import integration
 
-SCHEDULES = ["1f1b", "interleaved", "zero-bubble"]
+SCHEDULES = ["1f1b", "interleaved"]
 
 
 def faces(layout):
@@ -37,6 +37,74 @@ def faces(layout):
 @pytest.mark.parametrize("layout", [*AXES, "ep=2"])
 def test_parameters_are_dtensors_between_passes_and_plain_in_them(on, layout):
     assert on(2, faces, layout) == [({nn.Parameter}, layout == "fsdp=2")] * 2
+
+
+def hooks_and_methods():
+    model = shoal.distribute(Model(), shoal.init("fsdp=2,ep=2"), recompute="experts")
+    loss_fn(model(batch()[0]), batch()[1]).backward()
+    overwritten = [m for m in model.modules() if {"forward", "_call_impl"} & vars(m).keys()]
+    units = {name: m for name, m in model.named_modules() if isinstance(m, FSDPModule)}
+    states = [fully_shard.state(unit) for unit in units.values()]
+    for unit, state in zip(units.values(), states, strict=True):
+        assert state._pre_forward in unit._forward_pre_hooks.values()
+        assert state._post_forward in unit._forward_hooks.values()
+    theirs = {
+        each.sharded_param for state in states for each in state._fsdp_param_group.fsdp_params
+    }
+    return overwritten, list(units), {model.moe.experts.up} < theirs <= set(model.parameters())
+
+
+def test_fsdp2_keeps_its_hooks_and_holds_the_models_own_parameters(on):
+    assert on(4, hooks_and_methods) == [([], ["", "moe.experts"], True)] * 4
+
+
+class Routed(nn.Module):
+    def __init__(self, note):
+        super().__init__()
+        self.mix, self.moe, self.note = nn.Linear(6, 6), shoal.MoE(6, 64, 4), note
+
+    def forward(self, x):
+        x = self.mix(x)
+        self.note("w")
+        x.register_hook(lambda _: self.note("w"))
+        return self.moe(x)
+
+
+def gathers_and_work():
+    """D for the gather of a block's dense weights, E for its experts', and w for dense work."""
+    events, gather = [], transport.all_gather
+    model = Net(partial(Routed, events.append), 3)
+    shoal.distribute(model, shoal.init("fsdp=2,ep=2"), check=False)
+
+    def noting(tensor, group, out=None):
+        events.append("" if out is None else "D" if group.size == 4 else "E")
+        return gather(tensor, group, out)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(transport, "all_gather", noting)
+        loss = model(torch.ones(2, 6)).sum()
+        events.append(" ")
+        loss.backward()
+    return "".join(events)
+
+
+def test_experts_are_gathered_a_block_ahead_in_both_directions(on):
+    assert on(4, gathers_and_work)[0] == "DEDEwDEww DEDEwDEww"
+
+
+def summed_dtypes():
+    seen, reduce = [], dist.all_reduce
+    pair = Pair("tp=2")
+    with pytest.MonkeyPatch.context() as patch, torch.autocast("cpu"):
+        patch.setattr(transport.collectives, "channel_for", lambda *_: None)
+        patch.setattr(dist, "all_reduce", lambda x, *rest: seen.append(x.dtype) or reduce(x, *rest))
+        out = pair.split.float()(pair.x.float())
+    torch.testing.assert_close(out.double(), pair.alone(pair.x), atol=0.03, rtol=0)
+    return seen
+
+
+def test_tp_hands_a_backend_its_sums_in_bf16(on):
+    assert on(2, summed_dtypes)[0] == [torch.bfloat16] * 2
 
 
 def shares(layout):
@@ -140,31 +208,29 @@ def scheduled(layout, schedule, options):
     [
         ("1f1b", "Schedule1F1B"),
         ("interleaved", "ScheduleInterleaved1F1B"),
-        ("zero-bubble", "ScheduleInterleavedZeroBubble"),
     ],
 )
 def test_each_schedule_follows_one_process(on, layout, options, schedule, name):
     assert name in on(layout, scheduled, layout, schedule, options)[0]
 
 
-def order_of_gradients():
-    pair, events = Pair("pp=2", partial(Net, blocks=4), schedule="zero-bubble"), []
+def messages_of_a_later_step():
+    """h for the wait for a header, and F for a forward pass."""
+    pair, events = Pair("pp=2", partial(Net, blocks=4), schedule="interleaved"), []
+    pair.both(partial(train, micro_batch=2))
+    for block in pair.split.blocks:
+        block.register_forward_hook(lambda *_: events.append("F"))
+    with pytest.MonkeyPatch.context() as patch:
+        receive = dist.recv
+        patch.setattr(dist, "recv", lambda *given: events.append("h") or receive(*given))
+        pair.both(partial(train, steps=1, micro_batch=2))
+    for micro_batch in (1, 4):  # Smaller activations, and then larger ones.
+        pair.both(partial(train, micro_batch=micro_batch))
+    return "".join(events[:16])
 
-    def note(block, inputs, _):
-        inputs[0].register_hook(lambda _: events.append("B"))
-        if not events:
-            events.append("F")
-            block.up.weight.register_hook(lambda _: events.append("W"))
 
-    pair.split.blocks[1].register_forward_hook(note)
-    backward(pair.split, pair.x, pair.y, micro_batch=2)
-    return "".join(events)
-
-
-def test_zero_bubble_leaves_weight_gradients_for_later(on):
-    events = on(2, order_of_gradients)[1]
-    assert events.startswith("FB")
-    assert events.count("W") == 4
+def test_stage_waits_for_a_header_only_when_it_needs_that_activation(on):
+    assert on(2, messages_of_a_later_step)[1] == "hF" * 8
 
 
 class Rounding(Block):

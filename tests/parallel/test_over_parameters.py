@@ -1,8 +1,8 @@
 """What users compute over `parameters()` is one process's result, or an error that says why."""
 
+import contextlib
 import copy
 import io
-import warnings
 from functools import partial
 
 import pytest
@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 from torch import nn, optim
-from torch.distributed.tensor import DTensor
 
 import shoal
 from tests.closeness import assert_tensors_equal
@@ -132,8 +131,9 @@ def swapped_by_data(model, x, y):
     return {"loss": loss}
 
 
-def compare(layout, program, door=shoal.distribute):
-    Pair(layout, door=door).both(program)
+def compare(layout, program, refusal=None):
+    with pytest.raises(shoal.ShoalError, match=refusal) if refusal else contextlib.nullcontext():
+        Pair(layout).both(program)
 
 
 @pytest.mark.parametrize(
@@ -149,13 +149,8 @@ def compare(layout, program, door=shoal.distribute):
 )
 @pytest.mark.parametrize("layout", EVERY)
 def test_program_over_parameters_follows_one_process(on, layout, program):
-    on(layout, compare, layout, program)
-
-
-@pytest.mark.parametrize("program", [averaged, hooked, converted, swapped_by_data])
-@pytest.mark.parametrize("layout", AXES)
-def test_plain_parts_can_still_be_copied_hooked_converted_and_swapped(on, layout, program):
-    on(layout, compare, layout, program, shoal.parallelize)
+    refusals = {averaged: "deep copy", hooked: "never calls the hook", converted: "was converted"}
+    on(layout, compare, layout, program, refusals.get(program) if "fsdp" in layout else None)
 
 
 def penalty_in_the_loss(model, x, y):
@@ -171,6 +166,35 @@ def test_loss_function_may_hold_a_penalty(on, layout):
     on(layout, compare, layout, penalty_in_the_loss)
 
 
+def penalty_after_forward(model, x, y):
+    for _ in range(2):
+        loss = F.mse_loss(model(x), y)
+        (loss + shoal.whole(sum(p.square().sum() for p in model.parameters()))).backward()
+        descend(model)
+
+
+def compare_at_stage_2(program):
+    Pair("fsdp=2", sharding_stage=2).both(program)
+
+
+def test_penalty_between_forward_and_backward_sees_the_shards(on):
+    on(2, compare_at_stage_2, penalty_after_forward)
+    for layout in [*UNSTAGED, "fsdp=2,tp=2"]:
+        on(layout, compare, layout, penalty_after_forward)
+
+
+def zeroes_a_row(model, x, y):
+    with torch.no_grad():
+        model.last.weight[3].zero_()
+        model.blocks[0].up.weight.data[5] = 1
+    train(model, x, y)
+
+
+@pytest.mark.parametrize("layout", ["fsdp=2", "tp=2"])
+def test_write_to_a_slice_reaches_the_shard(on, layout):
+    on(layout, compare, layout, zeroes_a_row)
+
+
 def mistakes():
     pair = Pair("pp=2")
     with pytest.raises(shoal.ShoalError, match="only the last stage runs the loss function"):
@@ -181,6 +205,11 @@ def mistakes():
     pair.split.last.bias = nn.Parameter(torch.zeros(5))
     with pytest.raises(shoal.ShoalError, match=r"last\.bias was replaced"):
         pair.split(pair.x)
+    for collective in (shoal.all_reduce, shoal.all_gather, shoal.broadcast, shoal.all_to_all):
+        with pytest.raises(shoal.ShoalError, match=r"got a DTensor.*shoal\.whole"):
+            collective(pair.split.first.bias)
+    with pytest.raises(shoal.ShoalError, match="met a plain tensor outside the call"):
+        F.linear(pair.x, pair.split.first.weight)
     early = optim.SGD((model := Net()).parameters())
     shoal.distribute(model, pair.mesh, PLAN)
     with pytest.raises(shoal.ShoalError, match="make the optimizer after distribute"):
@@ -189,24 +218,6 @@ def mistakes():
 
 def test_what_a_dtensor_would_lose_is_refused_by_name(on):
     on(2, mistakes)
-
-
-def warnings_of(layout, kind):
-    pair = Pair(layout, door=shoal.parallelize)
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        optimised(kind, pair.split, pair.x, pair.y)
-    assert not any(isinstance(p, DTensor) for p in pair.split.parameters())
-    return [str(warning.message) for warning in heard]
-
-
-def test_parallelize_warns_once_of_an_optimizer_that_needs_whole_matrices(on):
-    for layout in ("fsdp=2", "tp=2"):
-        for (message,) in on(2, warnings_of, layout, optim.Adafactor):
-            assert "Adafactor" in message
-            assert "shoal.distribute" in message
-    assert on(2, warnings_of, "tp=2", optim.AdamW) == [[], []]
-    assert on(2, warnings_of, "dp=2", optim.Adafactor) == [[], []]
 
 
 def saves(layout, folder):

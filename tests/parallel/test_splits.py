@@ -16,7 +16,7 @@ import shoal
 from shoal.distributed.layout import Layout
 from shoal.parallel import local, placements, resolve
 from tests.closeness import assert_tensors_equal
-from tests.parallel.test_parallelize import DOORS, batch, loss_fn, own
+from tests.parallel.test_data_parallel import batch, loss_fn, own
 from tests.tiers import integration, integration_except
 
 PLAN = {"blocks.*.up": shoal.Columns(), "blocks.*.down": shoal.Rows(), "blocks.*": shoal.Stage()}
@@ -82,9 +82,9 @@ def compare_and_update(model, alone, losses, expected, optimizers, rel):
         optimizer.zero_grad()
 
 
-def follows_one_process(layout, flavour, recompute, door, folder):
+def follows_one_process(layout, flavour, recompute, folder):
     mesh, alone = shoal.init(layout), Awkward()
-    model = door(Awkward(mesh.rank), mesh, PLAN | TIED, recompute=recompute)
+    model = shoal.distribute(Awkward(mesh.rank), mesh, PLAN | TIED, recompute=recompute)
     optimizers = [OPTIMIZERS[flavour](each.parameters()) for each in (alone, model)]
     tokens, targets = batch(ignored=0.2)
     for step in range(3):
@@ -94,7 +94,7 @@ def follows_one_process(layout, flavour, recompute, door, folder):
         if step == 1:  # It goes on from a checkpoint, on another layout.
             shoal.save(folder, model=model, optimizer=optimizers[1])
             mesh = shoal.init(f"{'tp' if 'fsdp' in layout else 'fsdp'}=2,pp={mesh.size // 2}")
-            model = door(Awkward(7), mesh, PLAN | TIED)
+            model = shoal.distribute(Awkward(7), mesh, PLAN | TIED)
             optimizers[1] = OPTIMIZERS[flavour](model.parameters())
             shoal.load(folder, model=model, optimizer=optimizers[1])
     assert_tensors_equal(shoal.full_state_dict(model), alone.state_dict())
@@ -128,9 +128,8 @@ def follows_one_process(layout, flavour, recompute, door, folder):
         ("fsdp=2,tp=2", "fused", "blocks"),
     ),
 )
-@pytest.mark.parametrize("door", DOORS)
-def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute, door):
-    on(layout, follows_one_process, layout, flavour, recompute, door, tmp_path / "saved")
+def test_awkward_model_behaves_as_in_one_process(on, tmp_path, layout, flavour, recompute):
+    on(layout, follows_one_process, layout, flavour, recompute, tmp_path / "saved")
 
 
 def plain_backward(layout):
@@ -159,9 +158,9 @@ class Branches(nn.Module):
 
 def used_on_one_rank():
     mesh = shoal.init("fsdp=2")
-    model = shoal.parallelize(Branches(), mesh)
+    model = shoal.distribute(Branches(), mesh)
     model(mesh.rank).backward()
-    return [p.grad.tolist() for p in model.parameters()]
+    return [local(p.grad).tolist() for p in model.parameters()]
 
 
 def test_sharded_parameter_that_one_rank_uses_gets_the_mean_gradient(on):
@@ -178,12 +177,12 @@ class Watched(nn.Linear):
 
 def whole_weights_alive():
     layers = (Watched(4, 4) for _ in range(3))
-    model = shoal.parallelize(nn.Sequential(*layers), shoal.init("fsdp=2"))
+    model = shoal.distribute(nn.Sequential(*layers), shoal.init("fsdp=2"))
     out = model(torch.ones(2, 4))
     alive = [layer.seen.size() > 0 for layer in model]
     out.sum().backward()
     checkpoint(model, torch.ones(2, 4), use_reentrant=False).sum().backward()
-    return alive, [p.shape for p in model[0].parameters()], model[0].calls
+    return alive, [local(p).shape for p in model[0].parameters()], model[0].calls
 
 
 def test_fsdp_frees_whole_weights_after_forward_and_leaves_a_users_checkpoint_working(on):
@@ -192,15 +191,19 @@ def test_fsdp_frees_whole_weights_after_forward_and_leaves_a_users_checkpoint_wo
 
 def schedule():
     mesh, events = shoal.init("pp=4"), []
-    model = shoal.parallelize(
+    model = shoal.distribute(
         nn.Sequential(*(nn.Linear(2, 2) for _ in range(4))), mesh, {"*": shoal.Stage()}
     )
-    model[mesh.rank].register_forward_hook(lambda *_: events.append("F"))
-    model[mesh.rank].weight.register_hook(lambda _: events.append("B"))
+
+    def note(_, __, out):
+        events.append("F")
+        out.register_hook(lambda _: events.append("B"))
+
+    model[mesh.rank].register_forward_hook(note)
     shoal.forward_backward(model, (torch.ones(6, 2), torch.ones(6, 2)), F.mse_loss, micro_batch=1)
     # Shapes may change between steps, and there may be fewer micro-batches than stages.
     shoal.forward_backward(model, (torch.ones(1, 3, 2), torch.ones(1, 3, 2)), F.mse_loss)
-    return "".join(events[:12]), sum(p.numel() for p in model.parameters())
+    return "".join(events[:12]), sum(local(p).numel() for p in model.parameters())
 
 
 def test_pipeline_runs_one_forward_one_backward_and_holds_only_its_stage(on):
@@ -217,7 +220,7 @@ class Leaky(nn.Sequential):
 
 def misuse_of_a_pipeline():
     mesh, plan = shoal.init("pp=2"), {"*": shoal.Stage()}
-    model = shoal.parallelize(Leaky(nn.Linear(2, 2), nn.Linear(2, 2)), mesh, plan)
+    model = shoal.distribute(Leaky(nn.Linear(2, 2), nn.Linear(2, 2)), mesh, plan)
     with pytest.raises(shoal.ShoalError, match=r"through shoal\.forward_backward"):
         model(torch.ones(2))
     with pytest.raises(shoal.ShoalError, match="output of 0 is used on a later stage"):

@@ -13,12 +13,12 @@ from torch.utils.checkpoint import checkpoint
 import shoal
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, PLAN, UNSTAGED, Block, Net, Pair, backward, descend, train
-from tests.parallel.test_parallelize import DOORS
 from tests.tiers import integration, integration_except
 
 
-def compare(layout, build, program=train, door=shoal.distribute, **options):
-    Pair(layout, build, door=door, **options).both(program)
+def compare(layout, build, program=train, refusal=None, **options):
+    with pytest.raises(shoal.ShoalError, match=refusal) if refusal else contextlib.nullcontext():
+        Pair(layout, build, **options).both(program)
 
 
 class Checkpointed(Block):
@@ -37,16 +37,15 @@ class Checkpointed(Block):
         return inner(x) if self.outside else checkpoint(inner, x, use_reentrant=self.reentrant)
 
 
-def own_checkpoints(layout, door):
+def own_checkpoints(layout):
     for reentrant in (False, True):
         for outside in (False, True):
-            compare(layout, partial(Net, partial(Checkpointed, reentrant, outside), 4), door=door)
+            compare(layout, partial(Net, partial(Checkpointed, reentrant, outside), 4))
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("layout", integration_except([*AXES, "fsdp=2,pp=2"], "fsdp=2", "tp=2"))
-def test_block_may_checkpoint_its_own_activations(on, layout, door):
-    on(layout, own_checkpoints, layout, door)
+def test_block_may_checkpoint_its_own_activations(on, layout):
+    on(layout, own_checkpoints, layout)
 
 
 class NoisyExperts(nn.Module):
@@ -76,15 +75,20 @@ def freeze_first(model):
         layer.requires_grad_(False)
 
 
-def thawed(model, x, y):
-    calls = [model.forward, lambda x: model.last(model.blocks[0].forward(model.first(x))), model]
-    for call in calls:
+def thawed(model, x, y, calls=None):
+    for call in calls or [model]:
         for trains in (False, True):
             model.requires_grad_(True)
             model.first.requires_grad_(trains)
             model.blocks[0].up.requires_grad_(trains)
             F.mse_loss(call(x), y).backward()
             descend(model)
+
+
+def by_forward(model, x, y):
+    thawed(
+        model, x, y, [model.forward, lambda x: model.last(model.blocks[0].forward(model.first(x)))]
+    )
 
 
 def by_layers(model, x, y):
@@ -126,13 +130,17 @@ def after_a_failure(model, x, y):
     train(model, x.detach(), y)
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize(
-    "program", [thawed, by_layers, two_forwards, slope_penalty, after_a_failure]
+    "program", [thawed, by_forward, by_layers, two_forwards, slope_penalty, after_a_failure]
 )
 @pytest.mark.parametrize("layout", integration_except([*UNSTAGED, "dp=2,fsdp=2"], "fsdp=2"))
-def test_hand_written_loop_follows_one_process(on, layout, program, door):
-    on(layout, partial(compare, prepare=freeze_first), layout, Net, program, door)
+def test_hand_written_loop_follows_one_process(on, layout, program):
+    refusals = dict.fromkeys((by_forward, by_layers), "first was called alone")
+    refusals[slope_penalty] = "takes no second derivative"
+    if torch.__version__ < "2.13":
+        refusals[after_a_failure] = "an earlier pass failed"
+    refusal = refusals.get(program) if "fsdp" in layout else None
+    on(layout, partial(compare, prepare=freeze_first), layout, Net, program, refusal)
 
 
 class Forces(Net):
@@ -166,7 +174,8 @@ class UnrulyNet(Net):
 @pytest.mark.parametrize("build", [Forces, partial(UnrulyNet, Unruly)], ids=["forces", "unruly"])
 @pytest.mark.parametrize("layout", UNSTAGED)
 def test_unusual_forward_follows_one_process(on, layout, build):
-    on(layout, compare, layout, build)
+    refusal = "none inside forward" if (build, layout) == (Forces, "fsdp=2") else None
+    on(layout, compare, layout, build, train, refusal)
 
 
 class OnHeads(nn.Module):
@@ -200,7 +209,7 @@ def freeze_up(model):
         block.up.requires_grad_(False)
 
 
-def parameters_between(layout, door):
+def parameters_between(layout):
     layers = [
         OnHeads,
         nn.PReLU,
@@ -210,13 +219,12 @@ def parameters_between(layout, door):
     ]
     for block in (Gated, *(partial(between, layer) for layer in layers)):
         for prepare in (None, freeze_up):
-            compare(layout, partial(Net, block), door=door, prepare=prepare)
+            compare(layout, partial(Net, block), prepare=prepare)
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("layout", ["tp=2", integration("fsdp=2,tp=2")])
-def test_parameters_between_columns_and_rows_get_whole_gradients(on, layout, door):
-    on(layout, parameters_between, layout, door)
+def test_parameters_between_columns_and_rows_get_whole_gradients(on, layout):
+    on(layout, parameters_between, layout)
 
 
 class Scaled(nn.Module):
@@ -241,10 +249,10 @@ def test_what_tp_cannot_split_is_refused_by_name(on):
     on(2, refused_between)
 
 
-def draws(layout, door):
+def draws(layout):
     mesh, model = shoal.init(layout), Net()
     torch.manual_seed(7)
-    door(model, mesh, PLAN)
+    shoal.distribute(model, mesh, PLAN)
     found = [torch.rand(3)]
     for seed in (None, 3):
         backward(model, torch.ones(4, 6), torch.ones(4, 5), seed=seed, micro_batch=mesh.size)
@@ -252,12 +260,11 @@ def draws(layout, door):
     return torch.stack(found)
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("layout", AXES)
-def test_draws_after_the_split_are_those_of_one_process(on, layout, door):
-    expected = draws("dp=1", door)
+def test_draws_after_the_split_are_those_of_one_process(on, layout):
+    expected = draws("dp=1")
     assert torch.equal(expected[0], torch.rand(3, generator=torch.Generator().manual_seed(7)))
-    assert all(torch.equal(each, expected) for each in on(layout, draws, layout, door))
+    assert all(torch.equal(each, expected) for each in on(layout, draws, layout))
 
 
 class Clamped(Block):
@@ -334,6 +341,63 @@ def test_ranks_that_run_different_blocks_all_get_an_error(on, layout, stage):
     on(layout, other_blocks, layout, stage)
 
 
+def other_blocks_later():
+    pair = Pair("fsdp=2", Tasks, check=False)
+    with pytest.raises(shoal.ShoalError, match=r"same blocks .* in this step they did not"):
+        pair.split(pair.x, pair.mesh.rank).sum().backward()
+
+
+def test_different_blocks_are_refused_after_the_checked_steps_too(on):
+    on(2, other_blocks_later)
+
+
+def skips_a_block(model, x, y):
+    """The second block is prefetched, left out, and then changed."""
+    with torch.no_grad():
+        model(x, 0)
+        for parameter in model.parameters():
+            parameter.mul_(2)
+    for task in (1, 0, 1):
+        F.mse_loss(model(x, task)[:, :5], y).backward()
+        descend(model)
+
+
+def test_block_that_all_ranks_skip_is_gathered_anew(on):
+    on(2, compare, "fsdp=2", Tasks, skips_a_block)
+
+
+def drifting_generator():
+    mesh, plan = shoal.init("tp=2"), {"0": shoal.Columns(), "1": shoal.Rows()}
+    model = shoal.distribute(
+        nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 64), nn.Dropout()), mesh, plan
+    )
+    torch.rand(mesh.rank)
+    return model(torch.ones(8)).detach()
+
+
+def test_a_draw_on_one_rank_does_not_part_the_tp_ranks(on):
+    assert torch.equal(*on(2, drifting_generator))
+
+
+def balance_loss_alone(model, x, y):
+    model(x)
+    shoal.aux_loss(model).backward()
+    descend(model)
+
+
+class Routed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.moe = shoal.MoE(6, 4, 4)
+
+    def forward(self, x):
+        return self.moe(x)
+
+
+def test_backward_may_begin_at_a_balance_loss(on):
+    on(2, partial(compare, plan={}), "fsdp=2", partial(Net, Routed), balance_loss_alone)
+
+
 def class_losses(layout):
     weight, labels = torch.arange(1.0, 6).double(), torch.tensor([0, 0, 0, 1, 2, 3, 4, 4])
     for loss_fn in (
@@ -390,28 +454,19 @@ def test_transformers_model_with_norms_on_heads_trains_and_saves_whole(on, layou
     on(layout, saved_by_transformers, layout, tmp_path)
 
 
-def hooked_before_the_split(layout, on_meta):
-    mesh, mask, seen = shoal.init(layout), torch.arange(48).view(8, 6) % 3 > 0, []
-    pair = Pair(layout)
-    alone, x, y, values = pair.alone, pair.x, pair.y, pair.alone.state_dict()
-    with torch.device("meta" if on_meta else "cpu"):
-        model = Net().double()
-    if not on_meta:
-        model.load_state_dict(values)
-    for each in (alone, model):
-        each.blocks[1].up.weight.register_hook(lambda grad: (grad * mask).clamp(-0.01, 0.01))
-    model.last.bias.register_post_accumulate_grad_hook(lambda p: seen.append(p.shape))
-    shoal.distribute(model, mesh, PLAN, init=lambda name, _, index: values[name][index])
-    train(model, *pair.own(x, y))
-    train(alone, x, y)
-    assert_tensors_equal(shoal.full_state_dict(model), alone.state_dict())
-    assert seen == [(5,), (5,)]
+def hooked_before_the_split():
+    model = Net()
+    model.last.bias.register_hook(torch.neg)
+    with pytest.raises(shoal.ShoalError, match=r"last\.bias has a hook.*after distribute"):
+        shoal.distribute(model, shoal.init("dp=2"))
 
 
-@pytest.mark.parametrize("on_meta", [False, True])
-@pytest.mark.parametrize("layout", ["dp=1", *AXES])
-def test_hooks_from_before_the_split_see_whole_reduced_gradients(on, layout, on_meta):
-    on(layout, hooked_before_the_split, layout, on_meta)
+def test_hook_from_before_the_split_is_refused_and_is_kept_on_one_process(on):
+    on(2, hooked_before_the_split)
+    model = nn.Linear(1, 1, device="meta")
+    model.bias.register_hook(torch.neg)
+    shoal.distribute(model, shoal.init(), init=lambda *_: 0.0)(torch.ones(1)).backward()
+    assert model.bias.grad == -1
 
 
 class KeepsAReference(Net):

@@ -12,7 +12,7 @@ from shoal.distributed.rendezvous import Place
 from shoal.parallel import local
 from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
-from tests.parallel.test_parallelize import gradients
+from tests.parallel.test_data_parallel import gradients
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, metrics, words
 from tests.tiers import integration, integration_except, slow
 
@@ -120,8 +120,8 @@ def test_recompute_changes_no_metric(on, eight_steps, tmp_path, layout, what):
     [
         ("fsdp=2,ep=2", "--sharding-stage 2 --micro-batch 1"),
         ("pp=2", "--pipeline-schedule interleaved"),
-        ("ep=2,pp=2", "--pipeline-schedule zero-bubble"),
-        integration("fsdp=2,pp=2", "--pipeline-schedule zero-bubble --recompute"),
+        ("ep=2,pp=2", "--pipeline-schedule interleaved"),
+        integration("fsdp=2,pp=2", "--pipeline-schedule interleaved --recompute"),
     ],
 )
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp64", 1e-8), integration("fp32", 1e-4)])

@@ -1,7 +1,6 @@
 """What the lm recipe reads, refuses and says; and transformers' models in a user's own loop."""
 
 import json
-import logging
 import math
 from collections import Counter
 
@@ -231,18 +230,6 @@ def test_distribute_shares_out_experts_and_pools_their_balance_loss(source, on):
     assert (ours, held) == (pytest.approx(loss, rel=1e-6), 2)
     assert_tensors_equal(grads, expected, 1e-5)
     assert "aux_loss would be wrong" in on(2, own_loop, source, batch, "pp=2")[1]
-
-
-def warnings_of_parallelize(source):
-    said, log = [], logging.getLogger("shoal")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(log, "warning", said.append)
-        shoal.parallelize(load(source), shoal.init("ep=2"))
-    return said
-
-
-def test_parallelize_says_that_it_keeps_all_experts(source, on):
-    assert "shoal.distribute shares them out" in on(2, warnings_of_parallelize, source)[0][0]
 
 
 RECIPE = """

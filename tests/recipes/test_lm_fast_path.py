@@ -18,7 +18,7 @@ from shoal.nn.transformers.activations import activation_of
 from shoal.ops import Formula
 from shoal.ops import flash as flash_module
 from shoal.ops.triton import launch
-from shoal.parallel import fsdp, sharding
+from shoal.parallel import checks, fsdp
 from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal
@@ -105,17 +105,19 @@ def test_a_layers_launches_grow_with_neither_chats_nor_experts_nor_the_rank(tmp_
 def gathers_and_barriers(options):
     spec = specify_command(words(options, "--layout fsdp=2"), Place.from_environment())
     trainer = Trainer(spec, shoal.init("fsdp=2", device="cpu", dtensor_rules=False))
-    sent, collective = Counter(), fsdp._Collective.__call__
+    for step in (1, 2):  # These are checked.
+        trainer.step(step)
+    sent, collective = Counter(), fsdp._HostCollective.__call__
 
     def counted(self, output_tensor, input_tensor, op=None, **rest):
         sent[input_tensor.dtype] += input_tensor.numel() * (op is None)
         collective(self, output_tensor, input_tensor, op, **rest)
 
     with (
-        mock.patch.object(fsdp._Collective, "__call__", counted),
-        mock.patch.object(sharding, "gather_json", wraps=sharding.gather_json) as meetings,
+        mock.patch.object(fsdp._HostCollective, "__call__", counted),
+        mock.patch.object(checks, "gather_json", wraps=checks.gather_json) as meetings,
     ):
-        trainer.step(1)
+        trainer.step(3)
     return sent, sum(call.args[1].size > 1 for call in meetings.call_args_list)
 
 

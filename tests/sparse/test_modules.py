@@ -112,9 +112,7 @@ def shared_table_follows_torch(addresses, namespace):
     table, matrix = table_and_matrix(servers, sparse.Adagrad(lr=0.1))
     plain = TwoFeatures(nn.Embedding(30, 4), nn.EmbeddingBag(30, 4))
     plain.single.weight = plain.bag.weight = matrix
-    model = shoal.parallelize(
-        TwoFeatures(sparse.Embedding(table), sparse.EmbeddingBag(table)), mesh
-    )
+    model = shoal.distribute(TwoFeatures(sparse.Embedding(table), sparse.EmbeddingBag(table)), mesh)
     expected = train(plain, mesh, matrix)
     assert max(expected) > 0.3
     assert train(model, mesh) == pytest.approx(expected, rel=1e-9)
@@ -132,7 +130,7 @@ def count_steps(addresses, mode):
     table = sparse.Table(
         1, "constant(0)", sparse.SGD(2), name="t", servers=servers, mode=mode, geo_steps=3
     )
-    layer, seen = shoal.parallelize(sparse.Embedding(table), mesh), []
+    layer, seen = shoal.distribute(sparse.Embedding(table), mesh), []
     for _ in range(4):
         (-layer(torch.tensor([mesh.rank, 9])).sum()).backward()
         sparse.step(layer)

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from shoal.devices import CPU
-from shoal.parallel.offload import ActivationOffload
+from shoal.devices.pinned import PinnedPool
+from shoal.parallel.activations import ActivationOffload
 from tests.recipes.test_tuning import root, tuning  # noqa: F401
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, words
 from tests.tiers import slow
@@ -26,7 +27,7 @@ def run(text, tmp_path_factory):
     [
         "fsdp=2,ep=2 --micro-batch 1",
         "tp=2,pp=2 --recompute",
-        slow("pp=2 --pipeline-schedule zero-bubble"),
+        slow("pp=2 --pipeline-schedule interleaved"),
         slow("dp=2,cp=2 --recompute experts"),
     ],
 )
@@ -91,3 +92,17 @@ def test_on_a_gpu_no_bit_changes(gpu, text, tmp_path):
     for stop in (1, 2):
         command(options, tmp_path / "offloaded", BOTH, f"--stop-at {stop}")
     assert_same_curve(tmp_path / "offloaded", tmp_path / "plain", 0)
+
+
+def test_pinned_buffers_are_close_to_their_size_and_are_used_again():
+    pinned = []
+    pool = PinnedPool(lambda address, size: pinned.append((address, size)))
+    like = torch.empty(1030, 1030, dtype=torch.bfloat16).T
+    first = pool.empty_like(like)
+    assert (first.shape, first.stride(), first.dtype) == (like.shape, like.stride(), like.dtype)
+    view, second = first[1:], pool.empty_like(like)
+    assert [address for address, _ in pinned] == [first.data_ptr(), second.data_ptr()]
+    assert like.nbytes <= pinned[0][1] < 1.07 * like.nbytes
+    del first, second
+    assert pool.empty_like(like).data_ptr() == pinned[1][0] != view.untyped_storage().data_ptr()
+    assert len(pinned) == 2

@@ -3,7 +3,7 @@ from dataclasses import dataclass
 import pytest
 
 from shoal.cli.train import parse_recipe
-from shoal.distributed import install_rules
+from shoal.compat.dtensor import install_rules
 from shoal.training.options import read_toml, updated
 from tests.runs import TINY_GPT, command, words
 from tests.workers import Workers

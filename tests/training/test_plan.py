@@ -82,6 +82,8 @@ def test_the_trace_shows_what_offload_frees(text):
         for what in ("", "optimizer", "activations")
     )
     assert plain.peak - optimizer.peak == pytest.approx(2 * plain.memory["weights"], rel=0.02)
+    assert (plain.host, optimizer.host) == (0, 2 * plain.memory["weights"])
+    assert activations.host == pytest.approx(plain.peak - activations.peak, rel=0.35)
     kept = (each.memory["activations and buffers"] for each in (activations, plain))
     assert next(kept) < 0.3 * next(kept)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.parallel.passes import passes_of
+from shoal.parallel.hooks import hooks_of
 
 
 class Sound(shoal.Recipe):
@@ -42,8 +42,8 @@ class Unreduced(Sound):
         return model
 
     def forget_to_reduce(self, model, _):
-        for passes in passes_of(model):
-            passes.reduces = False
+        for hooks in hooks_of(model):
+            hooks.reduces = False
 
 
 class PerRank(Sound):

@@ -116,14 +116,15 @@ class _Reader:
 
     def check_regions(self, model: nn.Module, optimizer: Optimizer) -> None:
         homes, saved = state_homes(model, optimizer), self.manifest.tensors
-        parameters = dict(model.named_parameters())
+        parameters = {n: p for group in named_groups(model, optimizer) for n, p in group.items()}
         for key in {key.rpartition("@")[0] for key in saved if is_of_a_region(key)}:
             parameter = parameters[key.removeprefix("optimizer/").rpartition("/")[0]]
             fits = key + region_of(homes[parameter]) in saved and not isinstance(parameter, DTensor)
             if homes[parameter].here and not fits:
                 raise ShoalError(
                     f"the checkpoint {self.folder} has {kind_of(optimizer)}'s state for each "
-                    "rank's part of a weight; load it as it was split, or leave optimizer= out."
+                    "rank's part of a weight; split it as it was, and give the optimizer each "
+                    "parameter's to_local(), or leave optimizer= out."
                 )
 
     def read(self, key: str, wanted: tuple[slice, ...]) -> Tensor:

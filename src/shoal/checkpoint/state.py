@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from shoal.distributed import settled
+from shoal.compat.dtensor import settled
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded, Whole
 from shoal.parallel import Placement, as_dtensor, local, placement_of, placements
@@ -33,14 +33,30 @@ def model_tensors(model: nn.Module) -> dict[str, Placed]:
     }
 
 
+def _sources(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    """Return the parameter that each of the optimizer's tensors is, or is the local shard of."""
+    parameters, found = set(model.parameters()), {}
+    by_memory: dict[object, list[Tensor]] = {}
+    for parameter in model.parameters():
+        by_memory.setdefault(_memory(local(parameter)), []).append(parameter)
+    for tensor in (p for group in optimizer.param_groups for p in group["params"]):
+        if tensor not in parameters and not by_memory.get(_memory(local(tensor))):
+            raise ShoalError(
+                "the optimizer trains a parameter that is not in the model; pass a module that "
+                "holds all of them, such as an nn.ModuleDict."
+            )
+        found[tensor] = tensor if tensor in parameters else by_memory[_memory(local(tensor))].pop(0)
+    return found
+
+
+def _memory(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape
+
+
 def named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
-    """Each of the optimizer's groups of parameters, by their names in the model."""
-    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    if any(p not in names for group in optimizer.param_groups for p in group["params"]):
-        raise ShoalError(
-            "the optimizer trains a parameter that is not in the model; pass a module that holds "
-            "all of them, such as an nn.ModuleDict."
-        )
+    """Return each of the optimizer's groups of parameters, by their names in the model."""
+    in_model: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    names = {tensor: in_model[source] for tensor, source in _sources(model, optimizer).items()}
     return [{names[p]: p for p in group["params"]} for group in optimizer.param_groups]
 
 
@@ -62,6 +78,7 @@ def kind_of(optimizer: Optimizer) -> str:
 def state_homes(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Placement]:
     """For each parameter, the placement of state that has its shape."""
     where = placements(model)
+    where |= {tensor: where[source] for tensor, source in _sources(model, optimizer).items()}
     if not isinstance(optimizer, Whole):
         return where
     return {p: optimizer._state_placement(p) if where[p].is_split else where[p] for p in where}
@@ -94,7 +111,7 @@ def live_value(field: str, part: Tensor, parameter: Tensor, placement: Placement
         return part
     if not part.dim() and parameter.dim():
         return part
-    return as_dtensor(part.to(parameter.device), placement)
+    return as_dtensor(part.to(parameter.device), placement, parameter.device_mesh)
 
 
 def optimizer_state(

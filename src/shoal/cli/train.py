@@ -161,9 +161,7 @@ def train_command(arguments: list[str]) -> Failure | None:
     if int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", config.max_restarts)) < config.max_restarts:
         log.warning("Under torchrun, only torchrun can restart a run; give --max-restarts to it")
     keep_freed_memory()
-    mesh = init(
-        str(spec.layout), device=spec.device.name, timeout=config.timeout, dtensor_rules=False
-    )
+    mesh = init(str(spec.layout), device=spec.device.name, timeout=config.timeout)
     stopped = train(
         spec, mesh, math.inf if config.time_limit is None else began + config.time_limit
     )

@@ -49,7 +49,7 @@ def verification_spec(
 def _record(arguments: list[str], folder: Path) -> None:
     share_threads(1)
     spec = verification_spec(arguments, folder, None, alone=True)
-    record(spec, init(device=spec.device.name, dtensor_rules=False), folder)
+    record(spec, init(device=spec.device.name), folder)
 
 
 def verify_command(arguments: list[str]) -> Failure | None:
@@ -83,7 +83,6 @@ def verify_command(arguments: list[str]) -> Failure | None:
             str(spec.layout),
             device=spec.device.name,
             timeout=spec.config.timeout,
-            dtensor_rules=False,
         )
         report = compare(spec, mesh, folder)
     if mesh.rank != 0:

@@ -11,6 +11,7 @@ from shoal.devices.host import (
 )
 from shoal.devices.kinds import CPU, CUDA
 from shoal.devices.matmuls import looped_product
+from shoal.devices.pinned import pinned_size
 from shoal.devices.precision import (
     HALVES,
     check_operators,

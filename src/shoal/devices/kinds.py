@@ -14,10 +14,18 @@ from torch import Tensor
 from shoal.ascend import installation_problem
 from shoal.devices.device import Device
 from shoal.devices.host import usable_memory
+from shoal.devices.pinned import PinnedPool
 from shoal.devices.precision import product_dtype
 
 _copying_stream, _offloading_stream = cache(torch.cuda.Stream), cache(torch.cuda.Stream)
 _properties: Any = cache(torch.cuda.get_device_properties)
+
+
+def _pin(address: int, size: int) -> None:
+    torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, 0))
+
+
+_pinned = PinnedPool(_pin)
 
 
 class _FusedAdamW(Device):
@@ -72,7 +80,7 @@ class CUDA(_FusedAdamW):
         return copy
 
     def on_host(self, like: Tensor) -> Tensor:
-        return torch.empty_like(like, device="cpu", pin_memory=True)
+        return _pinned.empty_like(like) if like.numel() else torch.empty_like(like, device="cpu")
 
     def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         device = source.device if target.is_cpu else target.device

@@ -21,8 +21,7 @@ from shoal.distributed.collectives import (
     named_tensors,
     reduce_scatter,
 )
-from shoal.distributed.device_meshes import device_mesh, joined_mesh, origin_of
-from shoal.distributed.dtensor_rules import install_rules, settled
+from shoal.distributed.device_meshes import axes_of, device_mesh, fsdp_mesh, origin_of
 from shoal.distributed.dtensors import reshard, shard
 from shoal.distributed.exchange import Exchange
 from shoal.distributed.group import Group, everyone
@@ -32,6 +31,13 @@ from shoal.distributed.nested import map_tensors, tensors_in
 from shoal.distributed.regions import Region, Sharded, chunk, joined, with_item
 from shoal.distributed.rendezvous import Place
 from shoal.distributed.transforms import Transform, transformed
-from shoal.distributed.watchdog import count_waiting, seconds_waited, waited, working
+from shoal.distributed.watchdog import (
+    count_waiting,
+    mark_waiting,
+    naming_peers,
+    seconds_waited,
+    waited,
+    working,
+)
 
 __all__: list[str] = []

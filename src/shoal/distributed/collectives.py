@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import base_of
 from shoal.distributed import transport
 from shoal.distributed.agreement import describe, gather_integers, gather_json, require_agreement
 from shoal.distributed.group import Group, everyone
@@ -69,12 +70,19 @@ def _write(tensor: Tensor, values: Tensor) -> Tensor:
 def _in_place(tensor: Tensor, run: _Map, adjoint: _Map) -> Tensor:
     if not _tracked(tensor):
         return _write(tensor, run(dense(tensor)))
-    # `_base` is private, and the only way to tell a view of a leaf, which also has no history.
-    if (tensor if tensor._base is None else tensor._base).is_leaf:
+    if base_of(tensor).is_leaf:
         result = _Linked.apply(tensor, lambda x: run(dense(x).clone()).detach(), adjoint)
         tensor.detach().copy_(result.detach())
         return result
     return _Linked.apply(tensor, lambda x: _write(x, run(dense(x))), adjoint)
+
+
+def _require_plain(operation: str, *tensors: Tensor) -> None:
+    if any(hasattr(tensor, "device_mesh") for tensor in tensors):
+        raise ShoalError(
+            f"{operation} takes plain tensors, and got a DTensor, such as a split model's "
+            "parameter or gradient; pass shoal.whole(tensor), or tensor.to_local()."
+        )
 
 
 def _check_operation(op: str, tensor: Tensor) -> None:
@@ -95,6 +103,7 @@ def broadcast(
     """
     group = group or everyone()
     named = [("", value)] if isinstance(value, Tensor) else named_tensors(value)
+    _require_plain("broadcast", *(tensor for _, tensor in named))
     if check:
         holdings = [f"{name} {describe(tensor)}".strip() for name, tensor in named]
         require_agreement("broadcast", group, [f"src={src}", *holdings])
@@ -161,6 +170,7 @@ def all_reduce(
     Returns `tensor`; for a leaf that requires a gradient, an equal tensor that carries it.
     """
     group = group or everyone()
+    _require_plain("all_reduce", tensor)
     if check:
         require_agreement("all_reduce", group, [f"op={op!r}", describe(tensor)])
     _check_operation(op, tensor)
@@ -191,6 +201,7 @@ def all_gather(
 ) -> Tensor:
     """The ranks' tensors joined along `dim`, in rank order. Scalars join into a vector."""
     group = group or everyone()
+    _require_plain("all_gather", tensor)
     if check:
         require_agreement("all_gather", group, [f"dim={dim}", describe(tensor)])
     tensor = tensor if tensor.dim() else tensor[None]
@@ -212,6 +223,7 @@ def reduce_scatter(
 ) -> Tensor:
     """This rank's equal part, along `dim`, of the reduction over the group."""
     group = group or everyone()
+    _require_plain("reduce_scatter", tensor)
     if check:
         require_agreement("reduce_scatter", group, [f"op={op!r}, dim={dim}", describe(tensor)])
     _check_operation(op, tensor)
@@ -245,6 +257,7 @@ def all_to_all(
     number of rows due from each rank, saves a round trip if it is known.
     """
     group = group or everyone()
+    _require_plain("all_to_all", tensor)
     if check:
         require_agreement("all_to_all", group, [describe(tensor, first_dim=1)])
     _check_dim("all_to_all", tensor, 0)

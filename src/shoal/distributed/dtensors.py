@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from shoal.compat.dtensor import settled
 from shoal.distributed.collectives import broadcast
 from shoal.distributed.device_meshes import device_mesh
-from shoal.distributed.dtensor_rules import settled
 from shoal.distributed.layout import check_axis
 from shoal.distributed.mesh import Mesh
 from shoal.errors import ShoalError
@@ -74,6 +74,7 @@ def shard(tensor: Tensor, mesh: Mesh, **placements: Placement) -> DTensor:
     """
     if isinstance(tensor, DTensor):
         raise ShoalError("this tensor is already a DTensor; use shoal.reshard.")
+    mesh._use_dtensor_rules()
     grid, here = device_mesh(mesh), tensor.to(mesh.device)
     first = broadcast(here.detach().clone(memory_format=torch.contiguous_format), 0, mesh.group())
     if tensor.is_leaf:

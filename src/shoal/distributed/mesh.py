@@ -1,6 +1,7 @@
 """The processes of a run, arranged along six axes."""
 
 import atexit
+import os
 import threading
 from datetime import timedelta
 from functools import cache
@@ -10,12 +11,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from shoal.compat.dtensor import install_rules
 from shoal.devices import select_device
 from shoal.distributed import watchdog
 from shoal.distributed.agreement import require_agreement
-from shoal.distributed.dtensor_rules import install_rules
 from shoal.distributed.group import Group, everyone
-from shoal.distributed.layout import AXES, DATA_AXES, Layout, check_axis
+from shoal.distributed.layout import AXES, DATA_AXES, TOKEN_AXES, Layout, check_axis
 from shoal.distributed.rendezvous import Place, choose_interface, fresh_store
 from shoal.distributed.transport import shared_memory
 from shoal.errors import ShoalError
@@ -46,13 +47,15 @@ class Mesh:
         self._layout, self._timeout = layout, timeout
         self._groups: dict[tuple[str, ...], Group] = {}
         self._grids: dict[tuple[Any, ...], Any] = {}
-        self._in_schedule = False
+        self._in_schedule, self._allows_rules = False, True
         # Made now, while all ranks are known to be here: starting a group takes all of them.
         for axis in AXES:
             self.group(axis)
         self._data = self.group(*DATA_AXES)
         # Each of these ranks holds a different part of the loss.
-        self._contributors = self.group("pp", *DATA_AXES)
+        self._loss_group = self.group("pp", *DATA_AXES)
+        # A gradient is summed over the ranks that have other tokens, and divided by this, once.
+        self._token_ranks = layout.size(*TOKEN_AXES)
 
     @property
     def data_rank(self) -> int:
@@ -72,6 +75,11 @@ class Mesh:
         for axis in axes:
             check_axis(axis, "mesh.group")
         return self._group(axes or AXES)
+
+    def _use_dtensor_rules(self) -> None:
+        """Load the rules for complex values and slices, unless `init` was told never to."""
+        if self._allows_rules:
+            install_rules()
 
     def _places(self, rank: int) -> dict[str, int]:
         """Where a process lies along each axis."""
@@ -107,14 +115,16 @@ def init(
     *,
     device: str = "auto",
     timeout: float = 600.0,
-    dtensor_rules: bool = True,
+    dtensor_rules: bool | None = None,
 ) -> Mesh:
     """Join the processes that torchrun started, and arrange them as `layout`, such as "dp=2,ep=2".
 
     With no layout all processes are replicas; with no launcher there is one process. A process
     group that is already running is reused. Within `timeout` seconds, a collective that waits for a
-    dead or stalled rank raises a `PeerError` that names it. `dtensor_rules` adds the rules for
-    complex values and for writing to slices that torch's DTensor lacks, to the whole process.
+    dead or stalled rank raises a `PeerError` that names it.
+
+    Shoal has rules for complex values and for writing to slices that torch's DTensor lacks. They
+    load when a program first needs them; `dtensor_rules` loads them at once, or never.
     """
     place = Place.from_environment() or ALONE
     size = dist.get_world_size() if dist.is_initialized() else place.size
@@ -128,16 +138,20 @@ def init(
     card, limit = kind.bind(place.local_rank), timedelta(seconds=watchdog.patience(timeout))
     if size > 1 and not dist.is_initialized():
         choose_interface(place)
+        if kind.name == "npu":  # HCCL ignores the group's timeout here, and takes only this range.
+            os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(round(min(max(timeout, 120), 7200))))
         store = fresh_store(place, limit.total_seconds())
         leave_at_exit()
-        watchdog.start(store, place.rank, size, timeout)
+        watchdog.start(store, place.rank, size, timeout, card)
         joining = {"store": store, "rank": place.rank, "world_size": size, "timeout": limit}
         watchdog.waited(dist.init_process_group, kind.backend, **joining)
         shared_memory.offer(dist.group.WORLD, limit.total_seconds())
     require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
     if dtensor_rules:
         install_rules()
-    return Mesh(arranged, card, limit)
+    mesh = Mesh(arranged, card, limit)
+    mesh._allows_rules = dtensor_rules is not False
+    return mesh
 
 
 def leave_at_exit() -> None:

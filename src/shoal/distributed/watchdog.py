@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shoal.distributed.device_clock import DeviceClock
 from shoal.errors import _RESUME, PeerError
 
 Result = TypeVar("Result")
@@ -37,7 +38,10 @@ def patience(timeout: float) -> float:
 
 
 class _Watchdog:
-    def __init__(self, store: dist.Store, rank: int, size: int, timeout: float) -> None:
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, timeout: float, clock: DeviceClock | None
+    ) -> None:
+        self.clock = clock
         self._store: dist.Store = store.clone()  # type: ignore[attr-defined]
         self._rank, self._size, self._timeout = rank, size, timeout
         self.entered = self.inside = 0
@@ -81,6 +85,8 @@ class _Watchdog:
         while self._store.check([f"call/{self._calls}"]):
             frame = sys._current_frames()[threading.main_thread().ident or 0]
             answer = self.inside > 0, self.entered, f"{frame.f_code.co_filename}:{frame.f_lineno}"
+            if self.clock and (lag := self.clock.lag()):
+                answer = *lag, f"its device's work, with the host at {answer[2]}"
             self._store.set(f"answer/{self._calls}/{self._rank}", json.dumps(answer))
             self._calls, self._answered_at = self._calls + 1, time.monotonic()
 
@@ -111,10 +117,11 @@ _current: _Watchdog | None = None
 _spent = threading.local()
 
 
-def start(store: dist.Store, rank: int, size: int, timeout: float) -> None:
+def start(store: dist.Store, rank: int, size: int, timeout: float, device: torch.device) -> None:
     global _current
     stop()
-    _current = _Watchdog(dist.PrefixStore("watchdog", store), rank, size, timeout)
+    clock = None if device.type == "cpu" else DeviceClock(torch.get_device_module(device.type))
+    _current = _Watchdog(dist.PrefixStore("watchdog", store), rank, size, timeout, clock)
 
 
 def stop() -> None:
@@ -125,12 +132,20 @@ def stop() -> None:
 
 
 def seconds_waited() -> float:
-    """How long this thread has waited for peers and servers so far."""
-    return getattr(_spent, "seconds", 0.0)
+    """Return how long this thread has waited for peers and servers, or its device for peers."""
+    on_device = _current.clock.seconds() if _current and _current.clock else 0.0
+    return getattr(_spent, "seconds", 0.0) + on_device
 
 
-def count_waiting(began: float) -> None:
-    _spent.seconds = seconds_waited() + time.perf_counter() - began
+def count_waiting(began: float, sign: int = 1) -> None:
+    """Add the time since `began` to this thread's waiting."""
+    _spent.seconds = getattr(_spent, "seconds", 0.0) + sign * (time.perf_counter() - began)
+
+
+def mark_waiting(waits: bool) -> None:
+    """Say that an accelerator's next work is, or is no longer, to wait for its peers."""
+    if _current and _current.clock:
+        _current.clock.mark(waits)
 
 
 @contextmanager
@@ -139,13 +154,20 @@ def working() -> Iterator[None]:
     dog, began = _current, time.perf_counter()
     if dog is not None:
         dog.inside -= 1
+    mark_waiting(False)
     try:
         yield
     finally:
+        mark_waiting(True)
         if dog is not None:
             dog.inside += 1
-            # The call around it will count all of this time as waiting.
-            _spent.seconds = seconds_waited() - (time.perf_counter() - began)
+            if not dog.clock:  # The call around it will count all of this time as waiting.
+                count_waiting(began, -1)
+
+
+def naming_peers(work: Callable[[], Result]) -> Result:
+    """Do this rank's own work, inside which torch may call a collective that fails."""
+    return waited(working()(work))
 
 
 def waited(call: Callable[..., Result], *arguments: Any, **options: Any) -> Result:
@@ -155,6 +177,7 @@ def waited(call: Callable[..., Result], *arguments: Any, **options: Any) -> Resu
     if dog.verdict:
         raise PeerError(f"{dog.verdict}; {_RESUME}")
     dog.entered, dog.inside, began = dog.entered + 1, dog.inside + 1, time.perf_counter()
+    mark_waiting(True)
     try:
         return call(*arguments, **options)
     except RuntimeError as error:
@@ -164,4 +187,6 @@ def waited(call: Callable[..., Result], *arguments: Any, **options: Any) -> Resu
         raise PeerError(f"{dog.verdict}; {_RESUME}") from error
     finally:
         dog.inside -= not dog.verdict  # A rank that has given up is still not the one to blame.
-        count_waiting(began)
+        mark_waiting(dog.inside > 0)
+        if not dog.clock:
+            count_waiting(began)

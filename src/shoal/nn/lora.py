@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shoal.compat import parameter_slots
 from shoal.distributed import Group, Layout, Mesh
 from shoal.nn.basic import Linear
 from shoal.ops import adapted_linear, low_rank
@@ -40,15 +41,14 @@ class Adapter(MeshAware):
     def factors(self) -> dict[str, Tensor]:
         """Return the factors. Beside one that `tp` splits, a full one sums its gradient."""
         found = {}
-        for name, factor in self._parameters.items():
-            assert factor is not None
-            is_split = "tp" in self._dims.get(name, {})
+        for name in parameter_slots(self):
+            factor, is_split = getattr(self, name), "tp" in self._dims.get(name, {})
             found[name] = factor if is_split else copy_to_tp(factor, self._tp_group)
         return found
 
 
 def adapter_of(layer: nn.Module) -> Adapter | None:
-    child = layer._modules.get("lora")
+    child = getattr(layer, "lora", None)
     return child if isinstance(child, Adapter) else None
 
 

@@ -9,6 +9,8 @@ from shoal.nn.basic import Linear
 class MLP(nn.Module):
     """SwiGLU without biases if `gated`, else GELU with them."""
 
+    sums_side_inputs = True
+
     def __init__(self, hidden: int, width: int, gated: bool) -> None:
         super().__init__()
         self.gate = Linear(hidden, width, bias=False) if gated else None

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from shoal.compat import flash_operators
 from shoal.ops.sequences import Attending
 
 LARGEST_FLASH_HEAD = 256
@@ -31,7 +32,7 @@ class _Flash(torch.autograd.Function):
         ctx.settings = most_queries, most_keys, rate, causal
         reach = {"window_size_left": window - 1, "window_size_right": 0} if window else {}
         ctx.named = {"scale": scale, **reach}
-        out, totals, *state, _ = torch.ops.aten._flash_attention_forward(
+        out, totals, *state, _ = flash_operators()[0](
             query, key, value, query_bounds, key_bounds, *ctx.settings, False, **ctx.named
         )
         if sinks is not None:
@@ -46,7 +47,7 @@ class _Flash(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *saved, seed, offset, sinks = ctx.saved_tensors
-        grads = torch.ops.aten._flash_attention_backward(
+        grads = flash_operators()[1](
             grad.contiguous(), *saved, *ctx.settings, seed, offset, **ctx.named
         )
         for_sinks, (out, totals) = None, saved[3:5]

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shoal.compat import base_of
+
 
 class GradientSum:
     """The gradient that one backward pass gives a master, in the master's dtype."""
@@ -74,6 +76,6 @@ def gradient_sum_of(weight: Tensor | None) -> GradientSum | None:
     """Return the sum behind a result of `rounded`, or behind a transposed view of one."""
     if weight is None or torch.compiler.is_compiling():
         return None
-    base = weight if weight._base is None else weight._base  # The only name for a view's source.
+    base = base_of(weight)
     is_whole = base.is_contiguous() and base.numel() == weight.numel()
     return getattr(base.grad_fn, "gradient_sum", None) if is_whole else None

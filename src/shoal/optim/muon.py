@@ -67,8 +67,6 @@ class Muon(Optimizer):
     `groups` are torch's parameter groups. By default biases and norms' weights have no decay.
     """
 
-    _sees_whole_tensors = True
-
     def __init__(
         self,
         model: nn.Module,

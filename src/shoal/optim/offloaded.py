@@ -22,8 +22,6 @@ class Offloaded(Optimizer):
     arrives, and that of the last ones leaves.
     """
 
-    _sees_whole_tensors = True
-
     def __init__(self, inner: Optimizer) -> None:
         if isinstance(inner, Whole):
             raise ShoalError("--offload optimizer cannot take shoal.optim.Whole; leave it out.")

@@ -22,8 +22,6 @@ class Whole(Optimizer):
     calls `step`. `shoal.save` stores the state as that of `kind` itself, so it loads on any layout.
     """
 
-    _sees_whole_tensors = True
-
     def __init__(
         self, kind: Callable[..., Optimizer], params: Iterable[Any], **settings: Any
     ) -> None:

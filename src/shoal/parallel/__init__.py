@@ -1,4 +1,4 @@
-"""Splits a model over the mesh, and runs its passes."""
+"""Splits a model over the mesh, and runs its training step."""
 
 from shoal.parallel.activations import recomputed
 from shoal.parallel.apply import (
@@ -7,7 +7,7 @@ from shoal.parallel.apply import (
     Recompute,
     place,
     recomputed_modules,
-    unsaved_outlines,
+    unsaved_meta_buffers,
 )
 from shoal.parallel.batch_norm import BatchNorm
 from shoal.parallel.batches import (
@@ -16,13 +16,14 @@ from shoal.parallel.batches import (
     inputs_for,
     loss_sums,
     named,
+    pass_of,
     samples_in,
     to_device,
 )
-from shoal.parallel.clip import clip_grad_norm_
+from shoal.parallel.checks import FIRST_STEPS
 from shoal.parallel.dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
-from shoal.parallel.empty import pass_of
-from shoal.parallel.passes import no_sync
+from shoal.parallel.hooks import no_sync
+from shoal.parallel.pipeline import StageBoundary
 from shoal.parallel.placement import Placement, mesh_of, placements
 from shoal.parallel.plan import (
     Columns,
@@ -38,23 +39,22 @@ from shoal.parallel.plan import (
 from shoal.parallel.precision import Precision, keep_in_fp32, round_weights
 from shoal.parallel.protocols import (
     AuxiliaryLoss,
+    Contents,
     MeshAware,
+    Page,
     ReadsOnHost,
     RecomputesAlone,
+    RowParameters,
     RunsInHalf,
     ScoresTargets,
+    TableUser,
     aux_loss,
-)
-from shoal.parallel.state_dicts import full_state_dict
-from shoal.parallel.step import forward_backward, forward_only
-from shoal.parallel.table_protocol import Contents, Page, RowParameters, TableUser, tables
-from shoal.parallel.tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
-from shoal.parallel.wrapping import (
-    HandedOver,
     counted_once,
     recomputing,
-    swap_parameters,
-    wrap_forward,
+    tables,
 )
+from shoal.parallel.state_dicts import full_state_dict
+from shoal.parallel.step import clip_grad_norm_, forward_backward, forward_only
+from shoal.parallel.tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
 
 __all__: list[str] = []

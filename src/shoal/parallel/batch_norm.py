@@ -1,6 +1,5 @@
 """Batch norm over all ranks' samples, on any device. Torch's own refuses the CPU."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -8,15 +7,22 @@ from torch import Tensor, nn
 
 from shoal.distributed import Group, all_reduce
 from shoal.errors import ShoalError
-from shoal.parallel.wrapping import Call, recomputing, wrap_forward
+from shoal.parallel.protocols import recomputing
+from shoal.subclass import extend
 
 BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 
-def _shared(norm: Any, group: Group, forward: Call, input: Tensor) -> Tensor:
-    x = input
-    if not norm.training and norm.running_mean is not None:
-        return forward(x)
+class _SharedStatistics(nn.Module):
+    _data_group: Group
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training and self.running_mean is not None:
+            return super().forward(input)
+        return _normalize(self, self._data_group, input)
+
+
+def _normalize(norm: Any, group: Group, x: Tensor) -> Tensor:
     values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
     rows = values.reshape(-1, x.shape[1])
     # The count goes in two halves, each of which is exact in fp32.
@@ -48,4 +54,5 @@ def share_statistics(model: nn.Module, group: Group) -> None:
                     f"{name} is a batch norm with a forward of its own, so its statistics cannot "
                     "be shared between ranks; use torch's, or a norm that ignores the batch."
                 )
-            wrap_forward(module, partial(_shared, module, group))
+            extend(module, _SharedStatistics)
+            vars(module)["_data_group"] = group

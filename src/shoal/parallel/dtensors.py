@@ -1,8 +1,4 @@
-"""Parameters as users see them: DTensors, which `whole` makes plain.
-
-A DTensor's part and its description are private attributes. The public ways to them go through
-autograd, which a step cannot afford for each parameter.
-"""
+"""Parameters as users see them: DTensors, which `whole` makes plain."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -11,15 +7,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.optim.optimizer import _foreach_supported_types
-from torch.utils import _foreach_utils
 
+from shoal.compat import dtensor_like, local_shard, set_local_shard, without_subclasses
 from shoal.distributed import (
     all_reduce,
+    axes_of,
     broadcast,
     describe,
     device_mesh,
+    fsdp_mesh,
     linked,
     map_tensors,
     origin_of,
@@ -32,27 +30,26 @@ from shoal.parallel.placement import Placement
 # Where several axes cut one dimension, they do so in this order: FSDP2 shards what tp has left.
 _ORDER = ("pp", "dp", "tp", "fsdp", "ep", "cp")
 SAVING_CURE = "use shoal.save, or call shoal.full_state_dict(model) on every rank and save that"
-_MARK = "_shoal_placement"
+_SLICES = {"__getitem__", "__setitem__", "chunk", "narrow", "select", "split", "unbind"}
+_MASKED_IN_BACKWARD = {
+    "norm",
+    "linalg_norm",
+    "linalg_vector_norm",
+    "linalg_matrix_norm",
+    "std",
+    "dist",
+}
 _READS = {"item", "tolist", "__bool__", "__complex__", "__float__", "__format__", "__int__"}
 
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a DTensor, sharing its memory. A plain tensor passes through."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def set_local(tensor: Tensor, part: Tensor) -> None:
-    if isinstance(tensor, DTensor):
-        tensor._local_tensor = part.detach()
-    else:
-        tensor.data = part
+    return local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(part: Tensor, other: Tensor) -> Tensor:
     """`part` as this rank's of a tensor that is placed as `other` is."""
-    if not isinstance(other, DTensor):
-        return part
-    return type(other)(part.detach(), other._spec, requires_grad=False)
+    return dtensor_like(part.detach(), other) if isinstance(other, DTensor) else part
 
 
 def local_grad(parameter: Tensor) -> Tensor | None:
@@ -65,31 +62,41 @@ def local_grad(parameter: Tensor) -> Tensor | None:
     return grad
 
 
-def as_dtensor(part: Tensor, placement: Placement) -> DTensor:
+def grid_of(placement: Placement) -> DeviceMesh:
+    """Return the DeviceMesh of a parameter. FSDP2 makes an equal one for those that it shards."""
     assert placement.mesh is not None
-    grid, dims = device_mesh(placement.mesh, _ORDER, placement.stage), placement.dims
-    cuts = [Shard(dims[a]) if a in dims else Replicate() for a in grid.mesh_dim_names or ()]
+    if not (axes := placement.fsdp_axes()):
+        return device_mesh(placement.mesh, _ORDER, placement.stage)
+    split = [axis for axis in ("ep", "tp") if axis in placement.without(*axes).dims]
+    return fsdp_mesh(placement.mesh, axes, split, placement.stage)
+
+
+def on_grid(part: Tensor, placement: Placement, grid: DeviceMesh) -> DTensor:
+    """Return a DTensor on `grid` whose local shard is `part`."""
+    dims, axes = placement.dims, (axes_of(name)[0] for name in grid.mesh_dim_names or ())
+    cuts = [Shard(dims[axis]) if axis in dims else Replicate() for axis in axes]
     shape = torch.Size(placement.shape)
     stride = (torch.empty(shape, device="meta") if placement.is_split else part).stride()
-    tensor = DTensor.from_local(part.detach(), grid, cuts, shape=shape, stride=stride)
+    return DTensor.from_local(part.detach(), grid, cuts, shape=shape, stride=stride)
+
+
+def as_dtensor(part: Tensor, placement: Placement, grid: DeviceMesh | None = None) -> DTensor:
+    """Return a `ModelTensor`, by default on the mesh of a parameter with that placement."""
+    tensor = on_grid(part, placement, grid or grid_of(placement))
     tensor.__class__ = ModelTensor
     return tensor
 
 
-def mark(parameter: Tensor, placement: Placement) -> None:
-    """Let `placement_of` know a plain tensor, which does not say so itself, for a part."""
-    setattr(parameter, _MARK, placement)
-
-
 def placement_of(tensor: Tensor) -> Placement:
-    """Of a model's parameter, or of a DTensor on its mesh that is not a partial sum."""
+    """Return that of a parameter, or of a DTensor on its mesh that is not a partial sum."""
     if not isinstance(tensor, DTensor):
-        return getattr(tensor, _MARK, None) or Placement(tensor.shape)
+        return Placement(tensor.shape)
     if (origin := origin_of(tensor.device_mesh)) is None:
         raise ShoalError("this DTensor is on a mesh of its own; split it with shoal.distribute.")
     cuts = zip(tensor.device_mesh.mesh_dim_names or (), tensor.placements, strict=True)
-    dims = {axis: cut.dim for axis, cut in cuts if isinstance(cut, Shard)}
-    return Placement(tensor.shape, origin[0], dims, origin[1])
+    dims = {a: cut.dim for name, cut in cuts if isinstance(cut, Shard) for a in axes_of(name)}
+    kept = {axis: dims[axis] for axis in dims if origin[0]._layout.size(axis) > 1}
+    return Placement(tensor.shape, origin[0], kept, origin[1])
 
 
 def whole(tensor: Any) -> Any:
@@ -125,7 +132,7 @@ class ModelTensor(DTensor):
     """A parameter, or a tensor made from one. It mends what a DTensor gets wrong without a word.
 
     A DTensor ignores an assignment to `.data`, and reads a sum or a norm as this rank's share of
-    it, or as zero on another stage. It also refuses to mix two stages' tensors.
+    it, or as zero on another stage. It also refuses to mix tensors of two meshes.
     """
 
     @classmethod
@@ -133,16 +140,16 @@ class ModelTensor(DTensor):
         cls, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         name, call = getattr(func, "__name__", ""), partial(func, **kwargs) if kwargs else func
-        # Private, and torch's own way for a subclass to call what it overrides.
-        with torch._C.DisableTorchFunctionSubclass():
-            if name in _READS:
-                return call(whole(args[0]), *args[1:])
-            if name in ("__get__", "__set__") or len(_meshes(args)) < 2:
-                result = call(*args)
-            elif name.startswith(("_foreach_", "_fused_")):
-                result = _stage_by_stage(call, args, len(args[0]))
-            else:
-                result = call(*_together(args, in_place=name[-1] == "_" != name[-2]))
+        try:
+            with without_subclasses():
+                result = _call_on_one_mesh(name, call, args)
+        except RuntimeError as error:
+            if "mixed torch.Tensor and DTensor" not in str(error):
+                raise
+            raise ShoalError(
+                "a parameter of a split model met a plain tensor outside the call of its model, "
+                "or under fsdp of its block; call model(...), or take shoal.whole(parameter)."
+            ) from error
         for each in result if isinstance(result, tuple | list) else [result]:
             if type(each) is DTensor:
                 each.__class__ = ModelTensor
@@ -159,7 +166,7 @@ class ModelTensor(DTensor):
                 f"a parameter of {describe(self)} cannot become {describe(values)} through .data; "
                 "change it before distribute, or call model.to(dtype)."
             )
-        set_local(self, own_part(values.detach(), self).contiguous())
+        set_local_shard(self, own_part(values.detach(), self).contiguous())
 
     def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
         """A running sum, unlike its first term, has to be on every stage."""
@@ -177,9 +184,24 @@ class ModelTensor(DTensor):
         return whole(self.detach()).__reduce_ex__(protocol)
 
 
-# As DTensor does for itself. Torch would otherwise update and clip these one at a time.
-_foreach_supported_types.append(ModelTensor)
-_foreach_utils._foreach_supported_types.append(ModelTensor)
+def _call_on_one_mesh(name: str, call: Callable[..., Any], args: Sequence[Any]) -> Any:
+    if name in _READS:
+        return call(whole(args[0]), *args[1:])
+    if name in ("__get__", "__set__"):
+        return call(*args)
+    grids = _meshes(args)
+    if (
+        name in _SLICES
+        or (name in _MASKED_IN_BACKWARD and torch.is_grad_enabled())
+        or complex in map(type, args)
+    ):
+        for mesh, _ in filter(None, map(origin_of, grids)):
+            mesh._use_dtensor_rules()
+    if len(grids) < 2:
+        return call(*args)
+    if name.startswith(("_foreach_", "_fused_")):
+        return _mesh_by_mesh(call, args, len(args[0]))
+    return call(*_together(args, in_place=name[-1] == "_" != name[-2]))
 
 
 def own_part(values: Tensor, like: DTensor) -> Tensor:
@@ -192,7 +214,7 @@ def own_part(values: Tensor, like: DTensor) -> Tensor:
 
 def _meshes(args: Sequence[Any]) -> set[Any]:
     lists = (arg if isinstance(arg, tuple | list) else [arg] for arg in args)
-    return {each._spec.mesh for some in lists for each in some if isinstance(each, DTensor)}
+    return {each.device_mesh for some in lists for each in some if isinstance(each, DTensor)}
 
 
 def _together(args: Sequence[Any], in_place: bool) -> Any:
@@ -213,7 +235,7 @@ def _together(args: Sequence[Any], in_place: bool) -> Any:
     return map_tensors(args, moved)
 
 
-def _stage_by_stage(call: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
+def _mesh_by_mesh(call: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
     """An operator on lists of tensors, once for each mesh that they are on."""
     places: dict[Any, list[int]] = {}
     for place, tensor in enumerate(args[0]):

@@ -1,45 +1,44 @@
-"""One module's weights under torch's FSDP2, which makes them whole only while it runs.
+"""`fsdp`: torch's `fully_shard` on blocks and experts, which then runs by its own hooks.
 
-FSDP2 is given `Weight`s to write to in place of modules, and is called by `Passes` in place of its
-hooks. It has public names for neither, so all the private ones that this needs are in this file.
+Shoal's hooks stand on both sides of FSDP2's, and use only its public methods.
 """
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 
+from shoal.compat import hook_counts, never_compiled, parameter_slots
 from shoal.distributed import (
+    TOKEN_AXES,
     Group,
     Mesh,
-    joined_mesh,
     linked,
     map_tensors,
+    mark_waiting,
     tensors_in,
     transport,
-    waited,
 )
-from shoal.parallel.checks import Changes
-from shoal.parallel.dtensors import local, set_local
-from shoal.parallel.protocols import results_of_call
-from shoal.parallel.units import DENSE_AXES, EXPERT_AXES
-from shoal.parallel.weights import Weight
-from shoal.parallel.wrapping import Call
+from shoal.errors import ShoalError
+from shoal.parallel.checks import Checks
+from shoal.parallel.dtensors import grid_of, local, local_grad, on_grid, placement_of
+from shoal.parallel.placement import Placement, Slot, slots_of
+from shoal.parallel.plan import Split
+from shoal.parallel.protocols import recomputing, results_of_call
+from shoal.subclass import extend
 
 
 @dataclass
-class _Collective:
-    """Takes FSDP2's collectives through Shoal's transport: shared memory, and any dtype."""
+class _HostCollective:
+    """Takes FSDP2's collectives on the CPU through shared memory, and with the watchdog."""
 
     group: Group
-    announce: Callable[[], None]
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
@@ -47,7 +46,6 @@ class _Collective:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any
     ) -> None:
-        self.announce()
         if op is None:
             transport.all_gather(input_tensor, self.group, output_tensor)
         else:
@@ -55,179 +53,277 @@ class _Collective:
             transport.reduce_scatter(parts, "sum", self.group, output_tensor)
 
 
+class _Sharded(nn.Module):
+    """Mixed into each module that `fully_shard` has taken."""
+
+    _sharding: "Sharding"
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """Give the shards, also of weights that stay gathered from forward to backward."""
+        if not torch.compiler.is_compiling() and not self._sharding.is_running():
+            self._sharding.reshard()
+        return super().named_parameters(*args, **kwargs)
+
+    def __deepcopy__(self, memo: object) -> None:
+        raise ShoalError(
+            "FSDP2 cannot make a deep copy of a model under fsdp; copy it before distribute, and "
+            "distribute both."
+        )
+
+
+@cache
+def _taking_local(names: tuple[str, ...]) -> type:
+    """Return a mixin for a layer that `tp` or `ep` splits, whose gathered weights are DTensors."""
+
+    def local_weight(name: str) -> property:
+        def get(layer: Any) -> Tensor:
+            weight = parameter_slots(layer)[name]
+            in_pass = torch.compiler.is_compiling() or layer._sharding.is_running()
+            return weight.to_local() if type(weight) is DTensor and in_pass else weight
+
+        return property(get)
+
+    return type("TakesLocal", (nn.Module,), {name: local_weight(name) for name in names})
+
+
+class _Aside:
+    """Carries values past FSDP2's hooks, which then see only the tensors that they must watch."""
+
+    def __init__(self, *values: Any) -> None:
+        self.values = values
+
+
 class Unit:
-    """The weights of one module that FSDP2 gathers and reduces together."""
+    """A module whose parameters FSDP2 gathers and reduces together."""
 
     def __init__(
-        self, name: str, module: Any, weights: list[Weight], half: torch.dtype | None
-    ) -> None:
-        self.name, self.module, self.weights, self._half = name, module, weights, half
-        self.is_gathered = self.owes_reduction = False
-        self._state: Any = None
-
-    def __getstate__(self) -> dict[str, Any]:
-        kept = {name: vars(self)[name] for name in ("name", "module", "weights", "_half")}
-        return {**kept, "is_gathered": False, "owes_reduction": False, "_state": None}
-
-    def start(
-        self,
-        mesh: Mesh,
-        unused: dict[Weight, bool],
-        agree: Callable[[str], None],
-        begin_backward: Callable[[Tensor], None],
-    ) -> None:
-        """FSDP2 shards outlines of the weights, and then takes the parts that they already have."""
-        module, self._unused, self._begin_backward = self.module, unused, begin_backward
-        _undo_fully_shard(module)
-        dims = self.weights[0].placement.dims if self.weights else {}
-        axes = DENSE_AXES if dims.get("ep") == dims.get("fsdp") else EXPERT_AXES
-        outlines: dict[Tensor, Weight] = {}
-        for weight in self.weights:
-            shape = weight.placement.without(*axes).local_shape()
-            outline = nn.Parameter(torch.empty(shape, dtype=weight.outer.dtype, device="meta"))
-            outlines[outline] = weight
-            weight.put(outline)
+        self, name: str, module: Any, where: dict[Tensor, Placement], sharding: "Sharding",
+        half: torch.dtype | None,
+    ) -> None:  # fmt: skip
+        """Shard the parameters in `where`. One that `tp` or `ep` splits holds its local part."""
+        self.name, self.module, self._sharding = name, module, sharding
+        self.is_due = self.is_unreduced = False
+        mesh, slots, dims = sharding.mesh, slots_of(module), dict[Tensor, int]()
+        self.slots: list[Slot] = [slots[parameter][0] for parameter in where]
+        self.gathered: list[Tensor] = []
+        first = next(iter(where.values()), Placement((1,), mesh, {"fsdp": 0}))
+        grid, axes = grid_of(first), first.fsdp_axes()
+        outer = (grid.mesh_dim_names or ())[: 1 + (mesh._layout.dp > 1)]
+        for parameter, placement in where.items():
+            given = parameter
+            if split := tuple(placement.without(*axes).dims):
+                part = (
+                    parameter[placement.without(*axes).index()] if parameter.is_meta else parameter
+                )
+                inner = on_grid(part.contiguous(), placement, grid_of(placement)[split])
+                given = nn.Parameter(inner, parameter.requires_grad)
+                for layer, slot in slots[parameter]:
+                    parameter_slots(layer)[slot], vars(layer)["_sharding"] = given, sharding
+            else:
+                parameter.data = parameter.data.contiguous()
+            dims[given] = placement.dims["fsdp"]
+        module.register_forward_pre_hook(self._after_gather, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._before_reshard)
         fully_shard(
             module,
-            mesh=joined_mesh(mesh, [("dp",), axes] if mesh._layout.dp > 1 else [axes]),
-            reshard_after_forward=False,
-            shard_placement_fn=lambda outline: Shard(outlines[outline].placement.dims["fsdp"]),
-            mp_policy=MixedPrecisionPolicy(self._half, self._half and torch.float32, None, False),
-            ignored_params={p for p in module.parameters() if p not in outlines},
+            mesh=grid[outer],
+            reshard_after_forward=sharding.stage == 3 and module is not sharding.model,
+            shard_placement_fn=lambda parameter: Shard(dims[parameter]),
+            mp_policy=MixedPrecisionPolicy(half, half and torch.float32, None, False),
+            ignored_params={p for p in module.parameters() if p not in dims},
         )
-        module.__deepcopy__ = partial(_copy_without_fsdp, module)
+        module.register_forward_pre_hook(self._before_gather, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._after_reshard)
         module.set_force_sum_reduction_for_comms(True)
-        announce = partial(agree, f"the block {self.name}" if self.name else "the model")
-        module.set_custom_all_gather(_Collective(mesh.group(*axes), announce))
-        module.set_custom_reduce_scatter(_Collective(mesh.group(*axes), announce))
-        self._state = fully_shard.state(module)  # type: ignore[attr-defined]
-        self._state._pre_forward_hook_handle.remove()
-        self._state._post_forward_hook_handle.remove()
-        self.group, self.shards = self._state._fsdp_param_group, {}
-        self.is_gathered = self.owes_reduction = False
-        by_slot = {slot: weight for weight in self.weights for slot in weight.slots}
-        for shard in self.group.fsdp_params if self.group else ():
-            weight = by_slot[shard._module_info.module, shard._module_info.param_name]
-            shard._module_info = type(shard._module_info)(weight, "current")
-            part = shard.to_sharded_dtensor(local(weight.outer).detach())
-            weight.inner = weight.current = nn.Parameter(part)
-            weight.put(weight.outer)
-            self.shards[weight] = shard
-        if self.group:
-            self.group._register_state_dict_hooks = lambda: None
-            self.group.post_backward = partial(self._post_backward, self.group.post_backward)
+        module.set_gradient_divide_factor(mesh._token_ranks)
+        if mesh.device.type == "cpu":
+            module.set_custom_all_gather(_HostCollective(mesh.group(*axes)))
+            module.set_custom_reduce_scatter(_HostCollective(mesh.group(*axes)))
+        self.shards = self._current()
 
-    def allocate(self) -> list[Tensor]:
-        """The gathered weights, which FSDP2 keeps as objects and frees as memory."""
-        self._state._lazy_init()
-        self.module.unshard()
-        self.module.reshard()
-        for weight in self.weights:
-            set_local(weight.outer, local(weight.inner))  # FSDP2 may have padded it.
-        return [shard.unsharded_param for shard in self.shards.values()]
+    def _current(self) -> list[Tensor]:
+        return [parameter_slots(layer)[name] for layer, name in self.slots]
 
-    def refresh(self, stays_whole: bool) -> None:
-        """Forget gathered weights, which are out of date after an optimizer's step."""
-        if self._state and self.group:
-            self.group.wait_for_unshard()
-            was_whole = self.group.is_unsharded
-            self.module.reshard()
-            if was_whole and stays_whole:
-                self.module.unshard()
+    @never_compiled
+    def _before_gather(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if not recomputing():
+            self._sharding.ran.add(module)
+        self._sharding.checks.reach(self.name)
+        inputs = (x for x in (*args, *kwargs.values()) if isinstance(x, Tensor))
+        tracked = tuple({id(x): x for x in inputs if x.requires_grad}.values())
+        mark_waiting(True)
+        return tracked, {"aside": _Aside(tracked, args, kwargs)}
 
-    def finish_after_backward(self) -> None:
-        self._state._register_root_post_backward_final_callback()
-
-    def finish(self) -> None:
-        """For the model's own unit: reduce and free all that the backward pass has left."""
-        self._state._root_post_backward_final_callback()
-
-    def run(self, call: Call, changes: Changes, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._before(args, kwargs)
-        out = None
-        try:
-            with changes.watching(self.weights, gathered=True):
-                out = self._own_memory(call(*args, **kwargs))
-            return out
-        finally:
-            self._after(out)
-
-    @torch._disable_dynamo
-    def _before(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        inputs = [*args, *kwargs.values()]
-        tracked = {id(x): x for x in inputs if isinstance(x, Tensor) and x.requires_grad}
-        views = self._state._pre_forward(self.module, tuple(tracked.values()), {})[0]
+    @never_compiled
+    def _after_gather(self, _: nn.Module, views: Any, hidden: Any) -> tuple[Any, Any]:
+        mark_waiting(False)
+        tracked, args, kwargs = hidden["aside"].values
+        self.gathered, self._sharding.may_be_gathered = self._current(), True
+        self._sharding.checks.note(self.shards, self.gathered)
+        if not tracked or views[0] is tracked[0]:
+            return args, kwargs
+        views[0].grad_fn.register_prehook(lambda _: self.before_reduce())
         # FSDP2 returns views that may not be changed in place, as a block may do to its input.
-        marked = {key: linked(x, _same, _same) for key, x in zip(tracked, views, strict=True)}
-        self.is_gathered = True
-        return [marked.get(id(x), x) for x in args], {
-            name: marked.get(id(x), x) for name, x in kwargs.items()
-        }
+        new = {id(x): linked(v, _same, _same) for x, v in zip(tracked, views, strict=True)}
+        renamed = {name: new.get(id(x), x) for name, x in kwargs.items()}
+        return tuple(new.get(id(x), x) for x in args), renamed
 
-    @torch._disable_dynamo
-    def _after(self, out: Any) -> None:
-        self.is_gathered, results = False, results_of_call(self.module, out)
-        for result in results:
-            result.register_hook(self._pre_backward)
-        self._state._post_forward(self.module, (), results)
+    @never_compiled
+    def _before_reshard(self, module: nn.Module, _: Any, out: Any) -> tuple[list[Tensor], _Aside]:
+        """Show FSDP2 each tensor by which a backward pass can enter, balance losses too."""
+        self._sharding.checks.compare(self.shards, self.gathered)
+        freed = {local(weight).untyped_storage() for weight in self.gathered}
 
-    @torch._disable_dynamo
-    def _own_memory(self, out: Any) -> Any:
-        """A view of a gathered weight would be freed with it."""
-        freed = {weight.current.untyped_storage() for weight in self.weights}
-
-        def shares(x: Tensor) -> bool:
+        def is_freed(x: Tensor) -> bool:
             plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
             return plain and x.untyped_storage() in freed
 
-        if not any(map(shares, tensors_in(out))):
-            return out
-        return map_tensors(out, lambda x: x.clone() if shares(x) else x)
+        if any(map(is_freed, tensors_in(out))):
+            out = map_tensors(out, lambda x: x.clone() if is_freed(x) else x)
+        results = results_of_call(module, out)
+        for result in results:
+            result.register_hook(self._before_backward)
+        return results, _Aside(out)
 
-    def _pre_backward(self, grad: Tensor) -> None:
-        self._begin_backward(grad)
-        self.is_gathered = self.owes_reduction = True
+    @never_compiled
+    def _after_reshard(self, _: nn.Module, __: Any, out: tuple[list[Tensor], _Aside]) -> Any:
+        for result in out[0]:
+            result.register_hook(lambda _: mark_waiting(False))
+        return out[1].values[0]
 
-    def _post_backward(self, reduce: Callable[[], None]) -> None:
-        """All ranks must reduce the same weights, so one that a rank did not use gets zeros."""
-        self.is_gathered = False
-        used = {
-            weight: shard.unsharded_param.grad is not None
-            or shard.unsharded_accumulated_grad is not None
-            for weight, shard in self.shards.items()
-            if weight.inner.requires_grad
-        }
-        if (self.owes_reduction or any(used.values())) and self.group.reduce_grads:
-            for weight in used:
-                unused = self._unused.get(weight, weight.inner.grad is None)
-                self._unused[weight] = unused and not used[weight]
-                if not used[weight]:
-                    gathered = self.shards[weight].unsharded_param
-                    gathered.grad = gathered.new_zeros(gathered.shape)
-            self.owes_reduction = self.group._is_hsdp and not self.group.all_reduce_grads
-        waited(reduce)
+    def _before_backward(self, grad: Tensor) -> None:
+        self._sharding.begin_backward(grad)
+        if not self.is_due:
+            self._sharding.checks.reach(self.name)
+        self.is_due = self._sharding.may_be_gathered = True
+        mark_waiting(True)
+
+    def before_reduce(self) -> None:
+        """Give zeros to the weights that this rank did not use: all must reduce the same ones."""
+        sharding = self._sharding
+        self.is_due, self.is_unreduced = False, not sharding.all_reduces
+        for shard, weight in zip(self.shards, self.gathered, strict=True):
+            has_earlier = local_grad(shard) is not None  # That also puts a penalty's in its place.
+            if weight.grad is not None:
+                sharding.unused[shard] = False
+            elif weight.requires_grad and sharding.scatters:
+                sharding.unused.setdefault(shard, not has_earlier)
+                weight.grad = torch.zeros_like(weight)
 
 
 def _same(x: Tensor) -> Tensor:
     return x
 
 
-def _is_fsdps(attribute: object) -> bool:
-    return str(attribute).startswith(("__composable", "__deepcopy__"))
+class Sharding:
+    """All of a model's units, each after those inside it. With none, its methods do nothing."""
 
+    is_running: Callable[[], bool] = bool
+    begin_backward: Callable[[Tensor], None]
 
-def _undo_fully_shard(module: nn.Module) -> None:
-    if isinstance(module, FSDPModule):
-        module.__class__ = type(module).__bases__[-1]
-        _module_state_mapping.pop(module)
-        for attribute in list(filter(_is_fsdps, vars(module))):
-            delattr(module, attribute)
+    def __init__(self, model: nn.Module, mesh: Mesh, stage: int, checks: Checks) -> None:
+        self.model, self.mesh, self.stage, self.checks = model, mesh, stage, checks
+        self.units: list[Unit] = []
+        self.unused: dict[Tensor, bool] = {}
+        self.scatters, self.all_reduces, self.may_be_gathered = True, True, False
+        self._on_all_stages: list[Tensor] = []
+        self.ran: set[nn.Module] = set()
+        self._prefetches: dict[nn.Module, list[Any]] = {}
+        self._memory: list[tuple[torch.dtype, torch.device, int]] = []
 
+    def connect(self, split: Split) -> None:
+        """Set the prefetching, once all units are sharded."""
+        modules = [unit.module for unit in self.units]
+        self._on_all_stages = [p for p in self.model.parameters() if placement_of(p).fsdp_axes()]
+        for layer in list(self.model.modules()):
+            if "_sharding" in vars(layer):
+                extend(layer, _taking_local(tuple(parameter_slots(layer))))
+        chains: dict[int | None, list[list[Any]]] = {}
+        for block in (block for block in split.blocks if block in modules):
+            nested = [module for module in block.modules() if module in modules]
+            chains.setdefault(split.stages.get(block), []).append(nested)
+        # Each block asks for its own experts, if nothing has yet, and for all of the next block.
+        for stage, chain in chains.items():
+            first: list[list[Any]] = [[self.model]] if stage is None else []
+            for (block, *own), coming in pairwise([*first, *chain, []]):
+                block.set_modules_to_forward_prefetch([*own, *coming])
+                self._prefetches[block] = [*own, *coming]
+            for (block, *own), coming in pairwise([*first, *chain[::-1], []]):
+                block.set_modules_to_backward_prefetch([*own, *coming])
+        for unit in self.units:
+            extend(unit.module, _Sharded)
+            unit.module._sharding = self
 
-def _copy_without_fsdp(module: nn.Module, memo: dict[int, Any]) -> nn.Module:
-    """FSDP2 refuses deep copies, which weight averages make. The copy starts FSDP2 for itself."""
-    twin: nn.Module = object.__new__(type(module).__bases__[-1])
-    memo[id(module)] = twin
-    state = {name: value for name, value in module.__getstate__().items() if not _is_fsdps(name)}
-    twin.__setstate__(copy.deepcopy(state, memo))
-    return twin
+    def reshard(self) -> None:
+        for unit in self.units if self.may_be_gathered else ():
+            unit.module.reshard()
+        self.may_be_gathered = False
+
+    def prepare(self) -> None:
+        """Before a forward pass, catch up with what the program has done to the shards."""
+        shards = self._on_all_stages
+        memory = [(x.dtype, x.device, x.data_ptr()) for x in map(local, shards)]
+        for shard, old, new in zip(shards, self._memory or memory, memory, strict=True):
+            if hook_counts(shard)[0]:
+                raise ShoalError(
+                    f"FSDP2 never calls the hook on {self.checks.names[shard]}; change its .grad "
+                    "after backward, or use register_post_accumulate_grad_hook."
+                )
+            if old[:2] != new[:2]:
+                raise ShoalError(
+                    f"{self.checks.names[shard]} was converted after the split, which FSDP2 "
+                    "cannot follow; convert the model before distribute."
+                )
+        if memory != self._memory:
+            self.model.load_state_dict({}, strict=False)  # FSDP2 then takes up the new memory.
+            self._memory = [(x.dtype, x.device, x.data_ptr()) for x in map(local, shards)]
+
+    def end_forward(self) -> None:
+        """Drop what was prefetched for a block that did not run, as it would go stale."""
+        asked = {each for module in self.ran for each in self._prefetches.get(module, ())}
+        for module in (unit.module for unit in self.units if unit.module in asked - self.ran):
+            module.unshard()
+            module.reshard()
+        self.ran.clear()
+        if not torch.is_grad_enabled():
+            self.reshard()
+
+    def set_sync(self, scatters: bool, all_reduces: bool) -> None:
+        """Say whether backward reduces within the shards' group, and then across `dp`."""
+        self.scatters, self.all_reduces = scatters, all_reduces
+        for root in self.units[-1:]:
+            root.module.set_requires_gradient_sync(scatters)
+            root.module.set_requires_all_reduce(all_reduces)
+            root.module.set_reshard_after_backward(scatters)
+
+    def end_backward(self) -> None:
+        """Prepare the units that FSDP2 reduces at the very end, such as the model's own."""
+        for unit in self.units:
+            holds = self.mesh._layout.dp > 1 or self.stage == 2
+            if unit.is_due or (unit.is_unreduced and self.all_reduces and holds):
+                unit.before_reduce()
+
+    def finish(self) -> None:
+        """Take its zeros from a weight that no rank used, as one process gives it no gradient."""
+        shards, group = [p for u in self.units for p in u.shards], self.mesh.group(*TOKEN_AXES)
+        if shards:
+            flags = [self.unused.get(p, False) and not local(p.grad).any() for p in shards]  # type: ignore[arg-type]
+            self.unused.clear()
+            for shard, unused in zip(shards, self.checks.on_all_ranks(flags, group), strict=True):
+                if unused:
+                    shard.grad = None
+
+    def recover(self) -> None:
+        """Forget a pass that raised an error."""
+        if self.units and not hasattr(self.model, "reset_iter_state"):
+            raise ShoalError(
+                "an earlier pass failed, and FSDP2 in this release of torch cannot go on after "
+                "that; build the model again, or use torch 2.13 or later."
+            )
+        for unit in self.units:
+            unit.is_due = unit.is_unreduced = False
+            for weight in unit.gathered:
+                weight.grad = None
+        self.unused.clear()
+        for root in self.units[-1:]:
+            root.module.reset_iter_state()

@@ -14,12 +14,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import is_saved
 from shoal.distributed import Mesh, broadcast_coalesced, gather_json, transport
 from shoal.errors import ShoalError
 from shoal.parallel.plan import Schedule
-from shoal.parallel.wrapping import Call, HandedOver, recomputing, wrap_calls
+from shoal.parallel.protocols import recomputing
+from shoal.subclass import extend
+
+Call = Callable[..., Any]
 
 _ATTRIBUTE = "_shoal_pipeline"
+
+
+class StageBoundary(Exception):
+    """Ends a stage's share of the model's forward, which returns it in the place of an output."""
+
+    def __init__(self, activation: Tensor) -> None:
+        self.activation = activation
+
+
+class _StagedModel(nn.Module):
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().forward(*args, **kwargs)
+        except StageBoundary as boundary:
+            return boundary.with_traceback(None)
+
+
+class _StagedBlock(nn.Module):
+    """On another stage it is not called at all, so none of its hooks run."""
+
+    _stage_of: tuple["Pipeline", str]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pipeline, name = self._stage_of
+        return pipeline.run_block(name, self, super().__call__, *args, **kwargs)
 
 
 @dataclass
@@ -48,11 +77,13 @@ class Pipeline:
             (module, name)
             for module in model.modules()
             for name, _ in module.named_buffers(recurse=False)
-            if module not in inside and name not in module._non_persistent_buffers_set
+            if module not in inside and is_saved(module, name)
         ]
         for name, module in model.named_modules():
             if module in stages:
-                wrap_calls(module, partial(self._run_block, name, module))
+                extend(module, _StagedBlock)
+                vars(module)["_stage_of"] = self, name
+        extend(model, _StagedModel)
         setattr(model, _ATTRIBUTE, self)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -81,7 +112,7 @@ class Pipeline:
         if skipped and (this.received or this.sent is None):
             raise ShoalError("the model skipped a stage's blocks; call each, in the plan's order.")
 
-    def _run_block(
+    def run_block(
         self, name: str, block: nn.Module, call: Call, /, *args: Any, **kwargs: Any
     ) -> Any:
         stage, this = self.stages[block], self._current
@@ -95,7 +126,7 @@ class Pipeline:
             return self._absent(name, block, args[0])
         if stage > this.stage:
             this.sent = args[0]
-            raise HandedOver(args[0])
+            raise StageBoundary(args[0])
         if this.first_block is None or (this.first_block is block and recomputing()):
             this.first_block = block
             self._restore_buffers(this)

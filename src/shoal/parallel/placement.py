@@ -1,13 +1,17 @@
 """Where each tensor of a model lives. Reduction, clipping and checkpoints read only this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import AXES, Mesh, chunk, everyone, joined, transport
+from shoal.compat import is_saved, parameter_slots
+from shoal.distributed import AXES, TOKEN_AXES, Mesh, chunk, everyone, joined, transport
 
+Slot = tuple[nn.Module, str]
+
+DENSE_AXES, EXPERT_AXES = ("fsdp", "ep", "cp"), ("fsdp", "cp")
 _ATTRIBUTE = "_shoal_placements"
 
 
@@ -59,6 +63,16 @@ class Placement:
         split = {*self.dims} if self.stage is None else {*self.dims, "pp"}
         return tuple(axis for axis in AXES if axis not in split)
 
+    def gradient_axes(self) -> tuple[str, ...]:
+        """Return the axes whose ranks each have a share of this part's gradient."""
+        return tuple(axis for axis in self.replica_axes() if axis in (*TOKEN_AXES, "pp"))
+
+    def fsdp_axes(self) -> tuple[str, ...]:
+        """Return the axes over which FSDP2 shards it. For experts, `ep` cuts another dimension."""
+        if "fsdp" not in self.dims:
+            return ()
+        return EXPERT_AXES if self.dims.get("ep") not in (None, self.dims["fsdp"]) else DENSE_AXES
+
     def replica(self) -> tuple[int, int]:
         """Return this process's place among those that hold the same part, and their number."""
         if self.mesh is None:
@@ -93,6 +107,41 @@ def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
         *module.named_parameters(recurse=False, remove_duplicate=False),
         *module.named_buffers(recurse=False, remove_duplicate=False),
     ]
+
+
+def slots_of(model: nn.Module) -> dict[Tensor, list[Slot]]:
+    """Return each parameter, with every module and name under which the model holds it."""
+    slots: dict[Tensor, list[Slot]] = {}
+    for module in model.modules():
+        for name, parameter in parameter_slots(module).items():
+            if parameter is not None:
+                slots.setdefault(parameter, []).append((module, name))
+    return slots
+
+
+def nearest(model: nn.Module, among: Collection[nn.Module]) -> dict[Tensor, set[nn.Module]]:
+    """Return for each parameter the innermost of those modules, or the model, around each use."""
+    found: dict[Tensor, set[nn.Module]] = {}
+
+    def visit(module: nn.Module, around: nn.Module) -> None:
+        around = module if module in among else around
+        for parameter in module.parameters(recurse=False):
+            found.setdefault(parameter, set()).add(around)
+        for child in module.children():
+            visit(child, around)
+
+    visit(model, model)
+    return found
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Return the buffers that a checkpoint keeps. The others are caches."""
+    return {
+        f"{prefix}.{name}".lstrip("."): buffer
+        for prefix, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if is_saved(module, name)
+    }
 
 
 def record(model: nn.Module, mesh: Mesh, where: Mapping[Tensor, Placement]) -> None:

@@ -1,19 +1,19 @@
 """A plan: name patterns, each with how the modules that match it are split."""
 
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
+import torch
 from torch import Tensor, nn
 
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _suggest
-from shoal.parallel.placement import own_tensors
+from shoal.parallel.placement import DENSE_AXES, EXPERT_AXES, nearest, own_tensors
 from shoal.parallel.precision import Precision
-from shoal.parallel.protocols import AuxiliaryLoss, MeshAware
-from shoal.parallel.table_protocol import tables
-from shoal.parallel.units import assign_units
+from shoal.parallel.protocols import AuxiliaryLoss, MeshAware, RunsInHalf, tables
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,10 @@ class Stage:
 
 Style = Columns | Rows | Stage
 SplitPlan = Mapping[str, Style | tuple[Style, ...]]
-Schedule = Literal["1f1b", "interleaved", "zero-bubble"]
+Schedule = Literal["1f1b", "interleaved"]
+
+# A smaller layer is not worth collectives of its own.
+_LEAST_ELEMENTS = 1 << 16
 
 
 @dataclass
@@ -57,7 +60,9 @@ class Split:
     blocks: list[nn.Module] = field(default_factory=list)
     """What is gathered at once under `fsdp`, and recomputed at once."""
     units: dict[nn.Module, list[Tensor]] = field(default_factory=dict)
+    """The modules that `fully_shard` takes, each with the parameters that it shards."""
     halved: set[Tensor] = field(default_factory=set)
+    """The parameters that are gathered in half precision."""
 
 
 def matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Style]]:
@@ -198,6 +203,52 @@ def _listed(module: nn.Module) -> list[nn.Module]:
     )
 
 
+def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int | None:
+    """Return a dimension that no other axis cuts. FSDP2 takes uneven shards only of the first."""
+    is_numeric = parameter.is_floating_point() or parameter.is_complex()
+    if not parameter.numel() or not (is_numeric or torch.__version__ >= "2.13"):
+        return None
+    ranks = layout.size(*(EXPERT_AXES if "ep" in dims else DENSE_AXES))
+    free = [dim for dim in range(parameter.dim()) if dim not in dims.values()]
+    even = next((dim for dim in free if parameter.shape[dim] % ranks == 0), None)
+    return 0 if even is None and 0 in free and layout.size("ep", "cp") == 1 else even
+
+
+def _assign_units(model: nn.Module, layout: Layout, split: Split, precision: Precision) -> None:
+    """Choose what FSDP2 gathers together, which has to have one dtype and one group.
+
+    A block takes its largest kind of weight, and a large layer of another kind becomes a unit of
+    its own. The rest, such as a scalar or a weight that blocks share, is whole on every rank.
+    """
+    dims, homes = split.dims, nearest(model, set(split.blocks))
+    owners = nearest(model, set(model.modules()))
+    cuts = {p: dim for p in homes if (dim := _shard_dim(p, dims[p], layout)) is not None}
+    split.halved = {
+        p for p in cuts if p.dtype == torch.float32 and all(map(precision.gather_dtype, owners[p]))
+    }
+    kinds = {p: ("ep" in dims[p], p.dtype, p in split.halved) for p in cuts if len(homes[p]) == 1}
+    sizes: dict[nn.Module, Counter[tuple[bool, torch.dtype, bool]]] = {}
+    for parameter, kind in kinds.items():
+        for module in homes[parameter] | owners[parameter]:
+            sizes.setdefault(module, Counter())[kind] += parameter.numel()
+    largest = {home: max(each, key=lambda k: (not k[0], each[k])) for home, each in sizes.items()}
+
+    units = {model, *(home for p in kinds for home in homes[p])}
+    for parameter, kind in kinds.items():
+        (home,), (layer, *others) = homes[parameter], owners[parameter]
+        is_callable = type(layer).forward is not nn.Module.forward
+        is_leaf = isinstance(layer, RunsInHalf) or next(layer.children(), None) is None
+        is_worth = kind[0] or sizes[layer][kind] >= _LEAST_ELEMENTS
+        if kind != largest[home] and is_callable and is_leaf and is_worth and not others:
+            units.add(layer)
+    split.units = {model: []}
+    for parameter, (unit, *others) in nearest(model, units).items():
+        if not others and parameter in kinds and kinds[parameter] == largest[unit]:
+            split.units.setdefault(unit, []).append(parameter)
+            axes = EXPERT_AXES if kinds[parameter][0] else DENSE_AXES
+            dims[parameter] |= {axis: cuts[parameter] for axis in axes if layout.size(axis) > 1}
+
+
 def resolve(
     model: nn.Module,
     layout: Layout,
@@ -221,7 +272,5 @@ def resolve(
     split = _tensor_splits(model, layout, styled)
     _assign_stages(model, layout, styled, split, schedule)
     if layout.fsdp > 1:
-        split.units, split.halved = assign_units(
-            model, layout, split.blocks, split.dims, precision or Precision()
-        )
+        _assign_units(model, layout, split, precision or Precision())
     return split

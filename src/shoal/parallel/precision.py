@@ -5,18 +5,18 @@ Whatever it says, parameters that learn are stored in fp32 or wider, and so are 
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import parameter_slots, swap_parameters
 from shoal.devices import Device, mixed_precision, without_autocast
 from shoal.errors import ShoalError
 from shoal.ops import rounded
 from shoal.parallel.dtensors import local
 from shoal.parallel.protocols import RunsInHalf
-from shoal.parallel.wrapping import Call, swap_parameters, wrap_forward
+from shoal.subclass import extend
 
 _COPIES, _IN_FP32 = "_shoal_copies", "_shoal_in_fp32"
 _MATMULS = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d | RunsInHalf
@@ -56,26 +56,27 @@ class Precision:
             elif _multiplies_in_half(layer) or isinstance(layer, norms):
                 own = layer.named_parameters(recurse=False)
                 names = [name for name, p in own if p.dtype == torch.float32 and p in unsharded]
-                setattr(layer, _COPIES, (self.half, dict.fromkeys(names)))
-                wrap_forward(layer, partial(self._on_copies, layer, isinstance(layer, norms)))
+                setattr(layer, _COPIES, (self.half, dict.fromkeys(names), isinstance(layer, norms)))
+                extend(layer, _OnHalfCopies)
 
     def _into_half(self, _: nn.Module, __: Any, out: Tensor) -> Tensor:
         return out.to(self.half) if torch.is_autocast_enabled(out.device.type) else out
 
-    def _on_copies(
-        self, layer: nn.Module, is_norm: bool, forward: Call, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        """Outside autocast the masters serve."""
+
+class _OnHalfCopies(nn.Module):
+    """Under autocast, runs a layer on half-precision copies of its fp32 master weights."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args or not torch.is_autocast_enabled(args[0].device.type):
-            return forward(*args, **kwargs)
-        x, copies, halves = args[0], getattr(layer, _COPIES)[1], {}
-        for name, master in layer._parameters.items():
-            if master is not None and master.dtype == torch.float32:
-                copy = master.detach().to(self.half) if copies.get(name) is None else copies[name]
-                halves[name] = rounded(master, copy, accumulates=name in copies)
+            return super().forward(*args, **kwargs)
+        x, (half, copies, is_norm), weights = args[0], getattr(self, _COPIES), {}
+        for name in parameter_slots(self):
+            if (master := getattr(self, name)) is not None and master.dtype == torch.float32:
+                copy = master.detach().to(half) if copies.get(name) is None else copies[name]
+                weights[name] = rounded(master, copy, accumulates=name in copies)
         setting = without_autocast(x.device) if is_norm else nullcontext()
-        with swap_parameters(layer, **halves), setting:
-            return forward(x.to(self.half) if is_norm else x, *args[1:], **kwargs)
+        with swap_parameters(self, **weights), setting:
+            return super().forward(x.to(half) if is_norm else x, *args[1:], **kwargs)
 
 
 def _multiplies_in_half(layer: nn.Module) -> bool:
@@ -91,7 +92,7 @@ def keep_in_fp32(module: nn.Module) -> None:
 def round_weights(model: nn.Module) -> None:
     """Round the masters, once for all the passes until they change and this is called again."""
     for layer in model.modules():
-        dtype, copies = vars(layer).get(_COPIES, (None, {}))
+        dtype, copies, _ = vars(layer).get(_COPIES, (None, {}, False))
         for name, copy in copies.items():
             master = local(getattr(layer, name)).detach()
             copies[name] = master.to(dtype) if copy is None else copy.copy_(master)

@@ -1,37 +1,41 @@
 """The forward and backward passes of one step, weighted as one process would weigh them."""
 
 import math
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import Group, all_reduce, gather_json
+from shoal.compat import scale_all
+from shoal.distributed import Group, all_reduce, batches_by_kind, gather_json, naming_peers
 from shoal.errors import ShoalError, _require_at_least
 from shoal.parallel.activations import replayable
 from shoal.parallel.batch_norm import BatchNorm
 from shoal.parallel.batches import (
     Count,
+    Denominators,
     LossFunction,
     call_model,
+    count_for,
     count_targets,
     inputs_for,
     loss_sums,
     micro_batches,
     named,
+    pass_of,
+    require_proportional,
     samples_in,
     to_device,
 )
-from shoal.parallel.counts import Denominators, count_for, require_proportional
-from shoal.parallel.empty import pass_of
-from shoal.parallel.passes import no_sync, passes_of
-from shoal.parallel.pipeline import pipeline_of
-from shoal.parallel.placement import mesh_of
-from shoal.parallel.protocols import aux_loss
-from shoal.parallel.wrapping import HandedOver
+from shoal.parallel.dtensors import local, local_grad
+from shoal.parallel.hooks import hooks_of, no_sync
+from shoal.parallel.pipeline import StageBoundary, pipeline_of
+from shoal.parallel.placement import mesh_of, placements
+from shoal.parallel.protocols import aux_loss, tables
 from shoal.random import DrawScope, drawing, key_from_torch, key_of, sites_of
 
 _PASSES_PER_STAGE = 2
@@ -77,7 +81,7 @@ def forward_backward(
     counted = {name: float(number) for name, number in named(count(batch[1])).items()}
     keys, sizes, counts = zip(*gather_json([key, samples_in(batch), counted], group), strict=True)
     totals = {name: sum(each[name] for each in counts) or 1.0 for name in counted}
-    parts = micro_batches(batch, _passes(model, max(sizes), micro_batch))
+    parts = micro_batches(batch, _micro_batch_count(model, max(sizes), micro_batch))
     # Counts are taken where the targets came, so that the host need not wait for them.
     moved = [(inputs_for(model, x, device), to_device(y, device)) for _, _, (x, y) in parts]
     sites = sites_of(model)
@@ -102,12 +106,13 @@ def forward_backward(
         if seed is not None:
             _reseed(device, key_of(key, reader, number))
         sums = dict.fromkeys(totals, shares.new_zeros(()))
-        with suppress(HandedOver), replayable(setting):
-            output, watch = call_model(model, inputs), Denominators()
-            with nullcontext() if known else watch:
-                losses = loss_fn(output, targets)
-            sums = loss_sums(losses, counted := count(given))
-            denominators.append((sum(map(float, named(counted).values())), watch.found))
+        with replayable(setting):
+            if not isinstance(output := call_model(model, inputs), StageBoundary):
+                with nullcontext() if known else Denominators() as watch:
+                    losses = loss_fn(output, targets)
+                sums = loss_sums(losses, counted := count(given))
+                if watch:
+                    denominators.append((sum(map(float, named(counted).values())), watch.found))
         terms = [sums[name].to(shares.dtype) / total for name, total in totals.items()]
         auxiliary = aux_loss(pipeline.own_blocks() if pipeline else model).to(shares.dtype)
         auxiliary = shares.new_zeros(()) + auxiliary  # It is on the host if no layer has one.
@@ -116,15 +121,15 @@ def forward_backward(
         # The reduction takes the mean over ranks, and these shares are meant to add up.
         return scale_loss(share.sum() * group.size)
 
-    _run_passes(model, len(parts), forward, scope)
+    _run_micro_batches(model, len(parts), forward, scope, is_seeded=seed is not None)
     if seed is not None:
         _reseed(device, key_of(key, "after"))
-    contributors = mesh._contributors if mesh else group
+    loss_group = mesh._loss_group if mesh else group
     if not known:
         require_proportional(
-            [each for some in gather_json(denominators, contributors) for each in some]
+            [each for some in gather_json(denominators, loss_group) for each in some]
         )
-    *means, auxiliary = all_reduce(shares, group=contributors, check=False)
+    *means, auxiliary = all_reduce(shares, group=loss_group, check=False)
     total = torch.stack(means).sum()
     return {**dict(zip(totals, means, strict=True)), "loss": total, "aux_loss": auxiliary}
 
@@ -151,8 +156,8 @@ def _reseed(device: torch.device, key: int) -> None:
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(key)
 
 
-def _passes(model: nn.Module, most_samples: int, micro_batch: int | None) -> int:
-    """The same on all ranks, or one would wait forever for a peer's experts."""
+def _micro_batch_count(model: nn.Module, most_samples: int, micro_batch: int | None) -> int:
+    """Return the number of micro-batches. All ranks need the same, or one waits forever."""
     pipeline, passes = pipeline_of(model), 1
     if micro_batch:
         passes = max(1, math.ceil(most_samples / micro_batch))
@@ -164,23 +169,66 @@ def _passes(model: nn.Module, most_samples: int, micro_batch: int | None) -> int
     return passes
 
 
-def _run_passes(
+def _run_micro_batches(
     model: nn.Module,
     count: int,
     forward: Callable[[int], Tensor],
     scope: Callable[[int], AbstractContextManager[None]],
+    is_seeded: bool,
 ) -> None:
     with ExitStack() as stack:
-        for passes in passes_of(model):
-            stack.enter_context(passes.collecting())
-            if not any(weight.placement.is_split for weight in passes.weights):
-                stack.enter_context(passes.opened())  # So the loss may use the parameters too.
+        for hooks in hooks_of(model):
+            stack.enter_context(hooks.step())
+            stack.callback(setattr, hooks, "shares_generators", True)
+            hooks.shares_generators = not is_seeded
         if pipeline := pipeline_of(model):
             # Importing torch's schedules takes a second, which only a pipeline should pay.
             from shoal.parallel.schedules import run_schedule
 
-            run_schedule(pipeline, passes_of(model)[0], count, forward, scope)
+            run_schedule(pipeline, hooks_of(model)[0], count, forward, scope)
             return
         for number in range(count):
             with scope(number), nullcontext() if number == count - 1 else no_sync(model):
-                forward(number).backward()
+                naming_peers(forward(number).backward)
+
+
+def _squared_norm(grads: list[Tensor], zero: Tensor) -> Tensor:
+    if zero.is_cpu:
+        # On the CPU a dot product is both faster and more accurate than torch's norm.
+        flat = (grad.to(torch.promote_types(grad.dtype, zero.dtype)).flatten() for grad in grads)
+        return sum((torch.vdot(values, values).real for values in flat), zero)
+    return zero + nn.utils.get_total_norm(grads).to(zero).square()
+
+
+@torch.no_grad()
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scale the gradients to a global norm of at most `max_norm`; return the norm before that.
+
+    Every rank calls it, and gets the value that one process would. Table rows count too.
+    """
+    if not isinstance(model, nn.Module):
+        raise ShoalError("clip_grad_norm_ takes the model itself; leave out .parameters().")
+    where, parameters = placements(model), list(model.parameters())
+    single = all(p.dtype not in (torch.float64, torch.complex128) for p in parameters)
+    like = local(parameters[0]) if parameters else torch.zeros(())
+    zero = like.new_zeros((), dtype=torch.float32 if parameters and single else torch.float64)
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_conj():
+            parameter.grad = parameter.grad.resolve_conj()
+    grads = {p: grad for p in parameters if (grad := local_grad(p)) is not None}
+    mesh = mesh_of(model)
+    if mesh is not None and any(where[p].is_split for p in parameters):
+        own = [grad for p, grad in grads.items() if where[p].is_first_replica()]
+        dense = all_reduce(_squared_norm(own, zero).clone(), group=mesh.group(), check=False)
+    else:
+        dense = _squared_norm(list(grads.values()), zero)
+    rows = tables(model).values()
+    norm = (dense + sum(table._squared_norm() for table in rows)).sqrt()
+    # Reading the norm is free on the CPU and saves a pass; elsewhere it would stall the device.
+    if not (norm.is_cpu and norm + 1e-6 <= max_norm):
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+        for batch in batches_by_kind(grads.values(), sys.maxsize):
+            scale_all(batch, factor)
+        for table in rows:
+            table._scale(min(1.0, max_norm / (float(norm) + 1e-6)))
+    return norm

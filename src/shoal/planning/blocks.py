@@ -7,8 +7,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from shoal.compat import buffer_slots, parameter_slots
 from shoal.distributed import map_tensors
-from shoal.parallel import recomputing, wrap_forward
+from shoal.parallel import recomputing
+from shoal.subclass import extend
 
 
 class NoChain(Exception):
@@ -49,24 +51,29 @@ class Blocks:
         for name in self.names:
             block = model.get_submodule(name)
             if name in kept:
-                wrap_forward(block, partial(_noting, calls, name))
+                block.register_forward_hook(partial(_note, calls, name))
                 continue
-            for slots in (block._modules, block._parameters, block._buffers):
+            for child, _ in list(block.named_children()):
+                delattr(block, child)
+            for slots in (parameter_slots(block), buffer_slots(block)):
                 slots.clear()
-            block.forward = partial(_passing_on, calls, self._twins[name])
+            extend(block, _LeftOut)
+            vars(block)["_twin"] = calls, self._twins[name]
 
 
-def _noting(calls: dict[str, Any], name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    out = forward(*args, **kwargs)
+def _note(calls: dict[str, Any], name: str, _: nn.Module, args: Any, out: Any) -> None:
     first, *rest = out if isinstance(out, tuple) else [out]
     if args and all(isinstance(x, Tensor) for x in (args[0], first)) and not recomputing():
         shape = first.shape if first.shape == args[0].shape else None
         calls[name] = shape, map_tensors(rest, Tensor.detach) if isinstance(out, tuple) else None
-    return out
 
 
-def _passing_on(calls: dict[str, Any], twin: str, /, *args: Any, **_: Any) -> Any:
-    shape, rest = calls.get(twin, (None, None))
-    if shape is None or not args or args[0].shape != shape:
-        raise NoChain
-    return args[0] if rest is None else (args[0], *rest)
+class _LeftOut(nn.Module):
+    _twin: tuple[dict[str, Any], str]
+
+    def forward(self, *args: Any, **_: Any) -> Any:
+        calls, twin = self._twin
+        shape, rest = calls.get(twin, (None, None))
+        if shape is None or not args or args[0].shape != shape:
+            raise NoChain
+        return args[0] if rest is None else (args[0], *rest)

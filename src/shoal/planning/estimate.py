@@ -28,7 +28,7 @@ from shoal.training import (
 )
 
 # For each schedule: its idle time, and the passes in flight, as multiples of 1f1b's.
-_SCHEDULES = {"1f1b": (1, 1), "interleaved": (0.5, 1.5), "zero-bubble": (0.25, 2)}
+_SCHEDULES = {"1f1b": (1, 1), "interleaved": (0.5, 1.5)}
 _OPERATORS_OF_A_SCHEDULE = 100  # For each pass. A trace has no pipeline, and does not see them.
 _KINDS = ("products", "memory", "host", "exposed", "hidden")
 
@@ -49,6 +49,8 @@ class Estimate:
     sent: float
     """The bytes that leave a process in a step."""
     fits: bool
+    host: float = 0.0
+    """The bytes of host memory that the fullest process pins for --offload."""
 
     @property
     def peak(self) -> float:
@@ -204,7 +206,12 @@ class Estimator:
         sent = (passes - traced) * counts["pass 1", "sent"]
         sent += sum(n for (name, kind), n in counts.items() if kind == "sent" and name != "head")
         sent = sent * max(shares) + passes * handed
-        return Estimate(choice, memory, seconds, sent, sum(memory.values()) <= self.card.room)
+        host = max(
+            stage.state * offloads
+            + counts["pass 1", "pinned"] * stage.blocks * min(passes, flying * (layout.pp - n))
+            for n, stage in enumerate(stages)
+        )
+        return Estimate(choice, memory, seconds, sent, sum(memory.values()) <= self.card.room, host)
 
 
 def _peak(counts: Counts, stage: Stage, share: float, flying: float, is_last: bool) -> float:

@@ -3,7 +3,6 @@
 Its tensors are fake ones on "cpu:1", since fake CUDA tensors need a driver; the host's are real.
 Floats have no values there, and read as 1. Integers keep theirs for as long as they follow from the
 host's, or from routing, which is assumed to be even. Each peer sends what this rank does.
-Torch keeps its fake tensors and groups private, and this package is their one home.
 """
 
 import math
@@ -19,13 +18,23 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.distributed._tools import fake_collectives  # noqa: F401
-from torch.distributed.fsdp._fully_shard import _fully_shard
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
 
+from shoal.compat import map_leaves
+from shoal.compat.dispatch import TorchDispatchMode
+from shoal.compat.tracing import (
+    FSDP_DEVICE,
+    GROUPED_MM,
+    INDEX_PUT,
+    READ_SCALAR,
+    TO_COPY,
+    UNIQUE,
+    FakeTensor,
+    group_named,
+    is_operator,
+    is_torch_faking,
+    without_modes,
+)
 from shoal.planning.fakes import CARD, Fakes, tensors_of
 from shoal.planning.values import Values, even_choices
 
@@ -33,7 +42,7 @@ aten = torch.ops.aten
 _DEVICE = torch.ops.prim.device.default
 _BLOCK = 512  # CUDA's allocator rounds up to this.
 _MOST_KNOWN = 1 << 26
-_SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, aten._unique2, aten.bincount)
+_SHAPED_BY_VALUES = (aten.nonzero, aten.masked_select, UNIQUE, aten.bincount)
 _CHECKS = (aten.ne, aten.isnan, aten.isinf)
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
 
@@ -91,7 +100,7 @@ class FakeCard(TorchDispatchMode):
             (FakeTensor, "data_ptr", lambda t: id(t.untyped_storage()) + t.storage_offset()),
             (FakeTensor, "tolist", self._listed),
             (FakeTensor, "numpy", self._as_array),
-            (_fully_shard, "_get_device_from_mesh", lambda _: CARD),
+            (*FSDP_DEVICE, lambda _: CARD),
         ]
         with ExitStack() as stack:
             for owner, name, value in changes:
@@ -108,33 +117,33 @@ class FakeCard(TorchDispatchMode):
         inputs = tensors_of([args, kwargs])
         ours = [t for t in inputs if self._is_ours(t)]
         # DTensor works out shapes on fake tensors of its own.
-        foreign = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+        foreign = is_torch_faking()
         if foreign or func.namespace == "prim" or not (ours or kwargs.get("device") == CARD):
             return func(*args, **kwargs)
-        if not isinstance(func, torch._ops.OpOverload):  # A launch, in a compiled graph.
+        if not is_operator(func):  # A launch, in a compiled graph.
             return self._faked(func, args, kwargs)
         if func.namespace in ("c10d", "_c10d_functional"):
             return self._collective(func, args, kwargs)
         name, target = func.overloadpacket, kwargs.get("device") or CARD
-        if name is aten._local_scalar_dense:
+        if name is READ_SCALAR:
             return self._read(args[0]).item()
         if name is aten.equal:
             return torch.equal(self._read(args[0]), self._as_known(args[1]))
-        if name is aten._to_copy and target.type == "cpu" and target != CARD:
+        if name is TO_COPY and target.type == "cpu" and target != CARD:
             return func(self._read(args[0]), **kwargs)
         if name is aten.copy_ and not self._is_ours(args[0]):
             return args[0].copy_(self._read(args[1]))
         if name in _SHAPED_BY_VALUES:
             self._wait()
-            found = func(*tree_map_only(Tensor, self._as_known, args), **kwargs)
-            return tree_map_only(Tensor, self._uploaded, found)
-        if name in (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_):
+            found = func(*map_leaves(args, self._as_known), **kwargs)
+            return map_leaves(found, self._uploaded)
+        if name in (aten.index, aten.index_put, aten.index_put_, INDEX_PUT):
             args = (args[0], self._without_masks(args[1]), *args[2:])
         if func.name() == "shoal::launch":
             self.launched(*args)
-        if name is aten._grouped_mm:
+        if name is GROUPED_MM:
             self._wait()  # Before sm_90 it loops over the groups, on the host.
-        if name in (aten._to_copy, aten.copy_):
+        if name in (TO_COPY, aten.copy_):
             source, *rest = args[name is aten.copy_ :]
             if not (self._is_ours(source) or kwargs.get("non_blocking") or any(rest)):
                 self._wait()  # A blocking copy first lets the card finish all that it was given.
@@ -176,7 +185,7 @@ class FakeCard(TorchDispatchMode):
     @property
     def _listed(self) -> Any:
         def tolist(tensor: Tensor) -> Any:
-            with _disable_current_modes():
+            with without_modes():
                 return self._read(tensor).tolist()
 
         return tolist
@@ -184,7 +193,7 @@ class FakeCard(TorchDispatchMode):
     @property
     def _as_array(self) -> Any:
         def numpy(tensor: Tensor) -> Any:
-            with _disable_current_modes():
+            with without_modes():
                 return self._as_known(tensor).numpy()
 
         return numpy
@@ -232,7 +241,7 @@ class FakeCard(TorchDispatchMode):
         if func.namespace == "c10d":
             group = dist.ProcessGroup.unbox(args[1 if kind == "allreduce" else 2])
         else:
-            group = dist.distributed_c10d._resolve_process_group(args[-1])
+            group = group_named(args[-1])
         ranks = group.size()
         *given, mine = tensors_of(args)
         outputs = given or tensors_of([out])  # A compiled graph's collectives make their own.

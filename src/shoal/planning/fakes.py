@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._pytree import tree_map_only
+
+from shoal.compat import map_leaves
+from shoal.compat.tracing import FakeTensor, FakeTensorMode
 
 CARD = torch.device("cpu", 1)
 
@@ -104,7 +105,7 @@ class Fakes:
                 return tensor
             return FakeTensor(self._mode, torch.empty_like(tensor, device="meta"), CARD)
 
-        args, kwargs = tree_map_only(Tensor, moved, (args, kwargs))
+        args, kwargs = map_leaves((args, kwargs), moved)
         with self._mode:
             out = func(*args, **kwargs)
         # `swap_tensors` refuses a tensor that this refers to.

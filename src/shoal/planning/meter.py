@@ -9,19 +9,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
+from shoal.compat import flash_operators
+from shoal.compat.tracing import GROUPED_MM, UNSAFE_VIEW, argument_names
 from shoal.ops import pairs_seen
 from shoal.planning.fake_gpu import FakeCard
 from shoal.planning.fakes import tensors_of
 from shoal.planning.hardware import Card
 
 Counts = dict[tuple[str, str], float]
-"""By ("peak", phase), ("bytes", what), or a period with `sent` bytes or a kind of seconds:
-`products`, `memory`, `host`, `exposed` traffic, and `hidden` traffic that runs beside the rest."""
+"""By ("peak", phase), ("bytes", what), or a period with `sent` or `pinned` bytes or a kind of
+seconds: `products`, `memory`, `host`, `exposed` traffic, and `hidden` traffic beside the rest."""
 
 aten = torch.ops.aten
-_FREE = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, aten._unsafe_view)
+_FREE = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, UNSAFE_VIEW)
 _PICKING = (aten.index, aten.index_select, aten.embedding, aten.gather)
-_FLASH, _FLASH_TILE = (aten._flash_attention_forward, aten._flash_attention_backward), 128
+_FLASH, _FLASH_TILE = flash_operators(), 128
 _FILLING = (aten.zeros_like, aten.ones_like, aten.full_like, aten.new_zeros, aten.new_ones)
 
 
@@ -30,14 +32,14 @@ def _size(tensors: list[Tensor]) -> int:
 
 
 def _multiplications(func: Any, args: Any, kwargs: Any, out: Any) -> float:
-    if (name := func.overloadpacket) is aten._grouped_mm:
+    if (name := func.overloadpacket) is GROUPED_MM:
         return args[0].numel() * args[1].shape[-1]
     if func.name() == "shoal::launch":
         return args[-2]
     if "scaled_dot_product" in name.__name__:
         is_backward = "backward" in name.__name__
         query, key = args[is_backward:][:2]
-        given = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+        given = dict(zip(argument_names(func), args, strict=False))
         share = 0.5 if (given | kwargs).get("is_causal") else 1.0
         return (5 if is_backward else 2) * share * query.numel() * key.shape[-2]
     return flop_registry[name](*args, **kwargs, out_val=out) / 2 if name in flop_registry else 0
@@ -83,7 +85,7 @@ class Meter(FakeCard):
 
     def _flash_multiplications(self, func: Any, args: Any, kwargs: Any) -> float:
         """The kernel works in tiles, and so on half a tile of masked keys at each edge."""
-        names = (each.name for each in func._schema.arguments)
+        names = argument_names(func)
         given = dict(zip(names, args, strict=False)) | kwargs
         asked, seen = (self._as_known(given[f"cum_seq_{side}"]).diff().tolist() for side in "qk")
         causal, reach = given["is_causal"], given.get("window_size_left")
@@ -108,6 +110,9 @@ class Meter(FakeCard):
         self._add("memory", self._card.seconds_at(self._card.memory_gbs, tensor.nbytes))
         self.called(1)
         return np.empty(tensor.shape, np.int8) if tensor.is_floating_point() else tensor.numpy()
+
+    def pinned(self, size: int) -> None:
+        self._add("pinned", size)
 
     def copied(self, size: int) -> None:
         self._add("hidden", self._card.seconds_at(self._card.host_gbs, size))

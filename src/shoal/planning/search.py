@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-from torch import nn
-
 from shoal.distributed import AXES, DATA_AXES, Layout
 from shoal.errors import ShoalError
+from shoal.parallel import BatchNorm
 from shoal.planning.estimate import Choice, Estimate, Estimator
 from shoal.planning.screen import Screen
 
@@ -35,8 +34,7 @@ class Search:
         kinds: Any = [fixed["recompute"]] if "recompute" in fixed else [None, "experts", "blocks"]
         self._recomputes = [kind for kind in kinds if estimator.takes(Layout(), kind)]
         self._has_batch_norm = any(
-            isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.training
-            for layer in estimator.model.modules()
+            isinstance(layer, BatchNorm) and layer.training for layer in estimator.model.modules()
         )
 
     def _layouts(self, cards: int) -> list[Layout]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.devices import CPU, CUDA, Device, looped_product, product_dtype
+from shoal.devices import CPU, CUDA, Device, looped_product, pinned_size, product_dtype
 from shoal.planning.fakes import CARD
 from shoal.planning.meter import Meter
 
@@ -72,6 +72,10 @@ class MeteredGPU(StandIn):
     def __init__(self, meter: Meter) -> None:
         super().__init__(CARD)
         self._meter = meter
+
+    def on_host(self, like: Tensor) -> Tensor:
+        self._meter.pinned(pinned_size(like.nbytes))
+        return super().on_host(like)
 
     def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
         self._meter.copied(source.nbytes)

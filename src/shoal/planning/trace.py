@@ -15,16 +15,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.testing._internal.distributed.fake_pg import FakeStore
-from torch.utils._python_dispatch import _disable_current_modes
 
+from shoal.compat.tracing import FakeStore, FakeTensor, without_modes
 from shoal.data import Indices
 from shoal.devices import all_devices
 from shoal.distributed import Group, init, subgroup, tensors_in, transport
 from shoal.nn.moe import GroupedExperts
 from shoal.ops import idle_kernels
-from shoal.parallel import matches, recomputing, wrap_forward
+from shoal.parallel import matches, recomputing
 from shoal.planning.blocks import Blocks
 from shoal.planning.hardware import Card
 from shoal.planning.meter import Counts, Meter
@@ -54,20 +52,18 @@ class _Phases:
 
     def watch(self, blocks: list[nn.Module]) -> None:
         for block in blocks[:1]:
-            wrap_forward(block, partial(self._run_block, "bottom"))
+            block.register_forward_hook(partial(self._after_block, "bottom"))
         for block in blocks[1:][-1:]:
-            wrap_forward(block, partial(self._run_block, "top"))
+            block.register_forward_hook(partial(self._after_block, "top"))
 
-    def run_model(self, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def before_model(self, *_: Any) -> None:
         if torch.is_grad_enabled() and not recomputing():
             self._passes += 1
             self._meter.counts["bytes", "resident"] = self._meter.held
             self._meter.period = f"pass {self._passes}"
             self._meter.enter("forward")
-        return forward(*args, **kwargs)
 
-    def _run_block(self, phase: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-        out = forward(*args, **kwargs)
+    def _after_block(self, phase: str, _: nn.Module, __: Any, out: Any) -> None:
         if torch.is_grad_enabled() and not recomputing():
             if phase == "top":
                 counts = self._meter.counts
@@ -76,7 +72,6 @@ class _Phases:
                 self._meter.enter("head")
             for result in [x for x in tensors_in(out) if x.requires_grad][:1]:
                 result.register_hook(lambda _: self._meter.enter(phase))
-        return out
 
     def update(self) -> None:
         self._meter.period = "update"
@@ -90,7 +85,7 @@ def _thinned(recipe: Recipe[Any], blocks: Blocks, kept: Collection[str], phases:
     probe.init_checkpoint, plan = None, dict[str, Any]()
 
     def build_model() -> nn.Module:
-        with _disable_current_modes():
+        with without_modes():
             model = constructed(recipe, outline=True)
         styled = matches(model, recipe.plan())
         blocks.leave_out(model, kept)
@@ -109,6 +104,7 @@ def _thinned(recipe: Recipe[Any], blocks: Blocks, kept: Collection[str], phases:
 
 class _OneStep(Trainer):
     samples: Indices
+    checked_steps = 0
 
     def _batch(self, step: int) -> tuple[Any, Any]:
         return self.spec.training.batch(self.samples, np.zeros_like(self.samples))
@@ -128,7 +124,7 @@ def _evenly(
 ) -> Tensor:  # fmt: skip
     """The choices that come from peers have no values, and the CPU's loops are sized by them."""
     if routes is not None:
-        with _disable_current_modes():
+        with without_modes():
             places = torch.arange(choices.numel()).view(choices.shape)
             even = torch.where(places < routes, places % len(stacks.up), -1)
             meter.values.write(choices, lambda: even)
@@ -161,7 +157,7 @@ def trace(
     phases = _Phases(meter)
     recipe = _thinned(spec.recipe, blocks, kept, phases)
     with _pretending(card, meter, spec.layout.size()) as device:
-        mesh = init(str(spec.layout), device="cpu", dtensor_rules=False)
+        mesh = init(str(spec.layout), device="cpu")
         for axis, share in _EXPOSED.items():
             if handle := mesh.group(axis)._handle:
                 meter.exposed[handle.group_name] = share
@@ -171,7 +167,7 @@ def trace(
             )
             trainer.samples = samples
             trainer.make_state()
-            wrap_forward(trainer.model, phases.run_model, "_call_impl")
+            trainer.model.register_forward_pre_hook(phases.before_model, prepend=True)
             meter.period = "before"
             meter.enter("before")
             trainer.step(1, phases.update)

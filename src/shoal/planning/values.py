@@ -6,8 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
+from shoal.compat import map_leaves
+from shoal.compat.dispatch import changes_input
 from shoal.planning.fakes import tensors_of
 
 Lazy = Callable[[], Tensor]
@@ -71,12 +72,12 @@ class Values:
 
     def follow(self, func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         """The results will be those of the operator on the inputs' present values."""
-        given = tree_map_only(Tensor, lambda x: _Input(self.of(x)), (args, kwargs))
-        changes = func._schema.is_mutable
+        given = map_leaves((args, kwargs), lambda x: _Input(self.of(x)))
+        changes = changes_input(func)
 
         @cache
         def run() -> list[Tensor]:
-            some, named = tree_map_only(_Input, lambda x: x.get(changes), given)
+            some, named = map_leaves(given, lambda x: x.get(changes), _Input)
             return tensors_of(
                 func(*some, **named | ({"device": "cpu"} if "device" in named else {}))
             )

@@ -31,6 +31,7 @@ def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
         "micro_batch": micro_batch,
         "recompute": recompute,
         "peak_gib": estimate.peak / GIB,
+        "host_gib": estimate.host / GIB,
         "fits": bool(estimate.fits),
         "step_seconds": estimate.step_seconds,
         "run_seconds": estimate.step_seconds * steps,
@@ -79,6 +80,8 @@ def describe_plan(
         yield from ("", *_table(ranked, spec.steps), "")
         parts = (f"{size_of(size)} of {name}" for name, size in ranked[0].memory.items() if size)
         yield f"The first holds {', '.join(parts)}."
+        if ranked[0].host:
+            yield f"Each process also keeps {size_of(ranked[0].host)} in its host's memory."
     if ranked and ranked[0].fits:
         total, parts_of_step = ranked[0].step_seconds, ranked[0].seconds.items()
         yield f"Its step is {', '.join(f'{s / total:.0%} {name}' for name, s in parts_of_step)}:"

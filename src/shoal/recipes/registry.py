@@ -156,7 +156,7 @@ def open_run(
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
     """A run's recipe, and its model in eval mode."""
     recipe = saved_recipe(path, kind, **changes)
-    mesh, is_run = init(layout, device=device, dtensor_rules=False), recipe.assets is not None
+    mesh, is_run = init(layout, device=device), recipe.assets is not None
     config, hardware = recipe.config, device_of(mesh.device)
     if not is_run:
         recipe.config = with_precision(config, config, type(recipe), hardware._has_fast_bf16())

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from shoal.distributed import DATA_AXES, Layout, Mesh, install_rules
+from shoal.distributed import DATA_AXES, Layout, Mesh
 from shoal.errors import ShoalError, _one_of
 from shoal.nn import TokenHead
 from shoal.nn.transformers import adopt_experts, keep_double, pool_balance_loss, pretrained_parts
 from shoal.parallel import (
+    FIRST_STEPS,
     Options,
     Precision,
     RecomputesAlone,
@@ -97,7 +98,9 @@ def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
     return model
 
 
-def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Module:
+def placed_model(
+    recipe: Recipe[Any], mesh: Mesh, *, initialise: bool, checked_steps: float = FIRST_STEPS
+) -> nn.Module:
     """The model on the mesh. Unless `initialise`, a checkpoint is about to fill it."""
     model, config = built_model(recipe), recipe.config
     dtypes = {name: t.dtype for name, t in chain(model.named_parameters(), model.named_buffers())}
@@ -106,16 +109,13 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
     def init(name: str, shape: torch.Size, index: tuple[slice, ...]) -> torch.Tensor | float:
         return 0.0 if name in saved else recipe.initial_value(name, shape, index, dtypes[name])
 
-    if any(dtype.is_complex for dtype in dtypes.values()):
-        install_rules()
     options = Options(
         recompute=config.recompute,
         sharding_stage=config.sharding_stage or 3,
         schedule=config.pipeline_schedule or "1f1b",
-        precision=_policy(recipe, model),
-        check=not _is_built_in(model),
+        precision=_policy(recipe),
+        checked_steps=checked_steps,
         compile=config.compile,
-        runs_every_block=recipe._runs_every_block,
         offloads_activations="activations" in config.offload,
     )
     pool_balance_loss(model, mesh)
@@ -124,17 +124,11 @@ def placed_model(recipe: Recipe[Any], mesh: Mesh, *, initialise: bool) -> nn.Mod
 
 def split_of(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> Split:
     schedule: Schedule = recipe.config.pipeline_schedule or "1f1b"
-    return resolve(model, layout, recipe.plan(), schedule, _policy(recipe, model))
+    return resolve(model, layout, recipe.plan(), schedule, _policy(recipe))
 
 
-def _is_built_in(model: nn.Module) -> bool:
-    homes = {type(module).__module__ for module in model.modules()}
-    ours = type(model).__module__.startswith("shoal.")
-    return ours and all(home.startswith(("shoal.", "torch.nn.")) for home in homes)
-
-
-def _policy(recipe: Recipe[Any], model: nn.Module) -> Precision:
-    return recipe.config._policy(recipe.supports_half_weights or _is_built_in(model))
+def _policy(recipe: Recipe[Any]) -> Precision:
+    return recipe.config._policy(recipe.supports_half_weights)
 
 
 def with_precision(

@@ -146,11 +146,6 @@ class Recipe(ABC, Generic[Config]):
         """The real tokens of a batch's samples, if padding costs nothing."""
         return None
 
-    @property
-    def _runs_every_block(self) -> bool:
-        """Whether every rank is known to, though the model is not Shoal's own."""
-        return False
-
     def describe_data(self) -> Iterable[str]:
         """Lines to show before training."""
         return ()

@@ -40,6 +40,10 @@ _WRITTEN = (
 def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
     """The recipe that a config file names, if any, and its options."""
     table = read_toml(path)
+    if "format_version" in table and table.get("pipeline_schedule") == "zero-bubble":
+        table["pipeline_schedule"] = (
+            "interleaved"  # A stored run's. It has the same stages and result.
+        )
     _require_version(path, table.pop("format_version", _VERSION), _VERSION)
     return table.pop("recipe", None), table
 

@@ -15,6 +15,7 @@ from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded
 from shoal.parallel import (
+    FIRST_STEPS,
     MeshAware,
     clip_grad_norm_,
     forward_backward,
@@ -33,10 +34,15 @@ from shoal.training.splits import corpora_in
 class Trainer:
     """The model and optimizer of a planned run, as they were at `spec.start`."""
 
+    checked_steps: float = FIRST_STEPS
+    """For how many steps the engine looks for what a split would change."""
+
     def __init__(self, spec: RunSpec, mesh: Mesh, verified: bool = False) -> None:
         self.spec, self.mesh, config = spec, mesh, spec.config
         checkpoint, extra = spec.first_checkpoint(), {}
-        self.model = placed_model(spec.recipe, mesh, initialise=checkpoint is None)
+        self.model = placed_model(
+            spec.recipe, mesh, initialise=checkpoint is None, checked_steps=self.checked_steps
+        )
         self.optimizer = spec.recipe.build_optimizer(self.model)
         for group in self.optimizer.param_groups:
             if config.optim.lr and group["lr"] != config.optim.lr:

@@ -1,6 +1,7 @@
 """Runs the steps, on one process to record them and on the layout to measure against that."""
 
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,10 @@ from shoal.writing import writing
 Visitor = Callable[[int, str, Mapping[str, Tensor]], None]
 
 _NOTES = "notes.json"
+
+
+class _CheckedTrainer(Trainer):
+    checked_steps = math.inf
 
 
 def _run(trainer: Trainer, visit: Visitor) -> Iterator[dict[str, Any]]:
@@ -93,7 +98,7 @@ def compare(spec: RunSpec, mesh: Mesh, folder: Path) -> Report:
     )[0]
     report = Report(str(spec.layout), spec.config.precision, recorded["notes"])
     with spec.recipe.connect_servers(mesh):
-        trainer = Trainer(spec, mesh)
+        trainer = _CheckedTrainer(spec, mesh)
         every = placements(trainer.model)
         where = {name: every[tensor] for name, tensor in named_tensors(trainer.model)}
 

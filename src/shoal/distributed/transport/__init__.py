@@ -10,6 +10,7 @@ from shoal.distributed.transport.collectives import (
     reduce_scatter,
     shared_channel,
     start_all_to_all,
+    sum_activations,
 )
 from shoal.distributed.transport.functional import wait
 from shoal.distributed.transport.process_groups import OPERATIONS

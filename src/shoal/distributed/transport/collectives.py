@@ -119,6 +119,16 @@ def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
     return _narrow(wide, op, tensor.dtype, group)
 
 
+def sum_activations(tensor: Tensor, group: Group) -> Tensor:
+    """As `all_reduce`, but a backend gets half precision as it is, which is half the traffic."""
+    if tensor.dtype not in (torch.bfloat16, torch.float16) or shared_channel(tensor, group):
+        return all_reduce(tensor, "sum", group)
+    if torch.compiler.is_compiling():
+        return functional.all_reduce(tensor, "sum", group)
+    waited(Backend(group).all_reduce, _flat(tensor), "sum")
+    return tensor
+
+
 def reduce_scatter(parts: Tensor, op: str, group: Group, out: Tensor | None = None) -> Tensor:
     """The reduction of every rank's parts[group.rank], for parts (group.size, ...)."""
     if group.size == 1 or not parts.numel():

@@ -1,17 +1,12 @@
-"""Collectives that return before they are done, and that torch.compile keeps in its graph.
-
-Torch's wrappers of these private operators return a tensor subclass, which kernels cannot take.
-"""
+"""Collectives that return before they are done, and that torch.compile keeps in its graph."""
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
+from shoal.compat import functional_collectives
 from shoal.distributed.group import Group
 from shoal.distributed.watchdog import waited
-
-_operators = torch.ops._c10d_functional
 
 
 def _name(group: Group) -> str:
@@ -20,19 +15,21 @@ def _name(group: Group) -> str:
 
 
 def wait(tensor: Tensor) -> Tensor:
-    """For the collective that fills `tensor`, if there is one. On a card, only the card waits."""
-    return waited(_operators.wait_tensor, tensor)
+    """For the collective that fills `tensor`, if there is one. On a GPU, only the GPU waits."""
+    return waited(functional_collectives().wait_tensor, tensor)
 
 
 def start_all_to_all(
     x: Tensor, send: Sequence[int], receive: Sequence[int], group: Group
 ) -> Tensor:
-    return waited(_operators.all_to_all_single, x, list(receive), list(send), _name(group))
+    return waited(
+        functional_collectives().all_to_all_single, x, list(receive), list(send), _name(group)
+    )
 
 
 def all_gather(x: Tensor, group: Group) -> Tensor:
-    return wait(_operators.all_gather_into_tensor(x[None], group.size, _name(group)))
+    return wait(functional_collectives().all_gather_into_tensor(x[None], group.size, _name(group)))
 
 
 def all_reduce(x: Tensor, op: str, group: Group) -> Tensor:
-    return wait(_operators.all_reduce(x, "sum" if op == "mean" else op, _name(group)))
+    return wait(functional_collectives().all_reduce(x, "sum" if op == "mean" else op, _name(group)))

@@ -87,6 +87,8 @@ class HeadNorm(RMSNorm, MeshAware):
 
 
 class CausalAttention(nn.Module):
+    sums_side_inputs = True
+
     def __init__(
         self,
         hidden: int,

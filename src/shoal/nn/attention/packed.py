@@ -51,6 +51,8 @@ class Dropout(DrawsByName):
 
 
 class PackedAttention(MeshAware, DrawsByName):
+    sums_side_inputs = True
+
     def __init__(self, hidden: int, heads: int, rate: float) -> None:
         super().__init__()
         self.heads, self.head_size, self.rate, self.first_head = heads, hidden // heads, rate, 0

@@ -83,8 +83,7 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
         self, stacks: ExpertWeights, lora: Lora | None, tokens: Tensor, choices: Tensor,
         weights: Tensor, routes: int | None = None,
     ) -> Tensor:  # fmt: skip
-        # An expert serves all the `ep` ranks' tokens, and the loss is the mean of theirs.
-        settings = routes, self._activation(), lora.scale if lora else 1.0, 1 / self.ep_group.size
+        settings = routes, self._activation(), lora.scale if lora else 1.0
         inputs: Any = *settings, tokens, choices, weights, *stacks, *(lora[:5] if lora else ())
         return recomputed(_apply, *inputs) if self.recomputes else _apply(*inputs)
 
@@ -125,13 +124,13 @@ def _cast_once(stack: Weight | None, dtype: torch.dtype) -> Weight | None:
 
 
 def _apply(
-    routes: int | None, activation: Activation, scale: float, gradient_scale: float,
+    routes: int | None, activation: Activation, scale: float,
     tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any,
 ) -> Tensor:  # fmt: skip
     """Takes its tensors one by one, as a checkpoint in a compiled graph wants them."""
     routed, experts = Routed(choices, weights, routes), ExpertWeights(*stacks[:5])
     lora = Lora._make([*stacks[5:], scale]) if stacks[5:] else None
-    return grouped_experts(tokens, routed, experts, activation, lora, gradient_scale)
+    return grouped_experts(tokens, routed, experts, activation, lora)
 
 
 class Experts(GroupedExperts):

@@ -32,7 +32,7 @@ def expert_load(model: nn.Module) -> dict[str, ExpertLoad]:
     tallies = [router.take_tally() for router in routers.values()]
     total = torch.cat(tallies)
     if (mesh := mesh_of(model)) is not None:
-        all_reduce(total, group=mesh._contributors, check=False)
+        all_reduce(total, group=mesh._loss_group, check=False)
     parts = [part.tolist() for part in total.cpu().split([len(tally) for tally in tallies])]
     return {
         name: ExpertLoad(part[:-1], part[-1]) for name, part in zip(routers, parts, strict=True)

@@ -64,7 +64,7 @@ class Balance:
         self._counted: list[Tensor] = []
         for part in (model, model.base_model):
             for router, index in _routers(part):
-                if "balance" not in router._modules:
+                if not hasattr(router, "balance"):
                     router.balance = term = _Term()
                     router.register_forward_hook(partial(term.note, index))
                     self._terms.append(term)
@@ -108,7 +108,7 @@ class Balance:
         mesh = mesh_of(self._model)
         assert mesh is not None
         total = torch.zeros(self._model.num_experts + 1, dtype=torch.int64, device=mesh.device)
-        return all_reduce(sum(counted, total), group=mesh._contributors, check=False)
+        return all_reduce(sum(counted, total), group=mesh._loss_group, check=False)
 
 
 def _routers(model: Any) -> list[tuple[Any, int]]:

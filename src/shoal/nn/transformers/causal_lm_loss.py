@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import without_subclasses
 from shoal.distributed import TOKEN_AXES, all_reduce, map_tensors, tensors_in
 from shoal.nn.basic import Linear, TokenHead
 from shoal.nn.criterion import Criterion, cross_entropies, losses_through
@@ -22,7 +23,7 @@ from shoal.nn.transformers.double import in_double
 from shoal.nn.transformers.experts import TransformersExperts
 from shoal.nn.transformers.fused import fuse_norms, fuse_rotary
 from shoal.nn.transformers.routers import protect_routers
-from shoal.parallel import HandedOver, mesh_of, recomputing
+from shoal.parallel import StageBoundary, mesh_of, recomputing
 from shoal.subclass import extend
 
 Tail = Callable[[Tensor], Tensor]
@@ -48,7 +49,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             out = func(*args, **kwargs or {})
         if not isinstance(out, Tensor):
             return out
@@ -59,7 +60,7 @@ class LazyLogits(Tensor):
             return func(*some, **named)
 
         is_fixed = all(isinstance(x, cls) and x.is_fixed for x in tensors_in([args, kwargs]))
-        with torch._C.DisableTorchFunctionSubclass():
+        with without_subclasses():
             return cls.of(out.detach(), tail, is_fixed)
 
 
@@ -77,13 +78,12 @@ class _StandIn(nn.Module):
 @contextmanager
 def without_head(model: nn.Module, name: str) -> Iterator[list[Tensor]]:
     """Gives a list, to which the head's input is added."""
-    home, _, slot = name.rpartition(".")
-    slots, seen = model.get_submodule(home)._modules, list[Tensor]()
-    head, slots[slot] = slots[slot], _StandIn(slots[slot], seen)
+    head, seen = model.get_submodule(name), list[Tensor]()
+    model.set_submodule(name, _StandIn(head, seen))
     try:
         yield seen
     finally:
-        slots[slot] = head
+        model.set_submodule(name, head)
 
 
 def scale_of(logits: LazyLogits, head: Any) -> float | None:
@@ -190,7 +190,7 @@ class CausalLMLoss:
         self.forget_routing()
         try:
             yield
-        except HandedOver:
+        except StageBoundary:
             self._end_micro_batch(packed)
             raise
         self._end_micro_batch(packed)

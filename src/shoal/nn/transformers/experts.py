@@ -13,8 +13,8 @@ from shoal.nn.frozen import parameter_count
 from shoal.nn.moe import GroupedExperts, require_even_split
 from shoal.nn.transformers.activations import activation_of
 from shoal.nn.transformers.parts import pretrained_parts
-from shoal.ops import Activation, ExpertWeights, scaled_gradient
-from shoal.parallel import MeshAware, swap_parameters
+from shoal.ops import Activation, ExpertWeights
+from shoal.parallel import MeshAware
 from shoal.subclass import extend
 
 NAME = "shoal"
@@ -28,7 +28,7 @@ class _ByExpert(MeshAware):
     def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
         for parameter in self.parameters(recurse=False):
             require_even_split(len(parameter), layout)
-        return {name: {"ep": 0} for name in self._parameters}
+        return {name: {"ep": 0} for name, _ in self.named_parameters(recurse=False)}
 
 
 class TransformersExperts(_ByExpert, GroupedExperts):
@@ -55,17 +55,11 @@ class TransformersExperts(_ByExpert, GroupedExperts):
         return ExpertWeights(up, down, None, *biases)
 
     def _activation(self) -> Activation:
-        finish = self._finish if getattr(self, "has_post_expert_norm", False) else None
-        return Activation(self._found.formula, self._found.interleaved, _own_function(self), finish)
-
-    def _finish(self, rows: Tensor, owners: Tensor) -> Tensor:
         own: Any = self
-        (norm,) = (child for child in self.children() if isinstance(child, _ByExpert))
-        weights = {
-            name: scaled_gradient(p, 1 / self.ep_group.size) for name, p in norm.named_parameters()
-        }
-        with swap_parameters(norm, **weights):
-            return own._apply_post_expert_norm(rows, owners)
+        finish = (
+            own._apply_post_expert_norm if getattr(self, "has_post_expert_norm", False) else None
+        )
+        return Activation(self._found.formula, self._found.interleaved, _own_function(self), finish)
 
 
 def _own_function(experts: Any) -> Callable[[Tensor], Tensor]:

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.compat import core_library
+
 Array: TypeAlias = np.ndarray[Any, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -108,9 +110,9 @@ def _torch_openmp() -> ctypes.CDLL | None:
     """The OpenMP runtime that torch is linked to.
 
     Its idle threads spin for milliseconds after each torch operator, so a second pool would
-    fight them for the cores. `torch._C` is private, and is used only to find the library.
+    fight them for the cores.
     """
-    library = ctypes.CDLL(torch._C.__file__)
+    library = ctypes.CDLL(core_library())
     return library if hasattr(library, "GOMP_parallel") else None
 
 

@@ -35,6 +35,8 @@ class Output(NamedTuple):
 
 
 class Block(nn.Module):
+    sums_side_inputs = True
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         assert config.ffn_hidden is not None

@@ -32,7 +32,7 @@ class Preference:
         """Return the means since the last call. Under pp, only the last stage has any rewards."""
         rewards = torch.cat([torch.zeros(0, 2, dtype=dtype, device=mesh.device), *self._seen])
         self._seen = []
-        means = all_reduce(_sums(rewards), group=mesh._contributors, check=False) / pairs
+        means = all_reduce(_sums(rewards), group=mesh._loss_group, check=False) / pairs
         return dict(zip(_METRICS, means.tolist(), strict=True))
 
 

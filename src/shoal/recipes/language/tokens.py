@@ -9,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.compat import swap_parameters
 from shoal.data import Index, Stored
 from shoal.distributed import Mesh, chunk
 from shoal.nn import Adapter, adapter_of
-from shoal.parallel import swap_parameters
 from shoal.subclass import extend, original_class
 
 _ROWS_AT_ONCE = 4096

@@ -4,22 +4,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
+from shoal.compat import buffer_slots, parameter_slots
+from shoal.compat.dispatch import TorchDispatchMode, changes_input
 from shoal.data import Index
 from shoal.errors import ShoalError
 from shoal.random import key_of, normal
 
 
 class _LastWrite(TorchDispatchMode):
-    """Notes the mean and deviation if a tensor ends up wholly normal. Torch has no public mode."""
+    """Notes the mean and deviation if a tensor ends up wholly normal."""
 
     def __init__(self, tensor: Tensor) -> None:
         super().__init__()
         self._tensor, self.normal = tensor, list[float]()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        written = args[0] if func._schema.is_mutable and isinstance(args[0], Tensor) else None
+        written = args[0] if changes_input(func) and isinstance(args[0], Tensor) else None
         if written is not None and written.untyped_storage() is self._tensor.untyped_storage():
             is_normal = (
                 func is torch.ops.aten.normal_.default and written.shape == self._tensor.shape
@@ -47,7 +48,7 @@ def whole_value(model: Any, name: str, seed: int) -> Tensor:
     with torch.random.fork_rng([]), torch.device("cpu"):
         value = torch.zeros(meta.shape, dtype=meta.dtype)
         value = value.fill_(torch.nan) if value.is_floating_point() else value
-        slots = module._parameters if isinstance(meta, nn.Parameter) else module._buffers
+        slots = (parameter_slots if isinstance(meta, nn.Parameter) else buffer_slots)(module)
         slots[slot] = nn.Parameter(value, False) if isinstance(meta, nn.Parameter) else value
         torch.default_generator.manual_seed(key_of(seed, name))
         try:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import buffer_slots, parameter_slots
 from shoal.distributed import Layout, tensors_in
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.transformers import blocks_of
@@ -112,7 +113,7 @@ def obstacle_to_stages(meta_model: Any) -> str | None:
     blocks, embedding = blocks_of(model), model.get_input_embeddings()
     chain = [embedding, *blocks.values(), model.get_output_embeddings()]
     for module in model.modules():
-        for slots in (module._parameters, module._buffers):
+        for slots in (parameter_slots(module), buffer_slots(module)):
             ones = {
                 n: torch.ones((), dtype=x.dtype).expand(x.shape)
                 for n, x in slots.items()

@@ -313,10 +313,6 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         kept = self.origin.samples != "pairs" if self.config.noise is None else self.config.noise
         return noise_of(self._meta_model) if kept else []
 
-    @property
-    def _runs_every_block(self) -> bool:
-        return not any("layerdrop" in setting for setting in self._noise)
-
     def check_options(self, layout: Layout) -> None:
         config, model = self.config, self._meta_model
         if config.seq_len > (limit := positions_of(self._settings) or math.inf):

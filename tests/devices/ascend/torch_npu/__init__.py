@@ -5,6 +5,7 @@ real NPU, it refuses stray CPU tensors. It proves placement and control flow, an
 Ascend's numerics or speed.
 """
 
+import time
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -30,7 +31,24 @@ class GradScaler(torch.amp.GradScaler):
         return None if flagged else super()._maybe_opt_step(*arguments)
 
 
+class Event:
+    """Its work runs at once, so the host's clock is the device's."""
+
+    def __init__(self, enable_timing=False):
+        self.time = None
+
+    def record(self):
+        self.time = time.perf_counter()
+
+    def query(self):
+        return True
+
+    def elapsed_time(self, other):
+        return 1000 * (other.time - self.time)
+
+
 npu = SimpleNamespace(
+    Event=Event,
     is_initialized=lambda: True,
     is_available=lambda: True,
     is_bf16_supported=lambda: False,

@@ -12,24 +12,14 @@ from weakref import WeakSet
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import (
-    DTensor,
-    Placement,
-    Replicate,
-    Shard,
-    _api,
-    _dispatch,
-    _redistribute,
-)
-from torch.distributed.tensor.experimental import register_sharding
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from shoal.distributed.nested import map_tensors
+from shoal.compat import map_leaves
 from shoal.errors import ShoalError
 
 aten = torch.ops.aten
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
-_HANDLERS: dict[Any, Handler] = DTensor._op_dispatcher._custom_op_handlers  # type: ignore[assignment]
 _ELEMENTWISE = (
     *("add", "sub", "rsub", "mul", "div", "pow", "addcmul", "addcdiv", "lerp", "eq", "ne"),
     *("masked_fill", "fill", "full_like"),
@@ -39,16 +29,20 @@ _SLICING = ("slice", "select", "split", "split_with_sizes", "unbind")
 _orphans: "WeakSet[Any]" = WeakSet()
 
 
+def _handlers() -> Any:
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
 def _stock(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    ours = _HANDLERS.pop(op)
+    ours = _handlers().pop(op)
     try:
         return op(*args, **kwargs)
     finally:
-        _HANDLERS[op] = ours
+        _handlers()[op] = ours
 
 
 def _whole(value: Any) -> Any:
-    return map_tensors(value, lambda t: t.full_tensor() if isinstance(t, DTensor) else t)
+    return map_leaves(value, lambda t: t.full_tensor() if isinstance(t, DTensor) else t)
 
 
 def _storage(tensor: DTensor) -> Any:
@@ -56,6 +50,7 @@ def _storage(tensor: DTensor) -> Any:
 
 
 def settled(placements: Sequence[Placement]) -> list[Placement]:
+    """Return the placements with each partial sum replicated."""
     return [Replicate() if placement.is_partial() else placement for placement in placements]
 
 
@@ -124,7 +119,7 @@ def _writing(usual: Handler, op: Any, args: tuple[Any, ...], kwargs: dict[str, A
             base.shape, base.stride(), dtype=base.dtype, device=whole.device
         ).copy_(whole)
         view = target._view_func_unsafe(whole)
-        plain, named = map_tensors((args, kwargs), lambda t: view if t is target else _whole(t))
+        plain, named = map_leaves((args, kwargs), lambda t: view if t is target else _whole(t))
         if torch.Tag.nondeterministic_seeded in op.tags:  # Ranks would draw different values.
             raise ShoalError(
                 "a slice of a sharded dimension cannot be filled at random; assign to it."
@@ -220,6 +215,10 @@ def _fourier(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
 
 @cache
 def install_rules() -> None:
+    """Add the rules to DTensor, for the whole process."""
+    from torch.distributed.tensor import _api, _dispatch, _redistribute
+    from torch.distributed.tensor.experimental import register_sharding
+
     register_sharding([aten._conj_physical.default, aten._neg_view.default])(_linear_elementwise)
     ours: dict[Any, Handler] = dict.fromkeys(_overloads(*_SLICING), _slicing)
     ours |= {op.default: _fourier for op in (aten._fft_c2c, aten._fft_r2c, aten._fft_c2r)}
@@ -234,7 +233,7 @@ def install_rules() -> None:
     for op in _overloads(*in_place, *(name[:-1] for name in in_place)):
         if op._schema.is_mutable and torch.Tag.inplace_view not in op.tags:
             ours[op] = partial(_writing, ours.get(op, _stock))
-    _HANDLERS.update({op: handler for op, handler in ours.items() if op not in _HANDLERS})
+    _handlers().update({op: handler for op, handler in ours.items() if op not in _handlers()})
     for module in (_api, _dispatch, _redistribute):
         vars(module)["redistribute_local_tensor"] = _resolving(module.redistribute_local_tensor)
     DTensor.__setitem__ = _assign  # type: ignore[method-assign, assignment]

@@ -12,11 +12,11 @@ from torch import nn
 import shoal
 from shoal.distributed import agreement, collectives
 from shoal.distributed.transport import collectives as _transport
+from shoal.distributed.transport import functional
 from shoal.parallel import data_parallel, local, placements
 from tests.closeness import assert_tensors_equal
 
 LAYOUTS = ["dp=2", "ep=2", "dp=2,ep=2", "ep=4", "fsdp=2,ep=2"]
-DOORS = [shoal.distribute, shoal.parallelize]
 
 
 class Model(nn.Module):
@@ -61,9 +61,9 @@ def own(tensors, mesh):
     return [tensor.chunk(mesh.data_size)[mesh.data_rank] for tensor in tensors]
 
 
-def hand_written_step(layout, passes, door):
+def hand_written_step(layout, passes):
     mesh, alone = shoal.init(layout), Model()
-    model = door(Model(seed=mesh.rank), mesh)
+    model = shoal.distribute(Model(seed=mesh.rank), mesh)
     backward(alone, *batch())
     for done, part in enumerate(zip(*(t.chunk(passes) for t in own(batch(), mesh)), strict=True)):
         with shoal.no_sync(model) if done + 1 < passes else contextlib.nullcontext():
@@ -79,11 +79,10 @@ def hand_written_step(layout, passes, door):
     assert model.head.weight is model.embedding.weight
 
 
-@pytest.mark.parametrize("door", DOORS)
 @pytest.mark.parametrize("passes", [1, 2], ids=["at once", "accumulated"])
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_raw_gradients_norm_and_update_equal_one_process(on, layout, passes, door):
-    on(layout, hand_written_step, layout, passes, door)
+def test_raw_gradients_norm_and_update_equal_one_process(on, layout, passes):
+    on(layout, hand_written_step, layout, passes)
 
 
 def uneven_step(layout, sizes, favourite):
@@ -128,7 +127,7 @@ def test_every_gate_gives_the_one_process_gradients_and_load(on, layout, gate):
 
 def used_on_one_rank():
     mesh = shoal.init("dp=2")
-    model = shoal.parallelize(nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1)]), mesh)
+    model = shoal.distribute(nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1)]), mesh)
     model[mesh.rank](torch.full((1,), 4.0 + 2 * mesh.rank)).backward()
     return [float(layer.weight.grad) for layer in model]
 
@@ -139,14 +138,18 @@ def test_parameter_that_one_rank_uses_gets_the_mean_gradient_on_all(on):
 
 def order_of_events():
     events = []
+
+    def note(_):
+        events.append("first layer")
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(data_parallel, "_BUCKET_BYTES", 1)
         patch.setattr(_transport, "channel_for", lambda *_: None)
         layers = (nn.Linear(2, 2, bias=False) for _ in range(3))
-        model = shoal.parallelize(nn.Sequential(*layers), shoal.init("dp=2"))
+        model = shoal.distribute(nn.Sequential(*layers), shoal.init("dp=2"))
         reduce = dist.all_reduce
         patch.setattr(dist, "all_reduce", lambda *a, **k: events.append("sum") or reduce(*a, **k))
-        model[0].weight.register_hook(lambda _: events.append("first layer"))
+        model[0].register_forward_hook(lambda _, __, out: out.register_hook(note) and None)
         with shoal.no_sync(model):
             model(torch.ones(2)).sum().backward()
         model(torch.ones(2)).sum().backward()
@@ -155,6 +158,38 @@ def order_of_events():
 
 def test_reduction_by_sockets_overlaps_backward_and_is_skipped_while_accumulating(on):
     assert on(2, order_of_events)[0] == ["first layer", "sum", "sum", "first layer", "sum"]
+
+
+class Rare(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(
+            *(nn.Sequential(nn.Linear(4, 4), shoal.MoE(4, 4, 2)) for _ in range(3))
+        )
+        self.blocks[2].rare = nn.Identity()
+        self.blocks[2].rare.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x, rare):
+        return self.blocks(x).sum() * (self.blocks[2].rare.scale if rare else 1)
+
+
+def order_of_launches():
+    events, mesh = [], shoal.init("ep=2")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(data_parallel, "_BUCKET_BYTES", 1)
+        patch.setattr(_transport, "channel_for", lambda *_: None)
+        loss = shoal.distribute(Rare(), mesh, check=False)(torch.ones(2, 4), rare=mesh.rank == 0)
+        reduce, exchange = dist.all_reduce, functional.start_all_to_all
+        patch.setattr(dist, "all_reduce", lambda *a, **k: events.append("g") or reduce(*a, **k))
+        patch.setattr(functional, "start_all_to_all", lambda *a: events.append("e") or exchange(*a))
+        loss.backward()
+    return "".join(events)
+
+
+def test_ranks_that_use_different_parameters_launch_collectives_in_one_order(on):
+    first, second = on(2, order_of_launches)
+    assert first == second
+    assert "ge" in first  # The all-reduce still overlaps the backward pass.
 
 
 def step_without_checks():
@@ -181,13 +216,13 @@ def expert_elements():
 
     with torch.device("meta"):
         layer = shoal.MoE(6, 10, 4)
-    shoal.parallelize(layer, shoal.init("ep=2"), init=init)
+    shoal.distribute(layer, shoal.init("ep=2"), init=init)
     layer(torch.randn(2, 3, 6)).sum().backward()
     optimizer = torch.optim.AdamW(layer.parameters(), lr=0, fused=True)
     optimizer.step()
     up = layer.experts.up
     held = made["experts.up"], up, up.grad, optimizer.state[up]["exp_avg"]
-    return [t.untyped_storage().nbytes() // 4 for t in held], shoal.full_state_dict(layer)
+    return [local(t).untyped_storage().nbytes() // 4 for t in held], shoal.full_state_dict(layer)
 
 
 def test_ep_2_halves_expert_weights_and_state_from_the_start(on):
@@ -199,13 +234,13 @@ def test_ep_2_halves_expert_weights_and_state_from_the_start(on):
 def refusals():
     mesh = shoal.init("ep=2")
     with pytest.raises(shoal.ShoalError, match="cannot split 3 experts; use ep=3"):
-        shoal.parallelize(shoal.MoE(4, 4, 3), mesh)
+        shoal.distribute(shoal.MoE(4, 4, 3), mesh)
     with pytest.raises(shoal.ShoalError, match=r"rank 1 has weight float32 \(3, 2\)"):
-        shoal.parallelize(nn.Linear(2, 2 + mesh.rank), mesh)
+        shoal.distribute(nn.Linear(2, 2 + mesh.rank), mesh)
     with pytest.raises(shoal.ShoalError, match="pass init="):
-        shoal.parallelize(nn.Linear(2, 2, device="meta"), mesh)
-    with pytest.raises(shoal.ShoalError, match="already parallelized"):
-        shoal.parallelize(shoal.parallelize(nn.Linear(2, 2), mesh), mesh)
+        shoal.distribute(nn.Linear(2, 2, device="meta"), mesh)
+    with pytest.raises(shoal.ShoalError, match="already split"):
+        shoal.distribute(shoal.distribute(nn.Linear(2, 2), mesh), mesh)
     with pytest.raises(shoal.ShoalError, match="needs 4 processes, and there are 2"):
         shoal.init("dp=4")
 

@@ -49,6 +49,10 @@ class _Counting(FakeCard):
             self.operators[args[0] if func.name() == "shoal::launch" else func.name()] += 1
 
 
+class _LaterSteps(Trainer):
+    checked_steps = 0
+
+
 def trace(arguments: list[str]) -> Trace:
     """For the arguments of `shoal train`."""
     graphs, card = [], _Counting()
@@ -73,7 +77,7 @@ def trace(arguments: list[str]) -> Trace:
         with one_rank_of(layout.size()), counted:
             mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
             with card.installed():
-                trainer = Trainer(spec, mesh)
+                trainer = _LaterSteps(spec, mesh)
                 trainer.step(1)
                 card.reset()
                 trainer.step(2)

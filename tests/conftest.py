@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 import torch
 from hypothesis import settings
-from stand_in import standing_in
 
 from shoal.distributed.layout import Layout
 from shoal.sparse import Servers
@@ -27,6 +26,8 @@ def interpreter():
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("the kernels are compiled for the GPU")
+    from stand_in import standing_in  # It imports Triton, so not before the setting above.
+
     with standing_in():
         yield
 

@@ -59,6 +59,7 @@ def _signed_as(method: Any, other: Any) -> Any:
     parts = method.__code__, method.__globals__, method.__name__, method.__defaults__
     twin: Any = FunctionType(*parts, method.__closure__)
     twin.__kwdefaults__, twin.__wrapped__ = method.__kwdefaults__, other
+    twin.__module__ = other.__module__
     return twin
 
 

@@ -72,14 +72,19 @@ def test_loss_needs_no_memory_for_further_tokens(run, layout):
     "options",
     [
         "--model.gate switch --recompute experts",
-        integration(
-            "--layout fsdp=2,ep=2,tp=2 --recompute --model.shared-experts 1 --half-weights"
-        ),
+        integration("--layout fsdp=2,tp=2 --recompute --model.shared-experts 1 --half-weights"),
+        integration("--layout ep=2,tp=2 --recompute --model.shared-experts 1 --half-weights"),
     ],
 )
 def test_all_blocks_share_one_graph(run, options):
     found = run(f"{GPT} --model.layers 2 --compile {options}")
     assert (found.graphs, found.breaks) == (1, 0)
+
+
+@pytest.mark.integration
+def test_blocks_share_the_graphs_on_both_sides_of_the_experts_gather(run):
+    options = f"{GPT} --compile --layout fsdp=2,ep=2,tp=2 --recompute --model.layers"
+    assert 0 < run(f"{options} 2").graphs == run(f"{options} 3").graphs
 
 
 @pytest.mark.integration

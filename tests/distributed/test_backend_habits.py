@@ -56,8 +56,8 @@ def test_real_inverse_on_a_gpu(gpu):
 
 STUCK = """
 import threading, torch.distributed as dist, shoal
-from shoal.distributed import _mesh
-_mesh._LEAVING_SECONDS = 1
+from shoal.distributed import mesh
+mesh._LEAVING_SECONDS = 1
 dist.destroy_process_group = threading.Event().wait
 if shoal.init(device="cpu").rank:
     raise ValueError("rank 1 has failed")

@@ -1,6 +1,7 @@
 """The fno recipe: its solvers, its layers, its layouts and its files."""
 
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def test_burgers_solver_matches_cole_hopf():
 
 
 def test_burgers_starts_have_the_stated_variance(monkeypatch):
-    monkeypatch.setattr("shoal.recipes.fno.burgers.solve", lambda spectrum: spectrum)
+    monkeypatch.setattr(sys.modules[burgers.__module__], "solve", lambda spectrum: spectrum)
     expected = sum(625 / (k**2 + 25) ** 2 for k in range(1, 1000)) / math.pi
     assert burgers(2000)[0].var() == pytest.approx(expected, rel=0.03)
 

@@ -103,7 +103,7 @@ def test_a_layers_launches_grow_with_neither_chats_nor_experts_nor_the_rank(tmp_
 
 
 def gathers_and_barriers(options):
-    spec = specify_command(words(options, "--layout fsdp=2"), Place.from_environment())
+    spec = specify_command(words(options, "--layout fsdp=2 --steps 3"), Place.from_environment())
     trainer = Trainer(spec, shoal.init("fsdp=2", device="cpu", dtensor_rules=False))
     for step in (1, 2):  # These are checked.
         trainer.step(step)

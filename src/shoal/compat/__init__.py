@@ -138,6 +138,12 @@ def never_compiled(function: Function) -> Function:
     return torch._disable_dynamo(function)  # type: ignore[return-value]
 
 
+def constant_in_graphs(function: Function) -> Function:
+    """Do as `torch.compiler.assume_constant_result`, which takes seconds to import."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def capturing_sizes(compiled: Function) -> Function:
     """Keep sizes that the host reads from a device, as `ep` does, inside a compiled graph."""
     return torch._dynamo.config.patch(capture_scalar_outputs=True)(compiled)

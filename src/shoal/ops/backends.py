@@ -12,6 +12,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shoal.compat import constant_in_graphs
 from shoal.devices import device_of, has_lists
 from shoal.ops.frozen import FrozenWeight, Weight, as_frozen
 from shoal.ops.numba import HAS_MATRIX_UNIT
@@ -111,13 +112,10 @@ def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Weight | None
     )
 
 
+@constant_in_graphs
 def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:
     """Whether a GPU kernel serves. `variant` is what else, of the arguments, changes its code."""
     return _takes(GPU, device, dtype) and _is_sound(operation, device, dtype, *variant)
-
-
-# What `torch.compiler.assume_constant_result` sets. Calling that would add seconds to each import.
-on_triton._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 @cache

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -75,8 +75,8 @@ def place(
     }
     record(model, mesh, where)
 
-    for block in (split.blocks or [model]) if options.compile else ():
-        extend(block, _Compiled)
+    if options.compile:
+        _compile(split.blocks or [model])
     if mesh.data_size > 1 or options.recompute:
         share_statistics(model, mesh._data)
     if split.styles:
@@ -110,18 +110,22 @@ def place(
 
 
 class _Compiled(nn.Module):
+    _compiled: Callable[..., Any]
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return _compiled_forward()(self, *args, **kwargs)
+        return self._compiled(self, *args, **kwargs)
 
 
-@cache
-def _compiled_forward() -> Callable[..., Any]:
-    """Return one function for all blocks, so that those of a kind share a graph."""
+def _compile(blocks: list[nn.Module]) -> None:
+    """Compile one function for all blocks, so that those of a kind share a graph."""
 
     def forward(block: Any, *args: Any, **kwargs: Any) -> Any:
         return super(_Compiled, block).forward(*args, **kwargs)
 
-    return capturing_sizes(torch.compile(forward))
+    compiled = capturing_sizes(torch.compile(forward))
+    for block in blocks:
+        extend(block, _Compiled)
+        vars(block)["_compiled"] = compiled
 
 
 def unsaved_meta_buffers(model: nn.Module) -> list[str]:

@@ -106,16 +106,18 @@ class Unit:
         mesh, slots, dims = sharding.mesh, slots_of(module), dict[Tensor, int]()
         self.slots: list[Slot] = [slots[parameter][0] for parameter in where]
         self.gathered: list[Tensor] = []
+        inner = {layer for unit in sharding.units for layer in unit.module.modules()}
+        self._layers = [layer for layer in module.modules() if layer not in inner]
         first = next(iter(where.values()), Placement((1,), mesh, {"fsdp": 0}))
         grid, axes = grid_of(first), first.fsdp_axes()
         outer = (grid.mesh_dim_names or ())[: 1 + (mesh._layout.dp > 1)]
         for parameter, placement in where.items():
-            given = parameter
+            given, own = parameter, grid_of(placement)
             if split := tuple(placement.without(*axes).dims):
                 part = (
                     parameter[placement.without(*axes).index()] if parameter.is_meta else parameter
                 )
-                inner = on_grid(part.contiguous(), placement, grid_of(placement)[split])
+                inner = on_grid(part.contiguous(), placement, own[split])
                 given = nn.Parameter(inner, parameter.requires_grad)
                 for layer, slot in slots[parameter]:
                     parameter_slots(layer)[slot], vars(layer)["_sharding"] = given, sharding
@@ -169,7 +171,7 @@ class Unit:
         return tuple(new.get(id(x), x) for x in args), renamed
 
     @never_compiled
-    def _before_reshard(self, module: nn.Module, _: Any, out: Any) -> tuple[list[Tensor], _Aside]:
+    def _before_reshard(self, _: nn.Module, __: Any, out: Any) -> tuple[list[Tensor], _Aside]:
         """Show FSDP2 each tensor by which a backward pass can enter, balance losses too."""
         self._sharding.checks.compare(self.shards, self.gathered)
         freed = {local(weight).untyped_storage() for weight in self.gathered}
@@ -180,7 +182,7 @@ class Unit:
 
         if any(map(is_freed, tensors_in(out))):
             out = map_tensors(out, lambda x: x.clone() if is_freed(x) else x)
-        results = results_of_call(module, out)
+        results = results_of_call(self._layers, out)
         for result in results:
             result.register_hook(self._before_backward)
         return results, _Aside(out)
@@ -193,6 +195,9 @@ class Unit:
 
     def _before_backward(self, grad: Tensor) -> None:
         self._sharding.begin_backward(grad)
+        if not (root := self._sharding.units[-1]).is_due and root is not self:
+            root.module.unshard()  # The pass has begun inside the model, as at a balance loss.
+            root.is_due = True
         if not self.is_due:
             self._sharding.checks.reach(self.name)
         self.is_due = self._sharding.may_be_gathered = True

@@ -75,7 +75,7 @@ class Hooks:
             self._has_failed = not recomputing()  # A recomputation stops early by an exception.
             return
         self.sharding.end_forward()
-        for result in results_of_call(module, out):
+        for result in results_of_call(module.modules(), out):
             result.register_hook(self._begin_backward)
         self.checks.end_forward(self.replicas.locals)
 

@@ -3,8 +3,9 @@
 Whatever it says, parameters that learn are stored in fp32 or wider, and so are their gradients.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,14 +70,19 @@ class _OnHalfCopies(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not args or not torch.is_autocast_enabled(args[0].device.type):
             return super().forward(*args, **kwargs)
-        x, (half, copies, is_norm), weights = args[0], getattr(self, _COPIES), {}
+        (half, copies, is_norm), weights = getattr(self, _COPIES), {}
         for name in parameter_slots(self):
             if (master := getattr(self, name)) is not None and master.dtype == torch.float32:
                 copy = master.detach().to(half) if copies.get(name) is None else copies[name]
                 weights[name] = rounded(master, copy, accumulates=name in copies)
-        setting = without_autocast(x.device) if is_norm else nullcontext()
-        with swap_parameters(self, **weights), setting:
-            return super().forward(x.to(half) if is_norm else x, *args[1:], **kwargs)
+        forward = partial(_without_autocast, super().forward, half) if is_norm else super().forward
+        with swap_parameters(self, **weights):
+            return forward(*args, **kwargs)
+
+
+def _without_autocast(forward: Any, half: torch.dtype, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    with without_autocast(x.device):
+        return forward(x.to(half), *args, **kwargs)
 
 
 def _multiplies_in_half(layer: nn.Module) -> bool:

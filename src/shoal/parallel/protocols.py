@@ -1,6 +1,6 @@
 """What a layer can tell the parallel machinery, which knows no layer by name."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -80,14 +80,14 @@ def aux_loss(model: nn.Module) -> Tensor:
     return torch.stack(present).sum() if present else torch.zeros(())
 
 
-def results_of_call(module: nn.Module, out: Any) -> list[Tensor]:
-    """The tensors through which a backward pass can enter the module's latest call.
+def results_of_call(layers: Iterable[nn.Module], out: Any) -> list[Tensor]:
+    """Return the tensors by which backward can enter a call: its output, and its layers' losses.
 
     For a view that is its base, as a change in place would drop a hook on the view itself.
     """
     if not torch.is_grad_enabled():
         return []
-    losses = [m._loss for m in module.modules() if isinstance(m, AuxiliaryLoss)]
+    losses = [m._loss for m in layers if isinstance(m, AuxiliaryLoss)]
     found = (x if base_of(x).is_leaf else base_of(x) for x in tensors_in([out, losses]))
     return [x for x in dict.fromkeys(found) if x.grad_fn is not None]
 

@@ -13,7 +13,7 @@ OTHERS = {
     *("_experts_implementation", "_weight_conversions"),
 }
 # Shoal's own classes have attributes of these names too, which they reach through `self`.
-TORCHS = {"_base", "_buffers", "_modules", "_parameters", "_spec", "_version"}
+TORCHS = {"_base", "_buffers", "_modules", "_parameters", "_version"}
 
 
 def _is_private(name):

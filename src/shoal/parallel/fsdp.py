@@ -106,8 +106,8 @@ class Unit:
         mesh, slots, dims = sharding.mesh, slots_of(module), dict[Tensor, int]()
         self.slots: list[Slot] = [slots[parameter][0] for parameter in where]
         self.gathered: list[Tensor] = []
-        inner = {layer for unit in sharding.units for layer in unit.module.modules()}
-        self._layers = [layer for layer in module.modules() if layer not in inner]
+        nested = {layer for unit in sharding.units for layer in unit.module.modules()}
+        self._layers = [layer for layer in module.modules() if layer not in nested]
         first = next(iter(where.values()), Placement((1,), mesh, {"fsdp": 0}))
         grid, axes = grid_of(first), first.fsdp_axes()
         outer = (grid.mesh_dim_names or ())[: 1 + (mesh._layout.dp > 1)]

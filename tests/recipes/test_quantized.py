@@ -35,6 +35,7 @@ FACTORS = {
     "gate_up_proj": ("in_a", "up_b"),
     "down_proj": ("down_a", "down_b"),
 }
+TWO_STEPS = "--batch 4 --steps 2 --lora.rank 3 --precision fp64 --optim.lr 0.02 --optim.clip 0"
 EXPERTS = "model.layers.0.mlp.experts"
 
 
@@ -77,9 +78,9 @@ def second_step(arguments, layout):
     return loss, values, grads, coded
 
 
-def by_transformers(model, factors, chats):
-    """Return the loss, and the factors' gradients by way of the merged weights'."""
-    model, leaves, merged = copy.deepcopy(model), {}, {}
+def merge(model, factors):
+    """Add adapters to the weights. Return the factors as leaves, and what they added."""
+    leaves, merged = {}, {}
     for name, weight in model.named_parameters():
         home, _, slot = name.rpartition(".")
         names = [f"{home}.lora.{factor}" for factor in FACTORS.get(slot, "??")]
@@ -88,6 +89,12 @@ def by_transformers(model, factors, chats):
             is_transposed = getattr(model.get_submodule(home), "is_transposed", False)
             merged[name] = 2 * (b @ a).mT if is_transposed else 2 * b @ a
             weight.requires_grad_().data += merged[name].detach()
+    return leaves, merged
+
+
+def by_transformers(model, factors, chats):
+    """Return the loss, and the factors' gradients by way of the merged weights'."""
+    leaves, merged = merge(model := copy.deepcopy(model), factors)
     loss, grads = in_double(step_of, model, padded(chats))
     torch.autograd.backward(list(merged.values()), [grads[name] for name in merged])
     return loss, {name: leaf.grad for name, leaf in leaves.items()}
@@ -104,10 +111,9 @@ QUICK += ("gpt_oss nf4", "fsdp=2"), ("qwen3_moe fp8", "dp=1")
 )
 def test_loss_and_gradients_equal_transformers(on, base, tmp_path, name, layout):
     (source, model), chats = base(name), families.write_chats(data := tmp_path / "chats.jsonl", 4)
-    options = words("lm --init-from", source, "--data", data, "--val-data", data, "--batch 4")
-    more = "--steps 2 --lora.rank 3 --precision fp64 --optim.lr 0.02 --optim.clip 0 --out"
+    options = words("lm --init-from", source, "--data", data, "--val-data", data, TWO_STEPS)
     loss, factors, grads, coded = on(
-        layout, second_step, words(options, more, tmp_path / "run"), layout
+        layout, second_step, words(options, "--out", tmp_path / "run"), layout
     )[0]
     expected_loss, expected = by_transformers(model, factors, chats)
     assert loss == pytest.approx(expected_loss, rel=1e-8)
@@ -182,6 +188,29 @@ def test_what_was_trained_is_what_ships(base, tmp_path, name):
     assert first["loss"] == pytest.approx(last["val_loss"], rel=1e-5)
     both = json.loads((exported(later, "--adapter") / "adapter_config.json").read_text())
     assert both["base_model_quantization"] == settings["base_model_quantization"]
+
+
+@pytest.mark.parametrize(
+    ("name", "layout", "more"),
+    [
+        ("qwen3_moe nf4", "tp=2", "--quantize nf4 --lora.targets experts"),
+        integration("mxfp4", "ep=2", "--lora.targets attention"),
+        integration("gpt_oss nf4", "fsdp=2", ""),
+    ],
+)
+def test_a_later_stage_keeps_the_base_packed(on, base, tmp_path, name, layout, more):
+    first = tune("lm", base(name)[0], tmp_path / "first", "--lora.rank 3 --precision fp64")
+    model, data = copy.deepcopy(base(name)[1]), tmp_path / "chats.jsonl"
+    merge(model, shoal.full_state_dict(open_run(first, "cpu")[1]))
+    options = words("lm --init-from", first, "--data", data, "--val-data", data, more, TWO_STEPS)
+    found = on(layout, second_step, words(options, "--out", tmp_path / "run"), layout)[0]
+    loss, expected = by_transformers(model, found[1], families.write_chats(data, 4))
+    assert found[0] == pytest.approx(loss, rel=1e-8) and f"{EXPERTS}.down_proj" in found[3]
+    assert_tensors_equal(found[2], expected)
+    if "--quantize" in more:
+        assert "packed into nf4" in refusal(
+            "train", options, "--quantize fp8 --out", tmp_path / "b"
+        )
 
 
 def test_weights_that_learn_are_not_packed(base, tmp_path):

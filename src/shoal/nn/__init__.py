@@ -5,6 +5,7 @@ from shoal.nn.criterion import Criterion, cross_entropies, losses_through
 from shoal.nn.dropout import TokenDropout
 from shoal.nn.frozen import SCALES, parameter_count, store_in_bf16, store_quantized
 from shoal.nn.lora import (
+    EARLIER,
     Adapter,
     adapt_linear,
     adapter_of,

@@ -1,12 +1,15 @@
 """Low-rank adapters: a frozen weight W acts as W + scale * B @ A.
 
-An adapter is the child `lora` of the layer that it adapts, so the layer keeps its names.
+An adapter is the child `lora` of the layer that it adapts, so the layer keeps its names. A
+quantized weight cannot have an earlier stage's adapters merged into it, so there those stay apart,
+as the frozen child `earlier_lora`.
 """
 
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shoal.compat import parameter_slots
@@ -17,6 +20,8 @@ from shoal.parallel import Columns, MeshAware, Rows, copy_to_tp, feature_dims
 from shoal.subclass import extend
 
 Dims = Mapping[str, Mapping[str, int]]
+
+EARLIER = "earlier_lora"
 
 
 class Adapter(MeshAware):
@@ -52,29 +57,38 @@ def adapter_of(layer: nn.Module) -> Adapter | None:
     return child if isinstance(child, Adapter) else None
 
 
-def factors_of(layer: nn.Module) -> dict[str, Tensor]:
-    """Return the factors of a layer's adapter, or none if it has none or that is off."""
-    adapter = adapter_of(layer)
-    return adapter.factors() if adapter and adapter.enabled else {}
+def factors_of(layer: nn.Module) -> tuple[dict[str, Tensor], float]:
+    """Return the factors of a layer's adapters, as those of one, and its scale."""
+    adapter, earlier = adapter_of(layer), getattr(layer, EARLIER, None)
+    own, scale = (adapter.factors(), adapter.scale) if adapter and adapter.enabled else ({}, 1.0)
+    if earlier is None:
+        return own, scale
+    both = earlier.factors()
+    for name, factor in own.items():
+        dim, factor = (-2, factor) if name.endswith("a") else (-1, scale * factor)
+        both[name] = torch.cat([both[name], factor], dim)
+    return both, 1.0
 
 
-def adapt_linear(layer: Any, style: Columns | Rows | None, rank: int, scale: float) -> None:
+def adapt_linear(
+    layer: Any, style: Columns | Rows | None, rank: int, scale: float, slot: str = "lora"
+) -> None:
     """Give a linear layer an adapter. `style` is how `tp` splits the layer."""
     outputs, inputs = (layer.weight.shape[dim] for dim in feature_dims("", layer)[:2])
     dims = {"b": {"tp": 0}} if isinstance(style, Columns) else {"a": {"tp": 1}} if style else {}
-    layer.lora = Adapter({"a": (rank, inputs), "b": (outputs, rank)}, dims, scale, layer.weight)
+    shapes = {"a": (rank, inputs), "b": (outputs, rank)}
+    setattr(layer, slot, Adapter(shapes, dims, scale, layer.weight))
     extend(layer, _WithAdapter)
 
 
 class _WithAdapter(nn.Module):
     """Mixed into a linear layer, to add its adapter's output."""
 
-    lora: Adapter
-
     def forward(self, x: Tensor) -> Tensor:
-        if not (factors := factors_of(self)):
+        factors, scale = factors_of(self)
+        if not factors:
             return super().forward(x)
-        adapter = factors["a"], factors["b"], self.lora.scale
+        adapter = factors["a"], factors["b"], scale
         if isinstance(self, Linear):
             return adapted_linear(x, self.matrix("weight"), self.bias, *adapter)
         return super().forward(x) + low_rank(x, *adapter)

@@ -59,7 +59,7 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
     def _activation(self) -> Activation:
         raise NotImplementedError
 
-    def adapt(self, rank: int, scale: float) -> None:
+    def adapt(self, rank: int, scale: float, slot: str = "lora") -> None:
         """Give each expert an adapter. Its gate and up projections share one A, as if joined."""
         stacks, dims = self._weights(), self._shard_dims(Layout())
         (count, width, hidden), inner = stacks.up.shape, stacks.down.shape[2]
@@ -73,7 +73,8 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
         for name in along.keys() & shapes:
             splits[name]["tp"] = along[name]
         whole = {name: (count, *shape) for name, shape in shapes.items()}
-        self.lora = Adapter(whole, splits, scale, getattr(self, self.matrix_names()["up"]))
+        like = getattr(self, self.matrix_names()["up"])
+        setattr(self, slot, Adapter(whole, splits, scale, like))
 
     def _multiplications(self, tokens: Tensor, choices: Tensor, *_: object) -> int:
         stacks = (stack for stack in self._weights()[:3] if stack is not None)
@@ -98,8 +99,8 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
 
         What `shared` gives is added. Under `tp` the result is this rank's share of the sum.
         """
-        stacks, factors = self._weights(), factors_of(self)
-        lora = Lora(**factors, scale=self.lora.scale) if factors else None
+        stacks, (factors, scale) = self._weights(), factors_of(self)
+        lora = Lora(**factors, scale=scale) if factors else None
         if self.ep_group.size == 1:
             out = self._run(stacks, lora, tokens, choices, weights)
             return out if shared is None else out + shared()

@@ -40,10 +40,31 @@ class Delta:
             some = left[(*stack, rows)].to(dtype) @ right[(*stack, slice(None), columns)].to(dtype)
             return some.mul_(self.scale).add_(weight.read(index))
 
-        return Stored(weight.shape, dtype, read)
+        base, earlier = Merged.apart(weight)
+        return Merged(weight.shape, dtype, read, base, (*earlier, self))
+
+
+@dataclass(frozen=True)
+class Merged(Stored):
+    """A weight that reads as its `base` with the `deltas` added."""
+
+    base: Stored
+    deltas: tuple[Delta, ...]
+
+    @staticmethod
+    def apart(weight: Stored) -> tuple[Stored, tuple[Delta, ...]]:
+        """Return any weight's base, and its deltas."""
+        return (weight.base, weight.deltas) if isinstance(weight, Merged) else (weight, ())
 
 
 Deltas = dict[str, Delta | NewRows]
+
+
+def factor_names(layer: nn.Module) -> dict[str, tuple[str, str]]:
+    """Return each of a layer's matrices, with the names of an adapter's factors for it."""
+    if isinstance(layer, GroupedExperts):
+        return {weight: _FACTORS[role] for role, weight in layer.matrix_names().items()}
+    return {"weight": ("a", "b")}
 
 
 def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
@@ -52,12 +73,8 @@ def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
     for name, layer in model.named_modules():
         if (adapter := adapter_of(layer)) is None or isinstance(adapter, TokenRows):
             continue
-        if isinstance(layer, GroupedExperts):
-            pairs = {weight: _FACTORS[role] for role, weight in layer.matrix_names().items()}
-            is_transposed = layer.is_transposed
-        else:
-            pairs, is_transposed = {"weight": ("a", "b")}, not isinstance(layer, nn.Linear)
-        for weight, factors in pairs.items():
+        is_transposed = getattr(layer, "is_transposed", not isinstance(layer, nn.Linear))
+        for weight, factors in factor_names(layer).items():
             a, b = (saved[f"{name}.lora.{factor}"] for factor in factors)
             deltas[f"{name}.{weight}"] = Delta(a, b, adapter.scale, is_transposed)
     return deltas

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -17,8 +17,11 @@ from torch import Tensor, nn
 
 from shoal.data import Index, Stored
 from shoal.errors import ShoalError
+from shoal.nn import EARLIER, SCALES, adapt_linear, store_quantized
 from shoal.nn.transformers import foreign_experts
 from shoal.ops import E8M0, FP32, NF4, Format, FrozenWeight, decode, pack_codes, pack_scales
+from shoal.parallel import SplitPlan
+from shoal.recipes.language import Merged, decodes_its_weights, factor_names, tp_styles
 
 Refusal = Callable[[str], ShoalError]
 Files = Mapping[str, Stored]
@@ -84,8 +87,14 @@ def quantized(form: Format, codes: Stored, scales: Stored, is_transposed: bool) 
     return Quantized(values.shape, form.dtype, values.read, form, codes, scales, is_transposed)
 
 
-def packed(name: str, weight: Stored, form: Format, is_transposed: bool) -> Quantized:
-    """Return a weight in `form`. Any part is packed from whole rows, so no split changes it."""
+def packed(name: str, weight: Stored, form: Format, is_transposed: bool) -> Stored:
+    """Return a weight in `form`. Any part is packed from whole rows, so no split changes it.
+
+    Adapters that were merged into it stay on top, as packing would round them away.
+    """
+    if isinstance(weight, Merged):
+        base = packed(name, weight.base, form, is_transposed)
+        return reduce(lambda below, delta: delta.added_to(below), weight.deltas, base)
     *rows, inputs = weight.shape
     if is_transposed:
         rows[-1], inputs = inputs, rows[-1]
@@ -125,6 +134,58 @@ def quantizable(model: Any) -> dict[str, bool]:
             if getattr(experts, slot).shape[1 if experts.is_transposed else 2] % 2 == 0:
                 found[f"{name}.{slot}"] = experts.is_transposed
     return found
+
+
+def formats_of(weights: Files) -> dict[str, Format]:
+    """Return the formats of the weights that are quantized, under any adapters."""
+    bases = {name: Merged.apart(weight)[0] for name, weight in weights.items()}
+    return {name: x.format for name, x in bases.items() if isinstance(x, Quantized)}
+
+
+def keep_quantized(
+    model: nn.Module, plan: SplitPlan, formats: Mapping[str, Format], weights: Files
+) -> None:
+    """Give codes and scales to the frozen layers that can take them. The others load decoded."""
+    styles = tp_styles(model, plan)
+    for home in dict.fromkeys(name.rpartition(".")[0] for name in formats):
+        layer: Any = model.get_submodule(home)
+        names = {slot: f"{home}.{slot}" for slot in factor_names(layer)}
+        parts = [Merged.apart(weights[name]) for name in names.values() if name in weights]
+        is_turned = getattr(layer, "is_transposed", False)
+        if not decodes_its_weights(model, home) or any(
+            isinstance(base, Quantized) and base.is_transposed != is_turned for base, _ in parts
+        ):
+            continue
+        kept = [s for s, n in names.items() if n in formats and not getattr(layer, s).requires_grad]
+        if rank := max((sum(d.b.shape[-1] for d in deltas) for _, deltas in parts), default=0):
+            if len(kept) < len(names):
+                continue
+            if isinstance(layer, nn.Linear):
+                adapt_linear(layer, styles.get(layer), rank, 1.0, EARLIER)
+            else:
+                layer.adapt(rank, 1.0, EARLIER)
+            getattr(layer, EARLIER).requires_grad_(False)
+        for slot in kept:
+            store_quantized(layer, slot, formats[names[slot]], styles.get(layer))
+
+
+def stored_part(weights: Files, name: str, shape: torch.Size, index: Index) -> Tensor:
+    """Return a part of the codes, the scales or an earlier factor that `keep_quantized` added."""
+    home, is_factor, factor = name.partition(f".{EARLIER}.")
+    if not is_factor:
+        base = Merged.apart(weights[name.removesuffix(SCALES)])[0]
+        assert isinstance(base, Quantized)
+        return (base.scales if name.endswith(SCALES) else base.codes).read(index)
+    slots = {"a": "weight", "b": "weight", "down_a": "down_proj", "down_b": "down_proj"}
+    found = (f"{home}.{slots.get(factor, slot)}" for slot in ("gate_up_proj", "up_proj"))
+    deltas = Merged.apart(weights[next(each for each in found if each in weights)])[1]
+    # Both of an expert's matrices have the larger of their ranks.
+    whole, start = torch.zeros(shape, dtype=torch.float64, device="cpu"), 0
+    for delta in deltas:
+        own, dim = (delta.a, -2) if factor.endswith("a") else (delta.scale * delta.b, -1)
+        whole.narrow(dim, start, own.shape[dim]).copy_(own)
+        start += own.shape[dim]
+    return whole[index]
 
 
 def _quantization_config(settings: Mapping[str, Any]) -> Any:

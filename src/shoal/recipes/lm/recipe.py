@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.checkpoint import SavedWeights
 from shoal.data import Index, PretrainedModel, Stored
 from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
 from shoal.generation import Decoder
-from shoal.nn import SCALES, store_quantized
+from shoal.nn import EARLIER, SCALES
 from shoal.nn.transformers import (
     CausalLMLoss,
     balance_coefficient,
@@ -37,9 +36,7 @@ from shoal.recipes.language import (
     Quantization,
     Rounding,
     Slot,
-    decodes_its_weights,
     named_by,
-    tp_styles,
 )
 from shoal.recipes.lm.config import LMConfig
 from shoal.recipes.lm.decoding import decoder_of
@@ -55,12 +52,14 @@ from shoal.recipes.lm.model import (
 )
 from shoal.recipes.lm.parallelize import obstacle_to_stages, require_whole_heads, split_plan
 from shoal.recipes.lm.quantized import (
-    Quantized,
     declared_formats,
     decoded_files,
+    formats_of,
+    keep_quantized,
     packed,
     published_format,
     quantizable,
+    stored_part,
 )
 
 log = logging.getLogger("shoal")
@@ -173,7 +172,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     ) -> dict[str, Stored]:
         return weights | {
             name: packed(name, weights[name], form, self._quantizable[name])
-            for name, form in self._to_pack(quantize, _formats_of(weights), spared).items()
+            for name, form in self._to_pack(quantize, formats_of(weights), spared).items()
             if name in weights
         }
 
@@ -188,32 +187,22 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     @cached_property
     def _start(self) -> dict[str, Stored]:
         weights, quantize = super()._start, self.config.quantize
-        if quantize and self._follows_adapters and any(self._earlier_quantization()):
+        if quantize and (earlier := self._earlier_quantization().quantize) not in (None, quantize):
             raise ShoalError(
-                f"--quantize {quantize} would round away the adapters that this run begins with, "
-                "as they were trained on quantized weights; leave it out."
+                f"--quantize {quantize} would pack weights again that an earlier stage has packed "
+                f"into {earlier}; leave it out."
             )
         return self._packed(weights, quantize, self._learned)
 
     def _untuned(self) -> dict[str, Stored]:
         return self._packed(super()._untuned(), self._base_quantization().quantize, self._learned)
 
-    @property
-    def _follows_adapters(self) -> bool:
-        """Whether the run's first weights have an earlier stage's adapters merged into them."""
-        if self.origin.is_checkpoint:
-            return bool(self._parent[0].config.lora.rank)
-        return self._published.is_adapter if self._published else bool(self.origin.adapter)
-
     def _earlier_quantization(self) -> Quantization:
         if self.origin.is_checkpoint:
             return self._parent[0]._base_quantization()
-        form = published_format(self._settings, self._refusal)
-        if not self._follows_adapters:
-            return Quantization(form and form.name)
-        return Quantization(
-            form and form.name, (self._published or self._sources.published()).quantize
-        )
+        form, source = published_format(self._settings, self._refusal), self._published
+        source = source or (self._sources.published() if self.origin.adapter else None)
+        return Quantization(form and form.name, source.quantize if source else None)
 
     def _base_quantization(self) -> Quantization:
         if not self.config._is_partial:
@@ -221,37 +210,23 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         earlier = self._earlier_quantization()
         return earlier._replace(quantize=self.config.quantize or earlier.quantize)
 
-    def _deltas_since_published(self, saved: SavedWeights) -> Deltas | None:
-        is_repacked = self.config.quantize and self._follows_adapters
-        return None if is_repacked else super()._deltas_since_published(saved)
-
-    def _keep_quantized(self, model: nn.Module) -> None:
-        """Give codes and scales to the frozen layers that can take them. Others load decoded."""
+    def _formats(self) -> dict[str, Format]:
+        """Return those of the quantized weights that layers may hold."""
+        formats = formats_of(self._start)
         if self.is_only_traced and self._published:
             form = published_format(self._settings, self._refusal)
             formats = declared_formats(self._meta_model, self._settings, form) if form else {}
             formats |= self._to_pack(self._published.quantize, formats, ())
-        else:
-            formats = {
-                name: x.format
-                for name, x in self._start.items()
-                if isinstance(x, Quantized) and x.is_transposed == self._quantizable.get(name)
-            }
         # A plan may try --quantize on a recipe that has found its weights without it.
         formats |= self._to_pack(self.config.quantize, formats, self._learned)
-        styles = tp_styles(model, self.plan())
-        for name, weight in list(model.named_parameters()):
-            home, _, slot = name.rpartition(".")
-            if name in formats and not weight.requires_grad and decodes_its_weights(model, home):
-                layer = model.get_submodule(home)
-                store_quantized(layer, slot, formats[name], styles.get(layer))
+        return {name: form for name, form in formats.items() if name in self._quantizable}
 
     def initial_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor | float:
-        weight = self._start.get(name.removesuffix(SCALES)) if dtype == torch.uint8 else None
-        if isinstance(weight, Quantized):
-            return (weight.scales if name.endswith(SCALES) else weight.codes).read(index)
+        is_packed = dtype == torch.uint8 and name.removesuffix(SCALES) in self._quantizable
+        if is_packed or f".{EARLIER}." in name:
+            return stored_part(self._start, name, shape, index)
         return super().initial_value(name, shape, index, dtype)
 
     @property
@@ -373,7 +348,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         causal_lm_loss_of(model).criterion = self._criterion
         super().adapt_model(model)
         if self.config._is_partial or self._is_reference:
-            self._keep_quantized(model)
+            keep_quantized(model, self.plan(), self._formats(), self._start)
 
     def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         config, mesh = self.config, mesh_of(model)
@@ -416,7 +391,3 @@ class LMRecipe(LanguageRecipe[LMConfig]):
 def _files_of(published: Published) -> dict[str, Stored]:
     model = published.model
     return decoded_files(model.weights, model.settings, model.refusal)
-
-
-def _formats_of(weights: Mapping[str, Stored]) -> dict[str, Format]:
-    return {name: x.format for name, x in weights.items() if isinstance(x, Quantized)}

@@ -75,8 +75,8 @@ def place(
     }
     record(model, mesh, where)
 
-    if options.compile:
-        _compile(split.blocks or [model])
+    if compiled := (split.blocks or [model]) if options.compile else []:
+        _compile(compiled)
     if mesh.data_size > 1 or options.recompute:
         share_statistics(model, mesh._data)
     if split.styles:
@@ -100,7 +100,7 @@ def place(
         checks = Checks(model, mesh, options.checked_steps)
         sharding = Sharding(model, mesh, options.sharding_stage, checks)
         leaves = _make_dtensors(sharding, split, where, fill, options.precision.half)
-        Hooks(Replicas(model, mesh, leaves, split.blocks), sharding, options.compile)
+        Hooks(Replicas(model, mesh, leaves, split.blocks), sharding, compiled)
         guard_state_dicts(model)
     for module in model.modules():
         if isinstance(module, MeshAware):

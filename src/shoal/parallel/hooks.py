@@ -24,16 +24,18 @@ _ATTRIBUTE = "_shoal_hooks"
 
 
 class Hooks:
-    def __init__(self, replicas: Replicas, sharding: Sharding, compiles: bool) -> None:
+    def __init__(self, replicas: Replicas, sharding: Sharding, compiled: list[nn.Module]) -> None:
+        """Layers in `compiled` blocks get no hooks, whose ids would tell the blocks' graphs apart."""
         self.model, self.mesh, self.checks = sharding.model, sharding.mesh, sharding.checks
-        self.replicas, self.sharding, self._compiles = replicas, sharding, compiles
+        self.replicas, self.sharding = replicas, sharding
         self.reduces, self.shares_generators = True, True
         self._outermost: nn.Module | None = None
         self._in_step = self._in_backward = self._has_failed = False
         sharding.is_running = self.is_running
         sharding.begin_backward = replicas.begin_backward = self._begin_backward
+        inside = {layer for block in compiled for layer in block.modules() if layer is not block}
         for module in self.model.modules():
-            if next(module.parameters(), None) is not None:
+            if module not in inside and next(module.parameters(), None) is not None:
                 module.register_forward_pre_hook(self._before_call, prepend=True)
                 module.register_forward_hook(self._after_call, always_call=True)
         self.checks.names = {p: name for name, p in self.model.named_parameters()}
@@ -44,11 +46,11 @@ class Hooks:
         return self._outermost is not None or self._in_backward
 
     def _before_call(self, module: nn.Module, _: Any) -> None:
-        if not (torch.compiler.is_compiling() and self._compiles) and not self.is_running():
+        if not self.is_running():
             self._begin_forward(module)
 
     def _after_call(self, module: nn.Module, _: Any, out: Any) -> None:
-        if not (torch.compiler.is_compiling() and self._compiles) and self._outermost is module:
+        if self._outermost is module:
             self._end_forward(module, out)
 
     @never_compiled

@@ -1,4 +1,4 @@
-"""The mesh, collectives, single tensors on a mesh, and the watchdog."""
+"""The mesh, collectives, tensors on a mesh, and the watchdog."""
 
 from shoal.distributed.agreement import (
     describe,
@@ -21,13 +21,27 @@ from shoal.distributed.collectives import (
     named_tensors,
     reduce_scatter,
 )
-from shoal.distributed.device_meshes import axes_of, device_mesh, fsdp_mesh, origin_of
+from shoal.distributed.device_meshes import device_mesh
 from shoal.distributed.dtensors import reshard, shard
 from shoal.distributed.exchange import Exchange
 from shoal.distributed.group import Group, everyone
-from shoal.distributed.layout import AXES, DATA_AXES, TOKEN_AXES, Layout
+from shoal.distributed.layout import AXES, DATA_AXES, DENSE_AXES, EXPERT_AXES, TOKEN_AXES, Layout
 from shoal.distributed.mesh import Mesh, init, subgroup
 from shoal.distributed.nested import map_tensors, tensors_in
+from shoal.distributed.parameters import (
+    SAVING_CURE,
+    ModelTensor,
+    as_dtensor,
+    grid_of,
+    local,
+    local_grad,
+    on_grid,
+    own_part,
+    placed_like,
+    placement_of,
+    whole,
+)
+from shoal.distributed.placement import Placement
 from shoal.distributed.regions import Region, Sharded, chunk, joined, with_item
 from shoal.distributed.rendezvous import Place
 from shoal.distributed.transforms import Transform, transformed

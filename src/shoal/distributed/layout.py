@@ -13,6 +13,8 @@ AXES = ("pp", "dp", "fsdp", "ep", "cp", "tp")
 DATA_AXES = ("dp", "fsdp", "ep")
 # Ranks along these see different tokens, so gradients are averaged over them.
 TOKEN_AXES = (*DATA_AXES, "cp")
+# The axes over which FSDP2 shards the experts, and all other weights.
+EXPERT_AXES, DENSE_AXES = ("fsdp", "cp"), ("fsdp", "ep", "cp")
 
 
 def check_axis(axis: str, where: str) -> None:

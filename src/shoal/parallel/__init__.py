@@ -1,16 +1,7 @@
 """Splits a model over the mesh, and runs its training step."""
 
-from shoal.parallel.activations import recomputed
-from shoal.parallel.apply import (
-    Init,
-    Options,
-    Recompute,
-    place,
-    recomputed_modules,
-    unsaved_meta_buffers,
-)
-from shoal.parallel.batch_norm import BatchNorm
-from shoal.parallel.batches import (
+from shoal.batches import (
+    ReadsOnHost,
     call_model,
     count_targets,
     inputs_for,
@@ -20,11 +11,29 @@ from shoal.parallel.batches import (
     samples_in,
     to_device,
 )
+from shoal.distributed import (
+    Placement,
+    as_dtensor,
+    local,
+    local_grad,
+    placed_like,
+    placement_of,
+    whole,
+)
+from shoal.parallel.activations import recomputed
+from shoal.parallel.apply import (
+    Init,
+    Options,
+    Recompute,
+    place,
+    recomputed_modules,
+    unsaved_meta_buffers,
+)
 from shoal.parallel.checks import FIRST_STEPS
-from shoal.parallel.dtensors import as_dtensor, local, local_grad, placed_like, placement_of, whole
+from shoal.parallel.data_parallel import BatchNorm
 from shoal.parallel.hooks import no_sync
 from shoal.parallel.pipeline import StageBoundary
-from shoal.parallel.placement import Placement, mesh_of, placements
+from shoal.parallel.placement import full_state_dict, mesh_of, placements
 from shoal.parallel.plan import (
     Columns,
     Rows,
@@ -39,22 +48,16 @@ from shoal.parallel.plan import (
 from shoal.parallel.precision import Precision, keep_in_fp32, round_weights
 from shoal.parallel.protocols import (
     AuxiliaryLoss,
-    Contents,
     MeshAware,
-    Page,
-    ReadsOnHost,
     RecomputesAlone,
-    RowParameters,
     RunsInHalf,
     ScoresTargets,
-    TableUser,
     aux_loss,
     counted_once,
     recomputing,
-    tables,
 )
-from shoal.parallel.state_dicts import full_state_dict
 from shoal.parallel.step import clip_grad_norm_, forward_backward, forward_only
 from shoal.parallel.tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
+from shoal.row_parameters import Contents, Page, RowParameters, TableUser, tables
 
 __all__: list[str] = []

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from shoal.compat import version_of
 from shoal.devices import Transfer
-from shoal.parallel.dtensors import local
+from shoal.distributed import local
 from shoal.parallel.protocols import AuxiliaryLoss, recomputing
 from shoal.subclass import extend
 

@@ -19,6 +19,9 @@ from shoal.compat import (
 from shoal.distributed import (
     TOKEN_AXES,
     Mesh,
+    ModelTensor,
+    Placement,
+    as_dtensor,
     broadcast,
     broadcast_coalesced,
     describe,
@@ -27,18 +30,15 @@ from shoal.distributed import (
 )
 from shoal.errors import ShoalError
 from shoal.parallel.activations import ActivationOffload, Recomputed
-from shoal.parallel.batch_norm import share_statistics
 from shoal.parallel.checks import FIRST_STEPS, Checks, retire
-from shoal.parallel.data_parallel import Replicas
-from shoal.parallel.dtensors import ModelTensor, as_dtensor
+from shoal.parallel.data_parallel import Replicas, share_statistics
 from shoal.parallel.fsdp import Sharding, Unit
 from shoal.parallel.hooks import Hooks
 from shoal.parallel.pipeline import Pipeline
-from shoal.parallel.placement import Placement, is_placed, record, saved_buffers, slots_of
+from shoal.parallel.placement import guard_state_dicts, is_placed, record, saved_buffers, slots_of
 from shoal.parallel.plan import Schedule, Split, SplitPlan, resolve
 from shoal.parallel.precision import Precision
 from shoal.parallel.protocols import MeshAware, RecomputesAlone
-from shoal.parallel.state_dicts import guard_state_dicts
 from shoal.parallel.tensor_parallel import TensorParallel, share_generators
 from shoal.subclass import extend
 

@@ -17,9 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shoal.compat import version_of
 from shoal.devices import without_autocast
-from shoal.distributed import TOKEN_AXES, Group, Mesh, gather_json, transport
+from shoal.distributed import TOKEN_AXES, Group, Mesh, gather_json, local, placement_of, transport
 from shoal.errors import ShoalError
-from shoal.parallel.dtensors import local, placement_of
 from shoal.parallel.placement import placements, saved_buffers
 
 FIRST_STEPS = 2

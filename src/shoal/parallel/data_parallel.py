@@ -1,4 +1,4 @@
-"""`dp`: the parameters that FSDP2 does not shard, and the all-reduce of their gradients.
+"""`dp`: the parameters outside FSDP2, the all-reduce of their gradients, and batch norm.
 
 DistributedDataParallel knows one group for the whole model, and reorders its buckets after the
 first step, so that a resumed run adds in another order. Here each placement has its own group,
@@ -15,12 +15,24 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shoal.compat import hook_counts, parameter_slots, set_local_shard
-from shoal.distributed import Group, Mesh, batches_by_kind, transport, waited
+from shoal.distributed import (
+    Group,
+    Mesh,
+    all_reduce,
+    batches_by_kind,
+    local,
+    local_grad,
+    placed_like,
+    transport,
+    waited,
+)
 from shoal.errors import ShoalError
-from shoal.parallel.batch_norm import BatchNorm
-from shoal.parallel.dtensors import local, local_grad, placed_like
 from shoal.parallel.placement import nearest, placements, slots_of
-from shoal.parallel.protocols import recomputing, tables
+from shoal.parallel.protocols import recomputing
+from shoal.row_parameters import tables
+from shoal.subclass import extend
+
+BatchNorm = nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d | nn.SyncBatchNorm
 
 _BUCKET_BYTES = 8 << 20
 
@@ -242,3 +254,50 @@ class Replicas:
 
 def _is_hooked(parameter: Tensor, leaf: Tensor) -> bool:
     return parameter is not leaf and any(hook_counts(parameter))
+
+
+class _SharedStatistics(nn.Module):
+    """Batch norm over all ranks' samples, on any device. Torch's own refuses the CPU."""
+
+    _data_group: Group
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not self.training and self.running_mean is not None:
+            return super().forward(input)
+        return _normalize(self, self._data_group, input)
+
+
+def _normalize(norm: Any, group: Group, x: Tensor) -> Tensor:
+    values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
+    rows = values.reshape(-1, x.shape[1])
+    # The count goes in two halves, each of which is exact in fp32.
+    halves = rows.new_tensor(divmod(len(rows), 4096))
+    sums = all_reduce(torch.cat([rows.sum(0), halves]), group=group, check=False)
+    mean, count = sums[:-2], (4096 * sums[-2] + sums[-1]).detach()
+    mean = mean / count.clamp(min=1)
+    squares = all_reduce((rows - mean).square().sum(0), group=group, check=False)
+    if norm.training and norm.track_running_stats and not recomputing():
+        _track(norm, mean.detach(), squares.detach() / (count - 1).clamp(min=1))
+    scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
+    out = (values - mean) * (scale if norm.weight is None else scale * norm.weight)
+    return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(x.dtype)
+
+
+def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
+    norm.num_batches_tracked += 1
+    rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
+        running.lerp_(value.to(running.dtype), rate)
+
+
+def share_statistics(model: nn.Module, group: Group) -> None:
+    stock = nn.BatchNorm2d.forward, nn.SyncBatchNorm.forward
+    for name, module in model.named_modules():
+        if isinstance(module, BatchNorm):
+            if type(module).forward not in stock:
+                raise ShoalError(
+                    f"{name} is a batch norm with a forward of its own, so its statistics cannot "
+                    "be shared between ranks; use torch's, or a norm that ignores the batch."
+                )
+            extend(module, _SharedStatistics)
+            vars(module)["_data_group"] = group

@@ -19,16 +19,21 @@ from shoal.distributed import (
     TOKEN_AXES,
     Group,
     Mesh,
+    Placement,
+    grid_of,
     linked,
+    local,
+    local_grad,
     map_tensors,
     mark_waiting,
+    on_grid,
+    placement_of,
     tensors_in,
     transport,
 )
 from shoal.errors import ShoalError
 from shoal.parallel.checks import Checks
-from shoal.parallel.dtensors import grid_of, local, local_grad, on_grid, placement_of
-from shoal.parallel.placement import Placement, Slot, slots_of
+from shoal.parallel.placement import Slot, slots_of
 from shoal.parallel.plan import Split
 from shoal.parallel.protocols import recomputing, results_of_call
 from shoal.subclass import extend

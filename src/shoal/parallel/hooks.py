@@ -25,7 +25,7 @@ _ATTRIBUTE = "_shoal_hooks"
 
 class Hooks:
     def __init__(self, replicas: Replicas, sharding: Sharding, compiled: list[nn.Module]) -> None:
-        """Layers in `compiled` blocks get no hooks, whose ids would tell the blocks' graphs apart."""
+        """Layers in `compiled` blocks get no hooks, whose ids would tell their graphs apart."""
         self.model, self.mesh, self.checks = sharding.model, sharding.mesh, sharding.checks
         self.replicas, self.sharding = replicas, sharding
         self.reduces, self.shares_generators = True, True

@@ -1,104 +1,28 @@
-"""Where each tensor of a model lives. Reduction, clipping and checkpoints read only this."""
+"""What each rank holds of a model, and state dicts that never pass a shard off as the weight."""
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Collection, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from shoal.compat import is_saved, parameter_slots
-from shoal.distributed import AXES, TOKEN_AXES, Mesh, chunk, everyone, joined, transport
+from shoal.distributed import (
+    Mesh,
+    ModelTensor,
+    Placement,
+    local,
+    own_part,
+    placed_like,
+    placement_of,
+)
+from shoal.errors import ShoalError
+from shoal.subclass import extend
 
 Slot = tuple[nn.Module, str]
 
-DENSE_AXES, EXPERT_AXES = ("fsdp", "ep", "cp"), ("fsdp", "cp")
 _ATTRIBUTE = "_shoal_placements"
-
-
-@dataclass(frozen=True)
-class Placement:
-    """A tensor of `shape`, cut along `dims[axis]` for each axis in turn, and copied over the rest.
-
-    With a `stage`, only that place along `pp` holds it, and with an `owner`, only that rank. With
-    no mesh, the model was never distributed, and every process holds all of it.
-    """
-
-    shape: Sequence[int]
-    mesh: Mesh | None = None
-    dims: Mapping[str, int] = field(default_factory=dict)
-    stage: int | None = None
-    owner: int | None = None
-
-    @property
-    def here(self) -> bool:
-        if self.mesh is None:
-            return True
-        own_stage = self.stage in (None, self.mesh.group("pp").rank)
-        return own_stage and self.owner in (None, self.mesh.rank)
-
-    @property
-    def is_split(self) -> bool:
-        return bool(self.dims) or self.stage is not None
-
-    def without(self, *axes: str) -> "Placement":
-        return replace(self, dims={axis: d for axis, d in self.dims.items() if axis not in axes})
-
-    def index(self, rank: int | None = None) -> tuple[slice, ...]:
-        """This process's part of the whole if it is `here`, or that of another `rank`."""
-        index = [slice(0, size) for size in self.shape]
-        for axis, dim in self.dims.items():
-            assert self.mesh is not None
-            start, stop = index[dim].start, index[dim].stop
-            place = None if rank is None else self.mesh._places(rank)[axis]
-            part = chunk(stop - start, self.mesh.group(axis), place)
-            index[dim] = slice(start + part.start, start + part.stop)
-        return tuple(index)
-
-    def local_shape(self) -> list[int]:
-        return [part.stop - part.start for part in self.index()]
-
-    def replica_axes(self) -> tuple[str, ...]:
-        if self.owner is not None:
-            return ()
-        split = {*self.dims} if self.stage is None else {*self.dims, "pp"}
-        return tuple(axis for axis in AXES if axis not in split)
-
-    def gradient_axes(self) -> tuple[str, ...]:
-        """Return the axes whose ranks each have a share of this part's gradient."""
-        return tuple(axis for axis in self.replica_axes() if axis in (*TOKEN_AXES, "pp"))
-
-    def fsdp_axes(self) -> tuple[str, ...]:
-        """Return the axes over which FSDP2 shards it. For experts, `ep` cuts another dimension."""
-        if "fsdp" not in self.dims:
-            return ()
-        return EXPERT_AXES if self.dims.get("ep") not in (None, self.dims["fsdp"]) else DENSE_AXES
-
-    def replica(self) -> tuple[int, int]:
-        """Return this process's place among those that hold the same part, and their number."""
-        if self.mesh is None:
-            return everyone().rank, everyone().size
-        place, count = 0, 1
-        for group in map(self.mesh.group, self.replica_axes()):
-            place, count = place * group.size + group.rank, count * group.size
-        return place, count
-
-    def is_first_replica(self) -> bool:
-        return self.here and self.replica()[0] == 0
-
-    def gathered(self, part: Tensor) -> Tensor:
-        """A new tensor that joins all ranks' parts. It has no gradient."""
-        mesh, tensor, rest = self.mesh, part.detach(), self
-        if mesh is None or not self.is_split:
-            return tensor.clone()
-        if not self.here:
-            tensor = tensor.new_empty(self.shape)
-        for axis, dim in reversed(list(self.dims.items() if self.here else ())):
-            rest = rest.without(axis)
-            tensor = joined(tensor, dim, rest.local_shape()[dim], mesh.group(axis))
-        if self.stage is not None:
-            tensor = transport.dense(tensor).clone(memory_format=torch.contiguous_format)
-            transport.broadcast(tensor, self.stage, mesh.group("pp"))
-        return tensor
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -169,3 +93,64 @@ def placements(model: nn.Module) -> dict[Tensor, Placement]:
 def mesh_of(model: nn.Module) -> Mesh | None:
     """The mesh that the model was put on, if any."""
     return next((vars(m)[_ATTRIBUTE][0] for m in model.modules() if is_placed(m)), None)
+
+
+class _Part(ModelTensor):
+    """A state dict's entry. It refuses the ways in which safetensors and others read memory."""
+
+    def _refuse(self, *_: Any, **__: Any) -> Any:
+        return self.__reduce_ex__(None)
+
+    data_ptr = untyped_storage = storage = numpy = _refuse
+
+
+class _SavesOnlyWhole(nn.Module):
+    def save_pretrained(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is None:
+            raise ShoalError(
+                "save_pretrained would write only one rank's part of each split weight; call "
+                "shoal.full_state_dict(model) on every rank, and pass that as state_dict=."
+            )
+        return super().save_pretrained(*args, **kwargs)  # type: ignore[misc]
+
+
+def guard_state_dicts(model: nn.Module) -> None:
+    for module in model.modules():
+        if parameter_slots(module):
+            module.register_state_dict_post_hook(_after_saving)
+            module.register_load_state_dict_pre_hook(_before_loading)
+        if hasattr(module, "save_pretrained") and any(
+            p.is_split for p in placements(module).values()
+        ):
+            extend(module, _SavesOnlyWhole)
+
+
+def _after_saving(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    for name, parameter in parameter_slots(module).items():
+        if isinstance(entry := state.get(prefix + name), DTensor) and entry is not parameter:
+            if placement_of(parameter).is_split:
+                entry.__class__ = _Part
+            else:
+                state[prefix + name] = local(entry)
+
+
+def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Let whole tensors, such as `full_state_dict` gives, load into DTensors."""
+    for name, parameter in parameter_slots(module).items():
+        values: Any = state.get(prefix + name)
+        plain = type(values) in (Tensor, nn.Parameter)
+        if isinstance(parameter, DTensor) and plain and values.shape == parameter.shape:
+            state[prefix + name] = placed_like(own_part(values, parameter), parameter)
+
+
+@torch.no_grad()
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """Copies of the whole tensors under their original names. Every rank calls it and gets all."""
+    where, copies = placements(model), dict[Tensor, Tensor]()
+    state = model.state_dict(keep_vars=True)
+    for name, tensor in state.items():
+        if isinstance(tensor, Tensor):
+            if tensor not in copies:
+                copies[tensor] = where.get(tensor, Placement(tensor.shape)).gathered(local(tensor))
+            state[name] = copies[tensor]
+    return state

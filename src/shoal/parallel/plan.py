@@ -9,11 +9,12 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from shoal.distributed import Layout
+from shoal.distributed import DENSE_AXES, EXPERT_AXES, Layout
 from shoal.errors import ShoalError, _suggest
-from shoal.parallel.placement import DENSE_AXES, EXPERT_AXES, nearest, own_tensors
+from shoal.parallel.placement import nearest, own_tensors
 from shoal.parallel.precision import Precision
-from shoal.parallel.protocols import AuxiliaryLoss, MeshAware, RunsInHalf, tables
+from shoal.parallel.protocols import AuxiliaryLoss, MeshAware, RunsInHalf
+from shoal.row_parameters import tables
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from shoal.compat import parameter_slots, swap_parameters
 from shoal.devices import Device, mixed_precision, without_autocast
+from shoal.distributed import local
 from shoal.errors import ShoalError
 from shoal.ops import rounded
-from shoal.parallel.dtensors import local
 from shoal.parallel.protocols import RunsInHalf
 from shoal.subclass import extend
 

@@ -15,9 +15,17 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
-from shoal.distributed import all_reduce, gather_json, transport, waited, working
+from shoal.distributed import (
+    all_reduce,
+    gather_json,
+    local,
+    local_grad,
+    placed_like,
+    transport,
+    waited,
+    working,
+)
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel.dtensors import local, local_grad, placed_like
 from shoal.parallel.hooks import Hooks, no_sync
 from shoal.parallel.pipeline import Pipeline, StagePass
 from shoal.parallel.placement import placements

@@ -10,12 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.compat import scale_all
-from shoal.distributed import Group, all_reduce, batches_by_kind, gather_json, naming_peers
-from shoal.errors import ShoalError, _require_at_least
-from shoal.parallel.activations import replayable
-from shoal.parallel.batch_norm import BatchNorm
-from shoal.parallel.batches import (
+from shoal.batches import (
     Count,
     Denominators,
     LossFunction,
@@ -31,12 +26,25 @@ from shoal.parallel.batches import (
     samples_in,
     to_device,
 )
-from shoal.parallel.dtensors import local, local_grad
+from shoal.compat import scale_all
+from shoal.distributed import (
+    Group,
+    all_reduce,
+    batches_by_kind,
+    gather_json,
+    local,
+    local_grad,
+    naming_peers,
+)
+from shoal.errors import ShoalError, _require_at_least
+from shoal.parallel.activations import replayable
+from shoal.parallel.data_parallel import BatchNorm
 from shoal.parallel.hooks import hooks_of, no_sync
 from shoal.parallel.pipeline import StageBoundary, pipeline_of
 from shoal.parallel.placement import mesh_of, placements
-from shoal.parallel.protocols import aux_loss, tables
+from shoal.parallel.protocols import aux_loss
 from shoal.random import DrawScope, drawing, key_from_torch, key_of, sites_of
+from shoal.row_parameters import tables
 
 _PASSES_PER_STAGE = 2
 

@@ -11,21 +11,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shoal.compat import dtensor_like, local_shard, set_local_shard, without_subclasses
-from shoal.distributed import (
-    all_reduce,
-    axes_of,
-    broadcast,
-    describe,
-    device_mesh,
-    fsdp_mesh,
-    linked,
-    map_tensors,
-    origin_of,
-    tensors_in,
-    waited,
-)
+from shoal.distributed.agreement import describe
+from shoal.distributed.collectives import all_reduce, broadcast, linked
+from shoal.distributed.device_meshes import axes_of, device_mesh, fsdp_mesh, origin_of
+from shoal.distributed.nested import map_tensors, tensors_in
+from shoal.distributed.placement import Placement
+from shoal.distributed.watchdog import waited
 from shoal.errors import ShoalError
-from shoal.parallel.placement import Placement
 
 # Where several axes cut one dimension, they do so in this order: FSDP2 shards what tp has left.
 _ORDER = ("pp", "dp", "tp", "fsdp", "ep", "cp")

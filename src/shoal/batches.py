@@ -16,7 +16,6 @@ from shoal.devices import device_of
 from shoal.distributed import map_tensors
 from shoal.errors import ShoalError
 from shoal.ops import IGNORED
-from shoal.parallel.protocols import ReadsOnHost
 
 LossFunction = Callable[[Any, Any], Tensor | Mapping[str, Tensor]]
 Count = Callable[[Any], float | Tensor | Mapping[str, float]]
@@ -24,6 +23,12 @@ Count = Callable[[Any], float | Tensor | Mapping[str, float]]
 _CLASS_LOSSES = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 _SIGNATURES = {function: inspect.signature(function) for function in _CLASS_LOSSES}
 _TRANSFORMS = {getattr(torch.fft, name) for name in torch.fft.__all__ if "fft" in name}
+
+
+class ReadsOnHost(nn.Module):
+    """A model whose first inputs are for tables, and so stay on the host."""
+
+    _host_inputs: int
 
 
 def to_device(batch: Any, device: torch.device) -> Any:

@@ -42,7 +42,7 @@ def to_device(batch: Any, device: torch.device) -> Any:
 
 
 def inputs_for(model: nn.Module, inputs: Any, device: torch.device) -> Any:
-    """On the device, but for those that the model reads on the host."""
+    """Move the inputs to the device, but for those that the model reads on the host."""
     if isinstance(model, ReadsOnHost):
         return *inputs[: model._host_inputs], *to_device(inputs[model._host_inputs :], device)
     return to_device(inputs, device)
@@ -60,7 +60,7 @@ def samples_in(batch: Any) -> int:
 
 
 def count_targets(targets: Any) -> int:
-    """Class labels that are not ignored; for any other targets, samples."""
+    """Count the class labels that are not ignored, or for other targets the samples."""
     if isinstance(targets, Tensor) and targets.dtype == torch.int64:
         return int((targets != IGNORED).sum())
     return samples_in(targets)
@@ -77,7 +77,7 @@ def call_model(model: nn.Module, inputs: Any) -> Any:
 
 
 def micro_batches(batch: Any, passes: int) -> list[tuple[int, int, Any]]:
-    """(start, stop, samples) for `passes` even runs of the batch, some of them perhaps empty."""
+    """Cut the batch into even runs of (start, stop, samples), some of them perhaps empty."""
     samples = samples_in(batch)
     bounds = [-(-samples * done // passes) for done in range(passes + 1)]
 
@@ -88,7 +88,7 @@ def micro_batches(batch: Any, passes: int) -> list[tuple[int, int, Any]]:
 
 
 def loss_sums(losses: Any, counts: Any) -> dict[str, Tensor]:
-    """Named sums, from what a loss function and its count return."""
+    """Return named sums, from what a loss function and its count return."""
     if named(losses).keys() != named(counts).keys():
         raise ShoalError(
             f"the loss has terms {sorted(named(losses))} and the count {sorted(named(counts))}; "
@@ -109,7 +109,7 @@ def _weighted(ignore_index: int, weight: Tensor | None, targets: Any) -> float:
 
 
 def count_for(loss_fn: Any) -> Count | None:
-    """For one of torch's losses on class labels, its own denominator."""
+    """Return the denominator of one of torch's losses on class labels, if this is one."""
     if type(loss_fn) in _CLASS_LOSSES.values():
         return partial(_weighted, loss_fn.ignore_index, loss_fn.weight)
     if isinstance(loss_fn, partial) and loss_fn.func in _CLASS_LOSSES:
@@ -139,7 +139,7 @@ class Denominators(TorchFunctionMode):
 
 
 def require_proportional(passes: list[tuple[float, list[float]]]) -> None:
-    """For each pass on each rank, its count, and the denominators that its loss really had."""
+    """Refuse micro-batches whose counts are out of proportion to their losses' divisors."""
     counted = [(count, found) for count, found in passes if count and found]
     for count, found in counted:
         first_count, first_found = counted[0]

@@ -26,7 +26,7 @@ class RowParameters(Protocol):
     """Every rank makes each call, in the same order."""
 
     def _squared_norm(self) -> float:
-        """Of the gradient that backward has gathered on all ranks."""
+        """Return that of the gradient that backward has gathered on all ranks."""
 
     def _scale(self, factor: float) -> None: ...
 
@@ -39,10 +39,10 @@ class RowParameters(Protocol):
         """Return once every step so far has reached the rows that all ranks read."""
 
     def _description(self) -> dict[str, Any]:
-        """The "dim", "dtype" and "optimizer", which decide what the pages hold."""
+        """Return the "dim", "dtype" and "optimizer", which decide what the pages hold."""
 
     def _snapshot(self, group: Group, since: int | None) -> Contents:
-        """What this rank is to save; if it can, only the changes from the clock `since` on."""
+        """Return what this rank is to save; if it can, only the changes from the clock `since` on."""
 
     def _reset(self, clock: int, group: Group) -> bool:
         """Forget every row. True if ranks share the rows, so that only one restores each page."""
@@ -57,7 +57,7 @@ class TableUser(nn.Module):
 
 
 def tables(model: nn.Module) -> dict[str, RowParameters]:
-    """Each table, under the name of the first layer that uses it."""
+    """Return each table, under the name of the first layer that uses it."""
     found: dict[int, tuple[str, RowParameters]] = {}
     for name, module in model.named_modules():
         if isinstance(module, TableUser):

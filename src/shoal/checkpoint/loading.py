@@ -128,7 +128,7 @@ class _Reader:
                 )
 
     def read(self, key: str, wanted: tuple[slice, ...]) -> Tensor:
-        """A part of a tensor, joined from the pieces that overlap it."""
+        """Return a part of a tensor, joined from the pieces that overlap it."""
         entry = self.manifest.tensors[key]
         sizes = [part.stop - part.start for part in wanted]
         result = torch.empty(sizes, dtype=getattr(torch, entry.dtype), device="cpu")
@@ -221,7 +221,7 @@ def _optimizer_state_dict(
 
 
 def _like(current: Any, value: Any) -> Any:
-    """A setting from JSON, in the type that the optimizer keeps it in."""
+    """Return a setting from JSON, in the type that the optimizer keeps it in."""
     if isinstance(current, Tensor):
         return current.new_tensor(value)
     return tuple(value) if isinstance(current, tuple) else value

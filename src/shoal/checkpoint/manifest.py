@@ -110,7 +110,7 @@ class Manifest:
         raise damaged
 
     def _is_consistent(self) -> bool:
-        """Its files are all in the folder and have checksums, and its pieces fill their tensors."""
+        """Say whether all its files are there with checksums, and its pieces fill their tensors."""
         named = {piece.file for entry in self.tensors.values() for piece in entry.pieces}
         named |= {file for table in self.tables.values() for file in table["files"]}
         return (

@@ -80,7 +80,10 @@ class Draft:
         self._tables = snapshots_of(model, group, self._base)
 
     def write(self, group: Group, inspect: Inspection = lambda key, values: None) -> None:
-        """`inspect` sees all that is written, and may refuse it with a ShoalError."""
+        """Write the checkpoint.
+
+        `inspect` sees all that is written, and may refuse it with a ShoalError.
+        """
         target = self._target
         with taking_time(group), _writing(target):
             previous = Manifest.read(target) if (target / NAME).exists() else None
@@ -94,7 +97,7 @@ class Draft:
         sealer, digests = ThreadPoolExecutor(2), dict[str, Future[str]]()
 
         def path_of(part: str) -> Path:
-            """The file before it is whole, and goes to disk while this one is written."""
+            """Return a file's path, and send the one before it to disk meanwhile."""
             digests.update({path.name: sealer.submit(_seal, path) for path in paths[-1:]})
             ending = f"{f'.{generation}' if generation else ''}.safetensors"
             paths.append(staging / f"rank-{group.rank:05}{part}{ending}")

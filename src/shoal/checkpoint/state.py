@@ -20,7 +20,7 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 def model_tensors(model: nn.Module) -> dict[str, Placed]:
-    """This rank's live parts of the parameters and persistent buffers; a tied one only once."""
+    """Return this rank's live parts of the parameters and persistent buffers; a tied one only once."""
     where = placements(model)
     found: dict[Tensor, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -61,7 +61,7 @@ def named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tenso
 
 
 def state_placement(shape: Sequence[int], of: Sequence[int], placement: Placement) -> Placement:
-    """Optimizer state is split like its parameter, of shape `of`, wherever their sizes match.
+    """Place optimizer state like its parameter, of shape `of`, wherever their sizes match.
 
     The two shapes are both whole or both local.
     """
@@ -76,7 +76,7 @@ def kind_of(optimizer: Optimizer) -> str:
 
 
 def state_homes(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Placement]:
-    """For each parameter, the placement of state that has its shape."""
+    """Return for each parameter the placement of state that has its shape."""
     where = placements(model)
     where |= {tensor: where[source] for tensor, source in _sources(model, optimizer).items()}
     if not isinstance(optimizer, Whole):
@@ -85,7 +85,7 @@ def state_homes(model: nn.Module, optimizer: Optimizer) -> dict[Tensor, Placemen
 
 
 def region_of(placement: Placement) -> str:
-    """Such as "@0:8,0:4". It ends the key of state that describes only that part of a weight."""
+    """Return the end of a key for state of only that part, such as "@0:8,0:4"."""
     return "@" + ",".join(f"{part.start}:{part.stop}" for part in placement.index())
 
 
@@ -106,7 +106,7 @@ def _placed_state(
 
 
 def live_value(field: str, part: Tensor, parameter: Tensor, placement: Placement) -> Tensor:
-    """A part of some state, as an optimizer of that parameter keeps it."""
+    """Return a part of some state, as an optimizer of that parameter keeps it."""
     if not isinstance(parameter, DTensor) or (not part.dim() and field in _COUNTERS):
         return part
     if not part.dim() and parameter.dim():
@@ -117,7 +117,7 @@ def live_value(field: str, part: Tensor, parameter: Tensor, placement: Placement
 def optimizer_state(
     model: nn.Module, optimizer: Optimizer
 ) -> tuple[dict[str, Placed], dict[str, Any]]:
-    """The optimizer's tensors, and the rest of its state in a form for JSON."""
+    """Return the optimizer's tensors, and the rest of its state in a form for JSON."""
     homes, groups = state_homes(model, optimizer), named_groups(model, optimizer)
     tensors: dict[str, Placed] = {}
     plain: dict[str, dict[str, Any]] = {}

@@ -48,7 +48,7 @@ class Base(NamedTuple):
         return False
 
     def to_build_on(self, name: str, description: dict[str, Any]) -> dict[str, Any] | None:
-        """The saved table, unless it is time to write the table whole."""
+        """Return the saved table, unless it is time to write the table whole."""
         saved = self.manifest.tables.get(name, {})
         if any(saved.get(field) != value for field, value in description.items()):
             return None
@@ -77,7 +77,7 @@ def _layers(saved: Mapping[str, Any]) -> list[list[str]]:
 
 
 def _filled(pages: Iterator[Page]) -> Iterator[Page]:
-    """The pages, with small ones of a kind joined."""
+    """Return the pages, with small ones of a kind joined."""
     held: dict[frozenset[str], list[Page]] = {}
 
     def joined(some: list[Page]) -> Page:
@@ -92,7 +92,10 @@ def _filled(pages: Iterator[Page]) -> Iterator[Page]:
 
 
 def snapshots_of(model: torch.nn.Module, group: Group, base: Base | None) -> dict[str, Snapshot]:
-    """This rank's pages of each table, which later steps do not change. Every rank calls it."""
+    """Return this rank's pages of each table, which later steps do not change.
+
+    Every rank calls it.
+    """
     return {name: _snapshot(name, table, group, base) for name, table in tables(model).items()}
 
 
@@ -136,7 +139,7 @@ def write_tables(
 def joined_tables(
     reports: list[dict[str, dict[str, Any]]], snapshots: Mapping[str, Snapshot]
 ) -> dict[str, dict[str, Any]]:
-    """One description of each table, from every rank's."""
+    """Return one description of each table, from every rank's."""
     joined = {}
     for name, first in reports[0].items():
         top = [file for report in reports for file in report[name]["files"]]
@@ -152,7 +155,7 @@ def joined_tables(
 
 
 def misfit(manifest: Manifest, tables: Mapping[str, RowParameters]) -> str | None:
-    """Why the saved tables do not suit these. One that keeps no state takes any rows."""
+    """Return why the saved tables do not suit these. One that keeps no state takes any rows."""
     for name in manifest.tables.keys() ^ tables.keys():
         return f"{'lacks' if name in tables else 'has'} the table {name}, unlike the model"
     for name, table in tables.items():
@@ -166,7 +169,7 @@ def misfit(manifest: Manifest, tables: Mapping[str, RowParameters]) -> str | Non
 def saved_pages(
     folder: Path, saved: Mapping[str, Any], share: slice = slice(None)
 ) -> Iterator[Page]:
-    """Each id of a saved table once, as it last was, from a share of each layer's files."""
+    """Return each id of a saved table once, as it last was, from a share of each layer's files."""
     later, layers = np.empty(0, np.int64), _layers(saved)
     for layer in reversed(layers):
         for file in layer[share]:

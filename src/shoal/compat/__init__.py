@@ -27,7 +27,7 @@ def buffer_slots(module: nn.Module) -> dict[str, Any]:
 
 @contextmanager
 def swap_parameters(module: nn.Module, **tensors: Tensor) -> Iterator[None]:
-    """Within the block the module has these tensors in the place of its parameters."""
+    """Give the module these tensors in the place of its parameters, within the block."""
     slots = parameter_slots(module)
     before = {name: slots[name] for name in tensors}
     slots.update(tensors)

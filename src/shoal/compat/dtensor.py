@@ -71,7 +71,7 @@ def _fill(tensor: DTensor, values: DTensor) -> None:
 
 @torch.no_grad()
 def _with_complex_scalars(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """DTensor hashes an operator's scalars, and cannot hash complex ones.
+    """Run an operator on local shards, since DTensor cannot hash complex scalars.
 
     Nor can it mask a partial sum in place, which the gradient of a norm does.
     """
@@ -98,7 +98,7 @@ def _with_complex_scalars(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 
 
 def _writing(usual: Handler, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A slice of a sharded dimension is a copy, so repeat the write on what it was taken from."""
+    """Repeat a write to a slice of a sharded dimension, which is a copy, on its source."""
     target = kwargs.get("out", args[0])
     if not isinstance(target, DTensor) or target.device_mesh.get_coordinate() is None:
         return usual(op, args, kwargs)
@@ -139,7 +139,7 @@ def _slicing(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _assign(tensor: DTensor, index: Any, value: Any) -> None:
-    """`tensor[index] = value`, for any index and with gradients."""
+    """Do `tensor[index] = value`, for any index and with gradients."""
     parts = index if isinstance(index, tuple) else (index,)
     everything = [isinstance(part, slice) and part == slice(None) for part in parts]
     leading = [*everything, False].index(False)
@@ -156,7 +156,7 @@ def _assign(tensor: DTensor, index: Any, value: Any) -> None:
 
 
 def _resolving(redistribute: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Collectives read raw memory, which does not hold a lazily conjugated view's values."""
+    """Resolve conjugate views before a collective, which reads raw memory."""
 
     def resolved(local_tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return redistribute(local_tensor.resolve_conj().resolve_neg(), *args, **kwargs)
@@ -180,13 +180,13 @@ def _on_the_whole(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTe
 
 
 def _as_complex(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Older rules misplace a shard of the last dimension but one."""
+    """View as complex, where older rules misplace a shard of the last dimension but one."""
     crossed = any(p.is_shard(args[0].dim() - 2) for p in args[0].placements)
     return (_on_the_whole if crossed else _stock)(op, args, kwargs)
 
 
 def _stack(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Older rules count a negative dimension from the inputs' end, and not from the result's."""
+    """Stack along a positive dimension, as older rules miscount a negative one."""
     tensors, dim = args[0], args[1] if args[1:] else 0
     return _stock(op, (tensors, dim % (tensors[0].dim() + 1)), kwargs)
 
@@ -198,7 +198,7 @@ def _overloads(*names: str) -> Iterator[Any]:
 
 @torch.no_grad()
 def _fourier(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> DTensor:
-    """`torch.fft` on a DTensor, whose own rule fails on the ranks that have an empty shard."""
+    """Run `torch.fft` on a DTensor, whose own rule fails on ranks with an empty shard."""
     x, dims, *rest = args
     whole = op(torch.empty(x.shape, dtype=x.dtype, device="meta"), dims, *rest).contiguous()
     kept = [

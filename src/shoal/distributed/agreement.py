@@ -22,7 +22,7 @@ _SHORT_BYTES = 248
 
 
 def gather_integers(values: Sequence[int], group: Group) -> list[list[int]]:
-    """Every rank's `values`, which are equally many on all ranks."""
+    """Return every rank's `values`, which are equally many on all ranks."""
     if group.size == 1:
         return [list(values)]
     mine = torch.tensor(values, dtype=torch.int64, device=group._device)
@@ -30,7 +30,7 @@ def gather_integers(values: Sequence[int], group: Group) -> list[list[int]]:
 
 
 def gather_json(value: Any, group: Group) -> list[Any]:
-    """Every rank's `value`."""
+    """Return every rank's `value`."""
     data = json.dumps(value).encode()
     if group.size == 1:
         return [json.loads(data)]
@@ -47,7 +47,7 @@ def _gather_bytes(data: bytes, group: Group) -> list[bytes]:
 
 
 def describe(tensor: Tensor, first_dim: int = 0) -> str:
-    """Such as "float32 (2, 3)". Sizes before `first_dim`, which may differ, show as "*"."""
+    """Return a text such as "float32 (2, 3)", with "*" for the sizes before `first_dim`."""
     sizes = ["*" if dim < first_dim else str(size) for dim, size in enumerate(tensor.shape)]
     return f"{str(tensor.dtype).removeprefix('torch.')} ({', '.join(sizes)})"
 
@@ -74,7 +74,7 @@ def require_agreement(operation: str, group: Group, holdings: list[str]) -> None
 
 @contextmanager
 def failing_together(group: Group) -> Iterator[None]:
-    """If the block raises a ShoalError on any rank, raise it on all. It is also a barrier."""
+    """Raise on all ranks a ShoalError that the block raises on any. It is also a barrier."""
     problem = None
     try:
         yield
@@ -84,7 +84,7 @@ def failing_together(group: Group) -> Iterator[None]:
 
 
 def results_of(work: Callable[[], Any], group: Group) -> list[Any]:
-    """What `work` returns on each rank, with errors shared as in `failing_together`."""
+    """Return what `work` returns on each rank, with errors shared as in `failing_together`."""
     try:
         result, problem = work(), None
     except ShoalError as error:
@@ -102,7 +102,7 @@ def _share(result: Any, problem: ShoalError | None, group: Group) -> list[Any]:
 
 @contextmanager
 def keeping_in_touch(group: Group) -> Iterator[None]:
-    """For a block without collectives, which may take some ranks longer than the timeout."""
+    """Keep ranks from timing out during a long block that has no collectives."""
     if group.size == 1:
         yield
         return
@@ -125,6 +125,6 @@ def keeping_in_touch(group: Group) -> Iterator[None]:
 
 @contextmanager
 def taking_time(group: Group) -> Iterator[None]:
-    """As `failing_together`, for work on files, which may outlast the timeout."""
+    """Do as `failing_together`, for work on files, which may outlast the timeout."""
     with failing_together(group), keeping_in_touch(group):
         yield

@@ -47,7 +47,7 @@ def _tracked(tensor: Tensor) -> bool:
 
 
 def linked(tensor: Tensor, run: _Map, adjoint: _Map) -> Tensor:
-    """`run(tensor)`, with the gradient that `adjoint` gives."""
+    """Return `run(tensor)` through a custom autograd function, whose backward is `adjoint`."""
     if not _tracked(tensor):
         return run(tensor)
     # Autograd forbids changing a view that a Function returns; the detached alias is not one.
@@ -130,7 +130,7 @@ def broadcast(
 
 
 def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """Parameters and buffers, tied ones once."""
+    """Return parameters and buffers, tied ones once."""
     return [*module.named_parameters(), *module.named_buffers()]
 
 
@@ -148,7 +148,7 @@ def broadcast_coalesced(tensors: Iterable[Tensor], src: int, group: Group) -> No
 
 
 def batches_by_kind(tensors: Iterable[Tensor], limit: int) -> list[list[Tensor]]:
-    """Runs of one dtype and kind of device, each closed once it holds `limit` bytes."""
+    """Return runs of one dtype and kind of device, each closed once it holds `limit` bytes."""
     batches: list[list[Tensor]] = []
     filling: dict[object, tuple[list[Tensor], int]] = {}
     for tensor in tensors:
@@ -182,7 +182,7 @@ def all_reduce(
 
 
 def _gradient_share(tensor: Tensor, op: Operation, group: Group) -> Tensor | float:
-    """How much of a reduction's gradient is this rank's. Ties for an extreme share it evenly."""
+    """Return this rank's share of a reduction's gradient. Ties for an extreme share evenly."""
     if op in ("sum", "mean") or not _tracked(tensor):
         return 1 / group.size if op == "mean" else 1.0
     mine = dense(tensor)
@@ -199,7 +199,7 @@ def _check_dim(operation: str, tensor: Tensor, dim: int) -> int:
 def all_gather(
     tensor: Tensor, dim: int = 0, group: Group | None = None, *, check: bool = True
 ) -> Tensor:
-    """The ranks' tensors joined along `dim`, in rank order. Scalars join into a vector."""
+    """Return the ranks' tensors joined along `dim`, in rank order. Scalars join into a vector."""
     group = group or everyone()
     _require_plain("all_gather", tensor)
     if check:
@@ -221,7 +221,7 @@ def reduce_scatter(
     *,
     check: bool = True,
 ) -> Tensor:
-    """This rank's equal part, along `dim`, of the reduction over the group."""
+    """Return this rank's equal part, along `dim`, of the reduction over the group."""
     group = group or everyone()
     _require_plain("reduce_scatter", tensor)
     if check:
@@ -275,7 +275,7 @@ def all_to_all(
 
 
 def _checked_counts(plans: list[Any], group: Group) -> list[int]:
-    """The rows due to this rank, from every rank's (rows, send, receive)."""
+    """Return the rows due to this rank, from every rank's (rows, send, receive)."""
     for rank, (rows, send, _) in zip(group.ranks, plans, strict=True):
         if len(send) != group.size or min(send) < 0 or sum(send) != rows:
             raise ShoalError(

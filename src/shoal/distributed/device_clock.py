@@ -11,7 +11,7 @@ class DeviceClock:
     """Puts an event in the device's stream wherever it begins or stops waiting for its peers."""
 
     def __init__(self, module: Any) -> None:
-        """`module` is the device's, such as `torch.cuda`."""
+        """Follow the device whose module this is, such as `torch.cuda`."""
         self._module, self._seconds, self._dropped = module, 0.0, 0
         self._marks: deque[tuple[Any, bool]] = deque()
 

@@ -16,7 +16,7 @@ _origins: dict[DeviceMesh, tuple[Mesh, int | None]] = {}
 
 
 def device_mesh(mesh: Mesh, order: Sequence[str] = AXES, stage: int | None = None) -> DeviceMesh:
-    """A dimension for each axis that splits something; or the same for one stage's ranks alone.
+    """Return a DeviceMesh of the axes above 1, for all ranks or for one stage's.
 
     Where two dimensions shard one of a tensor, the earlier in `order` cuts first.
     """
@@ -82,5 +82,5 @@ def _joined_mesh(mesh: Mesh, dims: Sequence[Sequence[str]], stage: int | None) -
 
 
 def origin_of(grid: DeviceMesh) -> tuple[Mesh, int | None] | None:
-    """The mesh and the stage that `device_mesh` made it from, if it did."""
+    """Return the mesh and the stage that `device_mesh` made it from, if it did."""
     return _origins.get(grid)

@@ -30,7 +30,7 @@ def _in_order(grid: DeviceMesh, dims: int, by_axis: Mapping[str, Placement]) -> 
 
 
 def _arranged(tensor: DTensor, placements: list[Placement]) -> DTensor:
-    """As `redistribute`, which makes no partial sums."""
+    """Redistribute a DTensor, also into partial sums, which torch does not."""
     grid = tensor.device_mesh
     new = [
         p.is_partial() and p != was for p, was in zip(placements, tensor.placements, strict=True)
@@ -55,7 +55,7 @@ def _spread(whole: Tensor, grid: DeviceMesh, by_axis: Mapping[str, Placement]) -
 
 
 def _leaf(tensor: Any, requires_grad: bool) -> DTensor:
-    """Left to torch, its gradient would be placed as the last operator happened to leave it."""
+    """Return a leaf whose gradient is placed as it is, and not as the last operator left it."""
     tensor, own = tensor.detach(), settled(tensor.placements)
 
     def placed(grad: DTensor) -> Tensor:
@@ -68,7 +68,7 @@ def _leaf(tensor: Any, requires_grad: bool) -> DTensor:
 
 
 def shard(tensor: Tensor, mesh: Mesh, **placements: Placement) -> DTensor:
-    """Rank 0's `tensor` as a DTensor, such as with `tp=Shard(1)`; other axes replicate it.
+    """Return rank 0's `tensor` as a DTensor, such as with `tp=Shard(1)`; other axes replicate it.
 
     A leaf gives a new leaf, whose gradient is placed as it is. Any other tensor keeps its history.
     """
@@ -83,9 +83,9 @@ def shard(tensor: Tensor, mesh: Mesh, **placements: Placement) -> DTensor:
 
 
 def reshard(tensor: DTensor, mesh: Mesh | None = None, **placements: Placement) -> DTensor:
-    """The same values under other placements, and on `mesh` if that is given. Gradients flow.
+    """Return the same values under other placements, and on `mesh` if that is given.
 
-    Between two different meshes, the tensor is whole on every rank for a moment.
+    Gradients flow. Between two different meshes, the tensor is whole on every rank for a moment.
     """
     if not isinstance(tensor, DTensor):
         raise ShoalError("this tensor is not a DTensor; use shoal.shard.")

@@ -35,7 +35,7 @@ class Group:
 
 
 def everyone() -> Group:
-    """All processes, which is this one alone if no process group has been started."""
+    """Return all processes, which is this one alone if no process group has been started."""
     if not dist.is_initialized():
         return Group((0,), 0)
     return Group(tuple(range(dist.get_world_size())), dist.get_rank(), dist.group.WORLD)

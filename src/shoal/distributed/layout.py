@@ -59,12 +59,12 @@ class Layout:
 
     @classmethod
     def every(cls, size: int) -> list["Layout"]:
-        """All layouts of `size` processes, those with the fewest axes first."""
+        """Return all layouts of `size` processes, those with the fewest axes first."""
         found = (cls(**sizes) for sizes in _factorings(size, (*DATA_AXES, "tp", "pp", "cp")))
         return sorted(found, key=lambda layout: str(layout).count(","))
 
     def size(self, *axes: str) -> int:
-        """The number of processes along `axes`, or along all of them if none is named."""
+        """Return the number of processes along `axes`, or along all of them if none is named."""
         return math.prod(getattr(self, axis) for axis in axes or AXES)
 
     def __str__(self) -> str:

@@ -29,7 +29,7 @@ _LEAVING_SECONDS = 10
 def subgroup(
     world: object, members: tuple[tuple[int, ...], ...], purpose: str, timeout: timedelta
 ) -> Any:
-    """Meshes share their groups, each of which holds threads and sockets until the end."""
+    """Return a process group. Meshes share them, as each holds threads and sockets to the end."""
     ranks = list(map(list, members))
     # A group that the user has started may have no backend for the host's own small messages.
     backend = "gloo" if purpose == "host" and dist.get_backend() in ("nccl", "hccl") else None
@@ -68,7 +68,8 @@ class Mesh:
         return self._data.size
 
     def group(self, *axes: str) -> Group:
-        """The processes that differ from this one only along `axes`; all of them if none is named.
+        """Return the processes that differ from this one only along `axes`; all of them if none is
+        named.
 
         Every process must make the first call that names a new combination of several axes.
         """
@@ -82,12 +83,12 @@ class Mesh:
             install_rules()
 
     def _places(self, rank: int) -> dict[str, int]:
-        """Where a process lies along each axis."""
+        """Return where a process lies along each axis."""
         places = np.unravel_index(rank, [self._layout.size(axis) for axis in AXES])
         return dict(zip(AXES, map(int, places), strict=True))
 
     def _group(self, axes: tuple[str, ...], purpose: str = "") -> Group:
-        """A group with a `purpose` has a queue of its own, which no other collective enters."""
+        """Return the group along `axes`. One with a `purpose` has a queue of its own."""
         split = [axis for axis in AXES if axis in axes and self._layout.size(axis) > 1]
         key = (purpose, *split)
         if key not in self._groups:
@@ -155,7 +156,7 @@ def init(
 
 
 def leave_at_exit() -> None:
-    """Destroying a group can wait forever for a peer that has failed, so it gets a time limit."""
+    """Destroy the group at exit, with a time limit, as that can wait forever for a failed peer."""
     due = threading.Event()
 
     def destroy() -> None:

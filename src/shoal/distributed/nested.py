@@ -19,7 +19,7 @@ def map_tensors(value: Any, function: Callable[[Tensor], Any]) -> Any:
 
 
 def tensors_in(value: Any, depth: int = 8) -> list[Tensor]:
-    """Also those in the attributes of objects, such as dataclasses, but not of modules."""
+    """Return the tensors in containers and in objects' attributes, but not in modules."""
     if isinstance(value, Tensor):
         return [value]
     if isinstance(value, Mapping):

@@ -35,17 +35,17 @@ _READS = {"item", "tolist", "__bool__", "__complex__", "__float__", "__format__"
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part of a DTensor, sharing its memory. A plain tensor passes through."""
+    """Return this rank's part of a DTensor, sharing its memory. A plain tensor passes through."""
     return local_shard(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(part: Tensor, other: Tensor) -> Tensor:
-    """`part` as this rank's of a tensor that is placed as `other` is."""
+    """Return `part` as this rank's shard of a tensor that is placed as `other` is."""
     return dtensor_like(part.detach(), other) if isinstance(other, DTensor) else part
 
 
 def local_grad(parameter: Tensor) -> Tensor | None:
-    """This rank's part of the gradient. A penalty may have left it placed in another way."""
+    """Return this rank's part of the gradient. A penalty may have left it placed in another way."""
     grad = parameter.grad
     if isinstance(grad, DTensor) and isinstance(parameter, DTensor):
         if grad.placements != parameter.placements:
@@ -92,7 +92,8 @@ def placement_of(tensor: Tensor) -> Placement:
 
 
 def whole(tensor: Any) -> Any:
-    """A DTensor as a plain tensor with all its values, and its gradient; others pass through.
+    """Return a DTensor as a plain tensor with all its values, and its gradient; others pass
+    through.
 
     Every rank calls it, and runs backward through it if any does.
     """
@@ -161,7 +162,7 @@ class ModelTensor(DTensor):
         set_local_shard(self, own_part(values.detach(), self).contiguous())
 
     def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
-        """A running sum, unlike its first term, has to be on every stage."""
+        """Add out of place where needed, since a running sum has to be on every stage."""
         tracked = torch.is_grad_enabled() and getattr(other, "requires_grad", False)
         return self + other if tracked else self.add_(other)
 
@@ -197,7 +198,7 @@ def _call_on_one_mesh(name: str, call: Callable[..., Any], args: Sequence[Any]) 
 
 
 def own_part(values: Tensor, like: DTensor) -> Tensor:
-    """This rank's part of a whole tensor or another DTensor, if it were placed as `like` is."""
+    """Return this rank's part of a whole tensor or another DTensor, if it were placed as `like` is."""
     if isinstance(values, DTensor) and values.device_mesh == like.device_mesh:
         return local(values.redistribute(placements=like.placements))
     values, placement = whole(values), placement_of(like)
@@ -210,7 +211,7 @@ def _meshes(args: Sequence[Any]) -> set[Any]:
 
 
 def _together(args: Sequence[Any], in_place: bool) -> Any:
-    """The arguments on one mesh: that of the tensor to be changed, or else all ranks'."""
+    """Return the arguments on one mesh: that of the tensor to be changed, or else all ranks'."""
     first = next(t for t in tensors_in(args) if isinstance(t, DTensor))
     home = placement_of(first)
     assert home.mesh is not None
@@ -228,7 +229,7 @@ def _together(args: Sequence[Any], in_place: bool) -> Any:
 
 
 def _mesh_by_mesh(call: Callable[..., Any], args: Sequence[Any], count: int) -> Any:
-    """An operator on lists of tensors, once for each mesh that they are on."""
+    """Run an operator on lists of tensors, once for each mesh that they are on."""
     places: dict[Any, list[int]] = {}
     for place, tensor in enumerate(args[0]):
         places.setdefault(getattr(tensor, "device_mesh", None), []).append(place)

@@ -42,7 +42,7 @@ class Placement:
         return replace(self, dims={axis: d for axis, d in self.dims.items() if axis not in axes})
 
     def index(self, rank: int | None = None) -> tuple[slice, ...]:
-        """This process's part of the whole if it is `here`, or that of another `rank`."""
+        """Return this process's part of the whole if it is `here`, or that of another `rank`."""
         index = [slice(0, size) for size in self.shape]
         for axis, dim in self.dims.items():
             assert self.mesh is not None
@@ -84,7 +84,7 @@ class Placement:
         return self.here and self.replica()[0] == 0
 
     def gathered(self, part: Tensor) -> Tensor:
-        """A new tensor that joins all ranks' parts. It has no gradient."""
+        """Return a new tensor that joins all ranks' parts. It has no gradient."""
         mesh, tensor, rest = self.mesh, part.detach(), self
         if mesh is None or not self.is_split:
             return tensor.clone()

@@ -21,14 +21,14 @@ def with_item(items: Sequence[Item], place: int, item: Item) -> tuple[Item, ...]
 
 
 def cut_along(shape: Sequence[int], dim: int, group: Group, unit: int = 1) -> list[Region]:
-    """Each rank's region when only `dim` is split, at multiples of `unit`."""
+    """Return each rank's region when only `dim` is split, at multiples of `unit`."""
     parts = (chunk(shape[dim] // unit, group, rank) for rank in range(group.size))
     whole = tuple(map(range, shape))
     return [with_item(whole, dim, range(part.start * unit, part.stop * unit)) for part in parts]
 
 
 def _overlap(tensor: Tensor, own: Region, other: Region) -> Tensor:
-    """The part of `tensor`, which fills the region `own`, that is also in `other`."""
+    """Return the part of `tensor`, which fills the region `own`, that is also in `other`."""
     ends = (
         (max(b.start - a.start, 0), max(b.stop - a.start, 0))
         for a, b in zip(own, other, strict=True)
@@ -72,7 +72,7 @@ class Sharded:
 
     @classmethod
     def split(cls, local: Tensor, dim: int, size: int, group: Group, unit: int = 1) -> "Sharded":
-        """For a tensor of which only `dim`, of `size`, is split."""
+        """Describe a tensor of which only `dim`, of `size`, is split."""
         shape = with_item(local.shape, dim, size)
         return cls(local, shape, cut_along(shape, dim, group, unit), group)
 
@@ -84,7 +84,7 @@ class Sharded:
         return all(len(region[dim]) == self.shape[dim] for region in self.regions)
 
     def to(self, regions: Sequence[Region], shape: tuple[int, ...]) -> "Sharded":
-        """In other regions. A `shape` that differs cuts it, or pads it with zeros."""
+        """Move it into other regions. A `shape` that differs cuts it, or pads it with zeros."""
         if regions == self.regions:
             return self
         there = partial(_moved, source=self.regions, target=regions, group=self.group)
@@ -97,20 +97,22 @@ class Sharded:
         return self.to(cut_along(shape, dim, self.group, unit), shape)
 
     def holding(self, local: Tensor, dim: int) -> "Sharded":
-        """With new values, which may have another size along `dim` if that is not split."""
+        """Return it with new values, whose size along an unsplit `dim` may differ."""
         size = local.shape[dim]
         regions = [with_item(region, dim, range(size)) for region in self.regions]
         return Sharded(local, with_item(self.shape, dim, size), regions, self.group)
 
 
 def chunk(size: int, group: Group, rank: int | None = None) -> slice:
-    """A rank's part of `size` items, cut as `torch.chunk` does: the last may be short or empty."""
+    """Return a rank's part of `size` items, cut as `torch.chunk` does: the last may be short or
+    empty.
+    """
     each, rank = -(-size // group.size), group.rank if rank is None else rank
     return slice(min(rank * each, size), min((rank + 1) * each, size))
 
 
 def joined(part: Tensor, dim: int, size: int, group: Group) -> Tensor:
-    """The group's chunks of a dimension of `size`, as one new tensor. It has no gradient."""
+    """Return the group's chunks of a dimension of `size`, as one new tensor. It has no gradient."""
     padded = transport.dense(part.movedim(dim, 0))
     if missing := chunk(size, group, 0).stop - len(padded):
         padded = torch.cat([padded, padded.new_zeros(missing, *padded.shape[1:])])

@@ -31,7 +31,7 @@ class Place:
 
     @classmethod
     def from_environment(cls) -> "Place | None":
-        """None if no launcher started this process."""
+        """Read it from the launcher's variables, or return None if there are none."""
         if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
             return None
         return cls(
@@ -43,7 +43,7 @@ class Place:
 
 
 def choose_interface(place: Place) -> None:
-    """Loopback on one machine. On several, correct gloo where it would offer peers loopback."""
+    """Choose loopback on one machine. On several, keep gloo from offering peers loopback."""
     names = [name for _, name in socket.if_nameindex()]
     if place.local_size == place.size:
         os.environ.update(dict.fromkeys(_INTERFACE_VARIABLES, "lo" if "lo" in names else "lo0"))
@@ -52,7 +52,7 @@ def choose_interface(place: Place) -> None:
 
 
 def _route_to_peers(names: list[str]) -> str | None:
-    """None if the host's name, which is gloo's choice, is a real address of this machine."""
+    """Return the interface to use, or None if gloo's own choice is a real address."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         addresses = {}
         for name in names:
@@ -70,7 +70,7 @@ def _route_to_peers(names: list[str]) -> str | None:
 
 
 def fresh_store(place: Place, seconds: float) -> dist.Store:
-    """A store of all ranks, without the keys that an attempt before torchrun's restart left."""
+    """Return a store of all ranks, without the keys that an attempt before torchrun's restart left."""
     limit = timedelta(seconds=seconds)
     try:
         if path := os.environ.get(STORE_VARIABLE):
@@ -98,7 +98,7 @@ def _late(ranks: list[int], seconds: float) -> PeerError:
 
 
 def _welcome(store: dist.Store, place: Place, seconds: float) -> str:
-    """Machines count their restarts differently, so rank 0 gives each attempt a name."""
+    """Give the attempt a name, as rank 0, since machines count their restarts differently."""
     attempt, deadline = secrets.token_hex(8), time.monotonic() + seconds
     missing, greeted = list(range(1, place.size)), set()
     while missing := [rank for rank in missing if not store.check([f"{attempt}/here/{rank}"])]:

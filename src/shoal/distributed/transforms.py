@@ -31,7 +31,7 @@ class Transform(NamedTuple):
 
 
 def with_real_ends(x: Tensor, dim: int, n: int) -> Tensor:
-    """A half spectrum of n points, without the imaginary parts that no real signal has.
+    """Return a half spectrum of n points, without the imaginary parts that no real signal has.
 
     Those are frequency 0's and n / 2's. The CPU ignores them, and cuFFT does not.
     """
@@ -42,7 +42,7 @@ def with_real_ends(x: Tensor, dim: int, n: int) -> Tensor:
 
 
 def transformed(x: Sharded, transforms: Sequence[Transform]) -> Sharded:
-    """After each of the transforms in turn, in whatever regions that leaves it."""
+    """Apply the transforms in turn, and leave the result in whatever regions they end in."""
     for place, transform in enumerate(transforms):
         dim, coming = transform.dim, [later.dim for later in transforms[place:]]
         if not x.is_whole_along(dim):
@@ -56,7 +56,7 @@ def transformed(x: Sharded, transforms: Sequence[Transform]) -> Sharded:
 
 
 def _in_two_factors(x: Sharded, transform: Transform) -> Sharded:
-    """With no other dimension to split, fold this one into a matrix: Bailey's four-step FFT."""
+    """Transform the only dimension by folding it into a matrix: Bailey's four-step FFT."""
     name, dim, n, norm = transform
     if name == "irfft":
         # A frequency and its mirror image add up to twice the real part of either.
@@ -83,6 +83,6 @@ def _in_two_factors(x: Sharded, transform: Transform) -> Sharded:
 
 
 def _positions(x: Sharded, dim: int) -> Tensor:
-    """This rank's places along `dim`, shaped to broadcast."""
+    """Return this rank's places along `dim`, shaped to broadcast."""
     places = torch.arange(x.region[dim].start, x.region[dim].stop, device=x.local.device)
     return places.view(-1, *[1] * (len(x.shape) - dim - 1))

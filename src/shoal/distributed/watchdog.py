@@ -33,7 +33,7 @@ def _pause(timeout: float) -> float:
 
 
 def patience(timeout: float) -> float:
-    """How long a collective may take, to leave time for the watchdog within `timeout`."""
+    """Return how long a collective may take, to leave time for the watchdog within `timeout`."""
     return timeout - 6 * _pause(timeout)
 
 
@@ -54,7 +54,7 @@ class _Watchdog:
         self._thread.start()
 
     def explain(self) -> str:
-        """Only the thread uses the store, which may be as unreachable as the peer."""
+        """Return whom to blame. Only the thread uses the store, which may be unreachable too."""
         self._wanted.set()
         self._judged.wait(5 * _pause(self._timeout) + 0.002 * self._size)
         host = os.environ.get("MASTER_ADDR", "this machine")
@@ -150,7 +150,7 @@ def mark_waiting(waits: bool) -> None:
 
 @contextmanager
 def working() -> Iterator[None]:
-    """For this rank's own work inside a `waited` call, such as a stage's in a schedule."""
+    """Mark this rank's own work inside a `waited` call, such as a stage's in a schedule."""
     dog, began = _current, time.perf_counter()
     if dog is not None:
         dog.inside -= 1

@@ -31,7 +31,7 @@ _WORTH_ROUNDING = 128
 
 
 def orthogonalized(x: Tensor) -> Tensor:
-    """Of each matrix in x (N, rows, columns), by Newton-Schulz iterations."""
+    """Orthogonalize each matrix in x (N, rows, columns), by Newton-Schulz iterations."""
     if x.shape[1] > x.shape[2]:
         return orthogonalized(x.mT).mT
     dtype, (a, b, c) = x.dtype, _COEFFICIENTS
@@ -45,7 +45,7 @@ def orthogonalized(x: Tensor) -> Tensor:
 
 
 def matrices_of(model: nn.Module) -> set[Tensor]:
-    """The real matrices and experts' stacks, but for embeddings and a language model's head."""
+    """Return the real matrices and experts' stacks, but for embeddings and a language model's head."""
     found, apart = set[Tensor](), set[Tensor]()
     for module in model.modules():
         has_stacks = isinstance(module, RecomputesAlone)
@@ -123,7 +123,7 @@ class Muon(Optimizer):
         )  # fmt: skip
 
     def _batches(self, parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Of matrices that are cut alike, with enough of them to keep each rank busy."""
+        """Yield batches of matrices that are cut alike, large enough to keep each rank busy."""
         filling: dict[object, list[Tensor]] = {}
         for parameter in (p for p in parameters if self._sharings[p].placement.here):
             sharing = self._sharings[parameter]
@@ -154,7 +154,7 @@ def _grad(parameter: Tensor) -> Tensor:
 
 
 def decay_groups(named: dict[str, Any]) -> list[dict[str, Any]]:
-    """Those that decay, and biases and norms' weights, which do not."""
+    """Group the parameters that decay, and the biases and norms' weights, which do not."""
     # Stacked experts' biases have two dimensions, so the name decides too.
     spared = {name: p for name, p in named.items() if p.dim() < 2 or name.endswith("bias")}
     decayed = [p for name, p in named.items() if name not in spared]

@@ -29,7 +29,7 @@ class Offloaded(Optimizer):
         self.inner, self.state = inner, inner.state
 
     def _parts(self) -> Iterator[list[Tensor]]:
-        """None is larger than the largest tensor. Whole sizes count, so all ranks cut alike."""
+        """Yield groups no larger than the largest tensor, by full sizes, so all ranks cut alike."""
         learning = [p for group in self.param_groups for p in group["params"] if p.grad is not None]
         part, size, limit = list[Tensor](), 0, max((p.numel() for p in learning), default=0)
         for parameter in learning:
@@ -41,7 +41,7 @@ class Offloaded(Optimizer):
         yield part
 
     def _bulky(self, part: list[Tensor]) -> dict[tuple[Tensor, str], Tensor]:
-        """Counters stay where the optimizer keeps them."""
+        """Return the state to move. Counters stay where the optimizer keeps them."""
         return {
             (parameter, field): local(value)
             for parameter in part
@@ -85,7 +85,7 @@ class Offloaded(Optimizer):
         type(self.inner).step.__wrapped__(self.inner)  # type: ignore[attr-defined]
 
     def stored(self, value: Tensor, parameter: Tensor) -> Tensor:
-        """Some state that was read from a checkpoint, where and as it is kept."""
+        """Return state from a checkpoint, where and as it is kept."""
         if not value.dim():
             counts_on_card = self.defaults.get("fused") or self.defaults.get("capturable")
             return value.to(local(parameter).device) if counts_on_card else value
@@ -93,7 +93,7 @@ class Offloaded(Optimizer):
         return placed_like(room.copy_(local(value)), value)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Of `stored` values. Torch's own would put them all on the card."""
+        """Load `stored` values. Torch's own method would put them all on the GPU."""
         for group, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             for parameter, name in zip(group["params"], saved["params"], strict=True):
                 if name in state_dict["state"]:

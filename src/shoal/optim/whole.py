@@ -50,7 +50,7 @@ class Whole(Optimizer):
         self._take_state(group["params"])
 
     def _copy_of(self, parameter: Tensor) -> Tensor:
-        """A split tensor goes to the rank that has the fewest elements so far."""
+        """Make the copy to update. A split tensor's goes to the rank with the fewest elements."""
         placement, part = placement_of(parameter), local(parameter).detach()
         if placement.mesh is None or not placement.is_split:
             return nn.Parameter(part, parameter.requires_grad)

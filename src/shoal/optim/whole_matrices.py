@@ -23,7 +23,7 @@ class Sharing:
         self.ranks = self._cutters.size * self._replicas.size
 
     def on_whole(self, function: Callable[[Tensor], Tensor], parts: Tensor) -> Tensor:
-        """`parts` (N, rows, columns) are this rank's of N matrices, and so is the result."""
+        """Apply it to N full matrices, given and returned as local parts (N, rows, columns)."""
         own = parts[chunk(len(parts), self._replicas)]
         if self._cutters.size == 1:
             done = function(own)

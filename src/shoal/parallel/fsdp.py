@@ -270,7 +270,7 @@ class Sharding:
         self.may_be_gathered = False
 
     def prepare(self) -> None:
-        """Before a forward pass, catch up with what the program has done to the shards."""
+        """Catch up with what the program has done to the shards since the last pass."""
         shards = self._on_all_stages
         memory = [(x.dtype, x.device, x.data_ptr()) for x in map(local, shards)]
         for shard, old, new in zip(shards, self._memory or memory, memory, strict=True):

@@ -25,7 +25,7 @@ _ATTRIBUTE = "_shoal_hooks"
 
 class Hooks:
     def __init__(self, replicas: Replicas, sharding: Sharding, compiled: list[nn.Module]) -> None:
-        """Layers in `compiled` blocks get no hooks, whose ids would tell their graphs apart."""
+        """Register the hooks, but none inside `compiled` blocks, whose graphs would then differ."""
         self.model, self.mesh, self.checks = sharding.model, sharding.mesh, sharding.checks
         self.replicas, self.sharding = replicas, sharding
         self.reduces, self.shares_generators = True, True
@@ -93,7 +93,7 @@ class Hooks:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Within the block no parameter changes, and gradients add up where backward puts them."""
+        """Let gradients add up in the local tensors, for a block in which no parameter changes."""
         if self._in_step:
             yield
             return

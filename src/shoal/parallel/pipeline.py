@@ -90,13 +90,13 @@ class Pipeline:
         return {**vars(self), "schedules": {}}
 
     def own_blocks(self) -> nn.Module:
-        """Those of the stage that is running."""
+        """Return the blocks of the stage that is running."""
         assert self._current is not None
         return nn.ModuleList(m for m, stage in self.stages.items() if stage == self._current.stage)
 
     @contextmanager
     def running(self, this: StagePass) -> Iterator[None]:
-        """Around a forward pass, and around its backward pass, which may repeat some of it."""
+        """Enclose a forward pass, or its backward pass, which may repeat some of it."""
         self._current = this
         if this.received and not this.first_block:
             # Until its first block, a later stage repeats what an earlier one has done.
@@ -141,7 +141,7 @@ class Pipeline:
             self._in_block = False
 
     def _absent(self, name: str, block: nn.Module, x: Tensor) -> Tensor:
-        """Something for the model to pass along. If it reaches the loss, backward says so."""
+        """Return a stand-in for the block's output. If it reaches the loss, backward says so."""
 
         def note(grad: Tensor | None) -> None:
             if grad is not None and grad.any():
@@ -159,7 +159,7 @@ class Pipeline:
         return nothing.expand(shape).clone()
 
     def _everywhere(self, owner: int, run: Callable[[], Any]) -> Any:
-        """Outside a training step, the owner runs the block and all stages get its output."""
+        """Run a block on its owner outside a training step, and give all stages its output."""
         if torch.is_grad_enabled():
             raise ShoalError(
                 "a model on pp trains through shoal.forward_backward; call it directly only under "
@@ -197,7 +197,7 @@ class Pipeline:
 
     @contextmanager
     def sharing_buffers(self) -> Iterator[None]:
-        """A buffer outside the stages changes on the one stage that gives it real data."""
+        """Share each buffer outside the stages, from the stage that has changed it."""
         before = [getattr(*slot).clone() for slot in self._buffers]
         yield
         after = [getattr(*slot) for slot in self._buffers]

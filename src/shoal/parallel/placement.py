@@ -26,7 +26,7 @@ _ATTRIBUTE = "_shoal_placements"
 
 
 def own_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """The module's own parameters and buffers, under every name that it has for them."""
+    """Return the module's own parameters and buffers, under each of their names."""
     return [
         *module.named_parameters(recurse=False, remove_duplicate=False),
         *module.named_buffers(recurse=False, remove_duplicate=False),
@@ -78,7 +78,7 @@ def is_placed(module: nn.Module) -> bool:
 
 
 def placements(model: nn.Module) -> dict[Tensor, Placement]:
-    """The placement of every parameter and buffer, in the model's order."""
+    """Return the placement of every parameter and buffer, in the model's order."""
     found: dict[Tensor, Placement] = {}
     for module in model.modules():
         mesh, known = vars(module).get(_ATTRIBUTE, (None, {}))
@@ -91,7 +91,7 @@ def placements(model: nn.Module) -> dict[Tensor, Placement]:
 
 
 def mesh_of(model: nn.Module) -> Mesh | None:
-    """The mesh that the model was put on, if any."""
+    """Return the mesh that the model was put on, if any."""
     return next((vars(m)[_ATTRIBUTE][0] for m in model.modules() if is_placed(m)), None)
 
 
@@ -145,7 +145,7 @@ def _before_loading(module: nn.Module, state: dict[str, Any], prefix: str, *_: A
 
 @torch.no_grad()
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """Copies of the whole tensors under their original names. Every rank calls it and gets all."""
+    """Return copies of the full tensors under their own names. Every rank calls it."""
     where, copies = placements(model), dict[Tensor, Tensor]()
     state = model.state_dict(keep_vars=True)
     for name, tensor in state.items():

@@ -67,7 +67,7 @@ class Split:
 
 
 def matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Style]]:
-    """In the model's order. In a pattern, * stays within one part of a name, and ** does not."""
+    """Return the plan's modules in the model's order. Only ** spans parts of a name."""
     named, found = dict(model.named_modules()), []
     for pattern, styles in plan.items():
         regex = re.escape(pattern).replace(r"\*\*", ".+").replace(r"\*", "[^.]*")
@@ -89,7 +89,7 @@ def matches(model: nn.Module, plan: SplitPlan) -> list[tuple[str, nn.Module, Sty
 
 
 def feature_dims(name: str, module: nn.Module) -> tuple[int, int, int]:
-    """The dimensions of the weight's outputs and inputs, and of the activations' features."""
+    """Return the dimensions of the weight's outputs and inputs, and of activations' features."""
     if isinstance(module, nn.Linear):
         return 0, 1, -1
     if isinstance(module, nn.Conv1d | nn.Conv2d | nn.Conv3d) and module.groups == 1:
@@ -193,7 +193,7 @@ def _assign_stages(
 
 
 def _listed(module: nn.Module) -> list[nn.Module]:
-    """The outermost members of lists, which is where models keep their blocks."""
+    """Return the outermost members of lists, which is where models keep their blocks."""
     found = []
     for child in module.children():
         member = isinstance(module, nn.ModuleList | nn.Sequential)
@@ -257,7 +257,7 @@ def resolve(
     schedule: Schedule = "1f1b",
     precision: Precision | None = None,
 ) -> Split:
-    """Raises a ShoalError if the model cannot take the layout. It changes nothing."""
+    """Work out the split, or refuse a layout that the model cannot take. Nothing is changed."""
     if schedule not in (known := get_args(Schedule)):
         raise ShoalError(f"schedule={schedule!r} is unknown; {_suggest(str(schedule), known)}")
     if tables(model) and layout.size("tp", "pp") > 1:

@@ -15,13 +15,13 @@ _autograd = ModuleTracker()
 
 
 def recomputing() -> bool:
-    """Whether a backward pass is under way, so that a forward pass repeats an earlier one."""
+    """Say whether backward is under way, so that a forward pass repeats an earlier one."""
     return _autograd.is_bw
 
 
 @opaque(torch.empty_like)
 def counted_once(counts: Tensor) -> Tensor:
-    """Zeros while recomputing. One compiled graph serves both passes, and asks this each time."""
+    """Return the counts, or zeros while recomputing, for which a compiled graph is the same."""
     return torch.zeros_like(counts) if recomputing() else counts.clone()
 
 
@@ -29,14 +29,14 @@ class MeshAware(nn.Module):
     """A layer that splits its own parameters, or talks to its peers on other ranks."""
 
     def _shard_dims(self, layout: Layout) -> Mapping[str, Mapping[str, int]]:
-        """For its own parameters by name, the dimension that each mesh axis splits.
+        """Return for each of its own parameters the dimension that each mesh axis splits.
 
         Raises a ShoalError for a layout that the layer cannot take.
         """
         return {}
 
     def _join(self, mesh: Mesh) -> None:
-        """Called once the parameters are in place."""
+        """Take the groups that it needs, once the parameters are in place."""
 
     def _skip_step(self) -> None:
         """Forget what the forward passes gathered for an optimizer step that will not come."""
@@ -62,12 +62,12 @@ class AuxiliaryLoss(nn.Module):
     _loss: Tensor | None = None
 
     def _auxiliary_loss(self) -> Tensor | None:
-        """The weighted term of the latest forward pass, as a mean over its samples."""
+        """Return the weighted term of the latest forward pass, as a mean over its samples."""
         return self._loss
 
 
 def aux_loss(model: nn.Module) -> Tensor:
-    """The sum of the weighted balance and z-losses from each layer's latest forward pass."""
+    """Return the sum of the weighted balance and z-losses of each layer's latest forward."""
     terms = [m._auxiliary_loss() for m in model.modules() if isinstance(m, AuxiliaryLoss)]
     present = [term for term in terms if term is not None]
     return torch.stack(present).sum() if present else torch.zeros(())

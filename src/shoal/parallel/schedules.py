@@ -53,7 +53,7 @@ def run_schedule(
         parameter.grad = None  # The sum below would count it once for each stage.
 
     def set_sync(is_last: bool, reduces: bool = hooks.reduces) -> None:
-        """At stage 2, gather each weight once for all micro-batches, and reduce it once."""
+        """Say when to reduce. Stage 2 gathers and reduces once for all micro-batches."""
         hooks.sharding.set_sync(is_last or hooks.sharding.stage == 3, is_last and reduces)
 
     for stage in stages:

@@ -149,7 +149,7 @@ def forward_only(
     micro_batch: int | None,
     autocast: Callable[[], AbstractContextManager[Any]],
 ) -> list[Any]:
-    """The outputs of a placed model for each micro-batch of `inputs`. Every rank calls it."""
+    """Return a split model's output for each micro-batch of `inputs`. Every rank calls it."""
     mesh = mesh_of(model)
     assert mesh is not None
     most, outputs = max(gather_json(samples_in(inputs), mesh._data)), []

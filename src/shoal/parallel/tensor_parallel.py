@@ -25,12 +25,12 @@ _KIND, _PART, _FROZEN_PART, _WHOLE = "shoal_tp", 2, 1, 0
 
 
 def copy_to_tp(x: Tensor, group: Group) -> Tensor:
-    """Marks where each rank starts on its own share of the work with x."""
+    """Mark where each rank starts on its own share of the work with x."""
     return linked(x, lambda x: x, partial(reduce_from_tp, group=group)) if group.size > 1 else x
 
 
 def reduce_from_tp(x: Tensor, group: Group) -> Tensor:
-    """The sum of the ranks' shares."""
+    """Return the sum of the ranks' shares."""
 
     def total(x: Tensor) -> Tensor:
         return transport.sum_activations(transport.dense(x).clone(), group)

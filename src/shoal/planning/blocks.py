@@ -46,7 +46,7 @@ class Blocks:
         self.more = set({self._twins[name]: name for name in usual}.values())
 
     def leave_out(self, model: nn.Module, kept: Collection[str]) -> None:
-        """The others lose their weights, and pass their input on as their twins do."""
+        """Strip the other blocks of their weights, and have them pass their input on."""
         calls: dict[str, Any] = {}
         for name in self.names:
             block = model.get_submodule(name)

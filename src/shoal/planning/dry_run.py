@@ -18,7 +18,7 @@ from shoal.training import RunSpec, describe_length, short_name
 
 
 def active_parameters(model: nn.Module) -> int:
-    """Those that one token uses."""
+    """Return the number of parameters that one token uses."""
     idle = sum(
         stack.numel() // len(stack) * (len(stack) - layer.router.routing.top_k)
         for layer in model.modules()
@@ -29,7 +29,7 @@ def active_parameters(model: nn.Module) -> int:
 
 
 def _likely_card(spec: RunSpec, needed: float) -> Card:
-    """What is at hand, unless the run is evidently meant for a cluster."""
+    """Return what is at hand, unless the run is evidently meant for a cluster."""
     try:
         card = card_at_hand(select_device(spec.config.device), spec.layout.size())
     except ShoalError:

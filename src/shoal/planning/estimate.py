@@ -97,13 +97,13 @@ class Estimator:
         return indices, np.ones_like(indices) if lengths is None else lengths
 
     def _fullest(self, count: int) -> tuple[Indices, float]:
-        """The pass of `count` samples that has the most tokens, and a usual one's share."""
+        """Return the pass of `count` samples that has the most tokens, and a usual one's share."""
         indices, lengths = (np.resize(x, (max(1, len(x) // count), count)) for x in self._samples)
         tokens = lengths.sum(1)
         return indices[tokens.argmax()], float(tokens.mean() / tokens.max())
 
     def counts(self, choice: Choice, passes: int) -> Counts:
-        """Of a step of one or two passes through all the blocks, on a layout without `pp`."""
+        """Trace a step of one or two micro-batches through all blocks, on a layout without `pp`."""
         if (choice, passes) not in self._counts:
             try:
                 self._counts[choice, passes] = defaultdict(float, self._traced(choice, passes))
@@ -161,7 +161,7 @@ class Estimator:
         return whole | {("bytes", "kept"): depth * added.get(("bytes", "kept"), 0)}
 
     def period(self, counts: Counts, name: str) -> np.ndarray[Any, Any]:
-        """Its seconds of work, and those that traffic adds."""
+        """Return a period's seconds of work, and those that traffic adds."""
         products, memory, host, exposed, hidden = (counts[name, kind] for kind in _KINDS)
         if self.card.threads:
             return np.array([products + memory + host, exposed + hidden])
@@ -215,7 +215,7 @@ class Estimator:
 
 
 def _peak(counts: Counts, stage: Stage, share: float, flying: float, is_last: bool) -> float:
-    """A stage has its `share` of what stays, and its activations for each pass in flight."""
+    """Return a stage's peak: its `share` of what stays, and the activations in flight."""
     resident, kept = counts["bytes", "resident"], counts["bytes", "kept"]
     # What passes between stages is held as it came and as it was sent, and so is its gradient.
     own = kept * stage.blocks + (2 * counts["bytes", "handed"] if stage.blocks < 1 else 0)

@@ -64,13 +64,13 @@ class FakeCard(TorchDispatchMode):
         return True
 
     def launched(self, *arguments: Any) -> None:
-        """Is told of each of Shoal's Triton kernels."""
+        """Note a launch of one of Shoal's Triton kernels."""
 
     def ran(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        """Is told of each operator but the collectives."""
+        """Note an operator other than a collective."""
 
     def exchanged(self, kind: str, sent: int, group: dist.ProcessGroup) -> None:
-        """Is told of each collective."""
+        """Note a collective."""
 
     def reset(self) -> None:
         self.peak = self.held
@@ -85,7 +85,7 @@ class FakeCard(TorchDispatchMode):
 
     @contextmanager
     def installed(self, is_host: bool = False) -> Iterator[None]:
-        """With `is_host`, its tensors take the paths of the CPU's."""
+        """Install it for the block. With `is_host`, its tensors take the CPU's paths."""
         resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__  # type: ignore[attr-defined]
         apart = None if is_host else CARD
 
@@ -204,7 +204,7 @@ class FakeCard(TorchDispatchMode):
         return out
 
     def _without_masks(self, indices: list[Tensor | None]) -> list[Tensor | None]:
-        """To index by a mask, a card counts its elements and tells the host."""
+        """Turn masks into indices, for which a GPU counts their elements and tells the host."""
         places: list[Tensor | None] = []
         for index in indices:
             if index is not None and index.dtype == torch.bool:
@@ -214,7 +214,7 @@ class FakeCard(TorchDispatchMode):
         return places
 
     def _follow(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
-        """Integer results have values if the inputs do."""
+        """Give integer results their values, if the inputs have them."""
         if (name := func.overloadpacket) is aten.topk:
             chosen = even_choices(args[0].shape, args[1])
             self.routed.append(chosen)

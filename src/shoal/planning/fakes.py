@@ -21,7 +21,7 @@ _CONSTANTS = (
 
 
 def tensors_of(nested: Any) -> list[Tensor]:
-    """In an operator's arguments or results."""
+    """Return the tensors in an operator's arguments or results."""
     if isinstance(nested, Tensor):
         return [nested]
     items = nested.values() if isinstance(nested, dict) else nested

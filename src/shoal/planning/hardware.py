@@ -50,7 +50,7 @@ class Card:
         return size / (gbs * 1e9 * REACHED)
 
     def link_seconds(self, kind: str, size: float, ranks: list[int]) -> float:
-        """For a collective in which each of `ranks` sends `size` bytes."""
+        """Estimate a collective in which each of `ranks` sends `size` bytes."""
         machine = ranks[0] // self.per_machine
         near = sum(rank // self.per_machine == machine for rank in ranks)
         # A ring leaves a machine through all its members' links. An all-to-all sends straight.
@@ -75,7 +75,7 @@ CARDS = {
 
 
 def _share_of_host(processes: int) -> Card:
-    """Each core is taken to have AVX2 at 3 GHz, and twice that rate in bf16 if it has those."""
+    """Estimate a process's cores, as AVX2 at 3 GHz, and twice that rate if they have bf16."""
     cores = usable_cores() / processes
     gib = usable_memory() / GIB / processes
     flops, memory = 0.096 * cores, 20 * cores
@@ -92,7 +92,7 @@ def card_named(name: str, processes: int) -> Card:
 
 
 def card_at_hand(device: Device, processes: int) -> Card:
-    """With its own memory. One that is not in the table gets an A100's rates."""
+    """Describe this machine's device. One that is not in the table gets an A100's rates."""
     if device.name == "cpu":
         return _share_of_host(processes)
     module = torch.get_device_module(device.name)

@@ -84,7 +84,7 @@ class Meter(FakeCard):
         self.called(1)
 
     def _flash_multiplications(self, func: Any, args: Any, kwargs: Any) -> float:
-        """The kernel works in tiles, and so on half a tile of masked keys at each edge."""
+        """Count the kernel's work, which includes half a tile of masked keys at each edge."""
         names = argument_names(func)
         given = dict(zip(names, args, strict=False)) | kwargs
         asked, seen = (self._as_known(given[f"cum_seq_{side}"]).diff().tolist() for side in "qk")
@@ -106,7 +106,7 @@ class Meter(FakeCard):
         self.called(1)
 
     def looped_over(self, tensor: Tensor) -> Any:
-        """An array in the place of one that a loop on the CPU is given."""
+        """Return an array in the place of one that a loop on the CPU is given."""
         self._add("memory", self._card.seconds_at(self._card.memory_gbs, tensor.nbytes))
         self.called(1)
         return np.empty(tensor.shape, np.int8) if tensor.is_floating_point() else tensor.numpy()
@@ -127,7 +127,7 @@ class Meter(FakeCard):
             self.called(1)
 
     def _wait(self) -> None:
-        """Finding the line would take longer than the operator."""
+        """Count nothing, as finding the line would take longer than the operator."""
 
     def _add(self, kind: str, amount: float) -> None:
         self.counts[self.period, kind] += amount

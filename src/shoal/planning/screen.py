@@ -35,7 +35,7 @@ class Screen:
         self.guess, self._link = cache(self._guess), cache(self._seconds_for_a_byte)
 
     def _split_by(self, axis: str) -> float:
-        """The share of the weights."""
+        """Return the share of the weights that these axes split."""
         estimator = self._estimator
         if not (size := next((n for n in (2, 3, 5) if self.takes(axis, n)), 0)):
             return 0.0
@@ -43,13 +43,13 @@ class Screen:
         return (1 - part.weights / self._whole.weights) / (1 - 1 / size)
 
     def unsharded(self, choice: Choice) -> float:
-        """What a guess leaves out: the weights that a layout cuts unevenly, or not at all."""
+        """Return what a guess leaves out: the weights that a layout cuts unevenly, or not at all."""
         stages = stages_of(self._estimator.spec.recipe, self._estimator.model, choice.layout)
         state = max(sum(stage.parts(self._offloads).values()) for stage in stages)
         return max(0, state - self.guess(choice).state)
 
     def _for(self, key: tuple[str, str], samples: float, weights: float) -> float:
-        """A count has a part for each sample, and one that goes with the weights."""
+        """Scale a count, which has a part for each sample and one that goes with the weights."""
         each = max(0, self._three[key] - self._two[key])
         return each * samples + max(0, self._two[key] - 2 * each) * weights
 

@@ -67,7 +67,9 @@ class Search:
         ]
 
     def _expected(self, choice: Choice) -> tuple[float, float]:
-        """The screen's peak and seconds, mended by its error on the most similar traced choice."""
+        """Return the screen's peak and seconds, mended by its error on the most similar traced
+        choice.
+        """
         guess = self._screen.guess(choice)
         if not self._traced:
             return guess.state + guess.rest, guess.seconds
@@ -86,7 +88,7 @@ class Search:
         return self._traced[choice]
 
     def _best(self, cards: int) -> list[Estimate]:
-        """Of each layout. Those that do not fit count only if none does."""
+        """Return each layout's best choice. One that does not fit counts only if none does."""
         found = [each for each in self._traced.values() if each.choice.layout.size() == cards]
         fitting = sorted((e for e in found if e.fits), key=lambda each: each.step_seconds)
         best: dict[Layout, Estimate] = {}
@@ -122,7 +124,7 @@ class Search:
         return leanest if not best or (may_fit and not fitting) else None
 
     def ranked(self, cards: int) -> list[Estimate]:
-        """The best few, fastest first; or if none fits, those that came closest."""
+        """Return the best few, fastest first; or if none fits, those that came closest."""
         choices = self._choices(cards)
         while choice := self._next(choices, self._best(cards)):
             self._try(choice)
@@ -139,7 +141,7 @@ class Search:
         return next((each for each in search.ranked(cards) if each.fits), None)
 
     def _leanest(self, cards: int) -> Choice | None:
-        """The choice that takes the least memory, if that is expected to fit."""
+        """Return the choice that takes the least memory, if that is expected to fit."""
         screen, room = self._screen, self.estimator.card.room
         if screen.guess(Choice(Layout(), 1, None)).state > cards * room:
             return None
@@ -155,7 +157,9 @@ class Search:
         return None
 
     def fewest_cards(self) -> Estimate | None:
-        """A choice that fits on the fewest: any number within a machine, or else whole machines."""
+        """Return a choice that fits on the fewest: any number within a machine, or else whole
+        machines.
+        """
         each = self.estimator.card.per_machine
         doubled = [each << n for n in range(MOST_CARDS.bit_length()) if each << n <= MOST_CARDS]
         if not any(map(self._leanest, doubled)):

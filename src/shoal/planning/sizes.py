@@ -24,7 +24,7 @@ class Stage(NamedTuple):
 
 
 def stages_of(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> list[Stage]:
-    """For the fullest process at each place along `pp`."""
+    """Return what the fullest process holds at each place along `pp`."""
     split = split_of(recipe, model, layout)
     weights, trained, state = ([0] * layout.pp for _ in range(3))
     with_one_moment = matrices_of(model) if recipe.config.optim.name == "muon" else set()

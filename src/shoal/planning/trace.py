@@ -80,7 +80,7 @@ class _Phases:
 
 
 def _thinned(recipe: Recipe[Any], blocks: Blocks, kept: Collection[str], phases: _Phases) -> Any:
-    """The recipe, for a model with only the `kept` blocks and no values."""
+    """Return the recipe, for a model with only the `kept` blocks and no values."""
     probe: Any = copy.copy(recipe)
     probe.init_checkpoint, plan = None, dict[str, Any]()
 
@@ -110,7 +110,7 @@ class _OneStep(Trainer):
         return self.spec.training.batch(self.samples, np.zeros_like(self.samples))
 
     def make_state(self) -> None:
-        """As an earlier step would have left it."""
+        """Give the optimizer the state that an earlier step would have left."""
         self._mfu.seconds = 0.0
         for parameter in self.model.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.requires_grad else None
@@ -122,7 +122,7 @@ def _evenly(
     experts: GroupedExperts, meter: Meter, stacks: Any, lora: Any, tokens: Tensor, choices: Tensor,
     weights: Tensor, routes: int | None = None, *, run: Any = GroupedExperts._run,
 ) -> Tensor:  # fmt: skip
-    """The choices that come from peers have no values, and the CPU's loops are sized by them."""
+    """Run the experts on even choices: peers' have no values, and size the CPU's loops."""
     if routes is not None:
         with without_modes():
             places = torch.arange(choices.numel()).view(choices.shape)
@@ -152,7 +152,7 @@ def _pretending(card: Card, meter: Meter, size: int) -> Iterator[Any]:
 def trace(
     spec: RunSpec, card: Card, blocks: Blocks, kept: Collection[str], samples: Indices
 ) -> tuple[Counts, int]:
-    """For this rank's `samples`. It also gives the number of operators, as the cost of tracing."""
+    """Trace a step on this rank's `samples`. Return its counts, and how many operators ran."""
     meter = Meter(card)
     phases = _Phases(meter)
     recipe = _thinned(spec.recipe, blocks, kept, phases)

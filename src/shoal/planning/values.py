@@ -16,7 +16,9 @@ Lazy = Callable[[], Tensor]
 
 @cache
 def even_choices(shape: torch.Size, count: int) -> Tensor:
-    """A top-k of scores: random rows, each followed by its rotations, so that none is favoured."""
+    """Return a top-k of scores: random rows, each followed by its rotations, so that none is
+    favoured.
+    """
     tokens, experts = shape[:-1].numel(), shape[-1]
     drawn = torch.rand(tokens // experts + 1, experts, generator=torch.Generator().manual_seed(0))
     turned = (drawn.topk(count).indices[:, None] + torch.arange(experts)[:, None]) % experts
@@ -42,7 +44,7 @@ class Values:
         return not self._is_fake(tensor) or id(tensor.untyped_storage()) in self._storages
 
     def of(self, tensor: Tensor) -> Lazy:
-        """As they are now. Unknown ones read as 1."""
+        """Return a way to the tensor's present values. Unknown ones read as 1."""
         if not self._is_fake(tensor):
             copy = tensor.clone()
             return lambda: copy
@@ -71,7 +73,7 @@ class Values:
         self._storages[key] = cache(written)
 
     def follow(self, func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
-        """The results will be those of the operator on the inputs' present values."""
+        """Give the results the operator's values on the inputs as they are now."""
         given = map_leaves((args, kwargs), lambda x: _Input(self.of(x)))
         changes = changes_input(func)
 

@@ -70,7 +70,7 @@ def _command(arguments: Sequence[str], estimate: Estimate) -> str:
 def describe_plan(
     search: Search, cards: int, ranked: Sequence[Estimate], arguments: Sequence[str]
 ) -> Iterator[str]:
-    """`arguments` are those of `shoal train`, less the ones that a plan chooses."""
+    """Yield a plan's lines. `arguments` are those of `shoal train` that it does not choose."""
     spec, card = search.estimator.spec, search.estimator.card
     config, kind = spec.config, "process(es) on this machine" if card.threads else card.name
     name = short_name(spec.recipe.recipe_name)

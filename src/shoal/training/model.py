@@ -65,7 +65,7 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
 
 
 def constructed(recipe: Recipe[Any], outline: bool) -> nn.Module:
-    """On the meta device for an `outline`, or if the recipe gives initial values in parts."""
+    """Construct the model, on the meta device if asked or if the recipe gives it values."""
     in_parts = type(recipe).initial_value is not Recipe.initial_value
     try:
         with (
@@ -81,7 +81,7 @@ def constructed(recipe: Recipe[Any], outline: bool) -> nn.Module:
 
 
 def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
-    """As `constructed`, and made ready for the run."""
+    """Construct the model, and make it ready for the run."""
     model, real = constructed(recipe, outline), weight_dtype(recipe.config)
     for tensor in chain(model.parameters(), model.buffers()):
         # `Module.to` would make complex parameters real.
@@ -101,7 +101,7 @@ def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
 def placed_model(
     recipe: Recipe[Any], mesh: Mesh, *, initialise: bool, checked_steps: float = FIRST_STEPS
 ) -> nn.Module:
-    """The model on the mesh. Unless `initialise`, a checkpoint is about to fill it."""
+    """Return the model on the mesh. Unless `initialise`, a checkpoint is about to fill it."""
     model, config = built_model(recipe), recipe.config
     dtypes = {name: t.dtype for name, t in chain(model.named_parameters(), model.named_buffers())}
     saved = set() if initialise else set(model.state_dict(keep_vars=True))

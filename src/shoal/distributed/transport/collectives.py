@@ -20,7 +20,7 @@ _SIGN_BIT = -(2**63)
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """The tensor's values laid out plainly in memory: its own memory if they already are."""
+    """Return the tensor's values laid out plainly in memory: its own memory if they already are."""
     return tensor.detach().resolve_conj().resolve_neg().contiguous()
 
 
@@ -34,7 +34,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def shared_channel(tensor: Tensor, group: Group) -> Channel | None:
-    """The way through shared memory, if the tensor is on the CPU and the ranks on one machine."""
+    """Return the way through shared memory, if the tensor is on the CPU and the ranks on one
+    machine.
+    """
     shares = group.size > 1 and not torch.compiler.is_compiling()
     return waited(channel_for, tensor, group) if shares else None
 
@@ -49,7 +51,7 @@ def broadcast(tensor: Tensor, source: int, group: Group) -> None:
 
 
 def all_gather(tensor: Tensor, group: Group, out: Tensor | None = None) -> Tensor:
-    """(group.size, *tensor.shape), or as many elements in `out`."""
+    """Gather into (group.size, *tensor.shape), or into as many elements of `out`."""
     if torch.compiler.is_compiling() and out is None and group.size > 1:
         return functional.all_gather(tensor, group)
     out = tensor.new_empty(group.size, *tensor.shape) if out is None else out
@@ -72,14 +74,17 @@ def all_to_all(tensor: Tensor, send: Sequence[int], receive: Sequence[int], grou
 def start_all_to_all(
     tensor: Tensor, send: Sequence[int], receive: Sequence[int], group: Group
 ) -> Tensor:
-    """Of real numbers. The result may be read only after `wait`."""
+    """Start an exchange of real numbers. The result may be read only after `wait`."""
     if shared_channel(tensor, group):  # The cores do the work, so nothing can overlap it.
         return all_to_all(tensor, send, receive, group)
     return functional.start_all_to_all(tensor, send, receive, group)
 
 
 def _widen(tensor: Tensor, op: str) -> Tensor:
-    """Real numbers that a backend can reduce. Short floats are added in fp32 and rounded once."""
+    """Return real numbers that a backend can reduce.
+
+    Short floats are added in fp32 and rounded once.
+    """
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)
     if tensor.dtype == torch.uint64:
@@ -108,7 +113,7 @@ def _narrow(wide: Tensor, op: str, dtype: torch.dtype, group: Group) -> Tensor:
 
 
 def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
-    """The reduced values. `tensor` may be overwritten, and may be what comes back."""
+    """Return the reduced values. `tensor` may be overwritten, and may be what comes back."""
     if group.size == 1 or not tensor.numel():
         return tensor
     wide = _widen(tensor, op)
@@ -120,7 +125,7 @@ def all_reduce(tensor: Tensor, op: str, group: Group) -> Tensor:
 
 
 def sum_activations(tensor: Tensor, group: Group) -> Tensor:
-    """As `all_reduce`, but a backend gets half precision as it is, which is half the traffic."""
+    """Sum over the group. A backend gets half precision as it is, which halves the traffic."""
     if tensor.dtype not in (torch.bfloat16, torch.float16) or shared_channel(tensor, group):
         return all_reduce(tensor, "sum", group)
     if torch.compiler.is_compiling():
@@ -130,7 +135,7 @@ def sum_activations(tensor: Tensor, group: Group) -> Tensor:
 
 
 def reduce_scatter(parts: Tensor, op: str, group: Group, out: Tensor | None = None) -> Tensor:
-    """The reduction of every rank's parts[group.rank], for parts (group.size, ...)."""
+    """Return the reduction of every rank's parts[group.rank], for parts (group.size, ...)."""
     if group.size == 1 or not parts.numel():
         return parts[0].clone()
     wide = _widen(parts, op)

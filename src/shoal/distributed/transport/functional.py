@@ -15,7 +15,7 @@ def _name(group: Group) -> str:
 
 
 def wait(tensor: Tensor) -> Tensor:
-    """For the collective that fills `tensor`, if there is one. On a GPU, only the GPU waits."""
+    """Wait for the collective that fills `tensor`, if any. On a GPU, only the GPU waits."""
     return waited(functional_collectives().wait_tensor, tensor)
 
 

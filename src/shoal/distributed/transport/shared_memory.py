@@ -84,7 +84,7 @@ class Channel:
         self._exchange(parts, rooms)
 
     def all_reduce(self, values: Tensor, op: str) -> None:
-        """Each rank reduces one part, and then gives it to the others."""
+        """Reduce one part on each rank, which then gives it to the others."""
         parts = [part.view(torch.uint8) for part in values.tensor_split(self._size)]
         own = [parts[self._rank]] * self._size
         self._exchange(parts, own, _combining(op, values.dtype))

@@ -42,7 +42,7 @@ class RowParameters(Protocol):
         """Return the "dim", "dtype" and "optimizer", which decide what the pages hold."""
 
     def _snapshot(self, group: Group, since: int | None) -> Contents:
-        """Return what this rank is to save; if it can, only the changes from the clock `since` on."""
+        """Return what this rank is to save; if it can, only the changes since that clock."""
 
     def _reset(self, clock: int, group: Group) -> bool:
         """Forget every row. True if ranks share the rows, so that only one restores each page."""

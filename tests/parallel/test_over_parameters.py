@@ -195,6 +195,27 @@ def test_write_to_a_slice_reaches_the_shard(on, layout):
     on(layout, compare, layout, zeroes_a_row)
 
 
+def plain_parameters_in_the_loss(model, x, y):
+    shoal.forward_backward(
+        model, (x, y), lambda out, y: F.mse_loss(out @ model.last.weight, y @ model.last.weight)
+    )
+    descend(model)
+
+
+def test_on_dp_alone_a_loss_function_reads_plain_parameters(on):
+    on(2, compare, "dp=2", plain_parameters_in_the_loss)
+
+
+def compiled(model, x, y):
+    train(torch.compile(model, backend="aot_eager"), x, y)
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("layout", UNSTAGED)
+def test_split_model_may_be_compiled(on, layout):
+    on(layout, compare, layout, compiled)
+
+
 def mistakes():
     pair = Pair("pp=2")
     with pytest.raises(shoal.ShoalError, match="only the last stage runs the loss function"):

@@ -20,7 +20,7 @@ _COUNTERS = ("step", "mu_product", "eta", "mu")
 
 
 def model_tensors(model: nn.Module) -> dict[str, Placed]:
-    """Return this rank's live parts of the parameters and persistent buffers; a tied one only once."""
+    """Return this rank's live parts of the parameters and saved buffers, a tied one once."""
     where = placements(model)
     found: dict[Tensor, str] = {}
     for name, tensor in model.state_dict(keep_vars=True).items():

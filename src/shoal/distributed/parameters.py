@@ -198,7 +198,7 @@ def _call_on_one_mesh(name: str, call: Callable[..., Any], args: Sequence[Any]) 
 
 
 def own_part(values: Tensor, like: DTensor) -> Tensor:
-    """Return this rank's part of a whole tensor or another DTensor, if it were placed as `like` is."""
+    """Return this rank's part of a full tensor or another DTensor, placed as `like` is."""
     if isinstance(values, DTensor) and values.device_mesh == like.device_mesh:
         return local(values.redistribute(placements=like.placements))
     values, placement = whole(values), placement_of(like)

@@ -70,7 +70,7 @@ def _route_to_peers(names: list[str]) -> str | None:
 
 
 def fresh_store(place: Place, seconds: float) -> dist.Store:
-    """Return a store of all ranks, without the keys that an attempt before torchrun's restart left."""
+    """Return a store of all ranks, without the keys of attempts before torchrun's restart."""
     limit = timedelta(seconds=seconds)
     try:
         if path := os.environ.get(STORE_VARIABLE):

@@ -45,7 +45,7 @@ def orthogonalized(x: Tensor) -> Tensor:
 
 
 def matrices_of(model: nn.Module) -> set[Tensor]:
-    """Return the real matrices and experts' stacks, but for embeddings and a language model's head."""
+    """Return the real matrices and experts' stacks, but for embeddings and the output head."""
     found, apart = set[Tensor](), set[Tensor]()
     for module in model.modules():
         has_stacks = isinstance(module, RecomputesAlone)

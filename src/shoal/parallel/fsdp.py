@@ -300,8 +300,9 @@ class Sharding:
 
     def set_sync(self, scatters: bool, all_reduces: bool) -> None:
         """Say whether backward reduces within the shards' group, and then across `dp`."""
+        is_new = (self.scatters, self.all_reduces) != (scatters, all_reduces)
         self.scatters, self.all_reduces = scatters, all_reduces
-        for root in self.units[-1:]:
+        for root in self.units[-1:] if is_new else ():
             root.module.set_requires_gradient_sync(scatters)
             root.module.set_requires_all_reduce(all_reduces)
             root.module.set_reshard_after_backward(scatters)
@@ -317,7 +318,8 @@ class Sharding:
         """Take its zeros from a weight that no rank used, as one process gives it no gradient."""
         shards, group = [p for u in self.units for p in u.shards], self.mesh.group(*TOKEN_AXES)
         if shards:
-            flags = [self.unused.get(p, False) and not local(p.grad).any() for p in shards]  # type: ignore[arg-type]
+            idle = {p for p, unused in self.unused.items() if unused}
+            flags = [p in idle and (p.grad is None or not local(p.grad).any()) for p in shards]
             self.unused.clear()
             for shard, unused in zip(shards, self.checks.on_all_ranks(flags, group), strict=True):
                 if unused:

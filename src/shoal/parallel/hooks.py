@@ -17,6 +17,7 @@ from shoal.distributed import mark_waiting
 from shoal.errors import ShoalError
 from shoal.parallel.data_parallel import Replicas
 from shoal.parallel.fsdp import Sharding
+from shoal.parallel.placement import placements
 from shoal.parallel.protocols import recomputing, results_of_call
 from shoal.parallel.tensor_parallel import share_generators
 
@@ -63,7 +64,7 @@ class Hooks:
             )
         if not self._in_step:
             self._prepare()
-        if self.shares_generators:
+        if self.shares_generators and (module is self.model or self._has_tp(module)):
             share_generators(self.mesh)
         self._outermost = module
         self.replicas.open()
@@ -80,6 +81,10 @@ class Hooks:
         for result in results_of_call(module.modules(), out):
             result.register_hook(self._begin_backward)
         self.checks.end_forward(self.replicas.locals)
+
+    def _has_tp(self, module: nn.Module) -> bool:
+        """Say whether `tp` splits any of a layer. If not, one rank may call it alone."""
+        return any("tp" in placement.dims for placement in placements(module).values())
 
     def _prepare(self) -> None:
         """Catch up with what the program has done since the last pass."""

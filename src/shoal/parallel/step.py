@@ -189,6 +189,9 @@ def _run_micro_batches(
             stack.enter_context(hooks.step())
             stack.callback(setattr, hooks, "shares_generators", True)
             hooks.shares_generators = not is_seeded
+            if hooks.mesh.size == hooks.mesh._layout.dp:  # So the loss may use the parameters too.
+                hooks.replicas.open()
+                stack.callback(hooks.replicas.close)
         if pipeline := pipeline_of(model):
             # Importing torch's schedules takes a second, which only a pipeline should pay.
             from shoal.parallel.schedules import run_schedule

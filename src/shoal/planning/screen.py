@@ -43,7 +43,7 @@ class Screen:
         return (1 - part.weights / self._whole.weights) / (1 - 1 / size)
 
     def unsharded(self, choice: Choice) -> float:
-        """Return what a guess leaves out: the weights that a layout cuts unevenly, or not at all."""
+        """Return what a guess leaves out: weights that a layout cuts unevenly, or not at all."""
         stages = stages_of(self._estimator.spec.recipe, self._estimator.model, choice.layout)
         state = max(sum(stage.parts(self._offloads).values()) for stage in stages)
         return max(0, state - self.guess(choice).state)

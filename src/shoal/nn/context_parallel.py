@@ -37,19 +37,19 @@ class Ulysses(NamedTuple):
         return self.group.rank * self.run
 
     def own(self, x: Tensor) -> Tensor:
-        """(B, T, ...) to (B, R, ...)."""
+        """Return this rank's (B, R, ...) of (B, T, ...)."""
         if self.group.size == 1:
             return x
         return _padded(x, 1, self.run * self.group.size).narrow(1, self.start, self.run)
 
     def whole(self, x: Tensor) -> Tensor:
-        """(B, R, ...) to (B, T, ...)."""
+        """Gather the ranks' (B, R, ...) into (B, T, ...)."""
         if self.group.size == 1:
             return x
         return self._joined(self._send(x.expand(self.group.size, *x.shape))())
 
     def summed(self, x: Tensor) -> Tensor:
-        """Over the ranks, all of which must then do the same with it."""
+        """Sum over the ranks, all of which must then do the same with the result."""
         if (group := self.group).size == 1:
             return x
         return linked(
@@ -59,7 +59,7 @@ class Ulysses(NamedTuple):
         )
 
     def own_heads(self, values: Tensor, held: int) -> Tensor:
-        """(N,) to the (held,) of the query heads that `attend` gives this rank."""
+        """Return the (held,) of (N,) values for the query heads that `attend` gives this rank."""
         if self.group.size == 1:
             return values
         return _padded(values, 0, held * self.group.size).narrow(0, held * self.group.rank, held)
@@ -96,7 +96,7 @@ class Ulysses(NamedTuple):
 
 
 def _fairest_copies(heads: int, kv_heads: int, ranks: int) -> int:
-    """The fewest copies of each key-value head with which a rank gets the fewest query heads."""
+    """Return the fewest copies of each key-value head that give a rank the fewest query heads."""
     sharing = heads // kv_heads
     choices = [copies for copies in range(1, sharing + 1) if sharing % copies == 0]
     loads = [-(-kv_heads * copies // ranks) * (sharing // copies) for copies in choices]

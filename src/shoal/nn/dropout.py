@@ -14,7 +14,7 @@ class TokenDropout(DrawsByName):
         self.rate = rate
 
     def forward(self, x: Tensor, packed: PackedBatch | None) -> Tensor:
-        """(B, S, H), or the tokens of `packed`, to the same shape."""
+        """Drop elements of (B, S, H), or of the tokens of `packed`."""
         if not (self.training and self.rate):
             return x
         if packed is None:

@@ -30,7 +30,7 @@ class Adapter(MeshAware):
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], dims: Dims, scale: float, like: Tensor
     ) -> None:
-        """`dims` says how each factor is split, along with the weight."""
+        """Make the factors. `dims` says how each is split, along with the weight."""
         super().__init__()
         self.scale, self.enabled, self._dims, self._tp_group = scale, True, dims, Group((0,), 0)
         for name, shape in shapes.items():

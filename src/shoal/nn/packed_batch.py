@@ -38,7 +38,7 @@ class PackedBatch(NamedTuple):
         cls, tokens: Tensor, targets: Tensor, lengths: Tensor | None, packs: bool, shares: bool,
         trims: bool = True,
     ) -> "PackedBatch":  # fmt: skip
-        """For tokens and targets (..., S), and lengths (...). The host waits once.
+        """Pack tokens and targets (..., S) of these lengths (...). The host waits once.
 
         With `shares`, the tokens with which a sample begins as the one before it does are computed
         once. With `trims`, padding past the longest sample is dropped. A batch of no samples
@@ -82,7 +82,7 @@ class PackedBatch(NamedTuple):
         )
 
     def over(self, mesh: Mesh | None) -> "PackedBatch":
-        """With only this rank's tokens, if the mesh has `cp`. Then the host waits once more."""
+        """Keep only this rank's tokens, if the mesh has `cp`. Then the host waits once more."""
         if mesh is None or mesh.group("cp").size == 1:
             return self
         ulysses = Ulysses(mesh.group("cp"), self.ulysses.length)
@@ -100,25 +100,25 @@ class PackedBatch(NamedTuple):
         return len(self.shape) == 2
 
     def copies(self) -> Tensor:
-        """(R,) how many real tokens each stands for."""
+        """Return (R,) counts of the real tokens that each stands for."""
         counts = torch.zeros_like(self.sources)
         counts.index_add_(0, self.slots.flatten(), self.real.flatten().long())
         return self._own(counts).flatten()
 
     def samples(self) -> Tensor:
-        """The sample of each of `tokens`."""
+        """Return the sample of each of `tokens`."""
         return self._own(self.sources // self.slots.shape[1])
 
     def _own(self, x: Tensor) -> Tensor:
         return self.ulysses.own(x.unflatten(0, (len(self.tokens), self.ulysses.length)))
 
     def unpack(self, x: Tensor) -> Tensor:
-        """(1, R, ...) to (B, S, ...), with any values in the padding."""
+        """Turn (1, R, ...) into (B, S, ...), with any values in the padding."""
         every = self.ulysses.whole(x).flatten(0, 1)
         return every.index_select(0, self.slots.flatten()).unflatten(0, self.slots.shape)
 
     def pack(self, x: Tensor) -> Tensor:
-        """(B, S, ...) to (1, R, ...)."""
+        """Turn (B, S, ...) into (1, R, ...)."""
         return self._own(x.flatten(0, 1).index_select(0, self.sources))
 
     def attend(
@@ -141,7 +141,7 @@ class PackedBatch(NamedTuple):
         return out.index_select(1, torch.searchsorted(self.places, self.sources))
 
     def loss(self, head: Callable[[Tensor, Tensor], Tensor], features: Tensor) -> Tensor:
-        """What `head` makes of the rows of `features` that have targets, and those.
+        """Return what `head` makes of the rows of `features` that have targets, and those.
 
         That is their summed loss, or else each one's, which are summed here for each sample.
         """

@@ -52,7 +52,7 @@ class SpectralConv(OnGrid):
         return {"weight": {"tp": 0}}
 
     def forward(self, x: Tensor, grid: Sequence[int], periods: Sequence[int]) -> Tensor:
-        """The field counts as zero from the end of the `grid` to the end of the `periods`."""
+        """Convolve a field that counts as zero from the end of the `grid` to that of `periods`."""
         last = x.dim() - 1
         aside = last - 1
         field = Sharded.split(x.to(self.weight.dtype.to_real()), 2, grid[0], self.tp_group).along(

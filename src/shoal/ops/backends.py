@@ -69,7 +69,7 @@ class Operation(Generic[Arguments, Result]):
 
 
 def uses_bf16_matmul(x: Tensor) -> bool:
-    """Whether the CPU's kernels serve autocast to bf16, by rounding their operands themselves."""
+    """Return whether the CPU's kernels serve autocast to bf16, by rounding their operands."""
     return (
         not torch.compiler.is_compiling()
         and x.is_cpu
@@ -81,7 +81,7 @@ def uses_bf16_matmul(x: Tensor) -> bool:
 
 
 def upcast(x: Tensor) -> Tensor:
-    """In float32, if it is in bfloat16 and the CPU's kernels could then take it."""
+    """Return x in float32, if it is in bfloat16 and the CPU's kernels could then take it."""
     return x.float() if x.dtype == torch.bfloat16 and uses_bf16_matmul(x) else x
 
 
@@ -114,7 +114,10 @@ def on_numba(x: Tensor, *others: Tensor | None, matrices: Sequence[Weight | None
 
 @constant_in_graphs
 def on_triton(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> bool:
-    """Whether a GPU kernel serves. `variant` is what else, of the arguments, changes its code."""
+    """Return whether a GPU kernel serves.
+
+    `variant` is what else, of the arguments, changes its code.
+    """
     return _takes(GPU, device, dtype) and _is_sound(operation, device, dtype, *variant)
 
 

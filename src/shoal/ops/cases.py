@@ -51,7 +51,10 @@ def experts(
     draw: Draws, layout: int, transposed: int = 0, biased: int = 0, adapted: int = 0,
     squared: int = 0, hidden: int = 144, width: int = 160, count: int = 150, rank: int = 20,
 ) -> Case:  # fmt: skip
-    """`layout` is 0 without a gate, 1 for a joined one, 2 if interleaved and 3 if it lies apart."""
+    """Return the experts' case.
+
+    `layout` is 0 without a gate, 1 for a joined one, 2 if interleaved and 3 if it lies apart.
+    """
     choices = draw.integers(-1, 3, count, 3)
     choices = choices.masked_fill(choices == 1, 3)  # One expert is idle.
     outputs = width * (2 if layout in (1, 2) else 1)
@@ -197,7 +200,7 @@ CASES: dict[str, Callable[..., Case]] = {
 
 
 def outcome(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tensor]:
-    """The result, and the inputs' gradients."""
+    """Return the result, and the inputs' gradients."""
     leaves = [x.detach().requires_grad_() for x in inputs]
     out = function(*leaves)
     pull = Draws(out.device).normal(*out.shape).bfloat16().to(out.dtype)
@@ -207,7 +210,7 @@ def outcome(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tenso
 
 
 def error_of(operation: str, device: torch.device, dtype: torch.dtype, *variant: int) -> float:
-    """The largest relative difference from the reference, which runs in fp32."""
+    """Return the largest relative difference from the reference, which runs in fp32."""
     case = CASES[operation](Draws(device), *variant)
     inputs = [x.to(dtype) for x in case.inputs]
     expected = outcome(case.reference, [x.float() for x in inputs])

@@ -78,7 +78,7 @@ def linear_cross_entropy(
     share: ClassShare | None = None,
     summed: bool = True,
 ) -> Tensor:
-    """The loss of x (T, H) @ weight (V, H).T on targets (T,): its sum, or each token's."""
+    """Return the loss of x (T, H) @ weight (V, H).T on targets (T,): its sum, or each token's."""
     _require_known(targets, len(x), share.classes if share else len(weight))
     wanted = torch.is_grad_enabled() and any(
         t is not None and t.requires_grad for t in (x, weight, bias)

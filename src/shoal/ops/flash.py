@@ -60,7 +60,7 @@ class _Flash(torch.autograd.Function):
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor:
-    """The kernel wants one head size, and a multiple of 8, which zeros make up."""
+    """Run torch's flash kernel, with zeros that make the head sizes one multiple of 8."""
     size = -(-max(query.shape[2], value.shape[2]) // 8) * 8
     inputs = [
         x if x.shape[2] == size else F.pad(x, (0, size - x.shape[2])) for x in (query, key, value)

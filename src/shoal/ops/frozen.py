@@ -115,7 +115,7 @@ def as_frozen(weight: Weight, dtype: torch.dtype) -> FrozenWeight | None:
 
 
 def save_weights(ctx: Any, *values: Weight | None) -> None:
-    """As `ctx.save_for_backward`, for values of which some may be frozen weights."""
+    """Save values for the backward pass, of which some may be frozen weights."""
     ctx.frozen = [x if isinstance(x, FrozenWeight) else None for x in values]
     ctx.save_for_backward(*(None if isinstance(x, FrozenWeight) else x for x in values))
 

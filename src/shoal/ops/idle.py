@@ -41,7 +41,10 @@ class _IdleFlex(torch.autograd.Function):
 def idle_kernels(
     kind: type, stand_in: Callable[[Tensor], Array], count: Callable[[int, torch.dtype], None]
 ) -> Iterator[None]:
-    """For tensors of `kind`, which loops see as `stand_in` gives them. Tables' loops still run."""
+    """Idle the kernels for tensors of `kind`, which loops see as `stand_in` gives them.
+
+    Tables' loops still run.
+    """
     changes = {
         "run_parts": lambda *_: None,
         "array": lambda tensor: stand_in(tensor.detach().contiguous()),

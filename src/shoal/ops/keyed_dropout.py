@@ -13,7 +13,7 @@ from shoal.ops.triton import KeyedDropout
 # The compiler would treat this arithmetic as exact, where it has to wrap around.
 @opaque(lambda keys, columns, _: (keys == columns).contiguous())
 def kept(keys: Tensor, columns: Tensor, rate: float) -> Tensor:
-    """Whether dropout keeps each broadcast pair of an int64 key and a column number."""
+    """Return whether dropout keeps each broadcast pair of an int64 key and a column number."""
     bits = (keys.int() + columns.int() * STRIDE) ^ (keys >> 32).int()
     for multiplier in (FIRST_ROUND, SECOND_ROUND):
         bits = (bits ^ ((bits >> 16) & 0xFFFF)) * multiplier

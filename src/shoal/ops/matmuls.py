@@ -114,5 +114,5 @@ def _in_place(
 def adapted_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor:
-    """As `linear` by weight + scale * b @ a, which is never formed."""
+    """Multiply by weight + scale * b @ a, which is never formed."""
     return _ADAPTED(x.device, product_dtype(x), x, weight, bias, a, b, scale)

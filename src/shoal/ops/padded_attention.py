@@ -135,7 +135,7 @@ def _sdpa(
 
 
 def _window_by_window(how: Attending, window: int, *inputs: Tensor) -> Tensor:
-    """Each run of `window` queries sees its own keys and the last run's, so the work is linear."""
+    """Attend from each run of `window` queries to its keys and the last run's, in linear work."""
     batch, _, seq, _ = inputs[0].shape
     runs = -(-seq // window)
     query, key, value = (

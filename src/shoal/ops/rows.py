@@ -12,7 +12,10 @@ from shoal.ops.triton import Collect, Spread
 
 
 def places_of(mask: Tensor, count: int) -> Tensor:
-    """Where the `count` true elements of a vector are. `nonzero` would wait to count them."""
+    """Return where the `count` true elements of a vector are.
+
+    `nonzero` would wait to count them.
+    """
     return torch.searchsorted(mask.cumsum(0), torch.arange(count, device=mask.device), right=True)
 
 

@@ -41,7 +41,7 @@ def rotary_angles(
     scaling: Sequence[float] = (),
     yarn: tuple[float, int] | None = None,
 ) -> Angles:
-    """The angles for positions (S,), in fp32 or wider.
+    """Return the angles for positions (S,), in fp32 or wider.
 
     `scaling` is Llama 3.1's. `yarn` is a factor, and the context that it stretches.
     """
@@ -61,7 +61,7 @@ def rotary_angles(
 
 
 def _stretched(rates: Tensor, base: float, context: int) -> Tensor:
-    """From 0 for pairs that turn often within the context, to 1 for those that do not turn once."""
+    """Return 0 for pairs that turn often within the context, up to 1 for those that never do."""
     fast, slow = (len(rates) * math.log(context / (n * math.tau), base) for n in YARN_TURNS)
     first, last = max(math.floor(fast), 0), min(math.ceil(slow), 2 * len(rates) - 1)
     pairs = torch.arange(len(rates), dtype=rates.dtype, device=rates.device)
@@ -99,7 +99,7 @@ class CausalAttention(nn.Module):
         norm_eps: float | None,
         window: int | None = None,
     ) -> None:
-        """With a `norm_eps`, each head's queries and keys are normalised."""
+        """Build the layer. With a `norm_eps`, each head's queries and keys are normalised."""
         super().__init__()
         self.head_size, self.window = head_size, window
         self.query = Linear(hidden, heads * head_size, bias)
@@ -126,7 +126,7 @@ class CausalAttention(nn.Module):
         cache: Cached | None,
         packed: PackedBatch | None = None,
     ) -> Tensor:
-        """(B, S, H) to the same shape."""
+        """Apply attention to (B, S, H), and return the same shape."""
         query, key, value = (
             rows.unflatten(2, (rows.shape[2] // self.head_size, self.head_size))
             for rows in (self.query(x), self.key(x), self.value(x))

@@ -24,7 +24,7 @@ class Packing(NamedTuple):
 
     @classmethod
     def of(cls, *masks: Tensor) -> list["Packing"]:
-        """For the tokens that each mask (B, seq) chooses. The host waits once, for all."""
+        """Pack the tokens that each mask (B, seq) chooses. The host waits once, for all."""
         packings = []
         for mask, lengths in zip(masks, torch.stack(masks).sum(2).tolist(), strict=True):
             places, seq = places_of(mask.flatten(), sum(lengths)), mask.shape[1]
@@ -32,11 +32,11 @@ class Packing(NamedTuple):
         return packings
 
     def take(self, padded: Tensor) -> Tensor:
-        """(T,) of (B, seq)."""
+        """Return the (T,) chosen elements of (B, seq)."""
         return padded[self.samples, self.positions]
 
     def keys(self, site: DrawsByName) -> Tensor:
-        """(T,) keys for the draws that `site` makes, the same however the batch is split."""
+        """Return (T,) keys for the draws that `site` makes, the same however the batch is split."""
         each = site.sample_keys(len(self.sequences.cu_seqlens) - 1, self.samples.device)
         return random_words(each[self.samples], self.positions)
 
@@ -63,7 +63,7 @@ class PackedAttention(MeshAware, DrawsByName):
         self.first_head = chunk(self.heads, mesh.group("tp")).start
 
     def forward(self, asking: Tensor, askers: Packing, x: Tensor, packing: Packing) -> Tensor:
-        """What the tokens `asking`, which are some or all of x (T, H), gather from x."""
+        """Return what the tokens `asking`, which are some or all of x (T, H), gather from x."""
         query, key, value = (
             rows.unflatten(1, (rows.shape[1] // self.head_size, self.head_size))
             for rows in (self.query(asking), self.key(x), self.value(x))

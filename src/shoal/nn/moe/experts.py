@@ -50,7 +50,7 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
     """Whether the matrices are stored as (experts, inputs, outputs)."""
 
     def matrix_names(self) -> dict[str, str]:
-        """The parameters that hold up, down and any gate."""
+        """Return the parameters that hold up, down and any gate."""
         return {name: name for name in ("up", "down", "gate") if getattr(self, name) is not None}
 
     def _weights(self) -> ExpertWeights:
@@ -128,7 +128,7 @@ def _apply(
     routes: int | None, activation: Activation, scale: float,
     tokens: Tensor, choices: Tensor, weights: Tensor, *stacks: Any,
 ) -> Tensor:  # fmt: skip
-    """Takes its tensors one by one, as a checkpoint in a compiled graph wants them."""
+    """Run the experts on tensors given one by one, as a checkpoint in a graph wants them."""
     routed, experts = Routed(choices, weights, routes), ExpertWeights(*stacks[:5])
     lora = Lora._make([*stacks[5:], scale]) if stacks[5:] else None
     return grouped_experts(tokens, routed, experts, activation, lora)

@@ -44,14 +44,14 @@ GATES: dict[str, Gate] = {
 
 
 def count_choices(choices: Tensor, experts: int) -> Tensor:
-    """(B, E) times that each expert occurs in each sequence's choices (B, S, K); -1 is none."""
+    """Count (B, E) how often each expert is in each sequence's choices (B, S, K); -1 is none."""
     places = choices.flatten(1) + 1
     counts = choices.new_zeros(len(choices), experts + 1)
     return counts.scatter_add_(1, places, torch.ones_like(places))[:, 1:]
 
 
 def over_capacity(choices: Tensor, experts: int, capacity: int) -> Tensor:
-    """(B, S, K) mask of the choices that find their expert full.
+    """Return (B, S, K) mask of the choices that find their expert full.
 
     Each sequence fills its own slots in token order, so no token affects an earlier one.
     """
@@ -79,19 +79,19 @@ def require_groups(experts: int, top_k: int, groups: int, chosen: int, names: st
 
 
 def _lengths(x: Tensor, real: Tensor | None) -> Tensor | int:
-    """Of the sequences in x (B, S, ...), whose tokens `real` (B, S) marks if some are padding."""
+    """Return the lengths in x (B, S, ...), whose tokens `real` (B, S) marks if some are padding."""
     return max(1, x.shape[1]) if real is None else real.sum(1).clamp(min=1).to(x.dtype)
 
 
 def balance_losses(shares: Tensor, choices: Tensor, real: Tensor | None = None) -> Tensor:
-    """(B,) values of E * sum(fraction of choices * mean share), which is 1 for even routing."""
+    """Return (B,) values of E * sum(fraction of choices * mean share), which is 1 if even."""
     experts, top_k, seq = shares.shape[2], choices.shape[2], _lengths(shares, real)
     agreement = (count_choices(choices, experts) * shares.sum(1)).sum(1)
     return agreement * (experts / (seq * seq * top_k))
 
 
 def z_losses(logits: Tensor, real: Tensor | None = None) -> Tensor:
-    """(B,) means of the squared log of the softmax's denominator."""
+    """Return (B,) means of the squared log of the softmax's denominator."""
     squares = logits.logsumexp(2).square()
     return (squares if real is None else squares * real).sum(1) / _lengths(logits, real)
 

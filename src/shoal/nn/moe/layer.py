@@ -104,7 +104,7 @@ class MoE(MeshAware):
         self._tp_group = mesh.group("tp")
 
     def forward(self, x: Tensor, packed: PackedBatch | None = None) -> Tensor:
-        """A (batch, hidden) input is taken as sequences of one token."""
+        """Route the tokens and sum their experts. (batch, hidden) counts as sequences of one."""
         hidden = self.router.weight.shape[1]
         if x.dim() not in (2, 3) or x.shape[-1] != hidden:
             raise ShoalError(f"MoE got shape {tuple(x.shape)}; give it (batch, seq, {hidden}).")

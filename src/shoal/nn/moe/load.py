@@ -25,7 +25,7 @@ class ExpertLoad:
 
 
 def expert_load(model: nn.Module) -> dict[str, ExpertLoad]:
-    """Each `MoE` layer's load since the previous call, by name. Every rank calls it."""
+    """Return each `MoE` layer's load since the previous call, by name. Every rank calls it."""
     routers = {name: m.router for name, m in model.named_modules() if isinstance(m, MoE)}
     if not routers:
         return {}
@@ -40,7 +40,7 @@ def expert_load(model: nn.Module) -> dict[str, ExpertLoad]:
 
 
 def describe_load(tokens_per_expert: Sequence[Sequence[int]], dropped: Sequence[int]) -> list[str]:
-    """A line on the whole model, then a row of bars for each of the first layers."""
+    """Return a line on the whole model, then a row of bars for each of the first layers."""
     peaks = [max(counts) * len(counts) / max(1, sum(counts)) for counts in tokens_per_expert]
     lost = sum(dropped) / max(1, sum(map(sum, tokens_per_expert)))
     lines = [f"expert load: busiest {max(peaks):.2f}x the mean, {lost:.1%} dropped"]

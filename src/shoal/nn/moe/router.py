@@ -30,12 +30,12 @@ class Router(nn.Module, ABC):
     """
 
     def scores(self, x: Tensor, weight: Tensor) -> Tensor:
-        """(..., E) for tokens (..., H), each by itself. `weight` (E, H) is the layer's."""
+        """Score tokens (..., H) as (..., E), each by itself. `weight` (E, H) is the layer's."""
         return F.linear(x, weight)
 
     @abstractmethod
     def choose(self, scores: Tensor, real: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The experts (B, S, K), their weights (B, S, K), and each sequence's balance loss (B,).
+        """Return the experts (B, S, K), their weights (B, S, K), and the balance losses (B,).
 
         `scores` (B, S, E) are of whole sequences, which are padding where `real` (B, S) is false.
         An expert of -1 is none. No sequence may affect another, or the layout would matter.
@@ -100,7 +100,7 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         self._step_counts = torch.zeros_like(self._step_counts)
 
     def forward(self, x: Tensor, packed: PackedBatch | None = None) -> tuple[Tensor, Tensor]:
-        """For x (B, S, H): the experts (B, S, K), -1 where none runs, and their weights.
+        """Route x (B, S, H): return the experts (B, S, K), or -1 for none, and their weights.
 
         With `packed`, x holds its tokens. Balance, capacity and noise are each sample's own.
         """
@@ -155,7 +155,7 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         return choices.where(real[..., None], -1), weights, losses.where(real.any(1), 0)
 
     def _choose(self, logits: Tensor, real: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For logits (B, S, E) of whole sequences, which are padding where `real` is false."""
+        """Choose by logits (B, S, E) of whole sequences, with padding where `real` is false."""
         routing, gate, experts, own = self.routing, self.routing.gate, self.experts, self.own
         choose = self._by_the_gate if own is None else partial(self._by_own, own)
         choices, weights, losses = choose(logits, real)
@@ -185,7 +185,7 @@ class LayerRouter(MeshAware, AuxiliaryLoss, DrawsByName):
         return uniform(keys[packed.samples().flatten()], [width], starts).view(like.shape)
 
     def take_tally(self) -> Tensor:
-        """(E + 1,) choices of each expert, then dropped ones, on this rank since the last call."""
+        """Return this rank's (E + 1,) choices by expert, then dropped ones, since the last call."""
         tally = self._tally.to(self.weight.device)
         self._tally = torch.zeros_like(tally)
         return tally

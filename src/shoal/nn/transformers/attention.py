@@ -17,12 +17,12 @@ _ATTENDING = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 def has_indexer(model: nn.Module) -> bool:
-    """It picks the keys with the best scores, and among equal ones by the batch's padded length."""
+    """Return whether a layer picks the best keys, and breaks ties by the padded length."""
     return any("Indexer" in type(module).__name__ for module in model.modules())
 
 
 def can_pack(model: Any) -> bool:
-    """Whether tokens meet only in attention, which is told where the samples begin.
+    """Return whether tokens meet only in attention, which is told where the samples begin.
 
     A convolution, a recurrent state or an index of earlier keys would run on into the next sample.
     """

@@ -22,7 +22,7 @@ from shoal.subclass import extend
 
 
 def balance_coefficient(model: Any) -> float | None:
-    """None for a family that has no such loss."""
+    """Return the weight of the balance loss, or None for a family that has none."""
     family = sys.modules[type(model).forward.__module__]
     if not hasattr(family, "load_balancing_loss_func"):
         return None
@@ -30,7 +30,7 @@ def balance_coefficient(model: Any) -> float | None:
 
 
 def _sums(logits: Tensor, copies: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
-    """(E,) choices and probabilities, for logits (T, E) of tokens counted `copies` (T,) times."""
+    """Sum (E,) choices and probabilities, for logits (T, E) that count `copies` (T,) times."""
     shares = logits.to(torch.promote_types(logits.dtype, torch.float32)).flatten(0, -2).softmax(1)
     chosen, copies = shares.topk(top_k).indices, copies.to(shares.device).long()
     counts = chosen.new_zeros(shares.shape[1])
@@ -39,7 +39,7 @@ def _sums(logits: Tensor, copies: Tensor, top_k: int) -> tuple[Tensor, Tensor]:
 
 
 def _factors(counts: Tensor, top_k: int, like: Tensor) -> Tensor:
-    """(E,) what the loss multiplies the summed probabilities by."""
+    """Return the (E,) factors by which the loss multiplies the summed probabilities."""
     counts = counts.to(like.dtype)
     return len(counts) * counts / (counts.sum() / top_k).clamp(min=1) ** 2
 
@@ -79,7 +79,7 @@ class Balance:
             term.logits, term._loss = (), None
 
     def end_micro_batch(self, copies: Tensor, samples: int, ulysses: Ulysses) -> None:
-        """On a pipeline, only some of the routers have run."""
+        """Give each router its loss, or count its choices. On a pipeline only some have run."""
         sums = [(t, *_sums(x, copies, self._top_k)) for t in self._terms for x in t.logits]
         self.begin_micro_batch()
         if not sums or not self._model.training:
@@ -112,7 +112,7 @@ class Balance:
 
 
 def _routers(model: Any) -> list[tuple[Any, int]]:
-    """The modules whose outputs the model records as router logits, with their place in those."""
+    """Return the modules that give the router logits, each with their place in its output."""
     recorders = (getattr(model, "_can_record_outputs", None) or {}).get("router_logits", [])
     found = []
     for recorder in recorders if isinstance(recorders, list) else [recorders]:
@@ -136,7 +136,7 @@ def _require_all_routers(mesh: Mesh) -> None:
 
 
 def pool_balance_loss(model: nn.Module, mesh: Mesh) -> None:
-    """In a user's own loop, make the `aux_loss` that a model returns add up to one process's."""
+    """Make the `aux_loss` that a model returns in a user's loop add up to one process's."""
     for part in pretrained_parts(model) if mesh.data_size > 1 or mesh._layout.pp > 1 else ():
         if balance_coefficient(part) is not None:
             if part.config.get_text_config().output_router_logits:

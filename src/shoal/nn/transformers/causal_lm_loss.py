@@ -77,7 +77,7 @@ class _StandIn(nn.Module):
 
 @contextmanager
 def without_head(model: nn.Module, name: str) -> Iterator[list[Tensor]]:
-    """Gives a list, to which the head's input is added."""
+    """Put a stand-in for the head, and yield a list to which its input is added."""
     head, seen = model.get_submodule(name), list[Tensor]()
     model.set_submodule(name, _StandIn(head, seen))
     try:
@@ -87,7 +87,7 @@ def without_head(model: nn.Module, name: str) -> Iterator[list[Tensor]]:
 
 
 def scale_of(logits: LazyLogits, head: Any) -> float | None:
-    """The factor, if that is all that the model does, and the head can take its own loss."""
+    """Return the logits' factor, if that is all the model does and the head can take the loss."""
     if not (logits.is_fixed and isinstance(head, TokenHead)):
         return None
     probe = torch.linspace(-64, 64, head.out_features, dtype=torch.float64, device="cpu")
@@ -136,7 +136,7 @@ class CausalLMLoss:
 
     @contextmanager
     def as_published(self) -> Iterator[None]:
-        """With the family's own attention, which takes a cache."""
+        """Use the family's own attention, which takes a cache."""
         config = self._model.config
         ours, config._attn_implementation = config._attn_implementation, self._own_attention
         try:
@@ -186,7 +186,10 @@ class CausalLMLoss:
 
     @contextmanager
     def _routing(self, packed: PackedBatch) -> Iterator[None]:
-        """The layers only note what they did, so a recomputed one needs nothing of the batch."""
+        """Collect a micro-batch's routing.
+
+        Layers only note it, so a recomputed one needs no batch.
+        """
         self.forget_routing()
         try:
             yield
@@ -205,7 +208,7 @@ class CausalLMLoss:
                 tally.index_add_(0, choices.flatten(), copies.repeat_interleave(choices.shape[1]))
 
     def take_load(self) -> list[list[int]]:
-        """For each layer, the tokens of each expert since the last call. Every rank calls it."""
+        """Return each layer's tokens by expert since the last call. Every rank calls it."""
         mesh, tallies, self._tallies = mesh_of(self._model), self._tallies, {}
         if mesh is None or not self._experts:
             return []

@@ -74,7 +74,7 @@ def _run(
 
 
 def foreign_experts(model: nn.Module) -> dict[str, Any]:
-    """By name, the modules that use transformers' interface for experts."""
+    """Return the modules that use transformers' interface for experts, by name."""
     return {
         name: module
         for name, module in model.named_modules()
@@ -116,7 +116,7 @@ def share_experts(model: nn.Module) -> None:
 
 
 def idle_parameters(model: nn.Module) -> int:
-    """Those of the adopted experts that one token does not use."""
+    """Count the parameters of transformers' experts that one token does not use."""
     idle = 0
     for experts in (
         module for module in model.modules() if isinstance(module, TransformersExperts)

@@ -94,7 +94,7 @@ class _FusedRotary(nn.Module):
 
 
 def _rotated(theirs: Any, *args: Any, **kwargs: Any) -> Any:
-    """For queries and keys (batch, heads, seq, size), and cos and sin (batch or 1, seq, any)."""
+    """Rotate queries and keys (batch, heads, seq, size) by cos and sin (batch or 1, seq, any)."""
     if not kwargs and [getattr(x, "ndim", None) for x in args] == [4, 4, 3, 3]:
         query, key, cos, sin = args
         fits = query.shape[2:] == key.shape[2:] and cos.shape[1] == query.shape[2]

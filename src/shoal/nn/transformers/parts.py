@@ -7,7 +7,7 @@ from torch import nn
 
 
 def pretrained_parts(model: nn.Module) -> list[Any]:
-    """The outermost modules that are models of transformers."""
+    """Return the outermost modules that are models of transformers."""
     if "transformers.modeling_utils" not in sys.modules:
         return []
     if isinstance(model, sys.modules["transformers.modeling_utils"].PreTrainedModel):
@@ -16,7 +16,7 @@ def pretrained_parts(model: nn.Module) -> list[Any]:
 
 
 def blocks_of(model: Any) -> dict[str, nn.Module]:
-    """The decoder's layers by name: the members of its largest list that is in no other."""
+    """Return the decoder's layers by name: the members of its largest list that is in no other."""
 
     def lists(prefix: str, module: nn.Module) -> list[tuple[str, nn.ModuleList]]:
         if isinstance(module, nn.ModuleList):

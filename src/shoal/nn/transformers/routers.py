@@ -23,7 +23,7 @@ def routers_of(model: nn.Module) -> Iterator[nn.Module]:
 
 
 def _multiplies_itself(layer: nn.Module) -> bool:
-    """Whether it is a family's own small layer with a matrix, as one that mixes streams is."""
+    """Return whether it is a family's own small layer with a matrix, such as a mixer of streams."""
     return (
         type(layer).__module__.startswith("transformers.models.")
         and any(parameter.dim() == 2 for parameter in layer.parameters(recurse=False))

@@ -40,7 +40,7 @@ def _instruction(builder: Any, name: str, result: Any, *operands: Any) -> Any:
 
 
 def _round(builder: Any, values: Any) -> Any:
-    """The upper halves of float32 values, rounded to the nearest, and to the even one in a tie."""
+    """Round float32 values to their upper halves: to the nearest, and in a tie to the even one."""
     count = values.type.count
     if PER_WORD == 2:
         filled = emit_shuffle(builder, values, values, [lane % count for lane in range(RUN)])
@@ -58,7 +58,7 @@ def _round(builder: Any, values: Any) -> Any:
 
 
 def _load_halves(builder: Any, count: int, address: Any, size: Any) -> Any:
-    """Up to RUN elements of `size` bytes, as bfloat16."""
+    """Load up to RUN elements of `size` bytes, as bfloat16."""
     kind = ir.VectorType(_INT16, count)
     halves = cgutils.alloca_once(builder, kind)
     with builder.if_else(builder.icmp_signed("==", size, size.type(2))) as (narrow, wide):
@@ -81,7 +81,7 @@ def _as_words(builder: Any, halves: Any) -> Any:
 
 
 def _load_words(builder: Any, count: int, address: Any, size: Any) -> Any:
-    """From elements that lie along the depth."""
+    """Load words from elements that lie along the depth."""
     return _as_words(builder, _load_halves(builder, PER_WORD * count, address, size))
 
 

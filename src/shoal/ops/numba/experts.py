@@ -25,7 +25,7 @@ _DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
 
 
 def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
+    """Return sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
     # Ascend sorts integers on its slow auxiliary CPU, and floats on its cores.
     keys = torch.where(choices < 0, experts, choices).flatten()
     owners, order = (keys if keys.is_cpu else keys.float()).sort(stable=True)
@@ -51,7 +51,7 @@ def _stack(weight: Weight) -> Stack:
 
 
 def _settings(stacks: Stacks, activation: Activation, scale: float) -> loops.Settings:
-    """The loops get each matrix as it is stored, so that one compiled loop serves all kinds."""
+    """Describe each matrix as it is stored, so that one compiled loop serves all kinds."""
     (up, down, gate), width = stacks[:3], stacks[1].shape[2]
     flipped: Any = tuple(isinstance(x, Tensor) and not x.is_contiguous() for x in (up, down))
     matrices = _stack(up), _stack(down), stack_of(up) if gate is None else _stack(gate)
@@ -60,7 +60,7 @@ def _settings(stacks: Stacks, activation: Activation, scale: float) -> loops.Set
 
 
 def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
-    """The routes in expert order, each thread's run of them, and how many sums they write to.
+    """Return the routes in expert order, each thread's run of them, and how many sums they fill.
 
     Runs are equally long, however skewed the routing is. Threads must not add to the same row,
     so each has a (T, H) sum of its own, or each choice has if that takes fewer.

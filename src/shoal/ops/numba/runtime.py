@@ -35,7 +35,7 @@ def kernel(function: Function) -> Function:
 
 
 def lean_kernel(function: Function) -> Function:
-    """A kernel that makes no array, and is inlined where another calls it.
+    """Compile a kernel that makes no array, and is inlined where another calls it.
 
     Numba counts references to an array atomically each time that one is passed on, which costs
     more than a table lookup does. `_nrt` is its private switch for that.
@@ -51,14 +51,17 @@ def _compiled(function: Function, **options: Any) -> Function:
 
 
 def array(tensor: Tensor) -> Array:
-    """The tensor's elements as a C-ordered array, which shares its memory if it is contiguous."""
+    """Return the tensor as a C-ordered array, which shares its memory if it is contiguous."""
     values = tensor.detach().contiguous()
     # `numpy()` pins a storage's size for good, and FSDP2 frees a weight by resizing its storage.
     return torch.from_dlpack(values).numpy()
 
 
 def strided_array(tensor: Tensor) -> Array:
-    """The tensor's memory as it lies, for `multiply`. NumPy lacks bfloat16, so that is int16."""
+    """Return the tensor's memory as it lies, for `multiply`.
+
+    NumPy lacks bfloat16, so that is int16.
+    """
     values = tensor.detach()
     return torch.from_dlpack(values.view(torch.int16) if values.itemsize == 2 else values).numpy()
 
@@ -107,7 +110,7 @@ def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
 
 @cache
 def _torch_openmp() -> ctypes.CDLL | None:
-    """The OpenMP runtime that torch is linked to.
+    """Return the OpenMP runtime that torch is linked to.
 
     Its idle threads spin for milliseconds after each torch operator, so a second pool would
     fight them for the cores.

@@ -20,7 +20,7 @@ if FEATURES is None:
 
 
 def _tile_shape() -> tuple[int, int, int]:
-    """(rows, vectors per row, lanes per vector) of the largest tile that stays in registers."""
+    """Return (rows, vectors per row, lanes per vector) of the largest tile that fits registers."""
     if "+avx512f" in FEATURES:
         return 6, 4, 16
     return (6, 2, 8) if "+avx" in FEATURES else (6, 4, 4)
@@ -40,7 +40,7 @@ def emit_load(builder: Any, kind: Any, address: Any) -> Any:
 
 
 def _load_widened(builder: Any, count: int, address: Any, size: Any) -> Any:
-    """`count` elements of `size` bytes, as float32. A bfloat16 is the upper half of one."""
+    """Load `count` elements of `size` bytes as float32, whose upper half a bfloat16 is."""
     words, floats = ir.VectorType(_INT32, count), ir.VectorType(_FLOAT, count)
     values = cgutils.alloca_once(builder, floats)
     with builder.if_else(builder.icmp_signed("==", size, size.type(2))) as (narrow, wide):
@@ -219,7 +219,7 @@ def exp(_: Any, value: Any) -> Any:
 
 @intrinsic
 def larger(_: Any, first: Any, second: Any) -> Any:
-    """The larger of two float32 numbers, in a form whose running maximum vectorises.
+    """Return the larger of two float32 numbers, in a form whose running maximum vectorises.
 
     With a NaN either may come back, so the caller must let NaN through by another path.
     """

@@ -120,7 +120,7 @@ def tiles(size: int, each: int) -> int:
 
 
 def power_of_two(size: int) -> int:
-    """The least one that holds `size`, and that a matmul's tile may have."""
+    """Return the least power of two that holds `size`, and that a matmul's tile may have."""
     power = 16
     while power < size:
         power *= 2

@@ -27,7 +27,7 @@ class Routes(NamedTuple):
 
 
 def sort_routes(choices: Tensor, experts: int, rows: int) -> Routes:
-    """A stable counting sort of choices (T, K), of which at most `rows` are not -1."""
+    """Sort choices (T, K) stably by counting. At most `rows` of them are not -1."""
     choices, blocks = choices.contiguous(), choices.numel() // _ROUTES + 1
     sizes: tuple[int, ...] = choices.numel(), blocks, _ROUTES
     places = choices.new_empty(choices.shape, dtype=torch.int32)
@@ -57,7 +57,7 @@ def routes_of(routes: Routes, experts: slice) -> Routes:
 
 
 def sum_rows(rows: Tensor, places: Tensor, dtype: torch.dtype) -> Tensor:
-    """(T, H) sums, taken in fp32, of the rows (N, H) at places (T, K) other than -1."""
+    """Return (T, H) sums, taken in fp32, of the rows (N, H) at places (T, K) other than -1."""
     (count, each), hidden = places.shape, rows.shape[1]
     out = rows.new_empty(count, hidden, dtype=dtype)
     grid = [tiles(count, _TOKENS), tiles(hidden, _COLUMNS)]

@@ -32,7 +32,7 @@ def tp_styles(model: nn.Module, plan: SplitPlan) -> dict[nn.Module, Columns | Ro
 
 
 def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, shared: bool) -> None:
-    """With `shared`, a stack of shared experts counts as an MLP."""
+    """Give adapters to the targeted layers. With `shared`, shared experts count as an MLP."""
     assert config.rank is not None
     styles = tp_styles(model, plan)
     kinds = {x: _kind_of(x, home, shared) for home in model.modules() for x in home.children()}
@@ -51,7 +51,7 @@ def attach_adapters(model: nn.Module, config: LoraConfig, plan: SplitPlan, share
 
 @cache
 def _named_with_weights(kind: type) -> frozenset[str]:
-    """All the attributes that another's code names, in those of its methods that name a weight."""
+    """Return the attributes that a class of transformers names, in methods that name a weight."""
     if not kind.__module__.startswith("transformers."):
         return frozenset()
     methods = (inspect.unwrap(m) for name, m in vars(kind).items() if "init" not in name)

@@ -68,7 +68,7 @@ def factor_names(layer: nn.Module) -> dict[str, tuple[str, str]]:
 
 
 def deltas_of(model: nn.Module, saved: Mapping[str, Tensor]) -> Deltas:
-    """By the name of the weight. `model` gives only the shape."""
+    """Return the saved adapters by the name of the weight. `model` gives only the shapes."""
     deltas: Deltas = {**new_rows_of(model, saved)}
     for name, layer in model.named_modules():
         if (adapter := adapter_of(layer)) is None or isinstance(adapter, TokenRows):

@@ -48,7 +48,7 @@ class Origin:
 
     @classmethod
     def read(cls, folder: Path) -> "Origin | None":
-        """None for a run from before there were such files."""
+        """Read a run's origin, or return None for a run from before there were such files."""
         if not (path := folder / _NAME).exists():
             return None
         try:
@@ -62,7 +62,7 @@ class Origin:
             raise ShoalError(f"{path} is damaged; restore it from a copy.") from None
 
     def token_ids(self) -> dict[str, Any]:
-        """Those that the model's config.json has."""
+        """Return the special tokens' ids that the model's config.json has."""
         config = {**self.config.get("text_config", {}), **self.config}
         return {name: config[name] for name in _TOKEN_IDS if config.get(name) is not None}
 

@@ -129,7 +129,7 @@ class Published:
     def __init__(
         self, source: str, option: str = "--init-from", model: PretrainedModel | None = None
     ) -> None:
-        """`model` takes the place of the one that an adapter names."""
+        """Open the source. `model` takes the place of the one that an adapter names."""
         self.named = self.model = PretrainedModel(source, option)
         self._adapter = {} if self.named.file("config.json") else self.named.settings_in(ADAPTER)
         self.is_adapter = bool(self._adapter)

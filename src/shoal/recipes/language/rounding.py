@@ -45,7 +45,7 @@ class Rounding:
     """One export's casts. It measures what they keep of the update."""
 
     def __init__(self, seed: int = 0, untuned: Callable[[], Weights] | None = None) -> None:
-        """`untuned` gives those of the weights before any tuning that can still be had.
+        """Prepare the casts. `untuned` gives the weights before any tuning that can still be had.
 
         Without it nothing was tuned, and each value goes to the nearest.
         """

@@ -41,21 +41,21 @@ class StartsFromWeights(Recipe[Config]):
 
     @abstractmethod
     def _weights_of(self, published: Published) -> dict[str, Stored]:
-        """Under the names of this recipe's model."""
+        """Return the published weights, under the names of this recipe's model."""
 
     @abstractmethod
     def _deltas_in(self, published: Published) -> Deltas | None:
         """Return what its adapter adds, or None if this run's model is not that one plus those."""
 
     def _their_deltas(self, deltas: Deltas) -> Deltas:
-        """For the model as transformers has it."""
+        """Return the deltas for the model as transformers has it."""
         return deltas
 
     @abstractmethod
     def _fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor | float:
-        """As `initial_value`, for a tensor that the run is not given."""
+        """Return the initial value of a tensor that the run is not given."""
 
     @property
     def _is_new(self) -> bool:
@@ -216,7 +216,7 @@ class StartsFromWeights(Recipe[Config]):
         return {name: self._first(name, tensor.shape) for name, tensor in own}
 
     def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
-        """All the weights at a checkpoint of this run, with any adapters merged into them."""
+        """Return all the weights at a checkpoint of this run, with any adapters merged."""
         own = {name: Stored(*saved.entry(name), partial(saved.part, name)) for name in saved}
         if not self.config._is_partial:
             return own

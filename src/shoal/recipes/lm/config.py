@@ -51,7 +51,7 @@ class LMConfig(LanguageConfig):
         return self.text_field != LMConfig.text_field
 
     def within(self, source: PretrainedModel) -> Self:
-        """With no longer samples than the model takes."""
+        """Return the config with no longer samples than the model takes."""
         return replace(
             self, seq_len=min(self.seq_len, positions_of(source.settings) or self.seq_len)
         )

@@ -26,7 +26,10 @@ def write_model(
     rounding: Rounding,
     folder: Path,
 ) -> None:
-    """`dtype` replaces the source's main one. What was wider, like a router's bias, stays."""
+    """Write the model, with `dtype` for its main one.
+
+    What was wider, like a router's bias, stays.
+    """
     sizes = Counter[str]()
     for name, shape in origin.stored.values():
         sizes[name] += math.prod(shape)

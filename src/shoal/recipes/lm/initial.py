@@ -31,7 +31,7 @@ class _LastWrite(TorchDispatchMode):
 
 @torch.no_grad()
 def _initialise(model: Any, name: str) -> None:
-    """As transformers does, from the tensor's own layer outwards, as a parent may overrule it."""
+    """Initialise a tensor from its own layer outwards, as a parent may overrule that."""
     path, modules = name.split(".")[:-1], [(model, model)]
     for part in path:
         module = modules[-1][0].get_submodule(part)
@@ -41,7 +41,7 @@ def _initialise(model: Any, name: str) -> None:
 
 
 def whole_value(model: Any, name: str, seed: int) -> Tensor:
-    """For a model on the meta device, which stays there."""
+    """Return a tensor's full initial value. The model stays on the meta device."""
     home, _, slot = name.rpartition(".")
     module = model.get_submodule(home)
     meta = getattr(module, slot)
@@ -62,7 +62,7 @@ def whole_value(model: Any, name: str, seed: int) -> Tensor:
 
 
 def initial_part(model: Any, name: str, index: Index, seed: int, dtype: torch.dtype) -> Tensor:
-    """Only a tensor that is not simply normal is made whole, such as a norm's weight."""
+    """Return a part of an initial value. Only one that is not simply normal is made in full."""
     tensor = model.get_parameter_or_buffer(name)
     with _LastWrite(tensor) as seen:
         _initialise(model, name)

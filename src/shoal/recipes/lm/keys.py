@@ -57,7 +57,7 @@ class _Group:
         return {name: x[0] if isinstance(x, list) else x for name, x in made.items()}
 
     def by_expert(self) -> bool:
-        """Whether each row of a stack is made from its own keys, or its own rows of them."""
+        """Return whether each row of a stack is made from its own keys, or its own rows of them."""
 
         def keeps_rows(step: Any) -> bool:
             dims = [getattr(step, name) for name in ("dim", "dim0", "dim1") if hasattr(step, name)]
@@ -162,7 +162,7 @@ class Keys:
                 )
 
     def weights(self, files: Mapping[str, Stored]) -> dict[str, Stored]:
-        """Under the model's names. A tied weight has the first of its names."""
+        """Return the weights under the model's names. A tied one has the first of its names."""
         found: dict[str, Stored] = {}
         for group in self._groups:
             for name in group.made:
@@ -178,7 +178,7 @@ class Keys:
         return found
 
     def files(self, weights: Mapping[str, Stored]) -> Iterator[tuple[str, Tensor]]:
-        """The other way: each key, with its values. `weights` has the `others` under their keys."""
+        """Yield each key with its values. `weights` has the `others` under their keys."""
         from transformers.core_model_loading import dot_natural_key, revert_weight_conversion
 
         self._model._weight_conversions = self._used
@@ -205,7 +205,7 @@ class Keys:
 
 
 def usual_specs(model: Any) -> dict[str, Any]:
-    """Those of the files that transformers would write for a model."""
+    """Return the specs of the files that transformers would write for a model."""
     from transformers.core_model_loading import revert_weight_conversion
 
     tensors = dict((*model.named_parameters(), *model.named_buffers()))

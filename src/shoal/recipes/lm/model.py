@@ -75,7 +75,7 @@ def meta_model_of(settings: Mapping[str, Any], refusal: Refusal) -> Any:
 
 
 def noise_of(model: Any) -> list[str]:
-    """The settings by which the model draws from torch's generator in training."""
+    """Return the settings by which the model draws from torch's generator in training."""
     settings = model.config.get_text_config().to_dict()
     return [
         f"{name} {value}"
@@ -86,7 +86,7 @@ def noise_of(model: Any) -> list[str]:
 
 
 def length_dependent_from(model: Any) -> int | None:
-    """The length past which the model's rotary frequencies follow a batch's longest sample."""
+    """Return the length past which rotary frequencies follow a batch's longest sample."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
     for each in [rope, *(value for value in rope.values() if isinstance(value, dict))]:

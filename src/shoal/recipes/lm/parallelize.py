@@ -31,7 +31,7 @@ def _name_of(model: nn.Module, module: nn.Module) -> str:
 
 
 def _tensor_plan(model: Any) -> dict[str, Columns | Rows]:
-    """Beside a layer that is split in a way that Shoal lacks, the others' outputs are gathered."""
+    """Translate the config's plan. Beside a style that Shoal lacks, outputs are gathered."""
     decoder = model.get_decoder()
     given = getattr(decoder.config, "base_model_tp_plan", None) or {}
     patterns = {re.escape(p).replace(r"\*", "[^.]+"): style for p, style in given.items()}

@@ -147,7 +147,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return deltas if deltas.keys().isdisjoint(self._keys.others) else None
 
     def _weights_of(self, published: Published) -> dict[str, Stored]:
-        """With those that the model has no use for, under their keys in the files."""
+        """Return the published weights, and those of no use to the model under their keys."""
         files = _files_of(published)
         if specs_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
             raise published.model.refusal("no longer has the weights that it had; restore them.")
@@ -325,7 +325,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return meta_model_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
 
     def _balance_coefficient(self) -> float:
-        """As transformers has it, or for preferences as TRL does."""
+        """Return the balance loss's weight as transformers has it, or for pairs as TRL does."""
         model, given = self._meta_model, self.config.balance_loss
         if (own := balance_coefficient(model)) is None and given:
             raise ShoalError(f"{self._family} has no balance loss; leave --balance-loss out.")

@@ -25,7 +25,7 @@ def _span(bounds: tl.tensor, tiles: int) -> tuple[tl.tensor, tl.tensor]:
 def _cells(
     rows: tl.tensor, end: int, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Where this head's values of some rows lie, and which of them exist."""
+    """Return where this head's values of some rows lie, and which of them exist."""
     steps = tl.arange(0, PADDED)[None, :]
     places = (rows.to(tl.int64)[:, None] * HEADS + tl.program_id(1)) * SIZE + steps
     return places, (rows < end)[:, None] & within(steps, SIZE, PADDED)
@@ -87,7 +87,7 @@ def attend_back_to_queries(
     tiles: int, first_head: int, least: int, HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, OWN: tl.constexpr, OTHERS: tl.constexpr, scale: float, boost: float,
 ) -> None:  # fmt: skip
-    """`means` are the dot products of each result with its gradient."""
+    """Write the queries' gradient. `means` are each result's dot product with its gradient."""
     first, end = _span(query_bounds, tiles)
     first += tl.program_id(0) % tiles * OWN
     if first >= end:
@@ -119,7 +119,7 @@ def attend_back_to_keys(
     tiles: int, first_head: int, least: int, HEADS: tl.constexpr, SIZE: tl.constexpr,
     PADDED: tl.constexpr, OWN: tl.constexpr, OTHERS: tl.constexpr, scale: float, boost: float,
 ) -> None:  # fmt: skip
-    """A query past the end has no gradient, and so adds nothing."""
+    """Write the keys' and values' gradients. A query past the end adds nothing."""
     first_key, end_key = _span(key_bounds, tiles)
     skipped = tl.program_id(0) % tiles * OWN
     if first_key + skipped >= end_key:

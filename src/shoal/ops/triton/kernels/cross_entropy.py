@@ -9,7 +9,7 @@ def summarize(
     logits: tl.tensor, targets: tl.tensor, out: tl.tensor,
     rows: int, CLASSES: tl.constexpr, COLUMNS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The log of each row's sum of exponentials, and below that its target's logit."""
+    """Write each row's logsumexp, and below that its target's logit."""
     row = tl.program_id(0)
     logits += row.to(tl.int64) * CLASSES
     peak, total = -3e38, 0.0

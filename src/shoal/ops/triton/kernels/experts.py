@@ -54,7 +54,7 @@ def _activate(
     count: int, first_column: int, curve: tl.tuple,
     WIDTH: tl.constexpr, JOINED: tl.constexpr, SQUARED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """The pointers are to the tile's first row, and `count` rows from there are its expert's."""
+    """Store the activation of `count` rows, which begin where the pointers are."""
     rows, columns = tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, _PIECE)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     cells = rows * (2 * WIDTH if JOINED else WIDTH) + columns
@@ -72,7 +72,7 @@ def _activate_backward(
     count: int, first_column: int, curve: tl.tuple,
     WIDTH: tl.constexpr, JOINED: tl.constexpr, SQUARED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """As `_activate`. Return these columns' share of each route weight's gradient."""
+    """Store the gradients of `_activate`, and return these columns' share of the weights'."""
     rows, columns = tl.arange(0, ROWS)[:, None], first_column + tl.arange(0, _PIECE)[None, :]
     inside = (rows < count) & (columns < WIDTH)
     cells = rows * (2 * WIDTH if JOINED else WIDTH) + columns

@@ -110,7 +110,7 @@ def multiply_described(
     column: int, turns: int, DEPTH: tl.constexpr, DEPTH_MAJOR: tl.constexpr, HALVES: tl.constexpr,
     GATHERS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """As `multiply`, with descriptors. Unless it GATHERS, x is one too and `rows` the first row."""
+    """Multiply through descriptors. Unless it GATHERS, x is one too and `rows` the first row."""
     N: tl.constexpr = total.shape[1]
     if GATHERS:
         x += rows.to(tl.int64)[:, None] * DEPTH

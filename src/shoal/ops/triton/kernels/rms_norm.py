@@ -36,7 +36,10 @@ def rms_norm_backward(
     x: tl.tensor, weight: tl.tensor, grad: tl.tensor, for_x: tl.tensor, for_weight: tl.tensor,
     count: int, WIDTH: tl.constexpr, M: tl.constexpr, N: tl.constexpr, eps: float,
 ) -> None:  # fmt: skip
-    """Each program writes its own row of `for_weight`, so the order of their sum is fixed."""
+    """Write the gradients.
+
+    Each program has a row of `for_weight`, so their sum's order is fixed.
+    """
     gains, total = _gains(weight, WIDTH, N), tl.zeros((M, N), tl.float32)
     for tile in range(tl.program_id(0), tl.cdiv(count, M), tl.num_programs(0)):
         cells, inside = _cells(tile, count, WIDTH, M, N)

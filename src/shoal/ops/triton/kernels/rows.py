@@ -11,7 +11,7 @@ def rank_routes(
     choices: tl.tensor, ranks: tl.tensor, counts: tl.tensor,
     routes: int, blocks: int, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each route's rank within its block and expert, and after a zero, (E, blocks) counts."""
+    """Write each route's rank in its block and expert, and after a zero, (E, blocks) counts."""
     block, steps = tl.program_id(0), tl.arange(0, BLOCK)
     route = block * BLOCK + steps
     expert = tl.load(choices + route, route < routes, -1).to(tl.int32)

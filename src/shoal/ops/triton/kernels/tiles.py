@@ -22,5 +22,5 @@ def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor = None) -> tl.tensor
 
 @triton.jit
 def within(places: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr) -> tl.tensor:
-    """A mask that the compiler drops if the tiles fill the size exactly."""
+    """Return a mask that the compiler drops if the tiles fill the size exactly."""
     return tl.full(places.shape, True, tl.int1) if tl.constexpr(SIZE) % TILE == 0 else places < SIZE

@@ -4,7 +4,7 @@ from shoal.ops.attend import attention
 from shoal.ops.backends import uses_bf16_matmul
 from shoal.ops.cross_entropy import ClassShare, chunks_of, linear_cross_entropy
 from shoal.ops.expert_weights import GELU, SWIGLU, Activation, ExpertWeights, Formula, Lora
-from shoal.ops.experts import Routed, by_formula, grouped_experts, scaled_gradient
+from shoal.ops.experts import Routed, by_formula, grouped_experts
 from shoal.ops.frozen import E8M0, FP32, NF4, Format, FrozenWeight, Weight, as_frozen
 from shoal.ops.idle import idle_kernels
 from shoal.ops.keyed_dropout import dropout

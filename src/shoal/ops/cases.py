@@ -78,10 +78,10 @@ def experts(
 
     def kernel(x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
         given = x, choices, weights.float(), *parts(stacks)
-        return triton.grouped_experts(*given, choices.numel(), 0.5, x.dtype)
+        return triton.grouped_experts(*given, choices.numel(), x.dtype)
 
     def reference(x: Tensor, weights: Tensor, *stacks: Tensor) -> Tensor:
-        return plain_experts(x, Routed(choices, weights), *parts(stacks), 0.5)
+        return plain_experts(x, Routed(choices, weights), *parts(stacks))
 
     return Case(kernel, reference, [draw.normal(count, hidden), draw.normal(count, 3), *stacks])
 

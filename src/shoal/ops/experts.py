@@ -3,7 +3,7 @@
 Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +21,7 @@ from shoal.ops.backends import (
     uses_bf16_matmul,
 )
 from shoal.ops.expert_weights import SWIGLU, Activation, ExpertWeights, Formula, Lora
-from shoal.ops.frozen import FrozenMatmul, FrozenWeight, Weight, as_frozen
+from shoal.ops.frozen import FrozenMatmul, FrozenWeight, as_frozen
 from shoal.ops.numba import FusedExperts, sort_by_expert
 from shoal.ops.quantize import decode, decodes_on_triton
 
@@ -62,26 +62,9 @@ def _activated(activation: Activation, up: Tensor, gate: Tensor | None, is_gated
     return by_formula(activation.formula, gate, up)
 
 
-class _ScaledGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, scale: float) -> Tensor:
-        ctx.scale = scale
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad * ctx.scale, None
-
-
-def scaled_gradient(x: Any, scale: float) -> Any:
-    """Return x, whose gradient is multiplied by `scale` if it is a tensor that has one."""
-    learns = isinstance(x, Tensor) and x.requires_grad
-    return _ScaledGradient.apply(x, scale) if learns and scale != 1 else x
-
-
 def plain_experts(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation = SWIGLU,
-    lora: Lora | None = None, gradient_scale: float = 1.0,
+    lora: Lora | None = None,
 ) -> Tensor:  # fmt: skip
     (choices, weights, routes), last = routed, len(experts.up) - 1
     owners, order, counts = sort_by_expert(choices, last + 1)
@@ -95,13 +78,12 @@ def plain_experts(
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
         return matmul(rows, weight, counts)
 
-    def project(rows: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    def project(rows: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         if (frozen := as_frozen(weight, rows.dtype)) is not None:
             out = FrozenMatmul.apply(rows, frozen, rows.dtype, decode, grouped)
         else:
-            out = grouped(rows, scaled_gradient(weight, gradient_scale))
+            out = grouped(rows, weight)
         if bias is not None:
-            bias = scaled_gradient(bias, gradient_scale)
             out = out + bias.index_select(0, owners.clamp(max=last)).to(out.dtype)
         return torch.where(chosen, out, 0)
 
@@ -132,7 +114,7 @@ _EXPERTS = Operation(plain_experts)
 @_EXPERTS.on(CPU)
 def _by_numba(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation,
-    lora: Lora | None, gradient_scale: float,
+    lora: Lora | None,
 ) -> Tensor | None:  # fmt: skip
     rows, weights, rounds = upcast(tokens), upcast(routed.weights), uses_bf16_matmul(tokens)
     small = [*experts[3:], *(lora[:5] if lora else [None] * 5)]
@@ -142,7 +124,7 @@ def _by_numba(
     is_due = is_due or as_frozen(experts.up, tokens.dtype) is not None
     if not (is_due and on_numba(rows, weights, *small, matrices=experts[:3])):
         return None
-    stacks = [scaled_gradient(stack, gradient_scale) for stack in (*experts[:3], *small)]
+    stacks = *experts[:3], *small
     settings = activation, lora.scale if lora else 1.0, rounds
     return FusedExperts.apply(rows, routed.choices, weights, *settings, *stacks).to(tokens.dtype)
 
@@ -150,7 +132,7 @@ def _by_numba(
 @_EXPERTS.on(GPU)
 def _by_triton(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation,
-    lora: Lora | None, gradient_scale: float,
+    lora: Lora | None,
 ) -> Tensor | None:  # fmt: skip
     (choices, weights, count), dtype = routed, product_dtype(tokens)
     assert activation.formula is not None
@@ -164,19 +146,16 @@ def _by_triton(
         return None
     routes = choices.numel() if count is None else count
     return triton.grouped_experts(
-        tokens, choices, weights, experts, activation, lora, routes, gradient_scale, dtype
+        tokens, choices, weights, experts, activation, lora, routes, dtype
     )
 
 
 def grouped_experts(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation = SWIGLU,
-    lora: Lora | None = None, gradient_scale: float = 1.0,
+    lora: Lora | None = None,
 ) -> Tensor:  # fmt: skip
-    """Return, for tokens (T, H), the weighted sum of the outputs of the experts that they chose.
-
-    The gradients of the experts and of their adapters are multiplied by `gradient_scale`.
-    """
-    arguments = tokens, routed, experts, activation, lora, gradient_scale
+    """Return, for tokens (T, H), the weighted sum of the outputs of their chosen experts."""
+    arguments = tokens, routed, experts, activation, lora
     if activation.formula is None or activation.finish is not None:
         return plain_experts(*arguments)
     return _EXPERTS(tokens.device, product_dtype(tokens), *arguments)

@@ -32,22 +32,20 @@ class _Settings(NamedTuple):
     formula: Formula
     joined: int
     scale: float
-    gradient_scale: float
     sums: Sequence[GradientSum | None]
 
 
 def grouped_experts(
     tokens: Tensor, choices: Tensor, weights: Tensor, experts: ExpertWeights,
-    activation: Activation, lora: Lora | None, routes: int, gradient_scale: float,
-    dtype: torch.dtype,
+    activation: Activation, lora: Lora | None, routes: int, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
     """Multiply in `dtype`, a half precision. At most `routes` choices are not -1."""
     assert activation.formula is not None
     stacks = [*experts, *(lora[:5] if lora else [None] * 5)]
     joined = experts.is_gated * (1 + activation.interleaved)
-    scales = lora.scale if lora else 1.0, gradient_scale
+    scale = lora.scale if lora else 1.0
     sums = [gradient_sum_of(stack) if isinstance(stack, Tensor) else None for stack in stacks]
-    settings = _Settings(dtype, routes, activation.formula, joined, *scales, sums)
+    settings = _Settings(dtype, routes, activation.formula, joined, scale, sums)
     return _Experts.apply(tokens, choices, weights, settings, *stacks)
 
 
@@ -185,7 +183,6 @@ class _Gradients:
             [routes.bounds, routes.order, left, right],
             [outs[0], outs[1] if len(outs) > 1 else left.new_empty(0)],
             [*sizes, height, width, int(not outs[0].is_contiguous())],
-            [self._settings.gradient_scale],
             multiplications=len(routes.order) * left.shape[1] * width,
         )
 

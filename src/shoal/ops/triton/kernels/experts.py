@@ -257,8 +257,7 @@ def weight_gradient(
     bounds: tl.tensor, order: tl.tensor, left: tl.tensor, right: tl.tensor,
     out: tl.tensor, second_out: tl.tensor, experts: int, adds: int,
     LEFT_BY: tl.constexpr, RIGHT_BY: tl.constexpr, PARTS: tl.constexpr, HEIGHT: tl.constexpr,
-    WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, scale: float,
-    N: tl.constexpr, DESCRIBED: tl.constexpr,
+    WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, N: tl.constexpr, DESCRIBED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Write or add, for each expert, its rows of `left` transposed times those of `right`.
 
@@ -295,4 +294,4 @@ def weight_gradient(
             places = some * HEIGHT + units[:, None] if TRANSPOSED else units[:, None] * WIDTH + some
             inside = has_units[:, None] & within(some, WIDTH, N)
             earlier = tl.load(target + places, inside & is_begun, 0.0)
-            tl.store(target + places, earlier.to(tl.float32) + parts[part] * scale, inside)
+            tl.store(target + places, earlier.to(tl.float32) + parts[part], inside)

@@ -3,7 +3,7 @@
 Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F

@@ -1,8 +1,8 @@
-"""Compiles the Triton kernels for an A100 and an H100, with no card, and reads what each needs.
+"""Compiles the Triton kernels for an A100 and an H100, with no GPU, and reads what each needs.
 
 It takes every variant that traces of the large presets and of two open models launch, in each of
 its tilings, and those of a GPU's own checks.
-It fails if one spills registers, exceeds the card's shared memory, or misses the matrix units.
+It fails if one spills registers, exceeds the GPU's shared memory, or misses the matrix units.
 """
 
 import re
@@ -26,7 +26,7 @@ from shoal.ops import E8M0, FP32
 from shoal.ops.triton import launch, tilings
 
 SHARED_MEMORY = {80: 163 << 10, 90: 227 << 10}
-PRODUCTS = {80: "mma.sync", 90: "wgmma"}
+MATMULS = {80: "mma.sync", 90: "wgmma"}
 RUNS = (
     "gpt --preset base --layout dp=8",
     "gpt --preset large --layout ep=8",
@@ -89,11 +89,11 @@ def launched_variants() -> list[Variant]:
     from tracing import trace
 
     from shoal.ops.cases import error_of
-    from shoal.planning.fake_gpu import FakeCard
+    from shoal.planning.fake_gpu import FakeGPU
 
     found: dict[Variant, None] = {}
     note = mock.Mock(side_effect=lambda *given: found.update(dict.fromkeys(variants_of(*given))))
-    with mock.patch.object(FakeCard, "launched", note), mock.patch.object(launch, "_run", note):
+    with mock.patch.object(FakeGPU, "launched", note), mock.patch.object(launch, "_run", note):
         for run in RUNS:
             trace([*run.split(), "--model.layers", "1"])
         with tempfile.TemporaryDirectory() as folder:
@@ -106,20 +106,20 @@ def launched_variants() -> list[Variant]:
     return list(found)
 
 
-def needs(variant: Variant, card: int) -> tuple[int, int, list[str]]:
+def needs(variant: Variant, sm: int) -> tuple[int, int, list[str]]:
     """Its registers and shared memory, and what is wrong with it."""
     pointers = [place for place, (_, kind) in enumerate(variant.types) if kind[0] == "*"]
     aligned = {(place,): [["tt.divisibility", 16]] for place in pointers}
     function = launch.find(variant.kernel)
     types, constants = dict(variant.types), dict(variant.constants)
-    stages = launch.stages(variant.stage_bytes, SHARED_MEMORY[card])
+    stages = launch.stages(variant.stage_bytes, SHARED_MEMORY[sm])
     options = {"num_warps": variant.warps, "num_stages": stages}
     if variant.tiling:
-        options = launch.options_for(variant.kernel, variant.tiling, SHARED_MEMORY[card])
+        options = launch.options_for(variant.kernel, variant.tiling, SHARED_MEMORY[sm])
         for name in ("N", "DESCRIBED"):
             types[name], constants[name] = "constexpr", options.pop(name)
     source = ASTSource(function, types, constants, aligned)
-    compiled = triton.compile(source, GPUTarget("cuda", card, 32), options)
+    compiled = triton.compile(source, GPUTarget("cuda", sm, 32), options)
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(compiled.asm["cubin"])
         file.flush()
@@ -128,30 +128,30 @@ def needs(variant: Variant, card: int) -> tuple[int, int, list[str]]:
     spilled, shared = int(usage["STACK"]) + int(usage["LOCAL"]), compiled.metadata.shared
     faults = {
         f"spills {spilled} bytes": spilled,
-        f"needs {shared} bytes of shared memory": shared > SHARED_MEMORY[card],
-        f"has no {PRODUCTS[card]}": (variant.stage_bytes or variant.tiling)
-        and PRODUCTS[card] not in compiled.asm["ptx"],
+        f"needs {shared} bytes of shared memory": shared > SHARED_MEMORY[sm],
+        f"has no {MATMULS[sm]}": (variant.stage_bytes or variant.tiling)
+        and MATMULS[sm] not in compiled.asm["ptx"],
     }
     return int(usage["REG"]), shared, [fault for fault, found in faults.items() if found]
 
 
 def main() -> None:
     jobs = [
-        (variant, card)
-        for variant, card in product(launched_variants(), SHARED_MEMORY)
-        if card >= 90 or not (variant.tiling and variant.tiling.needs_sm_90)
+        (variant, sm)
+        for variant, sm in product(launched_variants(), SHARED_MEMORY)
+        if sm >= 90 or not (variant.tiling and variant.tiling.needs_sm_90)
     ]
     with ProcessPoolExecutor(min(8, torch.get_num_threads()), get_context("spawn")) as pool:
         results = list(pool.map(needs, *zip(*jobs, strict=True)))
     by_kernel, failures = defaultdict(lambda: defaultdict(list)), []
-    for (variant, card), (registers, shared, faults) in zip(jobs, results, strict=True):
-        by_kernel[variant.kernel][card].append((registers, shared >> 10))
-        name = f"{variant.kernel} with {dict(variant.constants)} and {variant.tiling} on sm_{card}"
+    for (variant, sm), (registers, shared, faults) in zip(jobs, results, strict=True):
+        by_kernel[variant.kernel][sm].append((registers, shared >> 10))
+        name = f"{variant.kernel} with {dict(variant.constants)} and {variant.tiling} on sm_{sm}"
         failures += [f"{name} {fault}" for fault in faults]
     print("| Kernel | Variants | Most registers and KiB on sm_80 | On sm_90 |\n" + "|---" * 4 + "|")
-    for kernel, cards in by_kernel.items():
-        most = (", ".join(str(max(kind)) for kind in zip(*c, strict=True)) for c in cards.values())
-        print(f"| `{kernel}` | {len(cards[90])} | {' | '.join(most)} |")
+    for kernel, gpus in by_kernel.items():
+        most = (", ".join(str(max(kind)) for kind in zip(*c, strict=True)) for c in gpus.values())
+        print(f"| `{kernel}` | {len(gpus[90])} | {' | '.join(most)} |")
     every = vars(sys.modules["shoal.ops.triton.kernels"]).items()
     kernels = {name for name, value in every if isinstance(value, triton.JITFunction)}
     failures += [f"{kernel} was never launched" for kernel in kernels - by_kernel.keys()]

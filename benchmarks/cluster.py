@@ -8,10 +8,10 @@ from open_models import write_chats, write_model, write_text
 
 from shoal.cli.train import parse_recipe
 from shoal.distributed import Layout
-from shoal.planning import CARDS, Choice, Estimate, Estimator, Search
+from shoal.planning import GPUS, Choice, Estimate, Estimator, Search
 from shoal.training import specify_run
 
-# The system, the model, the cards, the batch, and the tokens a second of each card.
+# The system, the model, the GPUs, the batch, and the tokens a second of each GPU.
 PUBLISHED = (
     ("NeMo Automodel", "Qwen3-30B-A3B", 8, 512, 12_040),
     ("NeMo Automodel", "gpt-oss-20b", 8, 256, 13_058),
@@ -27,7 +27,7 @@ SEQ_LEN = 4096
 
 def estimator_of(options: str) -> Estimator:
     kind, config = parse_recipe(options.split(), "plan")
-    return Estimator(specify_run(kind, replace(config, dry_run=True), None, True), CARDS["h100"])
+    return Estimator(specify_run(kind, replace(config, dry_run=True), None, True), GPUS["h100"])
 
 
 def large(layout: str, options: str = "") -> Estimate:

@@ -1,4 +1,4 @@
-"""The MoE step on one card in bf16, against transformers' grouped path, compiled.
+"""The MoE step on one GPU in bf16, against transformers' grouped path, compiled.
 
 transformers has its weights and optimizer state in bf16, as that path ignores autocast. Shoal
 keeps masters and optimizer state in fp32, and pays for that.
@@ -23,7 +23,7 @@ WORKLOADS = {
     "cpu": "--model.hidden 16 --model.layers 1 --model.heads 2 --model.experts 2 "
     "--model.expert-hidden 16 --vocab-size 304 --seq-len 8 --batch 2",
 }
-# NVIDIA's figures for dense bf16 products, in TFLOP/s. The first that is in the card's name counts.
+# NVIDIA's figures for dense bf16 products, in TFLOP/s. The first that is in the GPU's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312, "L40S": 362}
 
 
@@ -49,7 +49,7 @@ def rows(device: str) -> Iterator[Row]:
         seconds = yield from compare("gpt step", setups, device, speed=2, memory=0.7)
     if seconds:
         rate = operations / seconds / 1e12
-        card = torch.cuda.get_device_name() if device == "cuda" else ""
-        peak = next((peak for name, peak in PEAKS.items() if name in card), None)
+        hardware = torch.cuda.get_device_name() if device == "cuda" else ""
+        peak = next((peak for name, peak in PEAKS.items() if name in hardware), None)
         share = f"{rate:.0f} TFLOP/s, " + (f"{rate / peak:.0%}" if peak else "of an unknown peak")
         yield Row("gpt step: share of the peak", share, "35%", peak and rate >= 0.35 * peak)

@@ -24,10 +24,9 @@ from workloads import COMMON, WORKLOADS
 import shoal
 from shoal.cli.train import parse_recipe, specify_command
 from shoal.devices import keep_freed_memory, share_threads
-from shoal.distributed import Layout, Place
+from shoal.distributed import Layout, Place, local
 from shoal.launch import launch
-from shoal.parallel import local
-from shoal.planning import Estimator, Search, card_named
+from shoal.planning import Estimator, Search, hardware_named
 from shoal.training import Trainer, specify_run
 
 QWEN = {
@@ -112,7 +111,7 @@ def on_each_rank(path: Path, rounds: int) -> None:
 def compare(title: str, arguments: list[str], folder: Path, rounds: int) -> None:
     kind, config = parse_recipe(arguments, "plan")
     spec = specify_run(kind, replace(config, dry_run=True), None, planned=True)
-    estimator = Estimator(spec, card_named("cpu", 2))
+    estimator = Estimator(spec, hardware_named("cpu", 2))
     fixed = {"recompute": config.recompute} if config.recompute else {}
     first = str(Search(estimator, fixed).ranked(2)[0].choice.layout)
     estimates, commands = {}, {}

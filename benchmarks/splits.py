@@ -19,9 +19,9 @@ from workloads import COMMON, WORKLOADS
 import shoal
 from shoal.cli.train import specify_command
 from shoal.devices.host import keep_freed_memory, share_threads
+from shoal.distributed import local
 from shoal.distributed.rendezvous import Place
 from shoal.launch.processes import launch
-from shoal.parallel import local
 from shoal.training.model import built_model, placed_model
 from shoal.training.trainer import Trainer
 

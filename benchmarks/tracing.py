@@ -14,7 +14,7 @@ from stand_in import standing_in
 import shoal
 from shoal.cli.train import parse_recipe
 from shoal.distributed.rendezvous import Place
-from shoal.planning.fake_gpu import CARD, FakeCard
+from shoal.planning.fake_gpu import FAKE_DEVICE, FakeGPU
 from shoal.planning.trace import one_rank_of
 from shoal.training.run_spec import specify_run
 from shoal.training.trainer import Trainer
@@ -39,7 +39,7 @@ class Trace:
     """How often a compiled block's graph had to end before the block did."""
 
 
-class _Counting(FakeCard):
+class _Counting(FakeGPU):
     def reset(self) -> None:
         super().reset()
         self.operators: Counter[str] = Counter()
@@ -55,7 +55,7 @@ class _LaterSteps(Trainer):
 
 def trace(arguments: list[str]) -> Trace:
     """For the arguments of `shoal train`."""
-    graphs, card = [], _Counting()
+    graphs, gpu = [], _Counting()
 
     def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         graphs.append(graph)
@@ -63,7 +63,7 @@ def trace(arguments: list[str]) -> Trace:
 
     # A kernel that computes nothing cannot be checked.
     trusted = mock.patch("shoal.ops.backends._is_sound", return_value=True)
-    with tempfile.TemporaryDirectory() as folder, standing_in(CARD), trusted:
+    with tempfile.TemporaryDirectory() as folder, standing_in(FAKE_DEVICE), trusted:
         arguments = [*arguments, "--device", "cpu", "--out", folder]
         config = parse_recipe(arguments, "train")[1]
         layout = config.arrangement(None)
@@ -76,12 +76,12 @@ def trace(arguments: list[str]) -> Trace:
         counted = mock.patch("torch.compile", partial(torch.compile, backend=counting))
         with one_rank_of(layout.size()), counted:
             mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
-            with card.installed():
+            with gpu.installed():
                 trainer = _LaterSteps(spec, mesh)
                 trainer.step(1)
-                card.reset()
+                gpu.reset()
                 trainer.step(2)
     passes = -(-batch // at_once)
     breaks = sum(graph.compile_subgraph_reason.graph_break for graph in graphs)
-    counts = card.peak, card.sent, card.moved, card.waits, card.routed, card.operators
+    counts = gpu.peak, gpu.sent, gpu.moved, gpu.waits, gpu.routed, gpu.operators
     return Trace(passes, *counts, len(graphs), breaks)

@@ -65,6 +65,7 @@ if TYPE_CHECKING:
         reduce_scatter,
         reshard,
         shard,
+        whole,
     )
     from shoal.errors import PeerError, ShoalError
     from shoal.nn.moe import ExpertLoad, MoE, Router, expert_load
@@ -77,7 +78,6 @@ if TYPE_CHECKING:
         forward_backward,
         full_state_dict,
         no_sync,
-        whole,
     )
     from shoal.recipes.ctr import ClickPredictor
     from shoal.recipes.rec import Recommender
@@ -119,7 +119,7 @@ _HOMES = {
     "save": "checkpoint",
     "shard": "distributed",
     "verify": "verification",
-    "whole": "parallel",
+    "whole": "distributed",
 }
 
 

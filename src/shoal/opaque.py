@@ -11,17 +11,17 @@ Arguments = ParamSpec("Arguments")
 
 
 def opaque(
-    outline: Callable[..., Tensor], *tags: torch.Tag
+    fake: Callable[..., Tensor], *tags: torch.Tag
 ) -> Callable[[Callable[Arguments, Tensor]], Callable[Arguments, Tensor]]:
     """Make a function without gradients one operator for `torch.compile`.
 
-    `outline` gives an empty tensor like its result.
+    `fake` gives an empty tensor like its result.
     """
 
     def decorate(function: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
         name = f"shoal::{function.__name__.lstrip('_')}"
         operator = torch.library.custom_op(name, function, mutates_args=(), tags=tags)
-        operator.register_fake(outline)
+        operator.register_fake(fake)
 
         @wraps(function)
         def call(*args: Any, **kwargs: Any) -> Tensor:

@@ -115,6 +115,6 @@ def test_a_stored_run_keeps_its_precision_on_a_gpu(options, tmp_path, precision)
 
 
 def test_a_plan_takes_the_precision_of_its_card(options, capsys):
-    for card, precision in (("h100 --gpus 1", "bf16"), ("cpu", "fp32")):
-        command("plan", options("gpt")[1:], "--card", card)
+    for device, precision in (("h100 --gpus 1", "bf16"), ("cpu", "fp32")):
+        command("plan", options("gpt")[1:], "--card", device)
         assert f"TFLOP/s in {precision}" in capsys.readouterr().out

@@ -7,7 +7,7 @@ import torch
 from traced import bytes_against_bf16, loss_bytes, waits_in_a_layer
 from tracing import trace
 
-from shoal.planning.fake_gpu import CARD, FakeCard
+from shoal.planning.fake_gpu import FAKE_DEVICE, FakeGPU
 from tests.runs import words
 from tests.tiers import integration
 
@@ -21,14 +21,14 @@ def run(text):
 
 
 def test_fake_card_counts_memory_and_each_kind_of_wait():
-    with (card := FakeCard()).installed():
-        x = torch.arange(1024).to(CARD, non_blocking=True)
+    with (gpu := FakeGPU()).installed():
+        x = torch.arange(1024).to(FAKE_DEVICE, non_blocking=True)
         (x.double() * 2).sum()
-        assert (card.held, card.peak, card.waits.total()) == (8192, 3 * 8192, 0)
+        assert (gpu.held, gpu.peak, gpu.waits.total()) == (8192, 3 * 8192, 0)
         found = [int(x[5]), x[:2].tolist(), len(x[x < 7]), len(x.nonzero()), x.cpu().sum().item()]
-        torch.ones(3).to(CARD)
+        torch.ones(3).to(FAKE_DEVICE)
     assert found == [5, [0, 1], 7, 1023, 1023 * 512]
-    assert card.waits.total() == 6
+    assert gpu.waits.total() == 6
 
 
 @pytest.mark.parametrize(
@@ -98,5 +98,5 @@ def test_no_graph_of_ernie_breaks(run):
     ("preset", "layout", "gib"),
     [("base", "dp=8", 40), ("large", "ep=8", 45), ("mixtral-8x7b", "fsdp=64", 70)],
 )
-def test_preset_fits_its_cards(preset, layout, gib):
+def test_preset_fits_its_gpus(preset, layout, gib):
     assert trace(words(f"gpt --preset {preset} --layout {layout}")).peak < gib * 2**30

@@ -147,7 +147,7 @@ def test_experts_without_openmp(threads, monkeypatch):
 @pytest.mark.parametrize("gated", [True, False], ids=["swiglu", "gelu"])
 def test_grouped_product_of_cuda_in_bf16(gated, device, monkeypatch):
     monkeypatch.setenv("SHOAL_KERNELS", "0")
-    monkeypatch.setattr(CPU, "grouped_product", staticmethod(CUDA().grouped_product))
+    monkeypatch.setattr(CPU, "grouped_matmul", staticmethod(CUDA().grouped_matmul))
     run, inputs = expert_case(gated, "some dropped", hidden=16, width=32)
 
     def grouped(*tensors):

@@ -10,10 +10,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import shoal
-from shoal.distributed import agreement, collectives
+from shoal.distributed import agreement, collectives, local
 from shoal.distributed.transport import collectives as _transport
 from shoal.distributed.transport import functional
-from shoal.parallel import data_parallel, local, placements
+from shoal.parallel import data_parallel, placements
 from tests.closeness import assert_tensors_equal
 
 LAYOUTS = ["dp=2", "ep=2", "dp=2,ep=2", "ep=4", "fsdp=2,ep=2"]

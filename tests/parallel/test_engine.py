@@ -10,8 +10,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
 import shoal
-from shoal.distributed import transport
-from shoal.parallel import local
+from shoal.distributed import local, transport
 from shoal.parallel.pipeline import pipeline_of
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import AXES, Block, Net, Pair, backward, descend, train
@@ -81,7 +80,7 @@ def gathers_and_work():
         return gather(tensor, group, out)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "all_gather", noting)
+        patch.setattr(transport.collectives, "all_gather", noting)
         loss = model(torch.ones(2, 6)).sum()
         events.append(" ")
         loss.backward()
@@ -132,8 +131,12 @@ def traffic(layout, options, **step):
     for block in pair.split.blocks:
         block.register_forward_hook(lambda *_: events.append("F"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(transport, "all_gather", partial(noting, "G", transport.all_gather))
-        patch.setattr(transport, "reduce_scatter", partial(noting, "R", transport.reduce_scatter))
+        patch.setattr(
+            transport.collectives, "all_gather", partial(noting, "G", transport.all_gather)
+        )
+        patch.setattr(
+            transport.collectives, "reduce_scatter", partial(noting, "R", transport.reduce_scatter)
+        )
         reduce = dist.all_reduce
         patch.setattr(dist, "all_reduce", lambda *a, **k: events.append("A") or reduce(*a, **k))
         pair.both(partial(train, steps=1, **step))

@@ -13,8 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shoal
+from shoal.distributed import local
 from shoal.distributed.layout import Layout
-from shoal.parallel import local, placements, resolve
+from shoal.parallel import placements, resolve
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_data_parallel import batch, loss_fn, own
 from tests.tiers import integration, integration_except

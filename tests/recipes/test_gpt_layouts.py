@@ -8,8 +8,8 @@ import torch
 
 import shoal
 from shoal.cli.train import specify_command
+from shoal.distributed import local
 from shoal.distributed.rendezvous import Place
-from shoal.parallel import local
 from shoal.training.trainer import Trainer
 from tests.closeness import assert_tensors_equal
 from tests.parallel.test_data_parallel import gradients

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import shoal
 from shoal.data.stored import WeightFiles
-from shoal.parallel import local
+from shoal.distributed import local
 from tests import families
 from tests.closeness import assert_tensors_equal
 from tests.runs import command, metrics, refusal, words

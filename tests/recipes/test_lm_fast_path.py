@@ -13,12 +13,12 @@ from tracing import trace
 
 import shoal
 from shoal.cli.train import specify_command
-from shoal.distributed import Place
+from shoal.distributed import Place, transport
 from shoal.nn.transformers.activations import activation_of
 from shoal.ops import Formula
 from shoal.ops import flash as flash_module
 from shoal.ops.triton import launch
-from shoal.parallel import checks, fsdp
+from shoal.parallel import checks
 from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal
@@ -107,14 +107,14 @@ def gathers_and_barriers(options):
     trainer = Trainer(spec, shoal.init("fsdp=2", device="cpu", dtensor_rules=False))
     for step in (1, 2):  # These are checked.
         trainer.step(step)
-    sent, collective = Counter(), fsdp._HostCollective.__call__
+    sent, collective = Counter(), transport.ForFSDP.__call__
 
     def counted(self, output_tensor, input_tensor, op=None, **rest):
         sent[input_tensor.dtype] += input_tensor.numel() * (op is None)
         collective(self, output_tensor, input_tensor, op, **rest)
 
     with (
-        mock.patch.object(fsdp._HostCollective, "__call__", counted),
+        mock.patch.object(transport.ForFSDP, "__call__", counted),
         mock.patch.object(checks, "gather_json", wraps=checks.gather_json) as meetings,
     ):
         trainer.step(3)

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 import shoal
 from shoal.cli.train import specify_command
-from shoal.distributed import Place
+from shoal.distributed import Place, local
 from shoal.ops import attention
-from shoal.parallel import local, placements
+from shoal.parallel import placements
 from shoal.training import Trainer
 from tests import families
 from tests.closeness import assert_tensors_equal

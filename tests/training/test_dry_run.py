@@ -6,8 +6,8 @@ from transformers import MixtralConfig, MixtralForCausalLM
 
 import shoal
 from shoal.cli.train import specify_command
+from shoal.distributed import local
 from shoal.distributed.rendezvous import Place
-from shoal.parallel import local
 from shoal.training.mfu import MFU
 from shoal.training.trainer import Trainer
 from tests.runs import TINY_GPT, command, words

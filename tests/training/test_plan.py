@@ -13,7 +13,7 @@ from tracing import trace
 import shoal
 from shoal.cli.train import parse_recipe
 from shoal.distributed import Layout
-from shoal.planning import CARDS, Choice, Estimator, card_named
+from shoal.planning import GPUS, Choice, Estimator, hardware_named
 from shoal.planning.hardware import REACHED
 from shoal.training import specify_run
 from tests import families
@@ -22,12 +22,12 @@ from tests.tiers import integration
 
 DIGITS = Path(__file__).parents[2] / "examples" / "digits.py:Digits"
 DEEP = "gpt --vocab-size 320 --seq-len 64 --batch 8 --model.hidden 64 --model.layers 5"
-H100 = CARDS["h100"]
+H100 = GPUS["h100"]
 
 
-def estimate(arguments, layout, micro_batch, recompute=None, card=H100):
+def estimate(arguments, layout, micro_batch, recompute=None, hardware=H100):
     kind, config = parse_recipe(words(arguments, "--dry-run"), "plan")
-    estimator = Estimator(specify_run(kind, config, None, planned=True), card)
+    estimator = Estimator(specify_run(kind, config, None, planned=True), hardware)
     return estimator.estimate(Choice(Layout.parse(layout), micro_batch, recompute))
 
 
@@ -49,8 +49,8 @@ def test_the_peak_is_a_real_runs(on, layout, micro_batch, recompute, text, tmp_p
     arguments = words(DEEP, "--steps 1 --device cpu --data", text, "--out", tmp_path)
     chosen = f"--layout {layout} --micro-batch {micro_batch} --recompute {recompute}"
     measured = on(layout, real_peak, words(arguments, chosen), layout)[0]
-    card = replace(card_named("cpu", 2), threads=1)
-    found = estimate(arguments, layout, micro_batch, recompute, card)
+    hardware = replace(hardware_named("cpu", 2), threads=1)
+    found = estimate(arguments, layout, micro_batch, recompute, hardware)
     assert found.peak == pytest.approx(measured, rel=0.1)
 
 
@@ -65,9 +65,11 @@ def test_shallow_traces_give_what_one_of_all_blocks_does(text):
 
 @pytest.mark.parametrize(("precision", "tflops"), [("bf16", 989), ("fp32", 67)])
 def test_time_is_that_of_the_counted_products(precision, tflops, text):
-    """On a card whose memory and host take no time."""
-    card = replace(H100, memory_gbs=1e15, operator_seconds=0)
-    found = estimate(words(DEEP, "--precision", precision, "--data", text), "dp=1", 2, card=card)
+    """On a GPU whose memory and host take no time."""
+    hardware = replace(H100, memory_gbs=1e15, operator_seconds=0)
+    found = estimate(
+        words(DEEP, "--precision", precision, "--data", text), "dp=1", 2, hardware=hardware
+    )
     layer = 3 * (4 * 64 * 64 + 2 * 3 * 64 * 128) + 7 * 64 * 64 / 2
     seconds = 2 * 8 * 64 * ((5 * layer + 3 * 64 * 320) / tflops + 5 * 3 * 64 * 8 / 67) / 1e12
     assert found.step_seconds == pytest.approx(seconds / REACHED, rel=0.01)
@@ -104,7 +106,7 @@ def test_it_ranks_what_fits_and_its_command_runs(text, tmp_path, capsys):
 
 
 @pytest.mark.integration
-def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
+def test_less_memory_takes_smaller_passes_and_then_more_gpus(text, capsys):
     options = words(DEEP, "--model.layers 3 --seq-len 256 --card h100 --data", text)
     (roomy,) = plan(capsys, options, "--gpus 1")
     (tight,) = plan(capsys, options, "--gpus 1 --memory", roomy["peak_gib"] / 2)
@@ -116,8 +118,8 @@ def test_less_memory_takes_smaller_passes_and_then_more_cards(text, capsys):
     out, err = capsys.readouterr()
     assert [each["fits"] for each in json.loads(out)] == [False]
     train = shlex.split(next(line for line in err.splitlines() if "shoal train" in line))
-    cards = Layout.parse(train[train.index("--layout") + 1]).size()
-    assert f"The fewest that would are {cards} cards" in err
+    gpus = Layout.parse(train[train.index("--layout") + 1]).size()
+    assert f"The fewest that would are {gpus} GPUs" in err
     assert plan(capsys, train[2:], "--card h100 --memory", memory)[0]["fits"]
 
 
@@ -152,8 +154,8 @@ class Mine(shoal.Recipe):
 
 def test_blocks_that_change_the_shape_are_all_traced(tmp_path):
     (path := tmp_path / "mine.py").write_text(SHRINKING)
-    card = replace(H100, memory_gbs=1e15, operator_seconds=0)
-    found = estimate([f"{path}:Mine", "--precision", "fp32"], "dp=1", 16, card=card)
+    hardware = replace(H100, memory_gbs=1e15, operator_seconds=0)
+    found = estimate([f"{path}:Mine", "--precision", "fp32"], "dp=1", 16, hardware=hardware)
     products = 16 * 32 * (3 * sum(4096 >> n for n in range(1, 7)) - 2048)
     assert found.step_seconds == pytest.approx(2 * products / 67e12 / REACHED, rel=0.01)
 

@@ -24,10 +24,10 @@ from shoal.checkpoint.state import (
 )
 from shoal.checkpoint.tables import misfit, read_tables
 from shoal.data import file_digest
-from shoal.distributed import Group, everyone, taking_time
+from shoal.distributed import Group, Placement, everyone, taking_time
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded, Whole
-from shoal.parallel import Placement, tables
+from shoal.row_parameters import tables
 
 # These say how an optimizer runs on this device, and not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")

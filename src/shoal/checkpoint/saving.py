@@ -21,6 +21,7 @@ from shoal.checkpoint.tables import Base, Inspection, joined_tables, snapshots_o
 from shoal.data import file_digest
 from shoal.distributed import (
     Group,
+    Placement,
     everyone,
     failing_together,
     keeping_in_touch,
@@ -29,8 +30,8 @@ from shoal.distributed import (
 )
 from shoal.distributed.transport import dense
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel import Placement, tables
 from shoal.random import key_of
+from shoal.row_parameters import tables
 from shoal.writing import flush, usual_mode, write_text, writing
 
 # Replicas divide a tensor into no more pieces than it has of these, for a short manifest.

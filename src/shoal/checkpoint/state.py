@@ -9,9 +9,10 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shoal.compat.dtensor import settled
+from shoal.distributed import Placement, as_dtensor, local, placement_of
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded, Whole
-from shoal.parallel import Placement, as_dtensor, local, placement_of, placements
+from shoal.parallel import placements
 
 Placed = tuple[Tensor, Placement]
 

@@ -19,7 +19,7 @@ from safetensors.numpy import load_file, save_file
 from shoal.checkpoint.manifest import Manifest
 from shoal.distributed import Group, results_of, taking_time
 from shoal.errors import ShoalError
-from shoal.parallel import Contents, Page, RowParameters, tables
+from shoal.row_parameters import Contents, Page, RowParameters, tables
 from shoal.writing import flush, usual_mode
 
 Inspection = Callable[[str, torch.Tensor], None]

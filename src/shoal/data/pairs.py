@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
+from shoal.batches import samples_in
 from shoal.data.order import Indices
 from shoal.distributed import map_tensors
 from shoal.distributed.transport import as_bytes, dense
 from shoal.errors import ShoalError
-from shoal.parallel import samples_in
 from shoal.random import key_of
 
 

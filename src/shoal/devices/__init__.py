@@ -10,15 +10,15 @@ from shoal.devices.host import (
     usable_memory,
 )
 from shoal.devices.kinds import CPU, CUDA
-from shoal.devices.matmuls import looped_product
+from shoal.devices.matmuls import looped_matmul
 from shoal.devices.pinned import pinned_size
 from shoal.devices.precision import (
     HALVES,
     check_operators,
     has_lists,
     honouring_fp32,
+    matmul_dtype,
     mixed_precision,
-    product_dtype,
     without_autocast,
 )
 from shoal.devices.registry import all_devices, device_of, require_precision, select_device

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from shoal.devices.matmuls import looped_product
+from shoal.devices.matmuls import looped_matmul
 
 
 class Device:
@@ -75,9 +75,9 @@ class Device:
     def clear_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         optimizer.zero_grad(set_to_none=True)
 
-    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    def grouped_matmul(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         """Map the first counts[0] of rows (N, in) by weight[0] (out, in), and so on."""
-        return looped_product(rows, weight, counts)
+        return looped_matmul(rows, weight, counts)
 
     def memory(self) -> tuple[int, int]:
         """The most bytes that this process has used, and how many its device has."""

@@ -15,7 +15,7 @@ from shoal.ascend import installation_problem
 from shoal.devices.device import Device
 from shoal.devices.host import usable_memory
 from shoal.devices.pinned import PinnedPool
-from shoal.devices.precision import product_dtype
+from shoal.devices.precision import matmul_dtype
 
 _copying_stream, _offloading_stream = cache(torch.cuda.Stream), cache(torch.cuda.Stream)
 _properties: Any = cache(torch.cuda.get_device_properties)
@@ -112,11 +112,11 @@ class CUDA(_FusedAdamW):
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return ("fp32", *["bf16"] * native, "fp16", "fp64")
 
-    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        dtype = product_dtype(rows)
+    def grouped_matmul(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        dtype = matmul_dtype(rows)
         # The grouped kernel takes bf16 whose rows are a multiple of 16 bytes long.
         if dtype != torch.bfloat16 or len(rows) == 0 or any(n % 8 for n in weight.shape[1:]):
-            return super().grouped_product(rows, weight, counts)
+            return super().grouped_matmul(rows, weight, counts)
         ends = counts.cumsum(0, dtype=torch.int32)
         return F.grouped_mm(rows.to(dtype), weight.to(dtype).mT, offs=ends)
 

@@ -9,19 +9,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.devices.precision import product_dtype
+from shoal.devices.precision import matmul_dtype
 
 
-def looped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def looped_matmul(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """Map the first counts[0] of rows (N, I) by weight[0] (O, I), and so on.
 
-    Rows past the last group give unspecified values, here and in every `grouped_product`.
+    Rows past the last group give unspecified values, here and in every `grouped_matmul`.
     """
     if not torch.compiler.is_compiling():
         return _loop(rows, weight, counts)
     # The groups' sizes would end the graph, so it gets one opaque operator.
-    dtype = product_dtype(rows)
-    return torch.ops.shoal.looped_product(rows.to(dtype), weight.to(dtype), counts)
+    dtype = matmul_dtype(rows)
+    return torch.ops.shoal.looped_matmul(rows.to(dtype), weight.to(dtype), counts)
 
 
 def _groups(rows: Tensor, sizes: list[int]) -> tuple[Tensor, ...]:
@@ -43,11 +43,11 @@ def _outer(grad: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     rows, weight, counts = ctx.saved_tensors
-    for_rows = torch.ops.shoal.looped_product(grad, weight.mT, counts)
+    for_rows = torch.ops.shoal.looped_matmul(grad, weight.mT, counts)
     return for_rows, torch.ops.shoal.looped_outer(grad, rows, counts), None
 
 
-_product = torch.library.custom_op("shoal::looped_product", _loop, mutates_args=())
+_product = torch.library.custom_op("shoal::looped_matmul", _loop, mutates_args=())
 _product.register_fake(lambda rows, weight, _: rows.new_empty(rows.shape[0], weight.shape[1]))
 _product.register_autograd(
     _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs)

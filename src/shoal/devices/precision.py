@@ -27,7 +27,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if _autocasts(device) else nullcontext()
 
 
-def product_dtype(x: Tensor) -> torch.dtype:
+def matmul_dtype(x: Tensor) -> torch.dtype:
     """Return the dtype of a linear layer's matmul on x, under autocast and the lists."""
     if not _autocasts(x.device):
         return x.dtype

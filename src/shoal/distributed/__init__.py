@@ -44,6 +44,7 @@ from shoal.distributed.parameters import (
 from shoal.distributed.placement import Placement
 from shoal.distributed.regions import Region, Sharded, chunk, joined, with_item
 from shoal.distributed.rendezvous import Place
+from shoal.distributed.statistics import batch_norm
 from shoal.distributed.transforms import Transform, transformed
 from shoal.distributed.watchdog import (
     count_waiting,

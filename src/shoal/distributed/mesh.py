@@ -136,21 +136,21 @@ def init(
             f"start them with torchrun --nproc-per-node {arranged.size()}, or change the layout."
         )
     kind = select_device(device, place.local_size)
-    card, limit = kind.bind(place.local_rank), timedelta(seconds=watchdog.patience(timeout))
+    bound, limit = kind.bind(place.local_rank), timedelta(seconds=watchdog.patience(timeout))
     if size > 1 and not dist.is_initialized():
         choose_interface(place)
         if kind.name == "npu":  # HCCL ignores the group's timeout here, and takes only this range.
             os.environ.setdefault("HCCL_CONNECT_TIMEOUT", str(round(min(max(timeout, 120), 7200))))
         store = fresh_store(place, limit.total_seconds())
         leave_at_exit()
-        watchdog.start(store, place.rank, size, timeout, card)
+        watchdog.start(store, place.rank, size, timeout, bound)
         joining = {"store": store, "rank": place.rank, "world_size": size, "timeout": limit}
         watchdog.waited(dist.init_process_group, kind.backend, **joining)
         shared_memory.offer(dist.group.WORLD, limit.total_seconds())
-    require_agreement("init", everyone(), [f"the layout {arranged} on {card.type}"])
+    require_agreement("init", everyone(), [f"the layout {arranged} on {bound.type}"])
     if dtensor_rules:
         install_rules()
-    mesh = Mesh(arranged, card, limit)
+    mesh = Mesh(arranged, bound, limit)
     mesh._allows_rules = dtensor_rules is not False
     return mesh
 

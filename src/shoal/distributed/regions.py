@@ -42,10 +42,10 @@ def _moved(
     mine, wanted = source[group.rank], target[group.rank]
     shape = Size(map(len, wanted))
     leaving = [_overlap(local.detach(), mine, region) for region in target]
-    outline = local.new_empty(()).expand(shape)
+    form = local.new_empty(()).expand(shape)
     send, receive = (
         [part.numel() * (rank != group.rank) for rank, part in enumerate(parts)]
-        for parts in (leaving, [_overlap(outline, wanted, region) for region in source])
+        for parts in (leaving, [_overlap(form, wanted, region) for region in source])
     )
     message = local.new_empty(sum(send))
     for part, room in zip(leaving, message.split(send), strict=True):

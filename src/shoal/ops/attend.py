@@ -6,7 +6,7 @@ Inside, queries are (Q, heads, size), keys (T, kv_heads, size) and values (T, kv
 import torch
 from torch import Tensor
 
-from shoal.devices import product_dtype
+from shoal.devices import matmul_dtype
 from shoal.ops.backends import (
     ANY,
     CPU,
@@ -58,7 +58,7 @@ def _by_cudnn(
 def _by_flash(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor | None:
-    dtype, size = product_dtype(query), max(query.shape[2], value.shape[2])
+    dtype, size = matmul_dtype(query), max(query.shape[2], value.shape[2])
     is_keyed = how.dropout is not None and how.dropout.keys is not None
     if how.softcap or is_keyed or size > LARGEST_FLASH_HEAD:
         return None
@@ -81,7 +81,7 @@ def keyed_attention(
 def _by_triton(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor | None:
-    dtype, size = product_dtype(query), query.shape[2]
+    dtype, size = matmul_dtype(query), query.shape[2]
     is_keyed = how.dropout is not None and how.dropout.keys is not None
     is_simple = not (how.causal or how.softcap) and sinks is None
     fits = query.shape[1:] == value.shape[1:] and size <= LARGEST_HEAD
@@ -94,7 +94,7 @@ def _by_triton(
 def _by_flex(
     query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending
 ) -> Tensor | None:
-    dtype, sizes = product_dtype(query), (query.shape[2], value.shape[2])
+    dtype, sizes = matmul_dtype(query), (query.shape[2], value.shape[2])
     if how.dropout or sizes in _uncompiled:
         return None
     if not on_triton("flex_attention", query.device, dtype, *sizes):
@@ -145,5 +145,5 @@ def attention(
     packs = sequences is not None
     how = Attending(queries or keys, keys, packs, causal, window, scale, softcap or None, dropout)
     rows = query.flatten(0, -3), key.flatten(0, -3), value.flatten(0, -3)
-    out = _ATTENTION(query.device, product_dtype(query), *rows, sinks, how)
+    out = _ATTENTION(query.device, matmul_dtype(query), *rows, sinks, how)
     return out.unflatten(0, query.shape[:-2])

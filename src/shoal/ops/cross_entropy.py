@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.devices import product_dtype, without_autocast
+from shoal.devices import matmul_dtype, without_autocast
 from shoal.ops import triton
 from shoal.ops.backends import on_numba, on_triton, upcast, uses_bf16_matmul
 from shoal.ops.numba import IGNORED, FusedCrossEntropy, matmul
@@ -85,7 +85,7 @@ def linear_cross_entropy(
     )
     x, bias, rounds = upcast(x), bias if bias is None else upcast(bias), uses_bf16_matmul(x)
     if not on_numba(x, bias, matrices=[weight]):
-        dtype = product_dtype(x)
+        dtype = matmul_dtype(x)
         kernels = TRITON if on_triton("cross_entropy", x.device, dtype) else PLAIN
     elif share is None and summed:
         return FusedCrossEntropy.apply(x, weight, bias, targets, wanted, rounds)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from shoal.devices import device_of, product_dtype
+from shoal.devices import device_of, matmul_dtype
 from shoal.ops import triton
 from shoal.ops.backends import (
     CPU,
@@ -73,7 +73,7 @@ def plain_experts(
         owners, order = owners.narrow(0, 0, routes), order.narrow(0, 0, routes)
     # Unchosen rows stay, so no shape depends on the routing and the host never waits for it.
     # They are masked on both sides of each matmul, which leaves them uninitialised.
-    chosen, matmul = (owners <= last)[:, None], device_of(tokens.device).grouped_product
+    chosen, matmul = (owners <= last)[:, None], device_of(tokens.device).grouped_matmul
 
     def grouped(rows: Tensor, weight: Tensor) -> Tensor:
         return matmul(rows, weight, counts)
@@ -87,7 +87,7 @@ def plain_experts(
             out = out + bias.index_select(0, owners.clamp(max=last)).to(out.dtype)
         return torch.where(chosen, out, 0)
 
-    rows = tokens.index_select(0, order // choices.shape[1]).to(product_dtype(tokens))
+    rows = tokens.index_select(0, order // choices.shape[1]).to(matmul_dtype(tokens))
     rows = torch.where(chosen, rows, 0)
     up = project(rows, experts.up, experts.up_bias)
     gate = None if experts.gate is None else project(rows, experts.gate)
@@ -134,7 +134,7 @@ def _by_triton(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation,
     lora: Lora | None,
 ) -> Tensor | None:  # fmt: skip
-    (choices, weights, count), dtype = routed, product_dtype(tokens)
+    (choices, weights, count), dtype = routed, matmul_dtype(tokens)
     assert activation.formula is not None
     layout = 3 if experts.gate is not None else experts.is_gated * (1 + activation.interleaved)
     is_transposed = isinstance(experts.up, Tensor) and not experts.up.is_contiguous()
@@ -158,4 +158,4 @@ def grouped_experts(
     arguments = tokens, routed, experts, activation, lora
     if activation.formula is None or activation.finish is not None:
         return plain_experts(*arguments)
-    return _EXPERTS(tokens.device, product_dtype(tokens), *arguments)
+    return _EXPERTS(tokens.device, matmul_dtype(tokens), *arguments)

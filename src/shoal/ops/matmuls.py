@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.devices import product_dtype, without_autocast
+from shoal.devices import matmul_dtype, without_autocast
 from shoal.ops.backends import CPU, GPU, Operation, on_numba, upcast, uses_bf16_matmul
 from shoal.ops.frozen import (
     FrozenMatmul,
@@ -27,7 +27,7 @@ _MIN_OUTPUTS = 8
 
 
 def plain_linear(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor:
-    dtype = product_dtype(x)
+    dtype = matmul_dtype(x)
     if isinstance(weight, Tensor) and (weight.dtype == x.dtype or as_frozen(weight, dtype) is None):
         return F.linear(x, weight, bias)
     out = FrozenMatmul.apply(x, as_frozen(weight, dtype), dtype, decode, F.linear)
@@ -102,7 +102,7 @@ _ADAPTED = Operation(plain_adapted_linear)
 def _in_place(
     x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor | None:
-    dtype = product_dtype(x)
+    dtype = matmul_dtype(x)
     if isinstance(weight, Tensor) and (weight.requires_grad or weight.dtype != dtype):
         return None
     if bias is not None and bias.requires_grad:
@@ -115,4 +115,4 @@ def adapted_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor:
     """Multiply by weight + scale * b @ a, which is never formed."""
-    return _ADAPTED(x.device, product_dtype(x), x, weight, bias, a, b, scale)
+    return _ADAPTED(x.device, matmul_dtype(x), x, weight, bias, a, b, scale)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from shoal.devices import device_of, product_dtype
+from shoal.devices import device_of, matmul_dtype
 from shoal.ops.keyed_dropout import dropout
 from shoal.ops.rows import places_of
 from shoal.ops.sequences import HEAD_COLUMNS, Attending, Sequences
@@ -117,7 +117,7 @@ def _sdpa(
     is_square = query.shape[2] == key.shape[2]
     mask = _causal_mask(query, key, how.window) if how.causal and not is_square else real
     # A GPU's fused kernels take grouped queries only in half precision, and without a mask.
-    if not query.is_cpu and (mask is not None or product_dtype(query).itemsize > 2):
+    if not query.is_cpu and (mask is not None or matmul_dtype(query).itemsize > 2):
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     # Fused kernels want values as large as the keys.
     size, missing = value.shape[3], max(0, key.shape[3] - value.shape[3])

@@ -1,7 +1,7 @@
 """Muon: a matrix moves by its momentum, with all singular values brought near 1."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,16 +10,18 @@ from torch.optim import Optimizer
 from torch.optim.adamw import adamw
 
 from shoal.devices import has_bf16_products
-from shoal.errors import ShoalError
-from shoal.optim.whole_matrices import Sharing
-from shoal.parallel import (
-    RecomputesAlone,
-    ScoresTargets,
+from shoal.distributed import (
+    Group,
+    Placement,
+    Sharded,
+    chunk,
+    joined,
     local,
     local_grad,
     placed_like,
-    placements,
 )
+from shoal.errors import ShoalError
+from shoal.parallel import RecomputesAlone, ScoresTargets, placements
 
 # Keller Jordan's quintic, which trades exactness for speed: singular values end in 0.7 to 1.2.
 _COEFFICIENTS, _ITERATIONS = (3.4445, -4.775, 2.0315), 5
@@ -58,6 +60,36 @@ def matrices_of(model: nn.Module) -> set[Tensor]:
             head = module
         apart.update(head.parameters(recurse=False) if head is not None else ())
     return found - apart
+
+
+class Sharing:
+    """For a matrix or a stack of them. Each is computed once, by a rank that has some of it."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement, mesh, shape = placement, placement.mesh, placement.shape
+        self.shape = tuple(shape[-2:])
+        self.count = placement.local_shape()[0] if len(shape) > 2 else 1
+        self.kind = tuple(shape), tuple(placement.dims.items()), placement.stage
+        self._cutters = self._replicas = Group((0,), 0)
+        if mesh is not None:
+            cuts = tuple(axis for axis, dim in placement.dims.items() if dim >= len(shape) - 2)
+            self._cutters, self._replicas = map(mesh._group, (cuts, placement.replica_axes()))
+        self.ranks = self._cutters.size * self._replicas.size
+
+    def on_whole(self, function: Callable[[Tensor], Tensor], parts: Tensor) -> Tensor:
+        """Apply it to N full matrices, given and returned as local parts (N, rows, columns)."""
+        own = parts[chunk(len(parts), self._replicas)]
+        if self._cutters.size == 1:
+            done = function(own)
+        else:
+            shape, regions = (len(own), *self.shape), []
+            for rank in self._cutters.ranks:
+                index = self.placement.index(rank)[-2:]
+                regions.append((range(len(own)), *(range(s.start, s.stop) for s in index)))
+            whole = Sharded(own, shape, regions, self._cutters).along(0)
+            results = Sharded(function(whole.local), shape, whole.regions, self._cutters)
+            done = results.to(regions, shape).local
+        return done if self._replicas.size == 1 else joined(done, 0, len(parts), self._replicas)
 
 
 class Muon(Optimizer):

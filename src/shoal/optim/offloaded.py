@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from shoal.devices import Transfer, device_of
+from shoal.distributed import local, placed_like
 from shoal.errors import ShoalError
 from shoal.optim.whole import Whole
-from shoal.parallel import local, placed_like
 
 Moves = dict[tuple[Tensor, str], Transfer]
 
@@ -18,7 +18,7 @@ Moves = dict[tuple[Tensor, str], Transfer]
 class Offloaded(Optimizer):
     """Steps `inner`, which treats each tensor by itself, on a few parameters at a time.
 
-    The card does the arithmetic, so no result changes. Meanwhile the next parameters' state
+    The GPU does the arithmetic, so no result changes. Meanwhile the next parameters' state
     arrives, and that of the last ones leaves.
     """
 
@@ -73,8 +73,8 @@ class Offloaded(Optimizer):
                 for key, value in self._bulky(part).items()
             }
         self._settle(leaving)
-        for card in {local(part[0]).device for part in parts if part}:
-            device_of(card).finish_copies()
+        for device in {local(part[0]).device for part in parts if part}:
+            device_of(device).finish_copies()
 
     def _step_only(self, part: set[Tensor]) -> None:
         self.inner.param_groups = [
@@ -87,8 +87,8 @@ class Offloaded(Optimizer):
     def stored(self, value: Tensor, parameter: Tensor) -> Tensor:
         """Return state from a checkpoint, where and as it is kept."""
         if not value.dim():
-            counts_on_card = self.defaults.get("fused") or self.defaults.get("capturable")
-            return value.to(local(parameter).device) if counts_on_card else value
+            counts_on_device = self.defaults.get("fused") or self.defaults.get("capturable")
+            return value.to(local(parameter).device) if counts_on_device else value
         room = device_of(local(parameter).device).on_host(local(value))
         return placed_like(room.copy_(local(value)), value)
 

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shoal.distributed import broadcast
+from shoal.distributed import Placement, broadcast, local, local_grad, placement_of
 from shoal.errors import ShoalError
-from shoal.parallel import Placement, local, local_grad, placement_of
 
 _NOT_SETTINGS = ("params", "param_names")
 

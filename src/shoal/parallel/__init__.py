@@ -1,25 +1,5 @@
 """Splits a model over the mesh, and runs its training step."""
 
-from shoal.batches import (
-    ReadsOnHost,
-    call_model,
-    count_targets,
-    inputs_for,
-    loss_sums,
-    named,
-    pass_of,
-    samples_in,
-    to_device,
-)
-from shoal.distributed import (
-    Placement,
-    as_dtensor,
-    local,
-    local_grad,
-    placed_like,
-    placement_of,
-    whole,
-)
 from shoal.parallel.activations import recomputed
 from shoal.parallel.apply import (
     Init,
@@ -58,6 +38,5 @@ from shoal.parallel.protocols import (
 )
 from shoal.parallel.step import clip_grad_norm_, forward_backward, forward_only
 from shoal.parallel.tensor_parallel import copy_to_tp, gather_from_tp, reduce_from_tp
-from shoal.row_parameters import Contents, Page, RowParameters, TableUser, tables
 
 __all__: list[str] = []

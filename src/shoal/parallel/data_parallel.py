@@ -18,7 +18,7 @@ from shoal.compat import hook_counts, parameter_slots, set_local_shard
 from shoal.distributed import (
     Group,
     Mesh,
-    all_reduce,
+    batch_norm,
     batches_by_kind,
     local,
     local_grad,
@@ -257,37 +257,12 @@ def _is_hooked(parameter: Tensor, leaf: Tensor) -> bool:
 
 
 class _SharedStatistics(nn.Module):
-    """Batch norm over all ranks' samples, on any device. Torch's own refuses the CPU."""
-
     _data_group: Group
 
     def forward(self, input: Tensor) -> Tensor:
         if not self.training and self.running_mean is not None:
             return super().forward(input)
-        return _normalize(self, self._data_group, input)
-
-
-def _normalize(norm: Any, group: Group, x: Tensor) -> Tensor:
-    values = x.to(torch.promote_types(x.dtype, torch.float32)).movedim(1, -1)
-    rows = values.reshape(-1, x.shape[1])
-    # The count goes in two halves, each of which is exact in fp32.
-    halves = rows.new_tensor(divmod(len(rows), 4096))
-    sums = all_reduce(torch.cat([rows.sum(0), halves]), group=group, check=False)
-    mean, count = sums[:-2], (4096 * sums[-2] + sums[-1]).detach()
-    mean = mean / count.clamp(min=1)
-    squares = all_reduce((rows - mean).square().sum(0), group=group, check=False)
-    if norm.training and norm.track_running_stats and not recomputing():
-        _track(norm, mean.detach(), squares.detach() / (count - 1).clamp(min=1))
-    scale = (squares / count.clamp(min=1) + norm.eps).rsqrt()
-    out = (values - mean) * (scale if norm.weight is None else scale * norm.weight)
-    return (out if norm.bias is None else out + norm.bias).movedim(-1, 1).to(x.dtype)
-
-
-def _track(norm: Any, mean: Tensor, variance: Tensor) -> None:
-    norm.num_batches_tracked += 1
-    rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
-    for running, value in ((norm.running_mean, mean), (norm.running_var, variance)):
-        running.lerp_(value.to(running.dtype), rate)
+        return batch_norm(self, self._data_group, input, tracks=not recomputing())
 
 
 def share_statistics(model: nn.Module, group: Group) -> None:

@@ -3,8 +3,7 @@
 Shoal's hooks stand on both sides of FSDP2's, and use only its public methods.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -17,7 +16,6 @@ from torch.distributed.tensor import DTensor, Shard
 from shoal.compat import hook_counts, never_compiled, parameter_slots
 from shoal.distributed import (
     TOKEN_AXES,
-    Group,
     Mesh,
     Placement,
     grid_of,
@@ -37,25 +35,6 @@ from shoal.parallel.placement import Slot, slots_of
 from shoal.parallel.plan import Split
 from shoal.parallel.protocols import recomputing, results_of_call
 from shoal.subclass import extend
-
-
-@dataclass
-class _HostCollective:
-    """Takes FSDP2's collectives on the CPU through shared memory, and with the watchdog."""
-
-    group: Group
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(
-        self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any
-    ) -> None:
-        if op is None:
-            transport.all_gather(input_tensor, self.group, output_tensor)
-        else:
-            parts = input_tensor.view(self.group.size, -1)
-            transport.reduce_scatter(parts, "sum", self.group, output_tensor)
 
 
 class _Sharded(nn.Module):
@@ -144,8 +123,8 @@ class Unit:
         module.set_force_sum_reduction_for_comms(True)
         module.set_gradient_divide_factor(mesh._token_ranks)
         if mesh.device.type == "cpu":
-            module.set_custom_all_gather(_HostCollective(mesh.group(*axes)))
-            module.set_custom_reduce_scatter(_HostCollective(mesh.group(*axes)))
+            module.set_custom_all_gather(transport.ForFSDP(mesh.group(*axes)))
+            module.set_custom_reduce_scatter(transport.ForFSDP(mesh.group(*axes)))
         self.shards = self._current()
 
     def _current(self) -> list[Tensor]:

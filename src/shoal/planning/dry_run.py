@@ -9,11 +9,11 @@ from shoal.errors import ShoalError
 from shoal.nn import parameter_count
 from shoal.nn.moe import MoE
 from shoal.nn.transformers import idle_parameters
-from shoal.parallel import tables
 from shoal.planning.estimate import Choice, Estimator
-from shoal.planning.hardware import CARDS, Card, card_at_hand
+from shoal.planning.hardware import GPUS, Hardware, hardware_at_hand
 from shoal.planning.sizes import stages_of
 from shoal.planning.wording import duration_of, size_of
+from shoal.row_parameters import tables
 from shoal.training import RunSpec, describe_length, short_name
 
 
@@ -28,21 +28,21 @@ def active_parameters(model: nn.Module) -> int:
     return parameter_count(model) - idle - idle_parameters(model)
 
 
-def _likely_card(spec: RunSpec, needed: float) -> Card:
+def _likely_hardware(spec: RunSpec, needed: float) -> Hardware:
     """Return what is at hand, unless the run is evidently meant for a cluster."""
     try:
-        card = card_at_hand(select_device(spec.config.device), spec.layout.size())
+        hardware = hardware_at_hand(select_device(spec.config.device), spec.layout.size())
     except ShoalError:
-        return CARDS["h100"]
-    is_too_small = card.threads and needed > card.room and spec.config.device == "auto"
-    return CARDS["h100"] if is_too_small else card
+        return GPUS["h100"]
+    is_too_small = hardware.threads and needed > hardware.room and spec.config.device == "auto"
+    return GPUS["h100"] if is_too_small else hardware
 
 
 def describe(spec: RunSpec) -> Iterator[str]:
-    estimator, layout = Estimator(spec, CARDS["h100"]), spec.layout
+    estimator, layout = Estimator(spec, GPUS["h100"]), spec.layout
     parts = max(stages_of(spec.recipe, model := estimator.model, layout)).parts()
-    estimator.card = card = _likely_card(spec, sum(parts.values()))
-    estimator.spec = spec = spec.for_device(card.has_bf16)
+    estimator.hardware = hardware = _likely_hardware(spec, sum(parts.values()))
+    estimator.spec = spec = spec.for_device(hardware.has_bf16)
     config = spec.config
     total = parameter_count(model)
     yield f"Dry run of {short_name(spec.recipe.recipe_name)} on {layout}, in {config.precision}"
@@ -61,11 +61,11 @@ def describe(spec: RunSpec) -> Iterator[str]:
         yield f"Activations come on top: {str(error).rpartition('; ')[0]}."
         return
     offloaded = "".join(
-        f", less the offloaded {name}" for name in config.offload if not card.threads
+        f", less the offloaded {name}" for name in config.offload if not hardware.threads
     )
     rows = "; table rows come on top" * bool(tables(model))
     yield f"Estimated peak with activations and buffers{offloaded}: {size_of(found.peak)}{rows}"
     step, whole = (duration_of(found.step_seconds * steps) for steps in (1, spec.steps))
-    yield f"Estimated time on {card.name}: {step} for a step, and {whole} for the run"
+    yield f"Estimated time on {hardware.name}: {step} for a step, and {whole} for the run"
     if not found.fits:
-        yield f"Each has room for only {size_of(card.room)}; shoal plan finds what fits."
+        yield f"Each has room for only {size_of(hardware.room)}; shoal plan finds what fits."

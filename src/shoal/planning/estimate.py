@@ -13,7 +13,7 @@ from shoal.distributed import DATA_AXES, Layout
 from shoal.errors import ShoalError
 from shoal.parallel import Recompute
 from shoal.planning.blocks import Blocks, NoChain
-from shoal.planning.hardware import Card
+from shoal.planning.hardware import Hardware
 from shoal.planning.meter import Counts
 from shoal.planning.sizes import Stage, stages_of
 from shoal.planning.trace import trace
@@ -30,7 +30,7 @@ from shoal.training import (
 # For each schedule: its idle time, and the passes in flight, as multiples of 1f1b's.
 _SCHEDULES = {"1f1b": (1, 1), "interleaved": (0.5, 1.5)}
 _OPERATORS_OF_A_SCHEDULE = 100  # For each pass. A trace has no pipeline, and does not see them.
-_KINDS = ("products", "memory", "host", "exposed", "hidden")
+_KINDS = ("matmuls", "memory", "host", "exposed", "hidden")
 
 
 class Choice(NamedTuple):
@@ -62,9 +62,13 @@ class Estimate:
 
 
 class Estimator:
-    def __init__(self, spec: RunSpec, card: Card) -> None:
-        spec = spec.for_device(card.has_bf16)
-        self.spec, self.card, self.model = spec, card, built_model(spec.recipe, outline=True)
+    def __init__(self, spec: RunSpec, hardware: Hardware) -> None:
+        spec = spec.for_device(hardware.has_bf16)
+        self.spec, self.hardware, self.model = (
+            spec,
+            hardware,
+            built_model(spec.recipe, on_meta=True),
+        )
         self._listed = split_of(spec.recipe, self.model, Layout()).blocks
         self.blocks = Blocks(self.model, self._listed, thins=True)
         self._counts: dict[tuple[Choice, int], Counts] = {}
@@ -82,7 +86,7 @@ class Estimator:
 
     def with_options(self, **changes: Any) -> "Estimator":
         """Return one for the same run with other options, or refuse those."""
-        return Estimator(replace(self.spec, recipe=self._recipe(**changes)), self.card)
+        return Estimator(replace(self.spec, recipe=self._recipe(**changes)), self.hardware)
 
     def takes(self, layout: Layout, recompute: Recompute | None = None) -> bool:
         try:
@@ -134,13 +138,13 @@ class Estimator:
             recompute=recompute,
             compile=False,
             precision="bf16" if config.precision == "fp16" else config.precision,
-            **({"offload": ()} if self.card.threads and config.offload else {}),
+            **({"offload": ()} if self.hardware.threads and config.offload else {}),
         )
         spec = replace(self.spec, recipe=recipe, layout=layout)
         samples = np.tile(self._fullest(micro_batch)[0], passes)
 
         def traced(kept: set[str]) -> Counts:
-            counts, operators = trace(spec, self.card, blocks, kept, samples)
+            counts, operators = trace(spec, self.hardware, blocks, kept, samples)
             self.operators += operators
             return counts
 
@@ -162,10 +166,10 @@ class Estimator:
 
     def period(self, counts: Counts, name: str) -> np.ndarray[Any, Any]:
         """Return a period's seconds of work, and those that traffic adds."""
-        products, memory, host, exposed, hidden = (counts[name, kind] for kind in _KINDS)
-        if self.card.threads:
-            return np.array([products + memory + host, exposed + hidden])
-        work = max(products + memory, host)
+        matmuls, memory, host, exposed, hidden = (counts[name, kind] for kind in _KINDS)
+        if self.hardware.threads:
+            return np.array([matmuls + memory + host, exposed + hidden])
+        work = max(matmuls + memory, host)
         return np.array([work, max(exposed, hidden - work)])
 
     def estimate(self, choice: Choice) -> Estimate:
@@ -183,7 +187,7 @@ class Estimator:
             _peak(counts, stage, share, min(passes, flying * (layout.pp - n)), n == layout.pp - 1)
             for n, (stage, share) in enumerate(zip(stages, shares, strict=True))
         ]
-        offloads = "optimizer" in recipe.config.offload and not self.card.threads
+        offloads = "optimizer" in recipe.config.offload and not self.hardware.threads
         memory = stages[peaks.index(max(peaks))].parts(offloads)
         memory["activations and buffers"] = max(0, max(peaks) - sum(memory.values()))
 
@@ -193,8 +197,8 @@ class Estimator:
             for name in ("pass 1", f"pass {traced}", "head", "before", "update")
         )
         handed = 2 * counts["bytes", "handed"] * (layout.pp > 1)
-        link = self.card.link_seconds("send", handed, [0, inner.size()]) if handed else 0.0
-        link += _OPERATORS_OF_A_SCHEDULE * self.card.operator_seconds * (layout.pp > 1)
+        link = self.hardware.link_seconds("send", handed, [0, inner.size()]) if handed else 0.0
+        link += _OPERATORS_OF_A_SCHEDULE * self.hardware.operator_seconds * (layout.pp > 1)
         each = [(one - head) * stage.blocks + [0, link] for stage in stages]
         each[-1] += head
         slowest = max(each, key=sum)
@@ -211,7 +215,9 @@ class Estimator:
             + counts["pass 1", "pinned"] * stage.blocks * min(passes, flying * (layout.pp - n))
             for n, stage in enumerate(stages)
         )
-        return Estimate(choice, memory, seconds, sent, sum(memory.values()) <= self.card.room, host)
+        return Estimate(
+            choice, memory, seconds, sent, sum(memory.values()) <= self.hardware.room, host
+        )
 
 
 def _peak(counts: Counts, stage: Stage, share: float, flying: float, is_last: bool) -> float:

@@ -1,4 +1,4 @@
-"""A card that computes nothing, and counts what a real one would hold, send and wait for.
+"""A GPU that computes nothing, and counts what a real one would hold, send and wait for.
 
 Its tensors are fake ones on "cpu:1", since fake CUDA tensors need a driver; the host's are real.
 Floats have no values there, and read as 1. Integers keep theirs for as long as they follow from the
@@ -35,7 +35,7 @@ from shoal.compat.tracing import (
     is_torch_faking,
     without_modes,
 )
-from shoal.planning.fakes import CARD, Fakes, tensors_of
+from shoal.planning.fakes import FAKE_DEVICE, Fakes, tensors_of
 from shoal.planning.values import Values, even_choices
 
 aten = torch.ops.aten
@@ -47,7 +47,7 @@ _CHECKS = (aten.ne, aten.isnan, aten.isinf)
 _UNWRITTEN = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided)
 
 
-class FakeCard(TorchDispatchMode):
+class FakeGPU(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class FakeCard(TorchDispatchMode):
     def installed(self, is_host: bool = False) -> Iterator[None]:
         """Install it for the block. With `is_host`, its tensors take the CPU's paths."""
         resize, on_host = torch.UntypedStorage.resize_, Tensor.is_cpu.__get__  # type: ignore[attr-defined]
-        apart = None if is_host else CARD
+        apart = None if is_host else FAKE_DEVICE
 
         def resized(storage: torch.UntypedStorage, size: int) -> None:
             resize(storage, size)
@@ -100,7 +100,7 @@ class FakeCard(TorchDispatchMode):
             (FakeTensor, "data_ptr", lambda t: id(t.untyped_storage()) + t.storage_offset()),
             (FakeTensor, "tolist", self._listed),
             (FakeTensor, "numpy", self._as_array),
-            (*FSDP_DEVICE, lambda _: CARD),
+            (*FSDP_DEVICE, lambda _: FAKE_DEVICE),
         ]
         with ExitStack() as stack:
             for owner, name, value in changes:
@@ -118,18 +118,18 @@ class FakeCard(TorchDispatchMode):
         ours = [t for t in inputs if self._is_ours(t)]
         # DTensor works out shapes on fake tensors of its own.
         foreign = is_torch_faking()
-        if foreign or func.namespace == "prim" or not (ours or kwargs.get("device") == CARD):
+        if foreign or func.namespace == "prim" or not (ours or kwargs.get("device") == FAKE_DEVICE):
             return func(*args, **kwargs)
         if not is_operator(func):  # A launch, in a compiled graph.
             return self._faked(func, args, kwargs)
         if func.namespace in ("c10d", "_c10d_functional"):
             return self._collective(func, args, kwargs)
-        name, target = func.overloadpacket, kwargs.get("device") or CARD
+        name, target = func.overloadpacket, kwargs.get("device") or FAKE_DEVICE
         if name is READ_SCALAR:
             return self._read(args[0]).item()
         if name is aten.equal:
             return torch.equal(self._read(args[0]), self._as_known(args[1]))
-        if name is TO_COPY and target.type == "cpu" and target != CARD:
+        if name is TO_COPY and target.type == "cpu" and target != FAKE_DEVICE:
             return func(self._read(args[0]), **kwargs)
         if name is aten.copy_ and not self._is_ours(args[0]):
             return args[0].copy_(self._read(args[1]))
@@ -146,7 +146,7 @@ class FakeCard(TorchDispatchMode):
         if name in (TO_COPY, aten.copy_):
             source, *rest = args[name is aten.copy_ :]
             if not (self._is_ours(source) or kwargs.get("non_blocking") or any(rest)):
-                self._wait()  # A blocking copy first lets the card finish all that it was given.
+                self._wait()  # A blocking copy first lets the GPU finish all that it was given.
         out = self._faked(func, args, kwargs)
         self.ran(func, args, kwargs, out)
         self._follow(func, args, kwargs, out)
@@ -155,7 +155,7 @@ class FakeCard(TorchDispatchMode):
     def _faked(self, func: Any, args: Any, kwargs: Any) -> Any:
         out = self._fakes.run(func, args, kwargs)
         for tensor in tensors_of(out):
-            if self._is_ours(tensor) and tensor.fake_device == CARD:  # type: ignore[attr-defined]
+            if self._is_ours(tensor) and tensor.fake_device == FAKE_DEVICE:  # type: ignore[attr-defined]
                 self._weigh(tensor.untyped_storage())
         return out
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from shoal.compat import map_leaves
 from shoal.compat.tracing import FakeTensor, FakeTensorMode
 
-CARD = torch.device("cpu", 1)
+FAKE_DEVICE = torch.device("cpu", 1)
 
 _CONSTANTS = (
     *(int, float, bool, str, type(None)),
@@ -103,7 +103,7 @@ class Fakes:
         def moved(tensor: Tensor) -> Tensor:
             if self.owns(tensor):
                 return tensor
-            return FakeTensor(self._mode, torch.empty_like(tensor, device="meta"), CARD)
+            return FakeTensor(self._mode, torch.empty_like(tensor, device="meta"), FAKE_DEVICE)
 
         args, kwargs = map_leaves((args, kwargs), moved)
         with self._mode:
@@ -112,7 +112,7 @@ class Fakes:
         self._mode.fake_tensor_converter.tensor_memo.clear()
         for tensor in tensors_of(out):
             if isinstance(tensor, FakeTensor) and tensor.device.type == "cpu":
-                tensor.fake_device = CARD
+                tensor.fake_device = FAKE_DEVICE
         return out
 
     def _made(self, noted: Any, inputs: list[Tensor]) -> Any:
@@ -126,7 +126,7 @@ class Fakes:
         else:
             meta = torch.empty(0, dtype=dtype, device="meta")
             meta.set_(inputs[source].untyped_storage(), offset, shape, stride)
-        return FakeTensor(self._mode, meta, CARD)
+        return FakeTensor(self._mode, meta, FAKE_DEVICE)
 
 
 def _noted(out: Any, inputs: list[Tensor]) -> Any:
@@ -134,7 +134,7 @@ def _noted(out: Any, inputs: list[Tensor]) -> Any:
         return type(out)(_noted(each, inputs) for each in out)
     if out is None:
         return None
-    if not isinstance(out, FakeTensor) or out.fake_device != CARD:
+    if not isinstance(out, FakeTensor) or out.fake_device != FAKE_DEVICE:
         raise _Unusual
     sources = [n for n, x in enumerate(inputs) if x.untyped_storage() is out.untyped_storage()]
     if len(sources) > 1 or (not sources and out.storage_offset()):

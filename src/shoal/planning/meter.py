@@ -1,4 +1,4 @@
-"""Adds up what a traced step holds, and the time that a card's rates give its operators."""
+"""Adds up what a traced step holds, and the time that a GPU's rates give its operators."""
 
 from collections import defaultdict
 from typing import Any
@@ -12,13 +12,13 @@ from torch.utils.flop_counter import flop_registry
 from shoal.compat import flash_operators
 from shoal.compat.tracing import GROUPED_MM, UNSAFE_VIEW, argument_names
 from shoal.ops import pairs_seen
-from shoal.planning.fake_gpu import FakeCard
+from shoal.planning.fake_gpu import FakeGPU
 from shoal.planning.fakes import tensors_of
-from shoal.planning.hardware import Card
+from shoal.planning.hardware import Hardware
 
 Counts = dict[tuple[str, str], float]
 """By ("peak", phase), ("bytes", what), or a period with `sent` or `pinned` bytes or a kind of
-seconds: `products`, `memory`, `host`, `exposed` traffic, and `hidden` traffic beside the rest."""
+seconds: `matmuls`, `memory`, `host`, `exposed` traffic, and `hidden` traffic beside the rest."""
 
 aten = torch.ops.aten
 _FREE = (aten.empty, aten.empty_like, aten.new_empty, aten.empty_strided, UNSAFE_VIEW)
@@ -45,12 +45,12 @@ def _multiplications(func: Any, args: Any, kwargs: Any, out: Any) -> float:
     return flop_registry[name](*args, **kwargs, out_val=out) / 2 if name in flop_registry else 0
 
 
-class Meter(FakeCard):
-    """An operator takes the time of its products or of its memory traffic, whichever is longer."""
+class Meter(FakeGPU):
+    """An operator takes the time of its matmuls or of its memory traffic, whichever is longer."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, hardware: Hardware) -> None:
         super().__init__()
-        self._card, self._phase, self.period = card, "setting up", "setting up"
+        self._hardware, self._phase, self.period = hardware, "setting up", "setting up"
         self.counts: Counts = defaultdict(float)
         self.exposed: dict[Any, float] = {}
         """For a process group, the share of its traffic that the arithmetic waits for."""
@@ -78,9 +78,9 @@ class Meter(FakeCard):
             multiplications = _multiplications(func, args, kwargs, out)
         if func.name() == "shoal::launch":
             dtype = torch.bfloat16
-        products = self._card.product_seconds(multiplications, dtype)
-        memory = self._card.seconds_at(self._card.memory_gbs, read + _size(outputs))
-        self._add("products" if products > memory else "memory", max(products, memory))
+        matmuls = self._hardware.matmul_seconds(multiplications, dtype)
+        memory = self._hardware.seconds_at(self._hardware.memory_gbs, read + _size(outputs))
+        self._add("matmuls" if matmuls > memory else "memory", max(matmuls, memory))
         self.called(1)
 
     def _flash_multiplications(self, func: Any, args: Any, kwargs: Any) -> float:
@@ -99,15 +99,15 @@ class Meter(FakeCard):
         return (5 if "grad_out" in given else 2) * pairs * given["query"].shape[1:].numel()
 
     def called(self, operators: int) -> None:
-        self._add("host", operators * self._card.operator_seconds)
+        self._add("host", operators * self._hardware.operator_seconds)
 
     def multiplied(self, multiplications: int, dtype: torch.dtype) -> None:
-        self._add("products", self._card.product_seconds(multiplications, dtype))
+        self._add("matmuls", self._hardware.matmul_seconds(multiplications, dtype))
         self.called(1)
 
     def looped_over(self, tensor: Tensor) -> Any:
         """Return an array in the place of one that a loop on the CPU is given."""
-        self._add("memory", self._card.seconds_at(self._card.memory_gbs, tensor.nbytes))
+        self._add("memory", self._hardware.seconds_at(self._hardware.memory_gbs, tensor.nbytes))
         self.called(1)
         return np.empty(tensor.shape, np.int8) if tensor.is_floating_point() else tensor.numpy()
 
@@ -115,11 +115,11 @@ class Meter(FakeCard):
         self._add("pinned", size)
 
     def copied(self, size: int) -> None:
-        self._add("hidden", self._card.seconds_at(self._card.host_gbs, size))
+        self._add("hidden", self._hardware.seconds_at(self._hardware.host_gbs, size))
 
     def exchanged(self, kind: str, sent: int, group: dist.ProcessGroup) -> None:
         if group.size() > 1:
-            seconds = self._card.link_seconds(kind, sent, dist.get_process_group_ranks(group))
+            seconds = self._hardware.link_seconds(kind, sent, dist.get_process_group_ranks(group))
             share = self.exposed.get(group.group_name, 0.0)
             self._add("exposed", seconds * share)
             self._add("hidden", seconds * (1 - share))

@@ -22,13 +22,13 @@ class Guess(NamedTuple):
 
 class Screen:
     def __init__(self, estimator: Estimator) -> None:
-        self._estimator, self._card = estimator, estimator.card
+        self._estimator, self._hardware = estimator, estimator.hardware
         config = estimator.spec.config
         self._depth = max(1, len(estimator.blocks.names))
         # A batch norm may refuse a single sample.
         self._two, self._three = (estimator.counts(Choice(Layout(), n, None), 1) for n in (2, 3))
         self._whole = stages_of(estimator.spec.recipe, estimator.model, Layout())[0]
-        self._offloads = "optimizer" in config.offload and not self._card.threads
+        self._offloads = "optimizer" in config.offload and not self._hardware.threads
         self._narrow = 0.5 if config.precision in ("bf16", "fp16") else 1.0
         self.takes = cache(lambda axis, size: estimator.takes(Layout(**{axis: size})))
         self._experts, self._wide = (self._split_by(axis) for axis in ("ep", "tp"))
@@ -62,10 +62,10 @@ class Screen:
         if len(ranks) == 1:
             return 0.0
         sent = (1 - 1 / len(ranks)) * (2 if kind == "allreduce" else 1)
-        return self._card.link_seconds(kind, sent * 1e12, ranks) / 1e12
+        return self._hardware.link_seconds(kind, sent * 1e12, ranks) / 1e12
 
     def _guess(self, choice: Choice) -> Guess:
-        (layout, micro_batch, recompute), whole, card = choice, self._whole, self._card
+        (layout, micro_batch, recompute), whole, hardware = choice, self._whole, self._hardware
         passes = math.ceil(self._estimator.share(layout) / micro_batch)
         cut = (1 - self._wide + self._wide / layout.tp) / layout.pp
         experts, dense = cut * self._experts / layout.ep, cut * (1 - self._experts)
@@ -88,7 +88,7 @@ class Screen:
 
         device = work * sum(
             self._for(("pass 1", kind), samples / layout.size("tp", "pp"), used)
-            for kind in ("products", "memory")
+            for kind in ("matmuls", "memory")
         )
         host = work * self._two["pass 1", "host"] / layout.pp * (1.5 if layout.ep > 1 else 1)
         rows = handed * self._narrow * depth * work
@@ -105,7 +105,7 @@ class Screen:
             )
         replicas = replace(layout, fsdp=1, ep=1, cp=1) if layout.fsdp > 1 else layout
         reduced = held * whole.trained * self._link("allreduce", replicas, *TOKEN_AXES)
-        if card.threads:
+        if hardware.threads:
             one = device + host + exposed + hidden
         else:
             one = max(max(device, host) + exposed, hidden)

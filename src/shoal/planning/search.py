@@ -12,7 +12,7 @@ from shoal.planning.estimate import Choice, Estimate, Estimator
 from shoal.planning.screen import Screen
 
 SHOWN = 5
-MOST_CARDS = 4096
+MOST_GPUS = 4096
 # Counted in operators and not in seconds, so that every machine makes the same choice.
 _OPERATORS = 60_000
 _MOST_TRIES, _MOST_MISSES = 14, 2
@@ -37,12 +37,12 @@ class Search:
             isinstance(layer, BatchNorm) and layer.training for layer in estimator.model.modules()
         )
 
-    def _layouts(self, cards: int) -> list[Layout]:
-        if "layout" in self._fixed and self._fixed["layout"].size() == cards:
+    def _layouts(self, gpus: int) -> list[Layout]:
+        if "layout" in self._fixed and self._fixed["layout"].size() == gpus:
             return [self._fixed["layout"]]
         return [
             layout
-            for layout in Layout.every(cards)
+            for layout in Layout.every(gpus)
             if layout.size(*DATA_AXES) <= self.estimator.spec.config.batch
             and all(
                 self._screen.takes(axis, layout.size(axis)) for axis in ("cp", "tp", "ep", "pp")
@@ -58,10 +58,10 @@ class Search:
         passes = [base << n for n in range(share.bit_length() + 1) for base in (1, 3)]
         return sorted({-(-share // count) for count in passes})
 
-    def _choices(self, cards: int) -> list[Choice]:
+    def _choices(self, gpus: int) -> list[Choice]:
         return [
             Choice(layout, micro_batch, recompute)
-            for layout in self._layouts(cards)
+            for layout in self._layouts(gpus)
             for micro_batch in self._micro_batches(layout)
             for recompute in self._recomputes
         ]
@@ -87,9 +87,9 @@ class Search:
         self._traced[choice] = self.estimator.estimate(choice)
         return self._traced[choice]
 
-    def _best(self, cards: int) -> list[Estimate]:
+    def _best(self, gpus: int) -> list[Estimate]:
         """Return each layout's best choice. One that does not fit counts only if none does."""
-        found = [each for each in self._traced.values() if each.choice.layout.size() == cards]
+        found = [each for each in self._traced.values() if each.choice.layout.size() == gpus]
         fitting = sorted((e for e in found if e.fits), key=lambda each: each.step_seconds)
         best: dict[Layout, Estimate] = {}
         for each in fitting or sorted(found, key=lambda each: each.peak):
@@ -111,7 +111,7 @@ class Search:
             return None
         bar = max(fitting.values()) if len(fitting) == SHOWN else math.inf
         # Until one is known to fit, a safe choice is worth more than a fast one.
-        room = self.estimator.card.room * (1 if fitting else 0.85 ** (1 + len(self._traced)))
+        room = self.estimator.hardware.room * (1 if fitting else 0.85 ** (1 + len(self._traced)))
         hopeful = [
             (seconds, choice)
             for peak, seconds, choice in options
@@ -120,17 +120,17 @@ class Search:
         if hopeful:
             return min(hopeful, key=lambda pair: pair[0])[1]
         peak, _, leanest = min(options, key=lambda each: each[:2])
-        may_fit = peak <= self.estimator.card.room and len(self._traced) < _MOST_TRIES
+        may_fit = peak <= self.estimator.hardware.room and len(self._traced) < _MOST_TRIES
         return leanest if not best or (may_fit and not fitting) else None
 
-    def ranked(self, cards: int) -> list[Estimate]:
+    def ranked(self, gpus: int) -> list[Estimate]:
         """Return the best few, fastest first; or if none fits, those that came closest."""
-        choices = self._choices(cards)
-        while choice := self._next(choices, self._best(cards)):
+        choices = self._choices(gpus)
+        while choice := self._next(choices, self._best(gpus)):
             self._try(choice)
-        return self._best(cards)
+        return self._best(gpus)
 
-    def quantized(self, cards: int) -> Estimate | None:
+    def quantized(self, gpus: int) -> Estimate | None:
         """Return the best choice with --quantize nf4, if the run may add that and then fits."""
         if getattr(self.estimator.spec.config, "quantize", "nf4") == "nf4":
             return None
@@ -138,16 +138,16 @@ class Search:
             search = Search(self.estimator.with_options(quantize="nf4"), self._fixed)
         except ShoalError:  # Nothing is frozen, or the run's first weights may not be packed.
             return None
-        return next((each for each in search.ranked(cards) if each.fits), None)
+        return next((each for each in search.ranked(gpus) if each.fits), None)
 
-    def _leanest(self, cards: int) -> Choice | None:
+    def _leanest(self, gpus: int) -> Choice | None:
         """Return the choice that takes the least memory, if that is expected to fit."""
-        screen, room = self._screen, self.estimator.card.room
-        if screen.guess(Choice(Layout(), 1, None)).state > cards * room:
+        screen, room = self._screen, self.estimator.hardware.room
+        if screen.guess(Choice(Layout(), 1, None)).state > gpus * room:
             return None
         choices = [
             Choice(layout, self._micro_batches(layout)[0], self._recomputes[-1])
-            for layout in self._layouts(cards)
+            for layout in self._layouts(gpus)
         ]
         hopeful = (c for c in sorted(choices, key=self._expected) if self._expected(c)[0] <= room)
         for choice in islice(hopeful, _MOST_TRIES):
@@ -156,18 +156,18 @@ class Search:
                 return choice
         return None
 
-    def fewest_cards(self) -> Estimate | None:
+    def fewest_gpus(self) -> Estimate | None:
         """Return a choice that fits on the fewest: any number within a machine, or else whole
         machines.
         """
-        each = self.estimator.card.per_machine
-        doubled = [each << n for n in range(MOST_CARDS.bit_length()) if each << n <= MOST_CARDS]
+        each = self.estimator.hardware.per_machine
+        doubled = [each << n for n in range(MOST_GPUS.bit_length()) if each << n <= MOST_GPUS]
         if not any(map(self._leanest, doubled)):
             return None
         misses = 0
-        for cards in (*range(1, each), *range(each, MOST_CARDS + 1, each)):
-            is_due = misses < _MOST_MISSES or cards in doubled
-            if is_due and (choice := self._leanest(cards)) and (found := self._try(choice)):
+        for gpus in (*range(1, each), *range(each, MOST_GPUS + 1, each)):
+            is_due = misses < _MOST_MISSES or gpus in doubled
+            if is_due and (choice := self._leanest(gpus)) and (found := self._try(choice)):
                 if found.fits:
                     return found
                 misses += 1

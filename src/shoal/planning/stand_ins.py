@@ -6,27 +6,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shoal.devices import CPU, CUDA, Device, looped_product, pinned_size, product_dtype
-from shoal.planning.fakes import CARD
+from shoal.devices import CPU, CUDA, Device, looped_matmul, matmul_dtype, pinned_size
+from shoal.planning.fakes import FAKE_DEVICE
 from shoal.planning.meter import Meter
 
 
 class StandIn(CUDA):
-    """An H100's code path, on the CPU or on the fake card."""
+    """An H100's code path, on the CPU or on the fake GPU."""
 
     name, backend = "cpu", "gloo"
     why_unusable, precisions, memory = CPU.why_unusable, CPU.precisions, CPU.memory
     _total_memory = CPU._total_memory
     start_copy, finish_copies = Device.start_copy, Device.finish_copies
 
-    def __init__(self, card: torch.device) -> None:
-        self._card = card
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
 
     def bind(self, local_rank: int) -> torch.device:
-        return self._card
+        return self._device
 
-    def upload(self, tensor: Tensor, card: torch.device) -> Tensor:
-        return tensor.to(card, non_blocking=True)
+    def upload(self, tensor: Tensor, device: torch.device) -> Tensor:
+        return tensor.to(device, non_blocking=True)
 
     def on_host(self, like: Tensor) -> Tensor:
         return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu")
@@ -45,7 +45,7 @@ class StandIn(CUDA):
 
 
 class _Loop(torch.autograd.Function):
-    """The memory and the work of `looped_product`, whose operators would take long to trace."""
+    """The memory and the work of `looped_matmul`, whose operators would take long to trace."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, meter: Meter) -> Tensor:
@@ -70,7 +70,7 @@ class _Loop(torch.autograd.Function):
 
 class MeteredGPU(StandIn):
     def __init__(self, meter: Meter) -> None:
-        super().__init__(CARD)
+        super().__init__(FAKE_DEVICE)
         self._meter = meter
 
     def on_host(self, like: Tensor) -> Tensor:
@@ -81,11 +81,11 @@ class MeteredGPU(StandIn):
         self._meter.copied(source.nbytes)
         return lambda: None
 
-    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        if (dtype := product_dtype(rows)) == torch.bfloat16 and self._back_end == "triton":
-            return super().grouped_product(rows, weight, counts)
+    def grouped_matmul(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        if (dtype := matmul_dtype(rows)) == torch.bfloat16 and self._back_end == "triton":
+            return super().grouped_matmul(rows, weight, counts)
         if not len(rows):
-            return looped_product(rows, weight, counts)
+            return looped_matmul(rows, weight, counts)
         return _Loop.apply(rows.to(dtype), weight.to(dtype), self._meter)
 
 

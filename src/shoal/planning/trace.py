@@ -1,4 +1,4 @@
-"""Runs one step of the real trainer as the first rank of a layout, on a fake card."""
+"""Runs one step of the real trainer as the first rank of a layout, on a fake GPU."""
 
 import copy
 import logging
@@ -24,7 +24,7 @@ from shoal.nn.moe import GroupedExperts
 from shoal.ops import idle_kernels
 from shoal.parallel import matches, recomputing
 from shoal.planning.blocks import Blocks
-from shoal.planning.hardware import Card
+from shoal.planning.hardware import Hardware
 from shoal.planning.meter import Counts, Meter
 from shoal.planning.stand_ins import MeteredCPU, MeteredGPU
 from shoal.training import Recipe, RunSpec, Trainer, constructed
@@ -86,7 +86,7 @@ def _thinned(recipe: Recipe[Any], blocks: Blocks, kept: Collection[str], phases:
 
     def build_model() -> nn.Module:
         with without_modes():
-            model = constructed(recipe, outline=True)
+            model = constructed(recipe, on_meta=True)
         styled = matches(model, recipe.plan())
         blocks.leave_out(model, kept)
         left = {name for name, _ in model.named_modules()} - (set(blocks.names) - set(kept))
@@ -132,8 +132,8 @@ def _evenly(
 
 
 @contextmanager
-def _pretending(card: Card, meter: Meter, size: int) -> Iterator[Any]:
-    device = (MeteredCPU if card.threads else MeteredGPU)(meter)
+def _pretending(hardware: Hardware, meter: Meter, size: int) -> Iterator[Any]:
+    device = (MeteredCPU if hardware.threads else MeteredGPU)(meter)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(patch.object(logging.getLogger("shoal"), "disabled", True))
@@ -141,27 +141,27 @@ def _pretending(card: Card, meter: Meter, size: int) -> Iterator[Any]:
         stack.enter_context(patch.dict(all_devices(), cpu=device))
         stack.enter_context(idle_kernels(FakeTensor, meter.looped_over, meter.multiplied))
         stack.enter_context(one_rank_of(size))
-        if card.threads:
+        if hardware.threads:
             stack.enter_context(patch.object(GroupedExperts, "_run", partialmethod(_evenly, meter)))
             # Layers ask, to learn whether their traffic could overlap anything.
             stack.enter_context(patch.object(transport, "shared_channel", lambda *_: True))
-            stack.enter_context(patch("torch.get_num_threads", lambda: card.threads))
+            stack.enter_context(patch("torch.get_num_threads", lambda: hardware.threads))
         yield device
 
 
 def trace(
-    spec: RunSpec, card: Card, blocks: Blocks, kept: Collection[str], samples: Indices
+    spec: RunSpec, hardware: Hardware, blocks: Blocks, kept: Collection[str], samples: Indices
 ) -> tuple[Counts, int]:
     """Trace a step on this rank's `samples`. Return its counts, and how many operators ran."""
-    meter = Meter(card)
+    meter = Meter(hardware)
     phases = _Phases(meter)
     recipe = _thinned(spec.recipe, blocks, kept, phases)
-    with _pretending(card, meter, spec.layout.size()) as device:
+    with _pretending(hardware, meter, spec.layout.size()) as device:
         mesh = init(str(spec.layout), device="cpu")
         for axis, share in _EXPOSED.items():
             if handle := mesh.group(axis)._handle:
                 meter.exposed[handle.group_name] = share
-        with meter.installed(is_host=bool(card.threads)):
+        with meter.installed(is_host=bool(hardware.threads)):
             trainer = _OneStep(
                 replace(spec, recipe=recipe, device=device, start=0, branch=None), mesh
             )

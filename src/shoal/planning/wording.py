@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shoal.planning.estimate import Estimate
-from shoal.planning.hardware import GIB, REACHED, Card
-from shoal.planning.search import MOST_CARDS, Search
+from shoal.planning.hardware import GIB, REACHED, Hardware
+from shoal.planning.search import MOST_GPUS, Search
 from shoal.training import short_name
 
 
@@ -39,13 +39,13 @@ def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
     }
 
 
-def rates_of(card: Card, precision: str) -> str:
-    rates = {"fp32": card.single_tflops, "fp64": card.double_tflops}
-    rate = f"{rates.get(precision, card.half_tflops):.3g} TFLOP/s in {precision}"
-    links = f"{card.within_gbs:.3g} GB/s to its neighbours"
-    if not card.threads:
-        links += f" and {card.between_gbs:g} between machines of {card.per_machine}"
-    return f"{REACHED:.0%} of {rate}, {card.memory_gbs:,.0f} GB/s of memory, {links}"
+def rates_of(hardware: Hardware, precision: str) -> str:
+    rates = {"fp32": hardware.single_tflops, "fp64": hardware.double_tflops}
+    rate = f"{rates.get(precision, hardware.half_tflops):.3g} TFLOP/s in {precision}"
+    links = f"{hardware.within_gbs:.3g} GB/s to its neighbours"
+    if not hardware.threads:
+        links += f" and {hardware.between_gbs:g} between machines of {hardware.per_machine}"
+    return f"{REACHED:.0%} of {rate}, {hardware.memory_gbs:,.0f} GB/s of memory, {links}"
 
 
 def _table(ranked: Sequence[Estimate], steps: int) -> Iterator[str]:
@@ -68,14 +68,15 @@ def _command(arguments: Sequence[str], estimate: Estimate) -> str:
 
 
 def describe_plan(
-    search: Search, cards: int, ranked: Sequence[Estimate], arguments: Sequence[str]
+    search: Search, gpus: int, ranked: Sequence[Estimate], arguments: Sequence[str]
 ) -> Iterator[str]:
     """Yield a plan's lines. `arguments` are those of `shoal train` that it does not choose."""
-    spec, card = search.estimator.spec, search.estimator.card
-    config, kind = spec.config, "process(es) on this machine" if card.threads else card.name
+    spec, hardware = search.estimator.spec, search.estimator.hardware
+    config, kind = spec.config, "process(es) on this machine" if hardware.threads else hardware.name
     name = short_name(spec.recipe.recipe_name)
-    yield f"Estimates for {name} on {cards:,} {kind}. Nothing was run."
-    yield f"Each has room for {size_of(card.room)}, and reaches {rates_of(card, config.precision)}."
+    yield f"Estimates for {name} on {gpus:,} {kind}. Nothing was run."
+    rates = rates_of(hardware, config.precision)
+    yield f"Each has room for {size_of(hardware.room)}, and reaches {rates}."
     if ranked:
         yield from ("", *_table(ranked, spec.steps), "")
         parts = (f"{size_of(size)} of {name}" for name, size in ranked[0].memory.items() if size)
@@ -87,31 +88,32 @@ def describe_plan(
         yield f"Its step is {', '.join(f'{s / total:.0%} {name}' for name, s in parts_of_step)}:"
         yield _command(arguments, ranked[0])
     elif not ranked:
-        yield f"No layout of this model and --batch {config.batch} has {cards:,} processes."
+        yield f"No layout of this model and --batch {config.batch} has {gpus:,} processes."
     if not (ranked and ranked[0].fits):
-        yield from describe_shortage(search, cards, arguments)
-    if config.precision == "fp32" and card.half_tflops > card.single_tflops:
-        yield f"--precision bf16 multiplies {card.half_tflops / card.single_tflops:.0f}x as fast."
+        yield from describe_shortage(search, gpus, arguments)
+    if config.precision == "fp32" and hardware.half_tflops > hardware.single_tflops:
+        gain = hardware.half_tflops / hardware.single_tflops
+        yield f"--precision bf16 multiplies {gain:.0f}x as fast."
 
 
-def describe_shortage(search: Search, cards: int, arguments: Sequence[str]) -> Iterator[str]:
-    """Say that nothing fits on so many cards, and what would."""
+def describe_shortage(search: Search, gpus: int, arguments: Sequence[str]) -> Iterator[str]:
+    """Say that nothing fits on so many GPUs, and what would."""
     yield from _describe_larger(search, arguments)
-    if packed := search.quantized(cards):
-        yield f"With --quantize nf4 it fits on {cards:,}, at {size_of(packed.peak)}:"
+    if packed := search.quantized(gpus):
+        yield f"With --quantize nf4 it fits on {gpus:,}, at {size_of(packed.peak)}:"
         yield _command([*arguments, "--quantize", "nf4"], packed)
 
 
 def _describe_larger(search: Search, arguments: Sequence[str]) -> Iterator[str]:
-    if search.estimator.card.threads:
+    if search.estimator.hardware.threads:
         yield "Nothing fits in this machine's memory; plan for GPUs, with --gpus and --card."
         return
-    if (fewest := search.fewest_cards()) is None:
-        yield f"Nothing fits, nor on up to {MOST_CARDS:,} cards; try larger ones."
+    if (fewest := search.fewest_gpus()) is None:
+        yield f"Nothing fits, nor on up to {MOST_GPUS:,} GPUs; try larger ones."
     else:
-        cards, peak = fewest.choice.layout.size(), size_of(fewest.peak)
-        yield f"Nothing fits. The fewest that would are {cards:,} cards, at {peak} each:"
+        gpus, peak = fewest.choice.layout.size(), size_of(fewest.peak)
+        yield f"Nothing fits. The fewest that would are {gpus:,} GPUs, at {peak} each:"
         yield _command(arguments, fewest)
-        yield f"That is their leanest layout; --gpus {cards} looks for faster ones."
+        yield f"That is their leanest layout; --gpus {gpus} looks for faster ones."
     if len(search.estimator.spec.config.offload) < 2:
         yield "With --offload optimizer activations, fewer may do."

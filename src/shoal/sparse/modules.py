@@ -14,7 +14,8 @@ from torch.autograd.function import once_differentiable
 from shoal.distributed import Mesh
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array, array
-from shoal.parallel import MeshAware, TableUser, tables
+from shoal.parallel import MeshAware
+from shoal.row_parameters import TableUser, tables
 from shoal.sparse.storage import Absent, Update, distinct, pool, unpool
 from shoal.sparse.table import UNTRACEABLE, Table, id_array, require_untraced
 

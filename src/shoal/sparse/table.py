@@ -13,7 +13,7 @@ from torch import Tensor
 from shoal.distributed import Group, failing_together, require_agreement, results_of
 from shoal.errors import ShoalError, _require_at_least, _suggest
 from shoal.ops.numba import Array
-from shoal.parallel import Contents, Page
+from shoal.row_parameters import Contents, Page
 from shoal.sparse import modes
 from shoal.sparse.service import RemoteRows, Servers
 from shoal.sparse.storage import (

@@ -25,7 +25,7 @@ from shoal.distributed import (
 )
 from shoal.errors import PeerError, ShoalError
 from shoal.exhaustion import memory_ran_out
-from shoal.parallel import tables
+from shoal.row_parameters import tables
 from shoal.training.config import TrainConfig
 from shoal.training.run_folder import RunFolder
 

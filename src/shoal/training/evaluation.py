@@ -9,18 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from shoal.batches import call_model, inputs_for, loss_sums, named, pass_of, to_device
 from shoal.data import Indices, Samples
 from shoal.devices import device_of
 from shoal.distributed import Group, Mesh, all_to_all, gather_json
-from shoal.parallel import (
-    call_model,
-    inputs_for,
-    loss_sums,
-    named,
-    pass_of,
-    round_weights,
-    to_device,
-)
+from shoal.parallel import round_weights
 from shoal.training.recipe import Recipe
 
 

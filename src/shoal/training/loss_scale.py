@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from shoal.devices import Device
-from shoal.distributed import Group, gather_json
+from shoal.distributed import Group, gather_json, local, local_grad
 from shoal.errors import ShoalError
-from shoal.parallel import local, local_grad, tables
+from shoal.row_parameters import tables
 
 _GROWTH_STEPS = 2000
 _LARGEST = 2.0**24

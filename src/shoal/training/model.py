@@ -23,8 +23,8 @@ from shoal.parallel import (
     place,
     recomputed_modules,
     resolve,
-    tables,
 )
+from shoal.row_parameters import tables
 from shoal.training.config import TrainConfig
 from shoal.training.recipe import Config, Recipe
 
@@ -64,25 +64,25 @@ def weight_dtype(config: TrainConfig) -> torch.dtype:
     return torch.float64 if config.precision == "fp64" else torch.float32
 
 
-def constructed(recipe: Recipe[Any], outline: bool) -> nn.Module:
+def constructed(recipe: Recipe[Any], on_meta: bool) -> nn.Module:
     """Construct the model, on the meta device if asked or if the recipe gives it values."""
     in_parts = type(recipe).initial_value is not Recipe.initial_value
     try:
         with (
             torch.random.fork_rng([]),
-            torch.device("meta") if in_parts or outline else nullcontext(),
+            torch.device("meta") if in_parts or on_meta else nullcontext(),
         ):
             torch.manual_seed(recipe.config.seed)
             return recipe.build_model()
     except (RuntimeError, TypeError):
-        if in_parts or not outline:
+        if in_parts or not on_meta:
             raise
         return constructed(recipe, False)  # Its constructor reads values, which meta tensors lack.
 
 
-def built_model(recipe: Recipe[Any], outline: bool = False) -> nn.Module:
+def built_model(recipe: Recipe[Any], on_meta: bool = False) -> nn.Module:
     """Construct the model, and make it ready for the run."""
-    model, real = constructed(recipe, outline), weight_dtype(recipe.config)
+    model, real = constructed(recipe, on_meta), weight_dtype(recipe.config)
     for tensor in chain(model.parameters(), model.buffers()):
         # `Module.to` would make complex parameters real.
         if tensor.is_floating_point() or tensor.is_complex():
@@ -159,7 +159,7 @@ def require_fit(recipe: Recipe[Any], model: nn.Module, layout: Layout) -> None:
 
 def require_layout(recipe: Recipe[Any], layout: Layout) -> nn.Module:
     """Return the model, or refuse a layout that it or the batch cannot take and name others."""
-    model = built_model(recipe, outline=recipe.config.dry_run)
+    model = built_model(recipe, on_meta=recipe.config.dry_run)
     check = partial(require_fit, recipe, model)
     check(Layout())
 

@@ -10,12 +10,13 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 import torch
 from torch import Tensor, nn
 
+from shoal.batches import count_targets
 from shoal.checkpoint import SavedWeights
 from shoal.data import Indices, Samples, replacing_model, write_weights
 from shoal.distributed import Layout, Mesh
 from shoal.errors import ShoalError
 from shoal.generation import Sampling
-from shoal.parallel import SplitPlan, count_targets
+from shoal.parallel import SplitPlan
 from shoal.training.config import TrainConfig
 from shoal.training.optimizer import usual_optimizer
 from shoal.training.run_folder import RunFolder

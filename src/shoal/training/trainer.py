@@ -9,20 +9,14 @@ from typing import Any
 
 import torch
 
+from shoal.batches import inputs_for
 from shoal.checkpoint import Manifest, load_in, read_tables
 from shoal.data import Samples, training_order
 from shoal.distributed import Mesh, seconds_waited
 from shoal.errors import ShoalError
 from shoal.optim import Offloaded
-from shoal.parallel import (
-    FIRST_STEPS,
-    MeshAware,
-    clip_grad_norm_,
-    forward_backward,
-    inputs_for,
-    round_weights,
-    tables,
-)
+from shoal.parallel import FIRST_STEPS, MeshAware, clip_grad_norm_, forward_backward, round_weights
+from shoal.row_parameters import tables
 from shoal.training.evaluation import evaluate, own_share
 from shoal.training.loss_scale import LossScale
 from shoal.training.mfu import MFU

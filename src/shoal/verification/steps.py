@@ -11,8 +11,8 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from shoal.distributed import Mesh, broadcast, gather_json, named_tensors
-from shoal.parallel import BatchNorm, local, placements
+from shoal.distributed import Mesh, broadcast, gather_json, local, named_tensors
+from shoal.parallel import BatchNorm, placements
 from shoal.training import RunSpec, Trainer
 from shoal.verification.verdict import Measure, Report
 from shoal.writing import writing

@@ -1,6 +1,7 @@
 """Moves tensors between ranks, through shared memory or else torch's backends."""
 
 from shoal.distributed.transport.collectives import (
+    ForFSDP,
     all_gather,
     all_reduce,
     all_to_all,

@@ -5,6 +5,8 @@ that they can add.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -143,3 +145,22 @@ def reduce_scatter(parts: Tensor, op: str, group: Group, out: Tensor | None = No
     waited(_way(parts, group).reduce_scatter, _flat(room), _flat(wide), op)
     result = _narrow(room, op, parts.dtype, group)
     return result if out is None or result is out else out.copy_(result)
+
+
+@dataclass
+class ForFSDP:
+    """Takes FSDP2's collectives on the CPU through shared memory, and with the watchdog."""
+
+    group: Group
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any
+    ) -> None:
+        if op is None:
+            all_gather(input_tensor, self.group, output_tensor)
+        else:
+            parts = input_tensor.view(self.group.size, -1)
+            reduce_scatter(parts, "sum", self.group, output_tensor)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shoal.devices import product_dtype
+from shoal.devices import matmul_dtype
 from shoal.distributed import Exchange, Group, transport
 from shoal.ops import collect, places_of, spread
 
@@ -72,7 +72,7 @@ class _Dispatch:
         local = torch.where((local >= 0) & (local < self.held), local, -1)
         # Expert numbers are exact in the weights' dtype, which is fp32 or wider.
         parts = [
-            spread(self.tokens, *self.rows, product_dtype(self.tokens)),
+            spread(self.tokens, *self.rows, matmul_dtype(self.tokens)),
             self.weights.index_select(0, self.rows[0]),
             local.to(self.weights.dtype),
         ]

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from shoal.devices import product_dtype
+from shoal.devices import matmul_dtype
 from shoal.distributed import Group, Layout, Mesh, chunk
 from shoal.errors import ShoalError, _one_of
 from shoal.nn.frozen import MayBeQuantized
@@ -105,7 +105,7 @@ class GroupedExperts(MeshAware, RecomputesAlone, RunsInHalf, MayBeQuantized):
             out = self._run(stacks, lora, tokens, choices, weights)
             return out if shared is None else out + shared()
         if not uses_bf16_matmul(tokens):
-            matrices = [_cast_once(stack, product_dtype(tokens)) for stack in stacks[:3]]
+            matrices = [_cast_once(stack, matmul_dtype(tokens)) for stack in stacks[:3]]
             stacks = ExpertWeights._make([*matrices, *stacks[3:]])
         run, held = partial(self._run, stacks, lora), len(stacks.up)
         return dispatch_and_combine(tokens, choices, weights, held, run, self.ep_group, shared)

@@ -12,10 +12,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from shoal.batches import ReadsOnHost
 from shoal.data.tabular import Schema, unpadded
 from shoal.nn import Linear
 from shoal.ops import Moments, linear, linear_and_moments
-from shoal.parallel import ReadsOnHost
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.sparse import EmbeddingBag, Table
 

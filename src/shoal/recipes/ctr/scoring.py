@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from shoal.batches import inputs_for
 from shoal.data import Samples
 from shoal.data.tabular import (
     DATES,
@@ -26,7 +27,6 @@ from shoal.data.tabular import (
 )
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.parallel import inputs_for
 from shoal.recipes.ctr.data import describe_absent
 from shoal.recipes.ctr.model import ClickModel
 from shoal.sparse import Table

@@ -16,12 +16,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from shoal.batches import inputs_for
 from shoal.data import cached, stamps
 from shoal.data.tabular import column_name, tabular_files, write_table
 from shoal.errors import ShoalError, _require_version, _suggest
 from shoal.ops import IGNORED, places_of
 from shoal.ops.numba import Array
-from shoal.parallel import inputs_for
 from shoal.recipes.ernie.config import ErnieConfig
 from shoal.recipes.ernie.conll import about_headless
 from shoal.recipes.ernie.examples import Example, cell, examples_in

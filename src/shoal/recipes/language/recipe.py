@@ -407,7 +407,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             )
             quantization = Quantization()
             (staging / _BASE).mkdir()
-            first = self._frozen(built_model(self, outline=True))
+            first = self._frozen(built_model(self, on_meta=True))
             wide = torch.promote_types(dtype, torch.float32)
             self._write_model(first, wide, staging / _BASE, folder / _BASE)
             self._write_generation_config(staging / _BASE)

@@ -220,14 +220,14 @@ class StartsFromWeights(Recipe[Config]):
         own = {name: Stored(*saved.entry(name), partial(saved.part, name)) for name in saved}
         if not self.config._is_partial:
             return own
-        model = built_model(self, outline=True)
+        model = built_model(self, on_meta=True)
         weights = {name: own.get(name, first) for name, first in self._frozen(model).items()}
         return weights | {
             name: delta.added_to(weights[name]) for name, delta in deltas_of(model, saved).items()
         }
 
     def _own_deltas(self, saved: SavedWeights) -> Deltas:
-        return self._their_deltas(deltas_of(built_model(self, outline=True), saved))
+        return self._their_deltas(deltas_of(built_model(self, on_meta=True), saved))
 
     def _deltas_since_published(self, saved: SavedWeights) -> Deltas | None:
         """Return what all stages have added to the published model, if only adapters have."""

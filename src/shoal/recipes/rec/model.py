@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from shoal.batches import ReadsOnHost
 from shoal.data.tabular import places_in, spans
 from shoal.devices import without_autocast
 from shoal.nn import MLP, Linear, RMSNorm
@@ -20,7 +21,6 @@ from shoal.nn.attention import Angles, Dropout, Packing, rotary_angles
 from shoal.nn.moe import MoE
 from shoal.ops import Sequences, attention, linear, rms_norm, rotate, softmax_
 from shoal.ops.numba import Array, uniforms
-from shoal.parallel import ReadsOnHost
 from shoal.recipes.rec.catalogue import Catalogue
 from shoal.recipes.rec.config import ModelConfig
 from shoal.recipes.rec.data import MISSED, Histories

@@ -15,7 +15,6 @@ from pyarrow import parquet
 from shoal.data.tabular import places_in
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.parallel import Page
 from shoal.recipes.recsys.export import (
     SETTINGS,
     Design,
@@ -26,6 +25,7 @@ from shoal.recipes.recsys.export import (
     reading,
     write_settings,
 )
+from shoal.row_parameters import Page
 from shoal.sparse.service import to_batch
 from shoal.writing import own_json, replacing_files
 

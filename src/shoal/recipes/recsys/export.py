@@ -24,7 +24,7 @@ from shoal.data import file_digest, json_digest
 from shoal.data.tabular import COLUMNS
 from shoal.errors import ShoalError, _require_version
 from shoal.ops.numba import Array, kernel, mix
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 from shoal.sparse import SGD, Table
 from shoal.sparse.service import from_batch, owned, to_batch
 from shoal.training import RunFolder

@@ -27,10 +27,10 @@ from shoal.data.tabular import (
 from shoal.distributed import Layout, Mesh, Place, failing_together, keeping_in_touch, results_of
 from shoal.errors import PeerError, ShoalError, _require_version
 from shoal.ops.numba import Array
-from shoal.parallel import tables
 from shoal.recipes.recsys.config import TableRunConfig
 from shoal.recipes.recsys.deltas import export_delta
 from shoal.recipes.recsys.export import Design, Trained, export
+from shoal.row_parameters import tables
 from shoal.sparse import SGD, Table
 from shoal.sparse.service import Servers
 from shoal.sparse.storage import compile_kernels

@@ -16,7 +16,7 @@ import numpy as np
 from shoal.distributed import count_waiting
 from shoal.errors import ShoalError, _require_at_least
 from shoal.ops.numba import Array
-from shoal.parallel import Contents, Page
+from shoal.row_parameters import Contents, Page
 from shoal.sparse.service.connection import Connection
 from shoal.sparse.service.local import local_servers
 from shoal.sparse.service.wire import TOKEN_VARIABLE, checked_token, owned

@@ -13,7 +13,7 @@ import pyarrow as pa
 from pyarrow import flight
 
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 from shoal.sparse.service.access import is_loopback
 from shoal.sparse.service.shared_buffer import REPLY, REQUEST, SharedBuffer
 from shoal.sparse.service.tls import tls_fault

@@ -13,7 +13,7 @@ from pyarrow import flight
 
 from shoal.devices import CPU
 from shoal.errors import PeerError, ShoalError
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 from shoal.sparse.service.access import require_guarded
 from shoal.sparse.service.service import Reply, Service
 from shoal.sparse.service.shared_buffer import REPLY, REQUEST, attach

@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.errors import PeerError, ShoalError, _require_at_least
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 from shoal.sparse.service.wire import PROTOCOL, owned
 from shoal.sparse.storage import Absent, Shard, Spec, Update, distinct
 

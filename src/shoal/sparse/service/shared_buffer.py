@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 
 Ticket = tuple[int, int, str]
 Places = dict[str, tuple[str, tuple[int, ...], int]]

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 
 PROTOCOL = 1
 TOKEN_VARIABLE = "SHOAL_TOKEN"

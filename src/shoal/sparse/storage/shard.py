@@ -13,8 +13,8 @@ import numpy as np
 
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array, uniforms
-from shoal.parallel import Contents, Page
 from shoal.random import key_of
+from shoal.row_parameters import Contents, Page
 from shoal.sparse.storage.bags import distinct
 from shoal.sparse.storage.forks import watch_forks
 from shoal.sparse.storage.initializers import parse_initializer

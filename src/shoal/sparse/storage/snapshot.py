@@ -18,7 +18,7 @@ from safetensors.numpy import load, save
 
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
-from shoal.parallel import Page
+from shoal.row_parameters import Page
 from shoal.sparse.storage.memory import Index
 from shoal.writing import writing
 

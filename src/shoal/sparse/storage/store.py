@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from shoal.ops.numba import Array
-from shoal.parallel import Contents, Page
+from shoal.row_parameters import Contents, Page
 from shoal.sparse.storage.bags import distinct, sum_by_place
 
 # What a lookup gives for an id that has no row: a new row, the value that one would start with,

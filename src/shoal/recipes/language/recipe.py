@@ -30,8 +30,8 @@ from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of, round_weights
 from shoal.recipes.language.answering import Prompting
 from shoal.recipes.language.data import Data
+from shoal.recipes.language.objectives import Preference, scores_of
 from shoal.recipes.language.peft import Published, Quantization, write_adapter
-from shoal.recipes.language.preference import Preference, scores_of
 from shoal.recipes.language.rounding import Rounding
 from shoal.recipes.language.tokens import token_layers, untrained
 from shoal.recipes.language.weights import Config, StartsFromWeights

@@ -17,7 +17,7 @@ from shoal.devices import keep_freed_memory, share_threads
 from shoal.distributed import Place, everyone, init
 from shoal.errors import ShoalError
 from shoal.launch import STOPPED, Failure, has_launcher, launch, requests, warm
-from shoal.recipes import find_recipe, note_training
+from shoal.recipes import find_recipe, note_training, require_trusted
 from shoal.training import (
     Recipe,
     RunFolder,
@@ -25,6 +25,7 @@ from shoal.training import (
     TrainConfig,
     conclude,
     damage_in,
+    full_path,
     inherited_config,
     read_options,
     saved_config,
@@ -108,6 +109,11 @@ def parse_recipe(arguments: list[str], command: str) -> tuple[type[Recipe[Any]],
     config = parse(kind.config_type, options, f"{command} {arguments[0]}", default=defaults)
     if not config.out:
         raise ShoalError("--out is empty; name a folder for the run.")
+    # A reward is code, and the run or the config file that names it may be a stranger's.
+    for name in getattr(config, "reward", ()) if "reward" not in _typed(options) else ():
+        require_trusted(
+            full_path(name), RunFolder(config.out), ["shoal", command, *arguments], "reward"
+        )
     return kind, config
 
 
@@ -139,7 +145,8 @@ def train_command(arguments: list[str]) -> Failure | None:
             print("\n".join(describe(spec)))
         return None
     if not has_launcher():
-        note_training(kind.recipe_name, spec.run)
+        for name in (kind.recipe_name, *getattr(config, "reward", ())):
+            note_training(name, spec.run)
     if (
         place is None
         and spec.start >= spec.last

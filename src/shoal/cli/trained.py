@@ -2,7 +2,7 @@
 
 import json
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
@@ -18,16 +18,19 @@ from shoal.cli.failures import print_result
 from shoal.data import file_digest
 from shoal.devices import HALVES, keep_freed_memory, share_threads
 from shoal.distributed import Layout, Mesh, Place
-from shoal.errors import ShoalError
+from shoal.errors import ShoalError, _require_at_least
 from shoal.launch import Failure, launch
 from shoal.recipes import (
     find_recipe,
+    find_rewards,
     is_published,
     open_run,
     recipe_for_model,
     recipe_of,
+    require_trusted,
     saved_recipe,
 )
+from shoal.recipes.language import LanguageRecipe
 from shoal.training import (
     Exporting,
     PrecisionName,
@@ -37,6 +40,7 @@ from shoal.training import (
     full_path,
     require_layout,
     samples_of,
+    saved_config,
     split_samples,
 )
 from shoal.writing import writing
@@ -112,6 +116,29 @@ class Eval(OfAModel):
     """What to evaluate on, whole. By default, the run's validation data."""
     micro_batch: int | None = None
     """The most samples in one forward pass. By default, the run's."""
+    max_tokens: int | None = None
+    """The most tokens in an answer that --reward scores. By default, --grpo.max-tokens."""
+    completion_field: str | None = None
+    """With --prompt-field, the field of a record that holds the answer to take the loss on."""
+
+    def of_language(self, kind: type[Recipe[Any]], command: list[str]) -> dict[str, Any]:
+        """Return its changes to a language model's options."""
+        fields = {name: vars(self)[name] for name in ("prompt_field", "completion_field")}
+        if not issubclass(kind, LanguageRecipe):
+            if self.reward or self.max_tokens or any(fields.values()):
+                raise ShoalError("--reward, --max-tokens and fields are for runs of gpt and lm.")
+            return {}
+        _require_at_least(1, {"--max-tokens": self.max_tokens})
+        saved: Any = (
+            kind.config_type()
+            if is_published(self.run)
+            else saved_config(kind, RunFolder.named(self.run))
+        )
+        for name in () if self.reward else saved.reward:
+            require_trusted(name, RunFolder.named(self.run), command, "reward")
+        find_rewards(reward := self.reward or saved.reward)
+        grpo = replace(saved.grpo, max_tokens=self.max_tokens or saved.grpo.max_tokens)
+        return {"reward": reward, "grpo": grpo, **(fields if any(fields.values()) else {})}
 
 
 def eval_command(arguments: list[str]) -> Failure | None:
@@ -119,10 +146,11 @@ def eval_command(arguments: list[str]) -> Failure | None:
     kind = options.kind("eval", *arguments)
     if is_published(options.run) and not options.data:
         raise ShoalError(f"{options.run} is a model and has no data of its own; give --data.")
+    changes = options.of_language(kind, ["shoal", "eval", *arguments])
     if options.needs_launch(kind):
         return options.launch("eval", *arguments)
     given = {name: vars(options)[name] for name in ("micro_batch", "encoding")}
-    changes = {name: value for name, value in given.items() if value is not None}
+    changes |= {name: value for name, value in given.items() if value is not None}
     if options.data:
         changes["encoding"] = options.encoding
     recipe, model, mesh = options.open(kind, **changes)
@@ -133,7 +161,9 @@ def eval_command(arguments: list[str]) -> Failure | None:
             "give --data that it has not seen."
         )
     samples = samples_of(recipe, paths) if paths else split_samples(recipe)[1]
-    scores, _ = evaluate(recipe, model, samples, mesh)
+    if options.reward and not paths and recipe.has_loss_on(samples):
+        raise ShoalError("--reward needs the records to answer; give them as --data.")
+    scores = evaluate(recipe, model, samples, mesh)[0] | recipe.task_scores(model, samples, paths)
     if mesh.rank == 0:
         recipe.review_data(model, samples)
         print_result(json.dumps(scores))

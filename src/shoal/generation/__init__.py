@@ -3,7 +3,6 @@
 from shoal.generation.cache import CachedDecoder, Decoder, DecodingStep
 from shoal.generation.generator import Answer, Generator
 from shoal.generation.rewards import RewardError, Rewards, mean_of
-from shoal.generation.routing import Routing, replay_routing
 from shoal.generation.sampling import Sampling
 
 __all__: list[str] = []

@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from shoal.generation.routing import Routing
-from shoal.nn import PackedBatch
+from shoal.nn import PackedBatch, Routing
 from shoal.ops import IGNORED
 
 # The cache grows by a quarter at a time, and by at least this many positions.

@@ -15,8 +15,8 @@ from torch import Tensor
 from shoal.distributed import Mesh, gather_integers, gather_json
 from shoal.errors import ShoalError
 from shoal.generation.cache import Decoder
-from shoal.generation.routing import Routing
 from shoal.generation.sampling import Sampling, draw, penalized
+from shoal.nn import Routing
 from shoal.random import key_of
 
 # Further prompts wait for the next step, which bounds a step's activations.

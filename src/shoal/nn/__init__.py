@@ -1,7 +1,7 @@
 """Layers that recipes share."""
 
 from shoal.nn.basic import Linear, RMSNorm, TokenHead
-from shoal.nn.criterion import Criterion, cross_entropies, losses_through
+from shoal.nn.criterion import Criterion, Head, Readout, cross_entropies
 from shoal.nn.dropout import TokenDropout
 from shoal.nn.frozen import SCALES, parameter_count, store_in_bf16, store_quantized
 from shoal.nn.lora import (
@@ -14,6 +14,7 @@ from shoal.nn.lora import (
 )
 from shoal.nn.mlp import MLP
 from shoal.nn.packed_batch import PackedBatch
+from shoal.nn.routing import Routing, replay_routing
 from shoal.nn.spectral import OnGrid, Pointwise, SpectralConv
 
 __all__: list[str] = []

@@ -145,12 +145,30 @@ class PackedBatch(NamedTuple):
 
         That is their summed loss, or else each one's, which are summed here for each sample.
         """
+        losses = self._on_targets(head, features)
+        if not losses.dim():
+            return self.ulysses.summed(losses)
+        sums = self.ulysses.summed(self._spread(losses).sum(1))
+        return sums[: self.shape.numel()].view(self.shape)
+
+    def per_target(
+        self, function: Callable[[Tensor, Tensor], Tensor], features: Tensor, length: int
+    ) -> Tensor:
+        """Return what `function` makes of each target's row, at its place among `length` positions.
+
+        The samples have their given shape, and places without a target hold 0.
+        """
+        each = self.ulysses.summed(self._spread(self._on_targets(function, features)))
+        padding = [0, 0] * (each.dim() - 2) + [0, length - each.shape[1]]
+        return F.pad(each[: self.shape.numel()], padding).unflatten(0, self.shape)
+
+    def _on_targets(self, function: Callable[[Tensor, Tensor], Tensor], features: Tensor) -> Tensor:
         ulysses, slots = self.ulysses, self.slots.flatten()[self.scored]
         own = slots // ulysses.length * ulysses.run + slots % ulysses.length - ulysses.start
         rows = features.flatten(0, -2).index_select(0, own)
-        losses = head(rows, self.targets.flatten()[self.scored])
-        if not losses.dim():
-            return ulysses.summed(losses)
-        each = losses.new_zeros(self.slots.numel()).index_copy(0, self.scored, losses)
-        sums = ulysses.summed(each.view(self.slots.shape).sum(1))
-        return sums[: self.shape.numel()].view(self.shape)
+        return function(rows, self.targets.flatten()[self.scored])
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """Put the targets' values at their places in (B, S, ...)."""
+        each = values.new_zeros(self.slots.numel(), *values.shape[1:])
+        return each.index_copy(0, self.scored, values).unflatten(0, self.slots.shape)

@@ -1,4 +1,4 @@
-"""Which recipe a run may be opened with. Its folder may be a stranger's, and is only data.
+"""Which code a run may be opened with. Its folder may be a stranger's, and is only data.
 
 So what a user has trained with is noted in that user's home. There are two notes for a recipe's
 file: one with its content, for any run, and one with the run, so that the file may be edited.
@@ -30,7 +30,7 @@ def _notes(file: str, run: RunFolder) -> dict[Path, str]:
 
 
 def note_training(name: str, run: RunFolder) -> None:
-    """Note that this user trains `run` with the recipe FILE.py:CLASS."""
+    """Note that this user trains `run` with the recipe or the reward FILE.py:NAME."""
     with suppress(OSError, RuntimeError):  # Without a home, opening the run takes --recipe.
         for path, text in _notes(file, run).items() if (file := name.rpartition(":")[0]) else ():
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -43,17 +43,19 @@ def _is_noted(file: str, run: RunFolder) -> bool:
     return False
 
 
-def require_trusted(name: str, run: RunFolder, command: Sequence[str]) -> None:
-    """Refuse FILE.py:CLASS unless this user has trained with that file."""
+def require_trusted(
+    name: str, run: RunFolder, command: Sequence[str], what: str = "recipe"
+) -> None:
+    """Refuse a recipe or a reward, as FILE.py:NAME, unless this user has trained with that file."""
     file, _, attribute = name.rpartition(":")
     if not (name.isprintable() and file.endswith(".py") and attribute.isidentifier()):
-        raise ShoalError(f"{run.config} names the recipe {name!r:.200}; give one with --recipe.")
+        raise ShoalError(f"{run.config} names the {what} {name!r:.200}; give one with --{what}.")
     if not _is_noted(file, run):
         objection = "you have not trained with" if os.path.isfile(file) else "does not exist"
         # A project that has moved keeps the file beside its runs, or above them.
         nearby = (folder / Path(file).name for folder in run.path.absolute().parents[:2])
         found = next((p for p in (Path(file), *nearby) if p.is_file()), f"PATH/{Path(file).name}")
         raise ShoalError(
-            f"the recipe of {run.path} is the code in {file}, which {objection}; if you have read "
-            f"and trust it, type: {shlex.join([*command, '--recipe', f'{found}:{attribute}'])}"
+            f"the {what} of {run.path} is the code in {file}, which {objection}; if you have read "
+            f"and trust it, type: {shlex.join([*command, '--' + what, f'{found}:{attribute}'])}"
         )

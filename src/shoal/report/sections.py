@@ -9,6 +9,13 @@ from shoal.report.history import Points
 from shoal.report.run import Run
 
 _PHASES = ("compute", "communication", "data", "checkpoint")
+_OF_ANSWERS = {
+    "reward": "Reward",
+    "reward_std": "Reward's spread within a group",
+    "answer_tokens": "Tokens in an answer",
+    "cut_off": "Share of answers cut off",
+    "entropy": "Entropy",
+}
 _DIAGONAL = Line("", [(0, 0), (1, 1)], -1)
 
 
@@ -88,11 +95,13 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
     for name in dict.fromkeys(name for name in names if drawn and name.startswith("val_")):
         title = f"Validation: {name.removeprefix('val_').replace('_', ' ')}"
         yield title, line_chart(_metric(runs, name), log=True), ""
+    for name, title in _OF_ANSWERS.items():
+        yield title, line_chart(_metric(runs, name)), ""
     yield "Gradient norm", line_chart(_metric(runs, "grad_norm"), log=True), "Before clipping."
     yield "Learning rate", line_chart(_metric(runs, "lr"), from_zero=True), ""
     units = " or ".join(dict.fromkeys(run.facts.unit for run in runs))
     yield f"Throughput, {units} a second", line_chart(_lines(runs, _speed), from_zero=True), ""
-    note = "The step's matrix products, against the best product measured on the same devices."
+    note = "The step's matmuls, against the best matmul measured on the same devices."
     yield "Share of peak, %", line_chart(_lines(runs, _share_of_peak), from_zero=True), note
     yield "Where a step's time goes", _phases(runs), "On rank 0. Communication includes waiting."
     note = "In the worst layer, as a multiple of an even share."
@@ -157,8 +166,14 @@ def _errors(run: Run, suffix: str) -> Iterator[str]:
         yield card(f"Worst mistakes{suffix}", listed, note, True)
 
 
+def _answers(run: Run, suffix: str) -> Iterator[str]:
+    if answers := run.facts.figures.get("answers"):
+        listed = f'<div class="prose">{table(["prompt", "answer", "reward"], answers)}</div>'
+        yield card(f"Answers{suffix}", listed, "The first of the latest evaluation.", True)
+
+
 def sections(runs: Sequence[Run]) -> Iterator[str]:
     yield from (card(*chart) for chart in _charts(runs) if chart[1])
-    for draw in (_fields, _expert_load, _errors):
+    for draw in (_answers, _fields, _expert_load, _errors):
         for run in runs:
             yield from draw(run, f": {run.name}" if runs[1:] else "")

@@ -10,6 +10,7 @@ from typing import Any
 
 from shoal.distributed import Mesh, gather_integers, require_agreement, results_of, taking_time
 from shoal.errors import ShoalError
+from shoal.generation import RewardError
 from shoal.launch import requests
 from shoal.nn import parameter_count
 from shoal.training.checkpoints import Checkpoints, sound_step
@@ -54,26 +55,38 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 recorder.add(line)
                 progress.show(line)
 
+        saved = done = spec.start
+
+        def save(step: int, leaving: bool) -> None:
+            nonlocal saved
+            if recorder:
+                recorder.flush()
+            checkpoints.save(step, trainer.model, trainer.optimizer, trainer.state(step), leaving)
+            saved = step
+
         if config._scores_first and not spec.start:
             record(trainer.validate(0))
         for step in range(spec.start + 1, last + 1):
             paused, checkpoints.paused = checkpoints.paused, 0.0
-            with profile.step(step):
-                record({**trainer.step(step), "checkpoint_seconds": paused})
-            if config._scores_first:
-                if step == spec.steps and spec.test is not None:
-                    record({"step": step, **trainer.test()})
-            elif step == spec.steps or _due(step, config.eval_every):
-                record(trainer.validate(step))
+            try:
+                with profile.step(step):
+                    record({**trainer.step(step), "checkpoint_seconds": paused})
+                done = step
+                if config._scores_first:
+                    if step == spec.steps and spec.test is not None:
+                        record({"step": step, **trainer.test()})
+                elif step == spec.steps or _due(step, config.eval_every):
+                    record(trainer.validate(step))
+            except RewardError:  # All ranks raise it together, and between updates.
+                if done > saved:
+                    save(done, leaving=True)
+                raise
             reason = _reason_to_stop(mesh, deadline, checkpoints)
             has_ended = step == spec.steps or trainer.is_out_of_patience
             leaving = has_ended or step == last or reason is not None
             is_kept = _due(step, config.keep_every) or (trainer.best and trainer.best[1] == step)
             if leaving or is_kept or _due(step, config.checkpoint_every):
-                if recorder:
-                    recorder.flush()
-                state = trainer.state(step)
-                checkpoints.save(step, trainer.model, trainer.optimizer, state, leaving)
+                save(step, leaving)
             if leaving:
                 break
         if has_ended and config.patience and spec.test is not None:

@@ -51,6 +51,8 @@ class Recipe(ABC, Generic[Config]):
     exports_deltas = False
     best_metric, higher_is_better = "val_loss", False
     """What --keep-best and --patience go by."""
+    updates_per_step = 1
+    """How often a step updates the weights on its batch. `complete_batch` runs before each."""
     supports_half_weights = False
     """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
 
@@ -114,6 +116,19 @@ class Recipe(ABC, Generic[Config]):
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         """An evaluation's metrics other than the loss, from float64 rows in any order."""
+        return {}
+
+    def has_loss_on(self, samples: Samples) -> bool:
+        """Return whether an evaluation takes the loss on these samples."""
+        return True
+
+    def task_scores(
+        self, model: nn.Module, samples: Samples, paths: Sequence[str]
+    ) -> dict[str, Any]:
+        """Return an evaluation's `val_` metrics that take more than a forward pass.
+
+        `paths` has the samples, unless they were held out of --data. Every rank calls it.
+        """
         return {}
 
     @classmethod

@@ -67,13 +67,32 @@ class Trainer:
 
         `inspect` is called while the gradients are as backward left them.
         """
-        spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
+        spec, recipe = self.spec, self.spec.recipe
         began, lr = time.perf_counter(), recipe.scheduled_rate(step, spec.steps)
         batch = self._ahead.pop(step, None) or self._batch(step)
         recipe.begin_step(self.model, step, spec.steps)
-        round_weights(self.model)
         data_seconds, waited = time.perf_counter() - began, seconds_waited()
-        batch = recipe.complete_batch(self.model, batch)
+        for update in range(recipe.updates_per_step):
+            round_weights(self.model)
+            batch = recipe.complete_batch(self.model, batch)
+            values = self._learn(batch, step, lr, (lambda: None) if update else inspect)
+        own = recipe.step_metrics(self.model, step)
+        return {
+            "step": step,
+            **values,
+            "lr": lr,
+            "step_seconds": time.perf_counter() - began,
+            "data_seconds": data_seconds,
+            "communication_seconds": seconds_waited() - waited,
+            "peak_seconds": self._mfu.seconds,
+            **own,
+        }
+
+    def _learn(
+        self, batch: tuple[Any, Any], step: int, lr: float, inspect: Callable[[], None]
+    ) -> dict[str, Any]:
+        """Update the weights once, and return the losses and the gradient's norm."""
+        spec, config, recipe, scale = self.spec, self.spec.config, self.spec.recipe, self._scale
         with self._mfu.counting():
             losses = forward_backward(
                 self.model,
@@ -86,7 +105,7 @@ class Trainer:
                 autocast=partial(config.autocast, spec.device),
                 scale_loss=scale.scaled if scale else lambda loss: loss,
             )
-        if self.mesh.device != torch.device("cpu") and step < spec.last:
+        if self.mesh.device != torch.device("cpu") and step < spec.last and not self._ahead:
             self._fetch_ahead(step + 1)
         sound = scale is None or scale.unscale(self.model)
         inspect()
@@ -105,17 +124,7 @@ class Trainer:
         else:
             values = self._skip(values)
         spec.device.clear_gradients(self.optimizer)
-        own = recipe.step_metrics(self.model, step)
-        return {
-            "step": step,
-            **values,
-            "lr": lr,
-            "step_seconds": time.perf_counter() - began,
-            "data_seconds": data_seconds,
-            "communication_seconds": seconds_waited() - waited,
-            "peak_seconds": self._mfu.seconds,
-            **own,
-        }
+        return values
 
     def _batch(self, step: int) -> tuple[Any, Any]:
         config, samples = self.spec.config, self.spec.training
@@ -149,13 +158,17 @@ class Trainer:
         return evaluate(self.spec.recipe, self.model, samples, self.mesh)
 
     def test(self) -> dict[str, Any]:
-        scores = {} if self.spec.test is None else self._evaluate(self.spec.test)[0]
+        if (samples := self.spec.test) is None:
+            return {}
+        scores = self._evaluate(samples)[0]
+        scores |= self.spec.recipe.task_scores(self.model, samples, self.spec.config.test_data)
         return {name.replace("val_", "test_", 1): score for name, score in scores.items()}
 
     def validate(self, step: int) -> dict[str, Any]:
         recipe, samples = self.spec.recipe, self.spec.validation
         scores, observations = self._evaluate(samples)
         _require_finite(scores, step)
+        scores |= recipe.task_scores(self.model, samples, recipe.config.val_data)
         self.figures = recipe.report_figures(self.model, samples, observations)
         for name, part in corpora_in(samples, recipe.config).items():
             scores[f"val_loss_{name}"] = self._evaluate(part)[0]["val_loss"]

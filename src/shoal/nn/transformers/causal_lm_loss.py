@@ -4,7 +4,7 @@ The forward pass runs with a stand-in for the head, which gives lazy logits. Wha
 does to them, such as scaling or capping, is noted and done again where they are computed.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from shoal.compat import without_subclasses
 from shoal.distributed import TOKEN_AXES, all_reduce, map_tensors, tensors_in
 from shoal.nn.basic import Linear, TokenHead
-from shoal.nn.criterion import Criterion, cross_entropies, losses_through
+from shoal.nn.criterion import Criterion, Head, Readout
 from shoal.nn.packed_batch import PackedBatch
+from shoal.nn.routing import Routing
 from shoal.nn.transformers.attention import has_indexer, packing_attention
 from shoal.nn.transformers.balance import Balance
 from shoal.nn.transformers.double import in_double
@@ -145,9 +146,11 @@ class CausalLMLoss:
             config._attn_implementation = ours
 
     def __call__(
-        self, forward: Callable[..., Any], tokens: Tensor, targets: Tensor, lengths: Tensor | None
-    ) -> Tensor:
-        """Return the loss, by the model's own `forward`."""
+        self, forward: Callable[..., Any], tokens: Tensor, targets: Tensor,
+        lengths: Tensor | None = None, readout: Readout | None = None,
+        routes: Mapping[int, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
+        """Return the loss, or a `readout` at each target, by the model's own `forward`."""
         packs = self._packs and lengths is not None
         trims = not self.keeps_padding
         packed = PackedBatch.of(tokens, targets, lengths, packs, self._shares, trims)
@@ -157,25 +160,23 @@ class CausalLMLoss:
             # With a mask, transformers does not search the positions for samples, and wait.
             given["attention_mask"] = torch.ones_like(packed.tokens, dtype=torch.bool)
             given |= {"position_ids": packed.positions, "packed_batch": packed}
+        given |= {"routing": Routing(routes, packed)} if routes else {}
         with self._routing(packed), without_head(self._model, self._head) as seen:
             logits = forward(**given).logits
-        sums = not packed.are_pairs
         if isinstance(logits, LazyLogits):
-            return packed.loss(partial(self._loss, sums, logits), seen[0])
-        # The model has multiplied by the head's weight itself.
-        criterion = self.criterion or cross_entropies
-        return packed.loss(partial(losses_through, torch.clone, criterion, sums), logits)
+            head, features = self._head_for(logits, seen[0].dtype), seen[0]
+        else:  # The model has multiplied by the head's weight itself.
+            head, features = Head(torch.clone, self.criterion, scale=None), logits
+        if readout is not None:
+            return packed.per_target(partial(readout, head), features, tokens.shape[-1])
+        return packed.loss(partial(head.losses, not packed.are_pairs), features)
 
-    def _loss(self, sums: bool, logits: LazyLogits, rows: Tensor, targets: Tensor) -> Tensor:
-        head = self._model.get_submodule(self._head)
-        if rows.dtype == torch.float64:
+    def _head_for(self, logits: LazyLogits, dtype: torch.dtype) -> Head:
+        layer = self._model.get_submodule(self._head)
+        if dtype == torch.float64:
             logits.tail = partial(in_double, logits.tail)
-        self._scales = self._scales or [scale_of(logits, head)]
-        if (scale := self._scales[0]) is None or self.criterion:
-            criterion = self.criterion or cross_entropies
-            return losses_through(lambda x: logits.tail(head(x)), criterion, sums, rows, targets)
-        head.sums = sums
-        return head(rows if scale == 1 else rows * scale, targets)
+        self._scales = self._scales or [scale_of(logits, layer)]
+        return Head(layer, self.criterion, logits.tail, self._scales[0])
 
     def forget_routing(self) -> None:
         """Drop what the routers have noted for the load and the balance loss."""
@@ -222,9 +223,7 @@ class _TakesTargets(nn.Module):
     def forward(self, *args: Any, targets: Tensor | None = None, **kwargs: Any) -> Any:
         if targets is None:
             return super().forward(*args, **kwargs)
-        return causal_lm_loss_of(self)(
-            super().forward, kwargs["tokens"], targets, kwargs.get("lengths")
-        )
+        return causal_lm_loss_of(self)(super().forward, targets=targets, **kwargs)
 
 
 def _note_choices(experts: nn.Module, args: Any, kwargs: Any) -> None:

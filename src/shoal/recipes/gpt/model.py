@@ -3,14 +3,24 @@
 Shapes: B batch, S positions, H hidden, V vocabulary.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from shoal.generation import DecodingStep, Routing
-from shoal.nn import MLP, Criterion, PackedBatch, RMSNorm, TokenDropout, TokenHead, losses_through
+from shoal.generation import DecodingStep
+from shoal.nn import (
+    MLP,
+    Criterion,
+    Head,
+    PackedBatch,
+    Readout,
+    RMSNorm,
+    Routing,
+    TokenDropout,
+    TokenHead,
+)
 from shoal.nn.attention import Angles, CausalAttention, rotary_angles
 from shoal.nn.moe import MoE, Router
 from shoal.ops import IGNORED
@@ -140,34 +150,33 @@ class GPT(nn.Module):
     def forward(
         self, tokens: Tensor, targets: Tensor | None = None, lengths: Tensor | None = None, *,
         step: DecodingStep | None = None, routing: Routing | None = None,
+        readout: Readout | None = None, routes: Mapping[int, Tensor] | None = None,
     ) -> Tensor:  # fmt: skip
         """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits.
 
         Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
-        A `step` of generation gets the logits of its last tokens.
+        A `step` of generation gets the logits of its last tokens. A `readout` gives each target a
+        value in place of the loss, and `routes` are the experts that each block is to choose.
         """
         if step is not None:
             return self.head(self.features(tokens, step, None, routing)[:, step.last])[0]
         self.head.sums, mesh = tokens.dim() == 2, mesh_of(self)
         is_whole = lengths is None and (mesh is None or mesh.group("cp").size == 1)
         uses_mtp = self.ahead is not None and self.training
-        if targets is None or (is_whole and not self.criterion and not uses_mtp):
+        if targets is None or (is_whole and not (self.criterion or uses_mtp or readout)):
             return self.head(self.features(tokens), targets)
         # A router's noise and capacity are each sample's own, so samples share no tokens.
         pack = partial(PackedBatch.of, lengths=lengths, packs=lengths is not None, shares=False)
         packed = pack(tokens, targets).over(mesh)
-        x = self.features(packed.tokens, None, packed)
+        x = self.features(packed.tokens, None, packed, Routing(routes, packed) if routes else None)
+        head = Head(self.head, self.criterion)
+        if readout is not None:
+            return packed.per_target(partial(readout, head), x, tokens.shape[-1])
         if self.ahead is not None and uses_mtp:
             later = []
             for places in range(1, self.config.mtp_depth + 1):
                 moved = pack(shifted(tokens, places, 0), shifted(targets, places, IGNORED))
                 later.append(moved._replace(real=shifted(moved.real, places, 0)).over(mesh))
             angles = self._angles(packed.positions[0], x.dtype)
-            x = self.ahead(x, later, angles, self.embedding, partial(self._losses, False))
-        return packed.loss(partial(self._losses, tokens.dim() == 2), x)
-
-    def _losses(self, sums: bool, rows: Tensor, targets: Tensor) -> Tensor:
-        self.head.sums = sums
-        if self.criterion:
-            return losses_through(self.head, self.criterion, sums, rows, targets)
-        return self.head(rows, targets)
+            x = self.ahead(x, later, angles, self.embedding, partial(head.losses, False))
+        return packed.loss(partial(head.losses, tokens.dim() == 2), x)

@@ -16,8 +16,9 @@ from shoal.data.text import DEFAULT_VOCABULARY
 from shoal.distributed import Layout
 from shoal.errors import ShoalError
 from shoal.generation import CachedDecoder, Decoder
+from shoal.nn import replay_routing
 from shoal.nn.attention import require_whole_heads
-from shoal.nn.moe import Router, expert_load
+from shoal.nn.moe import MoE, Router, expert_load
 from shoal.parallel import SplitPlan
 from shoal.random import normal
 from shoal.recipes.gpt.architectures import read_config, settings_of
@@ -41,6 +42,10 @@ log = logging.getLogger("shoal")
 
 def _design_of(model: ModelConfig) -> dict[str, Any]:
     return settings_of(replace(model, positions=1, mtp_depth=0)) | {"router_aux_loss_coef": None}
+
+
+def _router_of(block: Any) -> tuple[nn.Module, int] | None:
+    return (block.mlp.router, block.mlp.router.experts) if isinstance(block.mlp, MoE) else None
 
 
 class GPTRecipe(LanguageRecipe[GPTConfig]):
@@ -89,6 +94,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         return _design_of(self.config.model)
 
     def check_options(self, layout: Layout) -> None:
+        super().check_options(layout)
         require_whole_heads(self.config.model.kv_heads or self.config.model.heads, layout)
         if self.config.seq_len > (positions := self.config.model.context or math.inf):
             style = self.config.model.style
@@ -103,10 +109,11 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def prepare(self) -> None:
         super().prepare()
         config = self.config
-        if config.model.mtp_depth and (config._is_partial or self.origin.samples == "pairs"):
+        is_special = config.teacher or self.origin.samples in ("pairs", "prompts")
+        if config.model.mtp_depth and (config._is_partial or is_special):
             raise ShoalError(
                 "--model.mtp-depth trains blocks of its own on text or chats; leave it out with "
-                "--lora.rank, --train or preferences."
+                "--lora.rank, --train, --teacher, preferences or prompts."
             )
         if self.tokenizer is None:
             log.info("The token store has no tokenizer beside it; to generate, give --tokenizer")
@@ -125,9 +132,22 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             log.info(f"Upcycling: each of a layer's {experts} experts starts as its dense MLP")
 
     def build_model(self) -> GPT:
-        model = GPT(self.config.model, self._vocab_size, self.config.seq_len, self._real_router)
+        config = self.config.model
+        if self.origin.samples == "prompts":  # It learns as the network that has answered.
+            config = replace(config, dropout=0.0)
+        model = GPT(config, self._vocab_size, self.config.seq_len, self._real_router)
         model.criterion = self._criterion
         return model
+
+    def adapt_model(self, model: Any) -> None:
+        if self.origin.samples == "prompts":
+            for router in (
+                block.mlp.router for block in model.blocks if isinstance(block.mlp, MoE)
+            ):
+                gate = replace(router.routing.gate, jitter=0.0, skips_at_random=False)
+                router.routing = replace(router.routing, gate=gate, capacity_factor=0.0)
+            replay_routing(model.blocks, _router_of)
+        super().adapt_model(model)
 
     def build_router(self) -> Router | None:
         """A new one for each layer. By default none, and --model.gate routes."""

@@ -1,11 +1,12 @@
 """The options that gpt and lm share."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import split_files
-from shoal.data.chat import Reading, chat_files
+from shoal.data.chat import Reading, chat_files, has_only_prompts
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.datasets import with_splits
 from shoal.training import TrainConfig, full_path, path_or_hub_name
@@ -50,6 +51,54 @@ class DPOConfig:
 
 
 @dataclass(frozen=True)
+class GRPOConfig:
+    """Learning from --reward on the model's own answers, for records that have only a prompt."""
+
+    group: int = 8
+    """Answers to each prompt, which are compared with each other."""
+    max_tokens: int = 256
+    """The most tokens in an answer, also in an evaluation with --reward."""
+    temperature: float = 1.0
+    """Of the answers that are learned from. An evaluation's are greedy."""
+    kl: float = 0.0
+    """The weight of the divergence from the model that the run began with."""
+    ratio: Literal["token", "sequence"] = "token"
+    """Whose probability ratio is clipped. sequence is GSPO."""
+    clip: float = 0.2
+    """How far from 1 a ratio may go and still gain."""
+    updates: int = 1
+    """Of the weights in a step, all on the same answers."""
+    batch: int = 64
+    """The most answers that a process generates at once. It changes no result."""
+
+    def __post_init__(self) -> None:
+        _require_at_least(2, {"--grpo.group": self.group})
+        _require_at_least(1, {"--grpo.max-tokens": self.max_tokens, "--grpo.batch": self.batch})
+        _require_at_least(1, {"--grpo.updates": self.updates})
+        _require_at_least(0, {"--grpo.kl": self.kl, "--grpo.clip": self.clip})
+        if not 0 < self.temperature < math.inf:
+            raise ShoalError(f"--grpo.temperature is {self.temperature}; use a number above 0.")
+
+
+@dataclass(frozen=True)
+class DistillConfig:
+    """Learning from the distribution that --teacher gives each target."""
+
+    temperature: float = 1.0
+    """Divides both models' logits. The divergence is multiplied by its square."""
+    weight: float = 1.0
+    """The teacher's share of the loss. The rest is the usual loss on the targets."""
+    quantize: Literal["nf4", "fp8"] | None = None
+    """Pack the teacher's experts and linear layers into 4 or 8 bits as they load."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.temperature < math.inf:
+            raise ShoalError(f"--distill.temperature is {self.temperature}; use a number above 0.")
+        if not 0 < self.weight <= 1:
+            raise ShoalError(f"--distill.weight is {self.weight}; use a share above 0, up to 1.")
+
+
+@dataclass(frozen=True)
 class LanguageConfig(TrainConfig):
     seq_len: int = 256
     """Tokens in a sample of text, and the most in a chat."""
@@ -58,7 +107,7 @@ class LanguageConfig(TrainConfig):
     text_field: str = "text"
     """The field of a record that holds its text."""
     prompt_field: str | None = None
-    """With --completion-field, read each record as a user's message and the answer to it."""
+    """The field with a user's message. --completion-field names the answer to learn."""
     completion_field: str | None = None
     chat_template: str | None = None
     """A Jinja file, a model that has a template, or none. By default the tokenizer's own."""
@@ -70,10 +119,18 @@ class LanguageConfig(TrainConfig):
     """New special tokens, whose rows learn even if the rest of the embedding does not."""
     train: tuple[str, ...] = field(default=(), kw_only=True)
     """Only these parameters learn, and any adapters. Give parts of names, with * for any text."""
+    reward: tuple[str, ...] = field(default=(), kw_only=True)
+    """FILE.py:NAME of functions that score answers: to learn from prompts, or in evaluations."""
+    teacher: str | None = field(default=None, kw_only=True)
+    """A run or a model with the same vocabulary, whose distribution this one is to learn."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     dpo: DPOConfig = field(default_factory=DPOConfig)
+    grpo: GRPOConfig = field(default_factory=GRPOConfig, kw_only=True)
+    distill: DistillConfig = field(default_factory=DistillConfig, kw_only=True)
 
     FIXED: ClassVar[tuple[str, ...]] = ("tokenizer",)
+    # The teacher is compared by its weights, so it may move.
+    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "grpo.batch", "teacher")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -93,21 +150,24 @@ class LanguageConfig(TrainConfig):
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         adapts = given.get("lora.rank") not in (None, "None")
-        if self._names_pairs(given):
+        if self._names_pairs_or_prompts(given):
             rate = _PAIRS_ADAPTERS_LR if adapts else _PAIRS_LR
         else:
             rate = self._usual_rate(given, adapts)
         return replace(self, optim=replace(self.optim, lr=rate))
 
-    def _names_pairs(self, given: Mapping[str, Any]) -> bool:
-        """Return whether the first path of --data holds preference pairs."""
-        if not (data := given.get("data")) or given.get("prompt_field"):
+    def _names_pairs_or_prompts(self, given: Mapping[str, Any]) -> bool:
+        """Return whether the first path of --data holds preference pairs, or prompts for GRPO."""
+        if not (data := given.get("data")) or given.get("completion_field"):
             return False
         config = replace(self, text_field=str(given.get("text_field", self.text_field)))
         reading = Reading(config.text_field, config._prefers_text, None, given.get("encoding"))
         try:
             path = full_path(str(data[0] if isinstance(data, list | tuple) else data))
-            found = chat_files(split_files(path).get("train", [path])[:1], reading)
+            first = split_files(path).get("train", [path])[:1]
+            if given.get("reward") and has_only_prompts(first, reading.encoding):
+                return True
+            found = chat_files(first, reading)
         except ShoalError:  # The run reads the data again, and names the mistake then.
             return False
         return found is not None and found.pairs
@@ -128,4 +188,6 @@ class LanguageConfig(TrainConfig):
         if template not in (None, "none"):
             template = (full_path if template.endswith(".jinja") else path_or_hub_name)(template)
         config = replace(super().with_full_paths(), tokenizer=tokenizer, chat_template=template)
+        teacher = self.teacher and path_or_hub_name(self.teacher)
+        config = replace(config, reward=tuple(map(full_path, self.reward)), teacher=teacher)
         return with_splits(config, bool(self.data_weights))

@@ -1,21 +1,28 @@
 """A run's tokenizer, and its samples of text or of chats."""
 
+import json
 import logging
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shoal.data import Samples, cached, read_text, stamps
+from shoal.data import Samples, cached, json_digest, read_text, stamps
 from shoal.data.chat import (
     PLAIN_TEMPLATE,
     USUAL_TEMPLATE,
     ChatFiles,
     ChatSamples,
     ChatTemplate,
+    Prompt,
     Reading,
     chat_files,
+    has_only_prompts,
+    read_prompts,
     tokenized,
 )
 from shoal.data.text import (
@@ -25,10 +32,12 @@ from shoal.data.text import (
     Windows,
     load_tokenizer,
     python_text,
+    text_files,
     train_tokenizer,
 )
 from shoal.errors import ShoalError
 from shoal.random import key_of
+from shoal.recipes.language.answering import Prompting
 from shoal.recipes.language.config import LanguageConfig
 
 log = logging.getLogger("shoal")
@@ -51,29 +60,101 @@ class NextTokens(Windows):
         return {"tokens": tokens, "targets": targets}, targets
 
 
+class PromptFiles:
+    """Records that have only a prompt."""
+
+    def __init__(self, paths: Sequence[str], field: str | None, encoding: str | None) -> None:
+        self.prompts = read_prompts(paths, field, encoding)
+        self.files, self.reading = text_files(map(Path, paths)), (field, encoding)
+        self.pairs_of_text = all(isinstance(prompt.given, str) for prompt in self.prompts)
+        """Whether, as for such pairs, a model without a template takes them as they are."""
+
+    def texts(self) -> Iterator[str]:
+        return (turn["content"] for prompt in self.prompts for turn in prompt.chat.messages)
+
+
+@dataclass(frozen=True)
+class Question:
+    """A prompt's tokens, and its `number` among all the `prompts` that it was read with."""
+
+    prompts: Sequence[Prompt]
+    number: int
+    tokens: list[int]
+
+
+class Questions:
+    """Prompts as samples. A batch's targets are a list of `Question`s, yet to be answered.
+
+    Its inputs have the size of the longest answers, by which a micro-batch is chosen.
+    """
+
+    def __init__(
+        self, prompts: Sequence[Prompt], prompting: Prompting, config: LanguageConfig
+    ) -> None:
+        tokens = map(replace(prompting, longest=math.inf).tokens_of, prompts)
+        every = [Question(prompts, number, each) for number, each in enumerate(tokens)]
+        self._all = [question for question in every if len(question.tokens) < config.seq_len]
+        self.dropped, self._config = len(every) - len(self._all), config
+        if self.dropped and not (config.drop_long and self._all):
+            long = next(question for question in every if len(question.tokens) >= config.seq_len)
+            raise ShoalError(
+                f"{prompts[long.number].where} has {len(long.tokens):,} tokens, which leaves no "
+                f"room for an answer in --seq-len {config.seq_len}; raise that, or add --drop-long."
+            )
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def fingerprint(self) -> str:
+        records = [question.prompts[question.number].record for question in self._all]
+        return json_digest([json.dumps(records, default=str), [q.tokens for q in self._all]])
+
+    def batch(self, indices: Any, epochs: Any = None) -> tuple[Any, list[Question]]:
+        questions, grpo = [self._all[index] for index in indices], self._config.grpo
+        sizes = [
+            min(len(each.tokens) + grpo.max_tokens, self._config.seq_len) for each in questions
+        ]
+        lengths = torch.tensor(sizes, dtype=torch.int64)[:, None].expand(-1, grpo.group)
+        tokens = lengths.new_zeros(()).expand(*lengths.shape, max(sizes, default=0))
+        return {"tokens": tokens, "lengths": lengths}, questions
+
+
+Opened = Corpus | ChatFiles | PromptFiles
+
+
 class Data:
     """Opens each list of paths once."""
 
     def __init__(self, config: LanguageConfig) -> None:
         prompt, completion = config.prompt_field, config.completion_field
-        if (prompt is None) != (completion is None):
+        if (prompt is None) != (completion is None) and not (prompt and config.reward):
             raise ShoalError("--prompt-field and --completion-field go together; give both.")
         fields = None if prompt is None or completion is None else (prompt, completion)
         self._reading = Reading(config.text_field, config._prefers_text, fields, config.encoding)
-        self._config, self._opened = config, dict[tuple[str, ...], Corpus | ChatFiles]()
+        self._config, self._opened = config, dict[tuple[str, ...], Opened]()
         self._chats: dict[tuple[str, ...], ChatSamples] = {}
 
-    def open(self, paths: Sequence[str]) -> Corpus | ChatFiles:
-        if (key := tuple(paths)) not in self._opened:
+    def open(self, paths: Sequence[str]) -> Opened:
+        if (key := tuple(paths)) not in self._opened and self._has_only_prompts(paths):
+            self._opened[key] = PromptFiles(paths, self._config.prompt_field, self._config.encoding)
+        if key not in self._opened:
             config, chats = self._config, chat_files(paths, self._reading)
             self._opened[key] = chats or Corpus(
                 paths or [python_text()], config.text_field, config.encoding
             )
         return self._opened[key]
 
+    def _has_only_prompts(self, paths: Sequence[str]) -> bool:
+        config = self._config
+        if not (config.reward and paths) or config.completion_field:
+            return False
+        return bool(config.prompt_field) or has_only_prompts(paths, config.encoding)
+
     def kind(self) -> str:
         """Of the training samples."""
         found = self.open(self._config.data)
+        if isinstance(found, PromptFiles):
+            return "prompts"
         return "text" if isinstance(found, Corpus) else "pairs" if found.pairs else "chats"
 
     def has_stores(self) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 from shoal.errors import ShoalError, _require_version
 from shoal.writing import write_text
 
-_NAME, _VERSION = "origin.json", 3
+_NAME, _VERSION = "origin.json", 4
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
@@ -18,7 +18,7 @@ class Origin:
     date: str = field(default_factory=lambda: date.today().isoformat())
     """Some chat templates tell the date, and a run's tokens may not change overnight."""
     samples: str = "text"
-    """What the run trains on: text, chats or pairs."""
+    """What the run trains on: text, chats, pairs or prompts."""
     base: str | None = None
     """The model or checkpoint that gave the first weights."""
     is_checkpoint: bool = False
@@ -42,6 +42,8 @@ class Origin:
     """The tokens whose rows learn, in an embedding and a head that are otherwise frozen."""
     adapts_shared: bool = False
     """Whether gpt's shared experts count as MLPs for adapters, which in version 1 they do not."""
+    teacher_digest: str | None = None
+    """Of the weights of --teacher, which may not change while the run learns from them."""
 
     def write(self, folder: Path) -> None:
         write_text(folder / _NAME, json.dumps({"version": _VERSION, **asdict(self)}))

@@ -1,4 +1,4 @@
-"""Next-token prediction on text or chats, and preferences between answers."""
+"""Next-token prediction on text or chats, and learning from preferences, rewards or a teacher."""
 
 import copy
 import json
@@ -13,28 +13,32 @@ from pathlib import Path
 from textwrap import shorten
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from shoal.checkpoint import SavedWeights
-from shoal.data import GENERATION, PretrainedModel, Stored, replacing_model
-from shoal.data.chat import ChatFiles, ChatTemplate
+from shoal.data import GENERATION, PretrainedModel, Samples, Stored, replacing_model
+from shoal.data.chat import ChatFiles, ChatTemplate, read_prompts
 from shoal.data.text import Tokenizer, load_tokenizer, tokenizer_of_transformers
 from shoal.devices import device_of
-from shoal.distributed import Mesh, gather_json
+from shoal.distributed import Layout, Mesh, gather_json
 from shoal.errors import ShoalError
-from shoal.generation import Decoder, Generator
+from shoal.generation import Decoder, Generator, RewardError, Rewards, mean_of
 from shoal.nn import Criterion, cross_entropies, without_adapters
 from shoal.nn.moe import describe_load
-from shoal.ops import IGNORED
 from shoal.parallel import forward_only, mesh_of, round_weights
 from shoal.recipes.language.answering import Prompting
-from shoal.recipes.language.data import Data
-from shoal.recipes.language.objectives import Preference, scores_of
+from shoal.recipes.language.config import DistillConfig, GRPOConfig
+from shoal.recipes.language.data import Data, PromptFiles, Questions
+from shoal.recipes.language.distillation import Distillation, Teacher
+from shoal.recipes.language.grpo import GRPO
+from shoal.recipes.language.objectives import Objective, Preference
 from shoal.recipes.language.peft import Published, Quantization, write_adapter
 from shoal.recipes.language.rounding import Rounding
 from shoal.recipes.language.tokens import token_layers, untrained
 from shoal.recipes.language.weights import Config, StartsFromWeights
+from shoal.recipes.registry import find_rewards
 from shoal.training import (
     Exporting,
     RunFolder,
@@ -50,6 +54,7 @@ from shoal.training import (
 log = logging.getLogger("shoal")
 
 _SHOWN_CHARS = 200
+_SHOWN_ANSWERS = 5
 _BASE = "base"
 
 
@@ -57,17 +62,26 @@ class LanguageRecipe(StartsFromWeights[Config]):
     """Its model takes `tokens`, `targets` and for chats `lengths`, and returns their loss."""
 
     _TOKENIZER_FILES: tuple[str, ...] = ("tokenizer.json", "vocab.json")
+    _trains_with_teacher = False
     slides = False
     """Whether an answer that fills the context goes on from its later half."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
         super().__init__(config, assets)
-        self._preference, self._step_tokens = Preference(config.dpo.beta), 0
+        self._objective, self._step_tokens = Objective(), 0
+        """That of the latest batch."""
+        self._objectives: dict[str, Any] = {
+            "targets": self._objective,
+            "pairs": Preference(config.dpo.beta, config.batch, weight_dtype(config)),
+            "prompts": GRPO(config.grpo),
+            "teacher": Distillation(),
+        }
+        self._shown_answers: list[list[str]] = []
         self._references: dict[nn.Module, nn.Module] = {}
 
     @classmethod
     def frozen(cls, source: str, **changes: Any) -> Self:
-        run, inherited = RunFolder.named(source), inherited_config(cls, source)
+        run, inherited = RunFolder.named(source), inherited_config(cls, source)._suited_to({})
         config: Any = replace(inherited, init_from=path_or_hub_name(source), **changes)
         recipe = cls(config, run.path if run.config.exists() else None)
         recipe.init_checkpoint = run.model_checkpoint() if recipe.assets else None
@@ -151,7 +165,9 @@ class LanguageRecipe(StartsFromWeights[Config]):
             self._data.open(paths)
         if self._is_new:
             kind = self._data.kind()
-            self.origin = replace(self.origin, samples=kind, token_rows=[], adapts_shared=True)
+            self.origin = replace(
+                self.origin, samples=kind, token_rows=[], adapts_shared=True, teacher_digest=None
+            )
             if self.tokenizer is not None:
                 self._data.settle_template(self.tokenizer)
                 self._settle_tokens(self.tokenizer)
@@ -162,10 +178,70 @@ class LanguageRecipe(StartsFromWeights[Config]):
                 f"--data has {kind}, and {self.assets} trained on {self.origin.samples}; another "
                 f"kind of sample takes a new run, with --init-from {self.assets}."
             )
+        self._settle_objective()
         if self._published or self._needs_start:
             _ = self._start  # So that it is refused now, if it has to be.
         if self._published and not self.is_only_traced:
             self._sources.files()  # So that a dry run leaves them in the hub's cache.
+
+    def _settle_objective(self) -> None:
+        """Check the options of rewards and teachers against the data."""
+        config, kind = self.config, self.origin.samples
+        _ = self.rewards  # So that a wrong name is refused now.
+        if kind == "prompts":
+            self.best_metric, self.higher_is_better = "val_reward", True
+            self.updates_per_step = config.grpo.updates
+            for option in ("compile", "data_weights", "teacher"):
+                if getattr(config, option):
+                    raise ShoalError(f"GRPO takes no --{option.replace('_', '-')}; leave it out.")
+        elif replace(config.grpo, max_tokens=1, batch=1) != GRPOConfig(max_tokens=1, batch=1):
+            raise ShoalError(
+                f"--data has {kind}, and GRPO needs a --reward and records that have only a "
+                "prompt; name its field with --prompt-field, or leave the --grpo options out."
+            )
+        elif config.reward and (kind == "text" or not config.val_data):
+            raise ShoalError(
+                f"--data has {kind}, so --reward only scores evaluations; give it chats, and the "
+                "records to answer as --val-data."
+            )
+        elif config.reward:  # So that a bad prompt is refused before any training.
+            for paths in filter(None, (config.val_data, config.test_data)):
+                for prompt in read_prompts(paths, config.prompt_field, config.encoding):
+                    self.prompting(True).tokens_of(prompt)
+        if self.origin.teacher_digest and not config.teacher:
+            raise ShoalError(f"{self.assets} learns from a teacher; give its --teacher again.")
+        if not config.teacher:
+            if config.distill != DistillConfig():
+                raise ShoalError("the --distill options need a --teacher; add one.")
+            return
+        if kind == "pairs":
+            raise ShoalError("--teacher is for text and chats; leave it out for preferences.")
+        self._teacher.require_vocabulary_of(self)
+        if self._is_new and not self.is_only_traced:
+            self.origin = replace(self.origin, teacher_digest=self._teacher.digest)
+        elif not self.is_only_traced and self.origin.teacher_digest != self._teacher.digest:
+            raise self._teacher.refusal(
+                f"is not the teacher that {self.assets} began with; name that one's checkpoint, "
+                f"or start a new run with --init-from {self.assets}."
+            )
+        self._trains_with_teacher = True
+
+    @cached_property
+    def rewards(self) -> Rewards:
+        return find_rewards(self.config.reward)
+
+    @cached_property
+    def _teacher(self) -> Teacher:
+        return Teacher(self)
+
+    @property
+    def is_traced(self) -> bool:
+        """Whether its steps will run on tensors without values."""
+        return self.is_only_traced or self.config.dry_run
+
+    def check_options(self, layout: Layout) -> None:
+        if self._trains_with_teacher:
+            self._teacher.require_fit(layout)
 
     def _settle_tokens(self, tokenizer: Tokenizer) -> None:
         """Add a new run's tokens, give each a row, and choose the rows that are to learn."""
@@ -208,7 +284,14 @@ class LanguageRecipe(StartsFromWeights[Config]):
             self.tokenizer.save(folder)
 
     def samples(self, paths: Sequence[str]) -> Any:
-        if isinstance(self._data.open(paths), ChatFiles):
+        if isinstance(found := self._data.open(paths), PromptFiles):
+            questions = Questions(
+                found.prompts, self.prompting(self.has_chat_template), self.config
+            )
+            if questions.dropped:
+                log.info(f"{paths[0]}: left out {questions.dropped:,} prompt(s) over --seq-len")
+            return questions
+        if isinstance(found, ChatFiles):
             return self._data.chats(paths, self._template, self._vocab_size)
         return self._data.windows(paths, self.tokenizer, self._vocab_size)
 
@@ -222,27 +305,52 @@ class LanguageRecipe(StartsFromWeights[Config]):
         yield from self._data.describe(self.tokenizer) if self.tokenizer else ()
 
     def throughput_unit(self) -> tuple[str, int]:
+        if self.origin.samples == "prompts":
+            return "answers", self.config.grpo.group
         return "tokens", self._data.tokens_per_sample()
 
-    def _passes(self, model: nn.Module, inputs: Any) -> list[Any]:
-        autocast = partial(self.config.autocast, device_of(_mesh(model).device))
+    @staticmethod
+    def mesh_of(model: nn.Module) -> Mesh:
+        mesh = mesh_of(model)
+        assert mesh is not None
+        return mesh
+
+    def micro_batch_outputs(self, model: nn.Module, inputs: Any) -> list[Any]:
+        """Run a model on this rank's inputs without gradients. Every rank calls it."""
+        autocast = partial(self.config.autocast, device_of(self.mesh_of(model).device))
         return forward_only(model, inputs, self.config.micro_batch, autocast)
 
-    def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
-        """A pair's targets are the losses of the model that the run began with."""
-        inputs = batch[0]
-        if "lengths" in inputs:
-            self._step_tokens = int(inputs["lengths"].sum())
-        if inputs["tokens"].dim() == 2:
-            return batch
+    def outputs(self, model: nn.Module, inputs: Any) -> Tensor:
+        """Return those outputs joined, for a model that gives each sample its own."""
+        return torch.cat(self.micro_batch_outputs(model, inputs))
+
+    def reference_outputs(self, model: nn.Module, inputs: Any) -> Tensor:
+        """Return the outputs of the model that the run began with."""
         is_its_own = self.config.lora.rank and not self.config.train
         if not is_its_own and model not in self._references:
             frozen = copy.copy(self)
             frozen._is_reference = True
-            self._references[model] = placed_model(frozen, _mesh(model), initialise=True)
+            self._references[model] = placed_model(frozen, self.mesh_of(model), initialise=True)
         reference = self._references.get(model, model)
         with in_eval_mode(reference), without_adapters(reference):
-            return inputs, torch.cat(self._passes(reference, inputs))
+            return self.outputs(reference, inputs)
+
+    def begin_step(self, model: nn.Module, step: int, steps: int) -> None:
+        self._objectives["prompts"].step = step
+
+    def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
+        """Choose the batch's objective, which an evaluation's data may change, and prepare it."""
+        if not isinstance(batch[1], Tensor):
+            kind = "prompts"
+        elif batch[0]["tokens"].dim() == 3:
+            kind = "pairs"
+        else:
+            kind = "teacher" if self._trains_with_teacher and model.training else "targets"
+        self._objective = self._objectives[kind]
+        inputs, targets = self._objective.complete(self, model, batch)
+        if "lengths" in inputs:
+            self._step_tokens = int(inputs["lengths"].sum())
+        return inputs, targets
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """(T,) for logits (T, vocabulary). Unless it is replaced, a fused kernel computes this."""
@@ -252,34 +360,67 @@ class LanguageRecipe(StartsFromWeights[Config]):
     def _criterion(self) -> Criterion | None:
         return None if type(self).token_losses is LanguageRecipe.token_losses else self.token_losses
 
-    def loss(self, output: Tensor, targets: Tensor) -> dict[str, Tensor]:
-        are_pairs = targets.is_floating_point()
-        return {"loss": self._preference.loss(output, targets) if are_pairs else output}
+    def loss(self, output: Tensor, targets: Any) -> dict[str, Tensor]:
+        return {"loss": self._objective.loss(output, targets)}
 
-    def counts(self, targets: Tensor) -> dict[str, float]:
-        are_pairs = targets.is_floating_point()
-        return {"loss": len(targets) if are_pairs else int((targets != IGNORED).sum())}
+    def counts(self, targets: Any) -> dict[str, float]:
+        return {"loss": self._objective.count(targets)}
 
-    def observe(self, output: Tensor, targets: Tensor) -> Tensor | None:
-        are_pairs = targets.is_floating_point()
-        return self._preference.rewards(output, targets) if are_pairs else None
+    def observe(self, output: Tensor, targets: Any) -> Tensor | None:
+        return self._objective.observe(output, targets)
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
-        return scores_of(observations)
+        return self._objective.scores(observations)
+
+    def has_loss_on(self, samples: Samples) -> bool:
+        return isinstance(samples.batch(np.arange(1))[1], Tensor)
+
+    def task_scores(
+        self, model: nn.Module, samples: Samples, paths: Sequence[str]
+    ) -> dict[str, Any]:
+        """Answer each prompt greedily, and return the means of the rewards."""
+        config, chat = self.config, self.has_chat_template
+        if not config.reward:
+            return {}
+        if not self.has_loss_on(samples):
+            prompts = [q.prompts[q.number] for q in samples.batch(np.arange(len(samples)))[1]]
+        elif paths:
+            prompts = read_prompts(paths, config.prompt_field, config.encoding)
+        else:
+            return {}
+        prompting, generator = self.prompting(chat), self.generator(model, chat, config.grpo.batch)
+        tokens, greedy = [*map(prompting.tokens_of, prompts)], Sampling(config.grpo.max_tokens, 0)
+        with in_eval_mode(model):
+            answers = [answer for (answer,) in generator.answers(tokens, 1, greedy)]
+        texts, ids = [*map(prompting.text_of, answers)], [answer.tokens for answer in answers]
+        scores = self.rewards(prompts, texts, ids, generator.mesh.group())
+        if mean_of(scores["reward"]) is None:
+            raise RewardError(f"{config.reward[0]} gave every answer None; make it score some.")
+        shown = zip(prompts[:_SHOWN_ANSWERS], texts, scores["reward"], strict=False)
+        self._shown_answers = [[p.chat.messages[-1]["content"], t, str(r)] for p, t, r in shown]
+        means = {f"val_{name}": mean_of(each) for name, each in scores.items()}
+        return means | {"val_answer_tokens": sum(map(len, ids)) / len(ids)}
+
+    def report_figures(
+        self, model: nn.Module, samples: Samples, observations: Tensor | None
+    ) -> dict[str, Any]:
+        return {"answers": self._shown_answers} if self._shown_answers else {}
 
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
-        config, kind = self.config, self.origin.samples
-        if kind == "text":
-            return {"tokens": step * config.batch * config.seq_len, **self._load(model)}
-        metrics = {"step_tokens": sum(gather_json(self._step_tokens, _mesh(model)._data))}
-        if kind == "pairs":
-            metrics |= self._preference.take_metrics(
-                _mesh(model), config.batch, weight_dtype(config)
-            )
-        return metrics | self._load(model)
+        config, mesh = self.config, self.mesh_of(model)
+        if self.origin.samples == "text":
+            metrics = {"tokens": step * config.batch * config.seq_len}
+        else:
+            metrics = {"step_tokens": sum(gather_json(self._step_tokens, mesh._data))}
+        return metrics | self._objective.take_metrics(mesh) | self._load(model)
 
     def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         lines = []
+        if metrics.get("reward") is not None:
+            lines.append(
+                f"reward {metrics['reward']:.4f}, {metrics['answer_tokens']:.0f} tokens an answer, "
+                f"{metrics['cut_off']:.0%} cut off"
+            )
         if "reward_margin" in metrics:
             margin, accuracy = metrics["reward_margin"], metrics["reward_accuracy"]
             chosen, rejected = metrics["reward_chosen"], metrics["reward_rejected"]
@@ -310,7 +451,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         return Prompting(tokenizer, self._template if chat else None, self._vocab_size, longest)
 
     def generator(self, model: nn.Module, chat: bool, batch: int) -> Generator:
-        mesh, tokenizer = _mesh(model), self.prompting(chat).tokenizer
+        mesh, tokenizer = self.mesh_of(model), self.prompting(chat).tokenizer
         stops = {
             tokenizer.end_id,
             *self.origin.stops(),
@@ -413,9 +554,3 @@ class LanguageRecipe(StartsFromWeights[Config]):
             self._write_generation_config(staging / _BASE)
         write_adapter(deltas, base, quantization, dtype, staging)
         return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"
-
-
-def _mesh(model: nn.Module) -> Mesh:
-    mesh = mesh_of(model)
-    assert mesh is not None
-    return mesh

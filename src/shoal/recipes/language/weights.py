@@ -32,7 +32,7 @@ Config = TypeVar("Config", bound=LanguageConfig)
 
 class StartsFromWeights(Recipe[Config]):
     _is_reference = False
-    """Whether this builds the frozen model that preferences are measured against."""
+    """Whether this builds a frozen model: a reference, a teacher, or one that is only run."""
 
     @property
     @abstractmethod
@@ -89,7 +89,9 @@ class StartsFromWeights(Recipe[Config]):
     @property
     def _needs_start(self) -> bool:
         """Whether the run needs its first weights even once it has a checkpoint."""
-        return self.config._is_partial or self.origin.samples == "pairs"
+        kind = self.origin.samples
+        has_reference = kind == "pairs" or (kind == "prompts" and self.config.grpo.kl > 0)
+        return self.config._is_partial or has_reference
 
     @property
     def _copies_weights(self) -> bool:

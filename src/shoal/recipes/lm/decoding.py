@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.errors import ShoalError
-from shoal.generation import CachedDecoder, Decoder, DecodingStep, Routing
-from shoal.nn.transformers import can_pack, causal_lm_loss_of, has_indexer
+from shoal.generation import CachedDecoder, Decoder, DecodingStep
+from shoal.nn import Routing
+from shoal.nn.transformers import TransformersExperts, can_pack, causal_lm_loss_of, has_indexer
 from shoal.parallel import mesh_of
 from shoal.recipes.lm.model import length_dependent_from
 
@@ -30,12 +31,27 @@ def takes_shoals_cache(model: Any, packing: bool) -> bool:
 def decoder_of(model: Any, packing: bool, device: torch.device) -> Decoder:
     if takes_shoals_cache(model, packing):
         return CachedDecoder(partial(_packed_logits, model, _arguments_of(model)), device)
-    if (mesh := mesh_of(model)) and mesh.group("pp").size > 1:
+    require_stages_to_generate(
+        model, packing, mesh.group("pp").size if (mesh := mesh_of(model)) else 1
+    )
+    return FamilyDecoder(model, device)
+
+
+def require_stages_to_generate(model: Any, packing: bool, stages: int) -> None:
+    if stages > 1 and not takes_shoals_cache(model, packing):
         raise ShoalError(
             f"pp cannot split {model.config.model_type} for generating, since the family's own "
             "cache needs every layer; use fsdp, ep or tp."
         )
-    return FamilyDecoder(model, device)
+
+
+def router_of(block: nn.Module) -> tuple[nn.Module, int] | None:
+    """Return the layer of a block that holds its experts, and how many there are."""
+    for layer in block.modules():
+        for child in layer.children():
+            if isinstance(child, TransformersExperts):
+                return layer, len(child.get_parameter("down_proj"))
+    return None
 
 
 def _arguments_of(model: Any) -> set[str]:

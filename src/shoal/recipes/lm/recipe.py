@@ -17,10 +17,11 @@ from shoal.data.text import Tokenizer, tokenizer_of_transformers
 from shoal.distributed import Layout, gather_json
 from shoal.errors import ShoalError
 from shoal.generation import Decoder
-from shoal.nn import EARLIER, SCALES
+from shoal.nn import EARLIER, SCALES, replay_routing
 from shoal.nn.transformers import (
     CausalLMLoss,
     balance_coefficient,
+    blocks_of,
     can_pack,
     causal_lm_loss_of,
     foreign_experts,
@@ -39,7 +40,7 @@ from shoal.recipes.language import (
     named_by,
 )
 from shoal.recipes.lm.config import LMConfig
-from shoal.recipes.lm.decoding import decoder_of
+from shoal.recipes.lm.decoding import decoder_of, require_stages_to_generate, router_of
 from shoal.recipes.lm.export import write_model
 from shoal.recipes.lm.initial import initial_part, whole_value
 from shoal.recipes.lm.keys import Keys, specs_of, usual_specs
@@ -283,12 +284,19 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return obstacle_to_stages(self._meta_model)
 
     @property
+    def _compares(self) -> bool:
+        return self.origin.samples in ("pairs", "prompts")
+
+    @property
     def _noise(self) -> list[str]:
-        """TRL too turns it off for preferences."""
-        kept = self.origin.samples != "pairs" if self.config.noise is None else self.config.noise
+        """The noise that training keeps. It is off where log-probabilities are compared."""
+        kept = not self._compares if self.config.noise is None else self.config.noise
         return noise_of(self._meta_model) if kept else []
 
     def check_options(self, layout: Layout) -> None:
+        super().check_options(layout)
+        if self.config.reward:
+            require_stages_to_generate(self._meta_model, self.config.packing, layout.pp)
         config, model = self.config, self._meta_model
         if config.seq_len > (limit := positions_of(self._settings) or math.inf):
             raise ShoalError(
@@ -325,12 +333,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return meta_model_of(with_vocabulary(self._settings, self.origin.vocab_size), self._refusal)
 
     def _balance_coefficient(self) -> float:
-        """Return the balance loss's weight as transformers has it, or for pairs as TRL does."""
+        """Return the balance loss's weight as transformers has it, or else as TRL does."""
         model, given = self._meta_model, self.config.balance_loss
         if (own := balance_coefficient(model)) is None and given:
             raise ShoalError(f"{self._family} has no balance loss; leave --balance-loss out.")
         is_on = getattr(model.config.get_text_config(), "output_router_logits", False)
-        return (own or 0.0) * (is_on or self.origin.samples == "pairs") if given is None else given
+        return (own or 0.0) * (is_on or self._compares) if given is None else given
 
     def adapt_model(self, model: Any) -> None:
         for name, buffer in list(model.named_non_persistent_buffers(remove_duplicate=False)):
@@ -346,13 +354,18 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         packs = self.config.packing and can_pack(model)
         CausalLMLoss(model, packs, shares=not self._noise, balance=self._balance_coefficient())
         causal_lm_loss_of(model).criterion = self._criterion
+        if self.origin.samples == "prompts" and any(
+            map(router_of, blocks := blocks_of(model).values())
+        ):
+            replay_routing(blocks, router_of)
         super().adapt_model(model)
         if self.config._is_partial or self._is_reference:
             keep_quantized(model, self.plan(), self._formats(), self._start)
 
     def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
         config, mesh = self.config, mesh_of(model)
-        if causal_lm_loss_of(model).keeps_padding and "lengths" in (inputs := batch[0]) and mesh:
+        is_chats = "lengths" in (inputs := batch[0]) and isinstance(batch[1], Tensor)
+        if causal_lm_loss_of(model).keeps_padding and is_chats and mesh:
             own = max(inputs["lengths"].flatten().tolist(), default=1)
             longest = max(gather_json(own, mesh._data))
             cut = {name: inputs[name][..., :longest] for name in ("tokens", "targets")}
@@ -362,7 +375,8 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             most = -(-config.batch // mesh.data_size)
             several = mesh._layout.pp > 1 or most > (config.micro_batch or most)
             balance.begin_step(
-                partial(self._passes, model, batch[0]) if several else None, config.batch
+                partial(self.micro_batch_outputs, model, batch[0]) if several else None,
+                config.batch,
             )
         return batch
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shoal.nn import PackedBatch
+from shoal.nn.packed_batch import PackedBatch
 from shoal.subclass import extend
 
 
@@ -33,6 +33,8 @@ class Routing:
             self.choices[block] = found.indices.flatten(0, -2)
             return found
         if (given := self.choices.get(block)) is None or not given.numel():
+            return found
+        if given.shape[-1] != found.indices.shape[-1]:  # It ranks a group of experts.
             return found
         given = given.flatten(0, -3)[:, : self._packed.slots.shape[1]].long()
         if given.shape != found.indices.shape:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from shoal.ops.frozen import FrozenWeight, Weight
 from shoal.ops.numba.bfloat import PER_WORD, multiply_words
+from shoal.ops.numba.dot import multiply_by_dots, suits_dots
 from shoal.ops.numba.packing import (
     COLUMN,
     LINE,
@@ -164,6 +165,9 @@ def _multiply(
     codes: Codes, workspace: Space,
 ) -> None:  # fmt: skip
     (height, depth, width), (space, rounds) = shape, workspace
+    if not (rounds or codes[0]) and suits_dots(left, right, shape, size):
+        multiply_by_dots(left, right, out, shape, add, size)
+        return
     square, deepest = (SQUARE * PER_WORD, _DEPTH * PER_WORD) if rounds else (SQUARE, _DEPTH)
     # Blocks are about equally deep, as a thin one costs a whole pass over `out`.
     step = square * -(-depth // (square * -(-depth // deepest)))
@@ -264,7 +268,8 @@ def matmul(
         for part in sums[1:]:
             result += part
     elif width > height and width >= 2 * TILE_COLUMNS * threads:
-        run_parts(split(width, height * depth, TILE_COLUMNS), columns)
+        # A few rows take as long as the weight takes to read.
+        run_parts(split(width, max(height, 8) * depth, TILE_COLUMNS), columns)
     else:
         run_parts(split(height, depth * width, TILE_ROWS), rows)
     return result

@@ -26,20 +26,20 @@ def _tile_shape() -> tuple[int, int, int]:
     return (6, 2, 8) if "+avx" in FEATURES else (6, 4, 4)
 
 
-TILE_ROWS, _VECTORS, _LANES = _tile_shape()
-TILE_COLUMNS = _VECTORS * _LANES
+TILE_ROWS, _VECTORS, LANES = _tile_shape()
+TILE_COLUMNS = _VECTORS * LANES
 SQUARE = 8
 _UNROLL = 4
 
 _FLOAT, _INT32 = ir.FloatType(), ir.IntType(32)
-_VECTOR = ir.VectorType(_FLOAT, _LANES)
+_VECTOR = ir.VectorType(_FLOAT, LANES)
 
 
 def emit_load(builder: Any, kind: Any, address: Any) -> Any:
     return builder.load(builder.inttoptr(address, kind.as_pointer()), align=4)
 
 
-def _load_widened(builder: Any, count: int, address: Any, size: Any) -> Any:
+def load_upcast(builder: Any, count: int, address: Any, size: Any) -> Any:
     """Load `count` elements of `size` bytes as float32, whose upper half a bfloat16 is."""
     words, floats = ir.VectorType(_INT32, count), ir.VectorType(_FLOAT, count)
     values = cgutils.alloca_once(builder, floats)
@@ -77,7 +77,7 @@ def emit_shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any
 
 
 def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{_LANES}f32", [left, right, total])
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", [left, right, total])
 
 
 def _add_products(
@@ -85,12 +85,12 @@ def _add_products(
 ) -> None:
     """sums[row, vector] += the word at lefts[row] times that vector of the panel's `line`."""
     rights = [
-        emit_load(builder, _VECTOR, _step(builder, line, 4 * _LANES, n)) for n in range(_VECTORS)
+        emit_load(builder, _VECTOR, _step(builder, line, 4 * LANES, n)) for n in range(_VECTORS)
     ]
     for row, address in enumerate(lefts):
         scalar = emit_load(builder, _FLOAT, address)
         first_lane = builder.insert_element(_VECTOR(None), scalar, _INT32(0))
-        spread = emit_shuffle(builder, first_lane, first_lane, [0] * _LANES)
+        spread = emit_shuffle(builder, first_lane, first_lane, [0] * LANES)
         for column, right in enumerate(rights):
             total = product(builder, spread, right, builder.load(sums[row, column]))
             builder.store(total, sums[row, column])
@@ -107,11 +107,11 @@ def tile_product(product: Any) -> Any:
         cells = [(row, column) for row in range(TILE_ROWS) for column in range(_VECTORS)]
         sums = {cell: cgutils.alloca_once_value(builder, _VECTOR(None)) for cell in cells}
         targets = {
-            (row, column): _step(builder, _step(builder, out, out_stride, row), 4 * _LANES, column)
+            (row, column): _step(builder, _step(builder, out, out_stride, row), 4 * LANES, column)
             for row, column in cells
         }
         # The tile of `out` is seldom in the cache, and has the whole loop to get there.
-        for target in list(targets.values())[:: max(1, 16 // _LANES)]:
+        for target in list(targets.values())[:: max(1, 16 // LANES)]:
             emit_prefetch(builder, target)
         whole = builder.and_(depth, depth.type(-_UNROLL))
         for start, stop, count in ((depth.type(0), whole, _UNROLL), (whole, depth, 1)):
@@ -167,7 +167,7 @@ def square_transposer(load: Any) -> Any:
     return transpose
 
 
-def copier(count: int, load: Any = _load_widened) -> Any:
+def copier(count: int, load: Any = load_upcast) -> Any:
     @intrinsic
     def copy(_: Any, source: Any, out: Any, size: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -180,7 +180,7 @@ def copier(count: int, load: Any = _load_widened) -> Any:
 
 
 multiply_tile = tile_product(multiply_add)
-transpose_square = square_transposer(_load_widened)
+transpose_square = square_transposer(load_upcast)
 copy_tile_row = copier(TILE_COLUMNS)
 copy_tile_column = copier(TILE_ROWS)
 copy_run = copier(SQUARE)

@@ -213,6 +213,24 @@ def test_stored_unfinished_answers_are_finished(tmp_path):
     assert len(out.read_text().splitlines()) == 12
 
 
+def test_stored_run_on_prompts_follows_its_rewards(tmp_path):
+    run = shutil.copytree(stored := HERE / "version-4" / "rewarded", tmp_path / "run")
+    options = "--data", HERE / "data" / "prompts.jsonl", f"--reward {HERE}/data/reward.py:length"
+    command("train lm", *options, "--out", run)
+    for key in ("reward", "grad_norm", "val_reward"):
+        expected = [line[key] for line in metrics(stored, key)]
+        assert [line[key] for line in metrics(run, key)] == pytest.approx(expected, rel=1e-8)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+
+
+def test_stored_run_with_a_teacher_follows_its_curve(tmp_path):
+    run = shutil.copytree(stored := HERE / "version-4" / "distilled", tmp_path / "run")
+    teacher = HERE / "version-3" / "second-stage"
+    command("train lm --data", HERE / "data" / "chats.jsonl", "--teacher", teacher, "--out", run)
+    assert (run / "checkpoints" / "step-000004").is_dir()
+    assert_same_curve(run, stored)
+
+
 def test_stored_namespace_is_read():
     assert Namespace(str(HERE / "version-1" / "namespace")).earlier() == "node1:/shared/runs/day1"
 

@@ -96,6 +96,17 @@ def test_a_plan_has_the_teacher(root, teacher, capsys):
     assert '"peak_gib"' in capsys.readouterr().out
 
 
+def test_a_quantized_teacher_teaches_its_decoded_weights(root, teacher, tmp_path):
+    packed = tune("lm", teacher, tmp_path / "packed", "--quantize nf4 --lora.rank 1 --optim.lr 0")
+    line, _ = first_step(
+        distilling(root, "lm", teacher, "--distill.quantize nf4 --out", tmp_path / "run")
+    )
+    assert line["loss"] == pytest.approx(
+        expected_step(root, exported(packed, "--dtype fp32"))[0], rel=1e-5
+    )
+    assert line["loss"] != pytest.approx(expected_step(root, teacher)[0], rel=1e-4)
+
+
 def test_another_vocabulary_is_refused(root, teacher, tmp_path):
     other = shutil.copytree(teacher, tmp_path / "other")
     (other / "tokenizer.json").write_text(

@@ -129,8 +129,8 @@ class LanguageConfig(TrainConfig):
     distill: DistillConfig = field(default_factory=DistillConfig, kw_only=True)
 
     FIXED: ClassVar[tuple[str, ...]] = ("tokenizer",)
-    # The teacher is compared by its weights, so it may move.
-    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "grpo.batch", "teacher")
+    # A reward's file may move, and so may the teacher, which is compared by its weights.
+    ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "grpo.batch", "teacher", "reward")
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from shoal.data import PretrainedModel
-from shoal.errors import ShoalError, _require_at_least
+from shoal.errors import _require_at_least
 from shoal.recipes.language import CHAT_TOKENS, CONTINUING_LR, LanguageConfig
 from shoal.recipes.lm.model import positions_of
 from shoal.training import OptimConfig, path_or_hub_name
@@ -40,11 +40,6 @@ class LMConfig(LanguageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(0, {"--balance-loss": self.balance_loss})
-        if self.quantize and (self.architecture or not self._is_partial):
-            raise ShoalError(
-                f"--quantize {self.quantize} is for the frozen weights of --init-from; give that "
-                "and a --lora.rank, such as 8, or leave --quantize out."
-            )
 
     @property
     def _prefers_text(self) -> bool:

@@ -252,6 +252,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         return self.build_model() if self.origin.vocab_size else self._meta_model
 
     def prepare(self) -> None:
+        config = self.config
+        if config.quantize and (config.architecture or not config._is_partial):
+            raise ShoalError(
+                f"--quantize {config.quantize} is for the frozen weights of --init-from; give that "
+                "and a --lora.rank, such as 8, or leave --quantize out."
+            )
         super().prepare()
         self._trains = True
         tokenizer, source = self.tokenizer, self._tokenizer_source

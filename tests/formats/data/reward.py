@@ -1,0 +1,2 @@
+def length(completions, **fields):
+    return [len(text) for text in completions]

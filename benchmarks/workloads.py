@@ -55,7 +55,7 @@ def publish(arguments: list[str], folder: Path, steps: int) -> Any:
     spec, named = trainer.spec, trainer.model.named_parameters()
     weights = {name: Stored.of(p.detach()) for name, p in named}
     folder.mkdir(exist_ok=True)
-    spec.recipe._write_model(weights, None, folder, folder)
+    spec.recipe.write_merged_model(weights, None, folder, folder)
     batches = [
         (*trainer._batch(step)[0].values(), spec.config.optim.learning_rate(step, spec.steps))
         for step in range(1, steps + 1)

@@ -68,7 +68,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         return replace(usual, model=model, vocab_size=vocab_size, optim=optim, seq_len=seq_len)
 
     @property
-    def _vocab_size(self) -> int:
+    def vocab_size(self) -> int:
         return max(self.origin.vocab_size, self.config.vocab_size or DEFAULT_VOCABULARY)
 
     @property
@@ -82,10 +82,10 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         uses_mtp = model.mtp_depth > 0 or any(name.startswith("model/ahead.") for name in saved)
         return super().converts_checkpoint(checkpoint) or upcycles or uses_mtp
 
-    def _weights_of(self, published: Published) -> dict[str, Stored]:
+    def weights_of(self, published: Published) -> dict[str, Stored]:
         return published_weights(published)
 
-    def _deltas_in(self, published: Published) -> Deltas | None:
+    def deltas_in(self, published: Published) -> Deltas | None:
         is_alike = _design_of(read_config(published.model)[0]) == self._design
         return published_deltas(published) if is_alike else None
 
@@ -135,7 +135,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         config = self.config.model
         if self.origin.samples == "prompts":  # It learns as the network that has answered.
             config = replace(config, dropout=0.0)
-        model = GPT(config, self._vocab_size, self.config.seq_len, self._real_router)
+        model = GPT(config, self.vocab_size, self.config.seq_len, self._real_router)
         model.criterion = self._criterion
         return model
 
@@ -160,14 +160,14 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
     def export_model(self, weights: SavedWeights, folder: Path, how: Exporting) -> str:
         """Write a folder for transformers, or plain weights if a subclass has changed a layer."""
         with torch.device("meta"):
-            stock = GPT(self.config.model, self._vocab_size, self.config.seq_len)
+            stock = GPT(self.config.model, self.vocab_size, self.config.seq_len)
         if [*map(type, self._outline().modules())] == [*map(type, stock.modules())]:
             return super().export_model(weights, folder, how)
         if how != Exporting():
             raise ShoalError("a model with layers of your own takes no --adapter or --dtype.")
         return self.write_export(weights, folder)
 
-    def _fresh_value(
+    def fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor | float:
         if self._start and (value := upcycled(self._start, name, index)) is not None:
@@ -186,7 +186,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             std /= math.sqrt(2 * model.layers)
         return normal(self.config.seed, name, shape, index, std=std, dtype=dtype)
 
-    def _load(self, model: nn.Module) -> dict[str, Any]:
+    def expert_metrics(self, model: nn.Module) -> dict[str, Any]:
         layers = expert_load(model).values()
         return (
             {
@@ -210,10 +210,10 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         with torch.device("meta"):
             return self.build_model()
 
-    def _their_deltas(self, deltas: Deltas) -> Deltas:
+    def deltas_for_transformers(self, deltas: Deltas) -> Deltas:
         return their_deltas(deltas, self.config.model)
 
-    def _write_model(
+    def write_merged_model(
         self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
         rounding: Rounding | None = None,
     ) -> str:  # fmt: skip

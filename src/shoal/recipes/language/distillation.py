@@ -75,7 +75,7 @@ class Teacher:
 
     def require_vocabulary_of(self, student: "LanguageRecipe[Any]") -> None:
         ours, theirs = (
-            recipe.tokenizer.backend.get_vocab() if recipe.tokenizer else recipe._vocab_size
+            recipe.tokenizer.backend.get_vocab() if recipe.tokenizer else recipe.vocab_size
             for recipe in (student, self.recipe)
         )
         if ours != theirs:
@@ -95,7 +95,7 @@ class Teacher:
         names = {parameter: name for name, parameter in model.named_parameters()}
 
         def full(parameter: Tensor) -> Tensor:
-            stored = recipe._first(names[parameter], parameter.shape)
+            stored = recipe.first_weight(names[parameter], parameter.shape)
             keeps = stored.dtype == torch.bfloat16 and parameter.dim() == 2
             dtype = stored.dtype if keeps else weight_dtype(recipe.config)
             if self._is_traced:

@@ -98,17 +98,17 @@ class LanguageRecipe(StartsFromWeights[Config]):
         """The most positions that the model can generate in."""
 
     @abstractmethod
-    def _load(self, model: nn.Module) -> dict[str, Any]:
+    def expert_metrics(self, model: nn.Module) -> dict[str, Any]:
         """The step's metrics on the use of the experts."""
 
     @abstractmethod
-    def _write_model(
+    def write_merged_model(
         self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
         rounding: Rounding | None = None,
     ) -> str:  # fmt: skip
         """Write the weights and config.json, and say how to load them from `folder`."""
 
-    def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
+    def published_tokenizer(self, source: PretrainedModel) -> Tokenizer:
         """Text needs no transformers, which chats do for their template anyway."""
         if self._data.kind() == "text":
             return load_tokenizer(source.address, self.origin.stops())
@@ -132,12 +132,12 @@ class LanguageRecipe(StartsFromWeights[Config]):
         if published and (source := published.with_tokenizer(*self._TOKENIZER_FILES)):
             if config.tokenizer:
                 raise source.refusal("has a tokenizer of its own; drop --tokenizer.")
-            return self._their_tokenizer(source)
+            return self.published_tokenizer(source)
         if config.tokenizer:
             return load_tokenizer(config.tokenizer)
         if self._published and not (self._data.has_stores() or self.is_only_traced):
             raise self._published.named.refusal("has no tokenizer.json; name one with --tokenizer.")
-        return self._data.own_tokenizer(self._vocab_size)
+        return self._data.own_tokenizer(self.vocab_size)
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -254,7 +254,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             self.tokenizer = tokenizer = tokenizer.with_tokens(texts)
         new = {tokenizer.backend.token_to_id(text) for text in texts}
         size = max([self._published.rows_needed() if self._published else 0, *(n + 1 for n in new)])
-        if size > self._vocab_size:
+        if size > self.vocab_size:
             self.origin = replace(self.origin, vocab_size=size)
         if self.config._is_partial and (rows := sorted(new | self._untrained_tokens(tokenizer))):
             self.origin = replace(self.origin, token_rows=rows)
@@ -272,7 +272,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         with torch.device("meta"):
             names = [f"{name}.weight" for name in token_layers(self.build_model())]
         used = self._data.special_tokens(tokenizer)
-        spares = [*tokenizer.added_tokens(), *range(tokenizer.size, self._vocab_size)]
+        spares = [*tokenizer.added_tokens(), *range(tokenizer.size, self.vocab_size)]
         weights = (self._start[name] for name in names if name in self._start)
         return {token for weight in weights for token in untrained(weight, used, spares)}
 
@@ -292,8 +292,8 @@ class LanguageRecipe(StartsFromWeights[Config]):
                 log.info(f"{paths[0]}: left out {questions.dropped:,} prompt(s) over --seq-len")
             return questions
         if isinstance(found, ChatFiles):
-            return self._data.chats(paths, self._template, self._vocab_size)
-        return self._data.windows(paths, self.tokenizer, self._vocab_size)
+            return self._data.chats(paths, self._template, self.vocab_size)
+        return self._data.windows(paths, self.tokenizer, self.vocab_size)
 
     def mixture_weights(self) -> Sequence[float]:
         return self.config.data_weights
@@ -412,7 +412,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             metrics = {"tokens": step * config.batch * config.seq_len}
         else:
             metrics = {"step_tokens": sum(gather_json(self._step_tokens, mesh._data))}
-        return metrics | self._objective.take_metrics(mesh) | self._load(model)
+        return metrics | self._objective.take_metrics(mesh) | self.expert_metrics(model)
 
     def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         lines = []
@@ -448,7 +448,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
                 "tokenizer.json into that folder."
             )
         longest = math.inf if self.slides else self.context - 1
-        return Prompting(tokenizer, self._template if chat else None, self._vocab_size, longest)
+        return Prompting(tokenizer, self._template if chat else None, self.vocab_size, longest)
 
     def generator(self, model: nn.Module, chat: bool, batch: int) -> Generator:
         mesh, tokenizer = self.mesh_of(model), self.prompting(chat).tokenizer
@@ -524,7 +524,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         config = self.config
         is_tuned = config.init_from or config._is_partial
         rounding = Rounding(config.seed, self._untuned if is_tuned else None)
-        advice = self._write_model(self._trained(weights), dtype, staging, folder, rounding)
+        advice = self.write_merged_model(self._trained(weights), dtype, staging, folder, rounding)
         has_adapter = config.lora.rank and not config.train
         if verdict := rounding.verdict("--dtype fp32" + ", or --adapter" * bool(has_adapter)):
             log.info(verdict)
@@ -550,7 +550,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
             (staging / _BASE).mkdir()
             first = self._frozen(built_model(self, on_meta=True))
             wide = torch.promote_types(dtype, torch.float32)
-            self._write_model(first, wide, staging / _BASE, folder / _BASE)
+            self.write_merged_model(first, wide, staging / _BASE, folder / _BASE)
             self._write_generation_config(staging / _BASE)
         write_adapter(deltas, base, quantization, dtype, staging)
         return f"load it with peft.AutoPeftModelForCausalLM.from_pretrained({str(folder)!r})"

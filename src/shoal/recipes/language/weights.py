@@ -36,23 +36,23 @@ class StartsFromWeights(Recipe[Config]):
 
     @property
     @abstractmethod
-    def _vocab_size(self) -> int:
+    def vocab_size(self) -> int:
         """Rows of the embedding; before `prepare`, the size for a tokenizer that is trained."""
 
     @abstractmethod
-    def _weights_of(self, published: Published) -> dict[str, Stored]:
+    def weights_of(self, published: Published) -> dict[str, Stored]:
         """Return the published weights, under the names of this recipe's model."""
 
     @abstractmethod
-    def _deltas_in(self, published: Published) -> Deltas | None:
+    def deltas_in(self, published: Published) -> Deltas | None:
         """Return what its adapter adds, or None if this run's model is not that one plus those."""
 
-    def _their_deltas(self, deltas: Deltas) -> Deltas:
+    def deltas_for_transformers(self, deltas: Deltas) -> Deltas:
         """Return the deltas for the model as transformers has it."""
         return deltas
 
     @abstractmethod
-    def _fresh_value(
+    def fresh_value(
         self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
     ) -> Tensor | float:
         """Return the initial value of a tensor that the run is not given."""
@@ -102,12 +102,12 @@ class StartsFromWeights(Recipe[Config]):
     def _start(self) -> dict[str, Stored]:
         """The weights that the run began with, but for those that the seed gives."""
         if self._published:
-            return {} if self.is_only_traced else self._weights_of(self._published)
+            return {} if self.is_only_traced else self.weights_of(self._published)
         if self.origin.is_checkpoint:
             parent, saved = self._parent
             return parent._trained(saved)
         if self.origin.base is not None:
-            return self._weights_of(self._sources.published())
+            return self.weights_of(self._sources.published())
         if self.config.init_from:
             raise ShoalError(
                 f"{self.assets} needs the weights that it began with, and is too old to have noted "
@@ -125,7 +125,7 @@ class StartsFromWeights(Recipe[Config]):
         """Return the published model's weights, or else the run's first; none if they are gone."""
         with suppress(ShoalError):
             if self.origin.model_digest or self.origin.first_rows:
-                return self._weights_of(Published(self._sources.model().address))
+                return self.weights_of(Published(self._sources.model().address))
             return self._start
         return {}
 
@@ -168,7 +168,7 @@ class StartsFromWeights(Recipe[Config]):
         grows = self.origin.vocab_size > source.origin.vocab_size
         return self.config._is_partial or source.config._is_partial or grows
 
-    def _first(self, name: str, shape: torch.Size) -> Stored:
+    def first_weight(self, name: str, shape: torch.Size) -> Stored:
         """Return a weight as the run began with it, with rows for any new tokens."""
         if given := self._start.get(name):
             return grown(given, shape[0]) if self.origin.vocab_size and shape else given
@@ -179,11 +179,11 @@ class StartsFromWeights(Recipe[Config]):
     ) -> Tensor | float:
         if ".lora." not in name:
             if name in self._start:
-                return self._first(name, shape).read(index)
-            return self._fresh_value(name, shape, index, dtype)
+                return self.first_weight(name, shape).read(index)
+            return self.fresh_value(name, shape, index, dtype)
         if name.endswith(".lora.rows"):
-            whole = torch.Size([self._vocab_size, shape[1]])
-            weight = self._first(name.replace(".lora.rows", ".weight"), whole)
+            whole = torch.Size([self.vocab_size, shape[1]])
+            weight = self.first_weight(name.replace(".lora.rows", ".weight"), whole)
             return rows_of(weight, self.origin.token_rows)[index].to(dtype) / ROWS_GAIN
         if name.endswith("b"):
             return 0.0
@@ -215,7 +215,7 @@ class StartsFromWeights(Recipe[Config]):
         tensors = [*model.named_parameters(), *model.named_buffers()]
         scales = {f"{name}{SCALES}" for name, x in tensors if x.dtype == torch.uint8}
         own = ((n, x) for n, x in tensors if x not in adapters and x.is_meta and n not in scales)
-        return {name: self._first(name, tensor.shape) for name, tensor in own}
+        return {name: self.first_weight(name, tensor.shape) for name, tensor in own}
 
     def _trained(self, saved: SavedWeights) -> dict[str, Stored]:
         """Return all the weights at a checkpoint of this run, with any adapters merged."""
@@ -229,7 +229,7 @@ class StartsFromWeights(Recipe[Config]):
         }
 
     def _own_deltas(self, saved: SavedWeights) -> Deltas:
-        return self._their_deltas(deltas_of(built_model(self, on_meta=True), saved))
+        return self.deltas_for_transformers(deltas_of(built_model(self, on_meta=True), saved))
 
     def _deltas_since_published(self, saved: SavedWeights) -> Deltas | None:
         """Return what all stages have added to the published model, if only adapters have."""
@@ -240,7 +240,7 @@ class StartsFromWeights(Recipe[Config]):
             is_alike = parent._design == self._design
             earlier = parent._deltas_since_published(its) if is_alike else None
         else:
-            earlier = self._deltas_in(self._sources.published())
+            earlier = self.deltas_in(self._sources.published())
         return None if earlier is None else one_after_another(earlier, self._own_deltas(saved))
 
     def _base_quantization(self) -> Quantization:
@@ -254,5 +254,5 @@ class StartsFromWeights(Recipe[Config]):
 
     def _made(self, name: str, shape: torch.Size, index: Index) -> Tensor:
         part = torch.empty([s.stop - s.start for s in index], dtype=weight_dtype(self.config))
-        part[...] = self._fresh_value(name, shape, index, part.dtype)
+        part[...] = self.fresh_value(name, shape, index, part.dtype)
         return part

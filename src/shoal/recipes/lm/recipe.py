@@ -143,11 +143,11 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         }
         return {name: delta for name, delta in deltas.items() if name not in idle}
 
-    def _deltas_in(self, published: Published) -> Deltas | None:
+    def deltas_in(self, published: Published) -> Deltas | None:
         deltas = self._adapter_of(published)
         return deltas if deltas.keys().isdisjoint(self._keys.others) else None
 
-    def _weights_of(self, published: Published) -> dict[str, Stored]:
+    def weights_of(self, published: Published) -> dict[str, Stored]:
         """Return the published weights, and those of no use to the model under their keys."""
         files = _files_of(published)
         if specs_of(files) != {key: tuple(x) for key, x in self.origin.stored.items()}:
@@ -234,16 +234,14 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def _copies_weights(self) -> bool:
         return bool(self._keys.others)
 
-    def _fresh_value(
-        self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype
-    ) -> Tensor:
+    def fresh_value(self, name: str, shape: torch.Size, index: Index, dtype: torch.dtype) -> Tensor:
         return initial_part(self._sized_meta_model, name, index, self.config.seed, dtype)
 
-    def _their_tokenizer(self, source: PretrainedModel) -> Tokenizer:
+    def published_tokenizer(self, source: PretrainedModel) -> Tokenizer:
         return tokenizer_of_transformers(source, self.origin.stops())
 
     @property
-    def _vocab_size(self) -> int:
+    def vocab_size(self) -> int:
         return self.origin.vocab_size or len(self._meta_model.get_input_embeddings().weight)
 
     @cached_property
@@ -386,7 +384,7 @@ class LMRecipe(LanguageRecipe[LMConfig]):
             )
         return batch
 
-    def _load(self, model: nn.Module) -> dict[str, Any]:
+    def expert_metrics(self, model: nn.Module) -> dict[str, Any]:
         layers = causal_lm_loss_of(model).take_load()
         return {"tokens_per_expert": layers, "dropped_tokens": [0] * len(layers)} if layers else {}
 
@@ -397,12 +395,12 @@ class LMRecipe(LanguageRecipe[LMConfig]):
     def context(self) -> int:
         return positions_of(self._settings) or sys.maxsize
 
-    def _write_model(
+    def write_merged_model(
         self, weights: Mapping[str, Stored], dtype: torch.dtype | None, staging: Path, folder: Path,
         rounding: Rounding | None = None,
     ) -> str:  # fmt: skip
         if self._copies_weights:
-            published = self._weights_of(self._sources.published())
+            published = self.weights_of(self._sources.published())
             weights = {**weights, **{key: published[key] for key in self._keys.others}}
         write_model(self._keys, weights, self.origin, dtype, rounding or Rounding(), staging)
         return f"load it with transformers.AutoModelForCausalLM.from_pretrained({str(folder)!r})"

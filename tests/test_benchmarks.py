@@ -35,6 +35,8 @@ TINY_OPTIONS = {
     "starting": "--rounds 1 --only ep=2",
     "faults": "--faults 1 --recipes gpt --kinds kill",
     "tuning": "--rounds 1 --model {0}/moe --chats {0}/chats.jsonl",
+    "generating": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
+    "grpo_step": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
     "labelling": "--model {0}/bert --phrases {0}/phrases.tsv",
     "defaults": "--steps 1 1",
     "scores": "--tables {1} --only 5% --alone=",

@@ -1,6 +1,7 @@
 """Blocks from what a program holds: dicts, NumPy, pandas and Arrow; and so from JSON files."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from functools import lru_cache
@@ -45,6 +46,13 @@ def block_of(rows: Any, wanted: Collection[str]) -> Block:
         return Block(lengths.pop(), columns, _place)
     if not isinstance(rows, Sequence) or isinstance(rows, str | bytes):
         raise ShoalError("the rows are not dicts; give a list of dicts, or a dict of columns.")
+    if {*map(type, rows)} == {dict} and len({*map(tuple, rows)}) == 1:  # As below, but sooner.
+        values = zip(*map(dict.values, rows), strict=True)
+        named = dict(zip(_named(rows[0], _place(0)), values, strict=True))
+        if not named.keys().isdisjoint(wanted):
+            none = [None] * len(rows)
+            columns = {name: as_text(named.get(name, none), name, _place) for name in wanted}
+            return Block(len(rows), columns, _place, sparse=True)
     named_rows = [_named(row, _place(number)) for number, row in enumerate(rows)]
     for number, row in enumerate(named_rows):
         if row and row.keys().isdisjoint(wanted):
@@ -128,6 +136,9 @@ def _column(values: Any, name: str, where: Where) -> pa.Array:
 def as_text(values: Any, name: str, where: Where) -> pa.Array:
     """Convert values to text, in which any mix of types means what it would in a file."""
     cells: list[Any] = []
+    if isinstance(values, list | tuple) and {*map(type, values)} <= {int, type(None)}:
+        with suppress(OverflowError):
+            return pa.array(values, pa.int64()).cast(pa.string())
     try:
         for value in values:
             cells.append(value if type(value) is str and value.isascii() else _cell(value))

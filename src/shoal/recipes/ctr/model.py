@@ -19,7 +19,8 @@ from shoal.ops import Moments, linear, linear_and_moments
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.sparse import EmbeddingBag, Table
 
-_PAIRS_AT_ONCE = 1 << 15
+# So many pairs of a candidate and a history's id stay in a processor's cache.
+_PAIRS_AT_ONCE = 1 << 12
 
 
 def _stack(widths: Sequence[int]) -> nn.Sequential:
@@ -86,9 +87,15 @@ class HistoryAttention(nn.Module):
         )
         ages = torch.stack([recency, recency.log()], 1)
         bias = past @ of_past.T + ages @ of_age.T + self.hidden.bias
-        weight = of_candidate + past[:, None] * of_both
-        x = linear(candidates, weight.flatten(0, 1), bias.flatten()).relu_()
-        return recency + x.view(len(candidates), *bias.shape) @ self.out.weight[0] + self.out.bias
+        weight = torch.cat([of_candidate + past[:, None] * of_both, bias[..., None]], 2)
+        parts = nn.functional.pad(candidates, (0, 1), value=1).split(
+            1 + _PAIRS_AT_ONCE // len(past)
+        )
+        hidden = (
+            linear(some, weight.flatten(0, 1)).relu_().view(-1, self._HIDDEN) for some in parts
+        )
+        scores = torch.cat([x @ self.out.weight[0] for x in hidden]).view(len(candidates), -1)
+        return scores + (recency + self.out.bias)
 
 
 def row_width(config: ModelConfig, dim: int) -> int:
@@ -214,9 +221,7 @@ class ClickModel(ReadsOnHost):
         if name in self.attention and len(past):
             attention = self.attention[name]
             assert isinstance(attention, HistoryAttention)
-            at_once = 1 + _PAIRS_AT_ONCE // len(past)
-            parts = [attention.for_each(past, some) @ past for some in candidates.split(at_once)]
-            pooled = torch.cat(parts)
+            pooled = attention.for_each(past, candidates) @ past
         return pooled / max(1, len(past)) if self.config.pooling == "mean" else pooled
 
     def _deep(self, rows: Tensor, numbers: Tensor) -> Moments:

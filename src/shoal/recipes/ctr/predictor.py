@@ -89,7 +89,8 @@ class ClickPredictor(Predictor):
         for request in requests:
             self._require_understood(request, most)
         tally, plain = Tally(), [each["rows"] for each in requests if not each.get("shared")]
-        every = self._score([row for rows in plain for row in rows], plain, None, tally)
+        together = [row for rows in plain for row in rows]
+        every = self._score(together, plain, None, tally) if plain else np.empty(0)
         answers = []
         for request in requests:
             rows = request["rows"]

@@ -73,6 +73,12 @@ def test_ids_come_back_as_the_log_has_them(tmp_path):
         assert {*shoal.Recommender(run).recommend([str(ids[0])])["items"]} <= {*ids} - {ids[0]}
 
 
+def test_ids_saved_as_floats_come_back_whole(tmp_path):
+    data = saved(FIRST.assign(item=FIRST.item.str[1:].astype(float)), tmp_path / "log.csv")
+    command("train rec", TINY, "--steps 1 --data", data, "--out", tmp_path / "run")
+    assert {*map(type, shoal.Recommender(tmp_path / "run").recommend([3])["items"])} == {int}
+
+
 def test_new_day_is_scored_first_and_learned_with_the_earlier_histories(days, tmp_path):
     assert [line["step"] for line in metrics(days / "2", "val_loss")] == [0]
     recommender = shoal.Recommender(days / "model")

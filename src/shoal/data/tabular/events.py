@@ -21,6 +21,7 @@ EVENT = np.dtype([("user", "<i8"), ("part", "<i8"), ("time", "<f8"), ("item", "<
 """Within a user's history, all events of one part come before those of the next."""
 
 _EVENTS_AT_ONCE, _SAMPLES_OF_A_RUN = 1 << 19, 512
+_WHOLE_FLOAT = r"^(0|-?[1-9][0-9]*)\.0+$"
 _STORED, _VERSION = ("user", "time", "item"), 1
 
 
@@ -70,7 +71,9 @@ class Names:
         found, firsts = np.unique(ids[given], return_index=True)
         cells, rows = Cells(block, column.name, column.uniform), np.flatnonzero(given)[firsts]
         texts = cells.text().take(rows if cells.bounds is None else cells.bounds[rows])
-        self.add(found, pc.utf8_trim_whitespace(texts))
+        # A column of integers with gaps is often saved as floats, and 7.0 is the id 7.
+        texts = pc.replace_substring_regex(pc.utf8_trim_whitespace(texts), _WHOLE_FLOAT, r"\1")
+        self.add(found, texts)
 
     def sorted(self) -> tuple[Array, pa.Array]:
         """Return the distinct ids in rising order, and their texts."""

@@ -9,7 +9,7 @@ from pathlib import Path
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "spilling", "ctr", "serving",
     "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "starting", "faults",
-    "tuning", "generating", "grpo_step", "labelling", "defaults", "scores",
+    "tuning", "generating", "grpo_step", "labelling", "defaults", "scores", "rec",
 )  # fmt: skip
 # The options that are passed on to a script.
 TAKES = {

@@ -38,6 +38,7 @@ TINY_OPTIONS = {
     "generating": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
     "grpo_step": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
     "labelling": "--model {0}/bert --phrases {0}/phrases.tsv",
+    "rec": "--size 2000 --items 2000",
     "defaults": "--steps 1 1",
     "scores": "--tables {1} --only 5% --alone=",
 }

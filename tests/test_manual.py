@@ -50,7 +50,9 @@ def files(text, tmp_path, monkeypatch):
     asked = [(f"What is {n} + {n}?", str(2 * n)) for n in range(200)]
     shapes = {
         "chats.jsonl": ("prompt", "completion"),
-        "prompts.jsonl": ("prompt", "answer"),
+        **dict.fromkeys(
+            ("prompts.jsonl", "questions.jsonl", "held-out.jsonl"), ("prompt", "answer")
+        ),
         "pairs.jsonl": ("prompt", "chosen", "rejected"),
         "gsm8k-train.jsonl.gz": ("question", "answer"),
     }

@@ -9,14 +9,14 @@ from pathlib import Path
 EVERY = (
     "moe_step", "growth", "ernie_step", "traced", "table", "spilling", "ctr", "serving",
     "time_to_loss", "cluster", "plans", "splits", "fft", "reading", "starting", "faults",
-    "tuning", "generating", "grpo_step", "labelling", "defaults", "scores", "rec",
+    "tuning", "quantized", "generating", "grpo_step", "labelling", "defaults", "scores", "rec",
 )  # fmt: skip
 # The options that are passed on to a script.
 TAKES = {
     **dict.fromkeys(("moe_step", "growth", "ernie_step", "time_to_loss", "reading"), ("data",)),
     "defaults": ("data", "other"),
     "starting": ("against",),
-    **dict.fromkeys(("tuning", "generating", "grpo_step"), ("chats",)),
+    **dict.fromkeys(("tuning", "quantized", "generating", "grpo_step"), ("chats",)),
     "labelling": ("phrases",),
     "scores": ("tables",),
 }
@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", help="text to train on; by default the built-in data")
     parser.add_argument("--other", help="a second corpus, to compare the default settings on")
-    parser.add_argument("--chats", help="GSM8K's training set, for tuning, generating and GRPO")
+    parser.add_argument("--chats", help="GSM8K's training set, for the runs on open models")
     parser.add_argument("--phrases", help="SST-2's, without which labelling is left out")
     parser.add_argument("--tables", help="InstEval's and Census's folder, which scores needs")
     parser.add_argument("--against", help="the src folder of a version to compare starts with")

@@ -37,6 +37,7 @@ TINY_OPTIONS = {
     "tuning": "--rounds 1 --model {0}/moe --chats {0}/chats.jsonl",
     "generating": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
     "grpo_step": "--rounds 1 --tokens 4 --model {0}/moe --chats {0}/chats.jsonl",
+    "quantized": "--rounds 1 --model {0}/moe --chats {0}/chats.jsonl --only cpu",
     "labelling": "--model {0}/bert --phrases {0}/phrases.tsv",
     "rec": "--size 2000 --items 2000",
     "defaults": "--steps 1 1",

@@ -329,3 +329,21 @@ def test_compiled_blocks_keep_no_decoded_weights(tmp_path):
     few, more = traced(2), traced(3)
     assert more.graphs == few.graphs and not more.breaks
     assert more.peak - few.peak < 2 * 3 * 512 * 512  # Half of a layer's two experts in bf16.
+
+
+def bytes_held(arguments, layout):
+    """Return the bytes of codes and scales that this process holds, and that all together do."""
+    spec = specify_command(words(arguments, "--layout", layout), Place.from_environment())
+    trainer = Trainer(spec, shoal.init(layout, device="cpu"))
+    trainer.step(1)
+    packed = [p for p in trainer.model.parameters() if p.dtype == torch.uint8]
+    return sum(p.to_local().numel() for p in packed), sum(p.numel() for p in packed)
+
+
+@pytest.mark.parametrize("name", integration_except(["mxfp4", "qwen3_moe nf4"], "mxfp4"))
+def test_fsdp_shards_the_packed_bytes(on, base, tmp_path, name):
+    families.write_chats(data := tmp_path / "chats.jsonl", 4)
+    options = words("lm --init-from", base(name)[0], "--data", data, "--val-data", data)
+    options += words("--batch 4 --lora.rank 1 --precision bf16 --out", tmp_path / "run")
+    own, total = on(2, bytes_held, options, "fsdp=2")[0]
+    assert own == total // 2

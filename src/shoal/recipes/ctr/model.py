@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -16,11 +17,9 @@ from shoal.batches import ReadsOnHost
 from shoal.data.tabular import Schema, unpadded
 from shoal.nn import Linear
 from shoal.ops import Moments, linear, linear_and_moments
+from shoal.ops.numba import Array, array, kernel
 from shoal.recipes.ctr.config import CTRConfig, ModelConfig
 from shoal.sparse import EmbeddingBag, Table
-
-# So many pairs of a candidate and a history's id stay in a processor's cache.
-_PAIRS_AT_ONCE = 1 << 12
 
 
 def _stack(widths: Sequence[int]) -> nn.Sequential:
@@ -79,7 +78,8 @@ class HistoryAttention(nn.Module):
     def for_each(self, past: Tensor, candidates: Tensor) -> Tensor:
         """Return the (B, H) weights of one history (H, W) for each of the candidates (B, W).
 
-        The first layer is linear in the candidate, so all pairs take one small matmul.
+        The first layer is linear in the candidate, so one loop does all pairs. It runs on the CPU,
+        and takes no gradient.
         """
         recency = 1 / torch.arange(len(past), 0, -1, dtype=past.dtype, device=past.device)
         of_past, of_candidate, of_both, of_age = self.hidden.weight.split(
@@ -87,15 +87,25 @@ class HistoryAttention(nn.Module):
         )
         ages = torch.stack([recency, recency.log()], 1)
         bias = past @ of_past.T + ages @ of_age.T + self.hidden.bias
-        weight = torch.cat([of_candidate + past[:, None] * of_both, bias[..., None]], 2)
-        parts = nn.functional.pad(candidates, (0, 1), value=1).split(
-            1 + _PAIRS_AT_ONCE // len(past)
-        )
-        hidden = (
-            linear(some, weight.flatten(0, 1)).relu_().view(-1, self._HIDDEN) for some in parts
-        )
-        scores = torch.cat([x @ self.out.weight[0] for x in hidden]).view(len(candidates), -1)
-        return scores + (recency + self.out.bias)
+        weight = of_candidate + past[:, None] * of_both
+        scores = _through_relu(*map(array, (candidates.T, weight, bias, self.out.weight[0])))
+        return torch.from_numpy(scores).T + (recency + self.out.bias)
+
+
+@kernel
+def _through_relu(x: Array, weight: Array, bias: Array, out: Array) -> Array:
+    """Return (H, B) out @ relu(weight[h] @ x + bias[h]), for x (W, B) and weight (H, units, W)."""
+    scores, unit = np.zeros((len(weight), x.shape[1]), x.dtype), np.empty(x.shape[1], x.dtype)
+    for past in range(len(weight)):
+        for number in range(len(out)):
+            unit[:] = bias[past, number]
+            for column in range(len(x)):
+                factor = weight[past, number, column]
+                for row in range(len(unit)):
+                    unit[row] += factor * x[column, row]
+            for row in range(len(unit)):
+                scores[past, row] += out[number] * max(unit[row], x.dtype.type(0))
+    return scores
 
 
 def row_width(config: ModelConfig, dim: int) -> int:

@@ -20,7 +20,7 @@ from shoal.nn import MLP, Linear, RMSNorm
 from shoal.nn.attention import Angles, Dropout, Packing, rotary_angles
 from shoal.nn.moe import MoE
 from shoal.ops import Sequences, attention, linear, rms_norm, rotate, softmax_
-from shoal.ops.numba import Array, uniforms
+from shoal.ops.numba import Array, array, kernel, run_parts, split, uniforms
 from shoal.recipes.rec.catalogue import Catalogue
 from shoal.recipes.rec.config import ModelConfig
 from shoal.recipes.rec.data import MISSED, Histories
@@ -169,6 +169,28 @@ class _SampledSoftmax(torch.autograd.Function):
         return for_users, missing * users, linear(users.T, shares.T).T[:-1], None, None
 
 
+@kernel
+def _inner_products(user: Array, vectors: Array, bias: Array, out: Array) -> None:
+    for item in range(len(vectors)):
+        total = bias[item]
+        for column in range(len(user)):
+            total += user[column] * vectors[item, column]
+        out[item] = total
+
+
+def _scored(users: Tensor, vectors: Tensor, bias: Tensor) -> Tensor:
+    """Return (N, C) scores. One user's are bound by memory, which torch reads on one thread."""
+    if len(users) != 1 or not users.is_cpu or users.itemsize < 4:
+        return linear(users, vectors, bias)
+    scores = users.new_empty(1, len(vectors))
+    user, rows, offsets, out = map(array, (users[0], vectors, bias, scores[0]))
+    run_parts(
+        split(len(rows), 8 * len(user)),
+        lambda _, a, b: _inner_products(user, rows[a:b], offsets[a:b], out[a:b]),
+    )
+    return scores
+
+
 class RecModel(ReadsOnHost):
     _host_inputs = 3
 
@@ -296,7 +318,7 @@ class RecModel(ReadsOnHost):
         at_once = min(_SCORES_AT_ONCE // max(1, len(users)), _MOST_ITEMS_AT_ONCE)
         for start, vectors, bias in self._candidates(max(at_once, _FEWEST_ITEMS_AT_ONCE)):
             with without_autocast(users.device):  # In bf16, many items would tie.
-                scores = linear(users.to(vectors.dtype), vectors, bias)
+                scores = _scored(users.to(vectors.dtype), vectors, bias)
             some = slice(*seen.searchsorted([start, start + len(vectors)]))
             scores[owners[some], seen[some] - start] = -torch.inf
             yield start, scores

@@ -64,7 +64,7 @@ def start_child(
 
 
 def leave_at_once(code: int) -> NoReturn:
-    """`os._exit`, once the children are gone. Left to themselves, they would end a moment later.
+    """Call `os._exit` once the children are gone, which would otherwise end a moment later.
 
     A signal's handler may call this, so it avoids `Popen.wait`, which takes a lock.
     """

@@ -17,13 +17,13 @@ class PeerError(ShoalError):
 
 
 def _one_of(choices: Iterable[object]) -> str:
-    """`[2, 4, 8]` as "2, 4 or 8"."""
+    """Write `[2, 4, 8]` as "2, 4 or 8"."""
     *first, last = map(str, choices)
     return f"{', '.join(first)} or {last}" if first else last
 
 
 def _suggest(word: str, choices: Iterable[str]) -> str:
-    """The cure for an unknown name: the nearest known one, or else all of them."""
+    """Return the cure for an unknown name: the nearest known one, or else all of them."""
     known = list(choices)
     nearest = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"use {_one_of(known)}."

@@ -61,7 +61,10 @@ def _put_in_place(whole: Path, path: Path) -> None:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the name in one step. A link is not followed: it may be a stranger's."""
+    """Return a file that takes the name in one step.
+
+    A link is not followed: it may be a stranger's.
+    """
     partial = _partial(path)
     try:
         with partial.open("xb") as file:
@@ -99,7 +102,9 @@ def usual_mode(path: Path) -> Iterator[Path]:
 
 
 def own_json(path: Path) -> dict[str, Any]:
-    """The file's object if it is laid out to the byte as Shoal does it, and otherwise nothing."""
+    """Return the file's object if it is laid out to the byte as Shoal does it, and otherwise
+    nothing.
+    """
     with suppress(OSError, ValueError, TypeError, RecursionError):
         if path.is_file() and path.stat().st_size < _LONGEST_JSON:
             fields = dict(json.loads(data := path.read_bytes()))
@@ -130,7 +135,7 @@ def mark_over(path: Path) -> Path | None:
 
 @contextmanager
 def replacing_folder(folder: Path) -> Iterator[Path]:
-    """A folder to fill, which takes the place of `folder` and all that it holds."""
+    """Return a folder to fill, which takes the place of `folder` and all that it holds."""
     staging, old = _partial(folder), _partial(folder)
     try:
         staging.mkdir()
@@ -148,7 +153,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def replacing_files(folder: Path, ours: Collection[Path], last: str) -> Iterator[Path]:
-    """A folder to fill, whose files take the place of `ours` in `folder` once all are whole.
+    """Return a folder to fill, whose files take the place of `ours` in `folder` once all are whole.
 
     No other file is touched. The one called `last` goes first and comes last, to mark a whole set.
     """

@@ -58,7 +58,10 @@ def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
 
 
 def parse(kind: type[Options], arguments: Sequence[str], command: str, **default: Any) -> Options:
-    """The options of `shoal COMMAND`. Its help ends the process, and a mistake is a ShoalError."""
+    """Return the options of `shoal COMMAND`.
+
+    Its help ends the process, and a mistake is a ShoalError.
+    """
     _require_known(arguments, kind, command)
     truths = {name: "True" for name, hint in _options(kind) if hint == bool | None}
     arguments, complaint = with_values(arguments, truths), io.StringIO()
@@ -72,6 +75,6 @@ def parse(kind: type[Options], arguments: Sequence[str], command: str, **default
 
 
 def _unboxed(panel: str) -> str:
-    """The text of tyro's panel on one line, less its title and its pointer to the help."""
+    """Return the text of tyro's panel on one line, less its title and its pointer to the help."""
     rows = re.sub(r"\x1b\[[0-9;]*m", "", panel).split("For full helptext")[0].splitlines()
     return " ".join(re.sub("[│─]", " ", " ".join(rows[1:])).split()).rstrip(".")

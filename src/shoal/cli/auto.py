@@ -51,7 +51,9 @@ def _options_of(choice: dict[str, Any]) -> tuple[list[str], str]:
 
 
 def with_chosen_layout(arguments: list[str], config: TrainConfig, place: Place | None) -> list[str]:
-    """The arguments of `shoal train`, with the planner's first choice for the devices at hand."""
+    """Return the arguments of `shoal train`, with the planner's first choice for the devices at
+    hand.
+    """
     select_device(config.device, place.local_size if place else config.nproc or 1)
     ranked, notes = _planned(arguments, place)
     if not (ranked and ranked[0]["fits"]):

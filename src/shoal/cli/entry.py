@@ -90,7 +90,7 @@ def _module_of(name: str) -> ModuleType:
 
 
 def _load(command: str) -> None:
-    """Imports make many objects and next to no garbage, so the collector would only slow them."""
+    """Import without the collector, since imports make many objects and next to no garbage."""
     gc.disable()
     _module_of(command)
     gc.freeze()

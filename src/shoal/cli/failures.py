@@ -22,7 +22,7 @@ _NEXT_TO_NOTHING = 1 << 20
 
 
 def _full_folder(error: BaseException) -> str:
-    """Libraries write temporary files and compiled code, and their errors seldom say where."""
+    """Find the full folder. Libraries write temporary files, and seldom say where."""
     if isinstance(name := getattr(error, "filename", None), str):
         return str(Path(name).absolute().parent)
     temporary = os.environ.get("TMPDIR", "/tmp")

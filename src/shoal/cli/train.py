@@ -40,7 +40,7 @@ _BEGAN_VARIABLE = "SHOAL_BEGAN"
 
 
 def _peek(arguments: list[str]) -> argparse.Namespace:
-    """The options that decide where the defaults of all the others come from."""
+    """Return the options that decide where the defaults of all the others come from."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     for name in ("config", "out", "init-from", "layout", "nproc", "steps", "epochs", "preset"):
         parser.add_argument(f"--{name}", nargs="?")
@@ -50,7 +50,7 @@ def _peek(arguments: list[str]) -> argparse.Namespace:
 
 
 def _typed(arguments: list[str]) -> dict[str, str]:
-    """The word after each option, by the option's field."""
+    """Return the word after each option, by the option's field."""
     words = [part for word in arguments for part in word.split("=", word.startswith("--"))]
     return {a[2:].replace("-", "_"): b for a, b in pairwise(words) if a.startswith("--")}
 
@@ -61,7 +61,9 @@ def _dotted(table: dict[str, Any]) -> dict[str, Any]:
 
 
 def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
-    """The recipe's defaults, under a resumed or source run's, a preset's and the config file's."""
+    """Return the recipe's defaults, under a resumed or source run's, a preset's and the config
+    file's.
+    """
     given, config = _peek(arguments), kind.config_type()
     table: dict[str, Any] = {}
     if given.config:
@@ -89,7 +91,7 @@ def _defaults(kind: type[Recipe[Any]], arguments: list[str]) -> TrainConfig:
 
 
 def _cleared(config: TrainConfig, given: dict[str, Any]) -> TrainConfig:
-    """Two options that say the same thing in different ways are replaced together."""
+    """Clear an option that says in another way what a given one says."""
     for pair in (("layout", "nproc"), ("steps", "epochs")):
         if any(given.get(name) is not None for name in pair):
             config = replace(config, **dict.fromkeys(pair))  # type: ignore[arg-type]
@@ -118,7 +120,7 @@ def parse_recipe(arguments: list[str], command: str) -> tuple[type[Recipe[Any]],
 
 
 def specify_command(arguments: list[str], place: Place | None) -> RunSpec:
-    """The run that `shoal train ARGUMENTS` describes."""
+    """Return the run that `shoal train ARGUMENTS` describes."""
     return specify_run(*parse_recipe(arguments, "train"), place)
 
 

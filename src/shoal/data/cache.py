@@ -15,14 +15,17 @@ _VERSION = 4
 
 
 def stamps(files: Iterable[Path]) -> list[tuple[str, int, int, int]]:
-    """What tells that a file has changed, even if a copy has kept its modification time."""
+    """Return what tells that a file has changed, even if a copy has kept its modification time."""
     return [
         (str(f.resolve()), (s := f.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for f in files
     ]
 
 
 def cached(kind: str, key: object, build: Callable[[Path], None]) -> Path:
-    """The folder for `key`, which `build` fills the first time. Other processes wait for it."""
+    """Return the folder for `key`, which `build` fills the first time.
+
+    Other processes wait for it.
+    """
     digest = hashlib.sha256(json.dumps([_VERSION, key]).encode()).hexdigest()[:24]
     folder = cache_root() / f"{kind}-{digest}"
     if folder.is_dir():

@@ -57,7 +57,7 @@ def require_text(text: str | bytes, path: Path, first_line: int) -> None:
 
 
 def read_text(path: Path, limit: int, encoding: str | None = None) -> str:
-    """The whole of a file that may have up to `limit` characters."""
+    """Return the whole of a file that may have up to `limit` characters."""
     with open_text(path, encoding) as file:
         text = file.read(limit + 1)
     require_text(text, path, 1)

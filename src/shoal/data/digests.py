@@ -19,7 +19,7 @@ _CHUNK_BYTES = 1 << 24
 
 
 def checksum(arrays: Iterable[NDArray[Any]], running: int = 0) -> int:
-    """The CRC-32 of the arrays' bytes, read a bounded part at a time."""
+    """Return the CRC-32 of the arrays' bytes, read a bounded part at a time."""
     for array in arrays:
         step = max(1, _CHUNK_BYTES // max(1, array[:1].nbytes))
         for start in range(0, len(array), step):

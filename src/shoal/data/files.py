@@ -43,7 +43,9 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 def files_under(folder: Path) -> list[Path]:
-    """Every file in the folder and below it that is not hidden, in an order that is portable."""
+    """Return every file in the folder and below it that is not hidden, in an order that is
+    portable.
+    """
     found, entered, waiting = [], set(), [folder]
     while waiting:
         if not (path := waiting.pop()).is_dir():
@@ -59,7 +61,7 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def existing_files(files: list[Path]) -> list[Path]:
-    """Less those that are links to an earlier one. A path that is given twice stays twice."""
+    """Return the files, less links to an earlier one. A path that is given twice stays twice."""
     first_names, kept = dict[tuple[int, int], Path](), []
     for file in files:
         if not file.exists():
@@ -74,7 +76,7 @@ def existing_files(files: list[Path]) -> list[Path]:
 
 
 def files_in(paths: Sequence[str]) -> list[Path]:
-    """The files that are named, and those in the folders that are."""
+    """Return the files that are named, and those in the folders that are."""
     found = []
     for path in map(Path, paths):
         if not (inside := files_under(path) if path.is_dir() else [path]):
@@ -85,7 +87,7 @@ def files_in(paths: Sequence[str]) -> list[Path]:
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[Any]:
-    """A buffered stream of the file's contents, unpacked if it is compressed."""
+    """Return a buffered stream of the file's contents, unpacked if it is compressed."""
     packing = None
     try:
         with ExitStack() as stack:
@@ -107,5 +109,5 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 
 def plain_suffix(path: Path) -> str:
-    """The suffix that says what a file holds: ".txt" for both a.TXT and a.txt.gz."""
+    """Return the suffix that says what a file holds: ".txt" for both a.TXT and a.txt.gz."""
     return Path(re.sub(r"\.(gz|zstd?|bz2|xz)$", "", path.name.lower())).suffix

@@ -42,7 +42,7 @@ _unreachable: set[str] = set()
 
 
 def is_hub_name(name: str) -> bool:
-    """Whether it is NAME or NAME@REVISION, and no path that exists."""
+    """Say whether it is NAME or NAME@REVISION, and no path that exists."""
     is_name = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@\w[\w./-]*)?", name)
     return bool(is_name) and not Path(name).exists()
 
@@ -57,7 +57,7 @@ def _is_unreachable(name: str) -> bool:
 
 
 def hub_file(name: str, file: str, option: str) -> Path | None:
-    """The hub's cached copy of a model's file, or None if the model has no such file.
+    """Return the hub's cached copy of a model's file, or None if the model has no such file.
 
     Without the hub, a model is those of its files that are in the cache.
     """
@@ -109,7 +109,7 @@ def digest_of_files(paths: Iterable[Path], more: object = None) -> str:
 
 
 def _is_apart(names: Collection[str]) -> bool:
-    """Whether a folder that has these files is a run, or a model of its own."""
+    """Say whether a folder that has these files is a run, or a model of its own."""
     has_settings = any(name in names for name in _SETTINGS)
     return "config.toml" in names or (has_settings and any(map(_OF_WEIGHTS.search, names)))
 
@@ -237,7 +237,9 @@ class PretrainedModel:
             ) from None
 
     def reader(self, name: str, shape: torch.Size) -> Callable[[tuple[slice, ...]], Tensor]:
-        """A function from an index to that part of a weight, once it is seen to have `shape`."""
+        """Return a function from an index to that part of a weight, once it is seen to have
+        `shape`.
+        """
         weight = self.weights[name]
         if (found := weight.shape) != shape:
             raise self.refusal(

@@ -50,7 +50,7 @@ class Mixture:
         return int(self._starts[-1])
 
     def order(self, start: int, stop: int, seed: int) -> tuple[Indices, Indices]:
-        """The samples at these places of the run, and each one's epoch in its own part."""
+        """Return the samples at these places of the run, and each one's epoch in its own part."""
         owners = self._pattern[np.arange(start, stop) % len(self._pattern)]
         indices, epochs = np.empty((2, stop - start), np.int64)
         periods, within = divmod(start, len(self._pattern))
@@ -77,7 +77,7 @@ class Mixture:
 
 
 def training_order(samples: Samples, start: int, stop: int, seed: int) -> tuple[Indices, Indices]:
-    """The samples at these places of a run, and their epochs."""
+    """Return the samples at these places of a run, and their epochs."""
     if isinstance(samples, Mixture):
         return samples.order(start, stop, seed)
     return order_of(samples, start, stop, seed), np.arange(start, stop) // len(samples)

@@ -41,7 +41,7 @@ def tokenizer_files(folder: Path) -> list[Path]:
 
 
 def _main_files(folder: Path) -> list[Path]:
-    """Transformers always writes a config.json, in another layout than Shoal's."""
+    """List a model's main files. transformers writes a config.json in another layout."""
     if "peft_type" in own_json(folder / ADAPTER):
         files = [folder / ADAPTER, folder / ADAPTER_WEIGHTS]
     elif not (folder / _SETTINGS).exists():
@@ -83,7 +83,9 @@ def kept_files(folder: Path, run: Path) -> dict[str, Path]:
 def replacing_model(
     folder: Path, adapter: bool = False, others: Mapping[str, Path] | None = None
 ) -> Iterator[Path]:
-    """A folder to fill with an export, which then gets those of the `others` that it lacks."""
+    """Return a folder to fill with an export, which then gets those of the `others`
+    that it lacks.
+    """
     ours = exported_files(folder)
 
     def is_wanted(name: str) -> bool:
@@ -101,7 +103,7 @@ def replacing_model(
 
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
-    """Into an empty folder, holding one file's worth at a time."""
+    """Write weights into an empty folder, holding one file's worth at a time."""
     parts: list[list[str]] = []
     held: dict[str, Tensor] = {}
     total = 0

@@ -22,7 +22,7 @@ UNREADABLE = (
 
 
 def map_array(path: Path, offset: int = 0) -> NDArray[Any]:
-    """The array of numbers whose .npy header is at `offset`."""
+    """Return the array of numbers whose .npy header is at `offset`."""
     with path.open("rb") as file:
         file.seek(offset)
         old = np.lib.format.read_magic(file) == (1, 0)
@@ -36,7 +36,9 @@ def map_array(path: Path, offset: int = 0) -> NDArray[Any]:
 
 
 def map_member(path: Path, name: str) -> NDArray[Any]:
-    """An array inside an .npz: mapped where it lies, or from the cache if it is compressed."""
+    """Return an array inside an .npz: mapped where it lies, or from the cache if it is
+    compressed.
+    """
     with zipfile.ZipFile(path) as archive:
         names = [member.removesuffix(".npy") for member in archive.namelist()]
         if f"{name}.npy" not in archive.namelist():

@@ -12,7 +12,7 @@ Indices = NDArray[np.int64]
 
 
 def shuffled(start: int, stop: int, size: int, seed: int) -> Indices:
-    """Places `start` to `stop` of an endless order with each of `size` samples once an epoch."""
+    """Return places `start` to `stop` of an endless order that has each sample once an epoch."""
     epochs, places = np.divmod(np.arange(start, stop, dtype=np.int64), size)
     half = max(2, ((size - 1).bit_length() + 1) // 2)
     for epoch in range(start // size, (stop - 1) // size + 1):

@@ -38,7 +38,7 @@ _PACKERS: dict[str, Any] = {
 
 
 def output_format(path: Path, offered: Sequence[str]) -> str:
-    """The suffix among `offered` that the name asks for; the first, if it asks for none."""
+    """Return the suffix among `offered` that the name asks for; the first, if it asks for none."""
     suffix = plain_suffix(path)
     chosen = suffix if suffix in (*_TEXTS, *_OTHERS) else offered[0]
     if chosen not in offered or (path.suffix.lower() in _PACKERS and chosen not in _TEXTS):
@@ -50,5 +50,5 @@ def output_format(path: Path, offered: Sequence[str]) -> str:
 
 
 def packed(file: BinaryIO, name: Path) -> AbstractContextManager[Any]:
-    """The file, behind the compressor that its name asks for."""
+    """Return the file, behind the compressor that its name asks for."""
     return _PACKERS.get(name.suffix.lower(), nullcontext)(file)

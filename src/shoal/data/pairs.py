@@ -54,7 +54,9 @@ class Pairs:
         return inputs, targets
 
     def fingerprint(self) -> str:
-        """A digest of the length and of whole tensors, or of a Dataset's samples here and there."""
+        """Return a digest of the length and of whole tensors, or of a Dataset's samples here and
+        there.
+        """
         digest = hashlib.sha256()
         spread = np.linspace(0, len(self) - 1, min(len(self), 32)).astype(np.int64)
         map_tensors(

@@ -15,7 +15,7 @@ _WORST_TO_USUAL = 16
 
 
 def batch_bytes(columns: int) -> int:
-    """Each column of a batch has a cost of its own, so a wide table needs larger batches."""
+    """Return a batch's size. Each column costs by itself, so a wide table needs larger ones."""
     return max(4 << 20, columns << 12)
 
 
@@ -31,7 +31,7 @@ def _longest_entry(values: Any) -> int:
 
 
 def _rows_at_once(coded: Any, number: int, wanted: list[str] | None) -> int:
-    """A row group states only its encoded size. `coded` is the file, read without decoding."""
+    """Estimate the rows to read, from `coded`, as a row group states only its encoded size."""
     group = coded.metadata.row_group(number)
     chunks = [group.column(place) for place in range(group.num_columns)]
     budget, count = batch_bytes(len(chunks)) * group.num_rows, max(1, group.num_rows)

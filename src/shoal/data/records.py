@@ -36,7 +36,7 @@ def is_too_deep(value: Any) -> bool:
 def records(
     path: Path, fields: Sequence[str], encoding: str | None
 ) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each record, with at least those of `fields` that it has, and where it is.
+    """Return each record, with at least those of `fields` that it has, and where it is.
 
     A blank line is a record whose first field is empty, so that it is counted.
     """
@@ -60,7 +60,7 @@ def records(
 
 
 def _listed(text: str, path: Path, line: int) -> Iterator[tuple[dict[str, Any], str]]:
-    """The objects of a file that is one list, whose `text` starts on `line`."""
+    """Return the objects of a file that is one list, whose `text` starts on `line`."""
     cure = "mend it, or write one object on each line."
     if len(text) >= _LONGEST_LINE:
         raise ShoalError(

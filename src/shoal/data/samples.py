@@ -18,13 +18,13 @@ class Samples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Any]:
-        """The (inputs, targets) of these samples, of which there may be none.
+        """Return the (inputs, targets) of these samples, of which there may be none.
 
         In training each has an epoch, by which to draw its masks or other noise afresh.
         """
 
     def fingerprint(self) -> str:
-        """Differs when the data does, so that a resumed run can tell."""
+        """Return a digest that differs when the data does, so that a resumed run can tell."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ class Device:
     _back_end: ClassVar[str] = "numba"  # Which takes only tensors on the host.
 
     def why_unusable(self, processes: int) -> str | None:
-        """What keeps `processes` processes on this machine from using it, and the cure."""
+        """Return what keeps `processes` processes on this machine from using it, and the cure."""
         if processes > (devices := self._module().device_count()):
             return (
                 f"{processes} process(es) need a device each and this machine has {devices}; use a "
@@ -46,7 +46,9 @@ class Device:
         return tensor.to(device)
 
     def on_host(self, like: Tensor) -> Tensor:
-        """Room for such a tensor in host memory, of the kind that the device copies fastest."""
+        """Return room for such a tensor in host memory, of the kind that the device
+        copies fastest.
+        """
         return torch.empty_like(like, device="cpu")
 
     def start_copy(self, target: Tensor, source: Tensor) -> Callable[[], None]:
@@ -62,11 +64,11 @@ class Device:
         """Wait until the host may read what has been copied to it."""
 
     def precisions(self) -> tuple[str, ...]:
-        """Which of fp32, bf16, fp16 and fp64 it computes in."""
+        """Return which of fp32, bf16, fp16 and fp64 it computes in."""
         return ("fp32",)
 
     def loss_scaler(self, scale: float) -> torch.amp.GradScaler:
-        """What scales the loss and notices an overflow on this process, in fp16."""
+        """Return what scales the loss and notices an overflow on this process, in fp16."""
         return torch.amp.GradScaler(self.name, init_scale=scale)
 
     def adamw(self, groups: Iterable[dict[str, Any]], **settings: Any) -> torch.optim.Optimizer:
@@ -80,11 +82,11 @@ class Device:
         return looped_matmul(rows, weight, counts)
 
     def memory(self) -> tuple[int, int]:
-        """The most bytes that this process has used, and how many its device has."""
+        """Return the most bytes that this process has used, and how many its device has."""
         return self._module().max_memory_allocated(), self._module().mem_get_info()[1]
 
     def _has_fast_bf16(self) -> bool:
-        """Whether bf16 is its default precision."""
+        """Say whether bf16 is its default precision."""
         return "bf16" in self.precisions()
 
     def _total_memory(self) -> int:

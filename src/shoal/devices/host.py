@@ -47,7 +47,7 @@ def _ask_for_huge_pages() -> None:
 
 @cache
 def has_bf16_products() -> bool:
-    """Whether the processor multiplies matrices faster in bf16 than in fp32."""
+    """Say whether the processor multiplies matrices faster in bf16 than in fp32."""
     from llvmlite.binding import get_host_cpu_features
 
     return bool(get_host_cpu_features().get("avx512bf16"))

@@ -95,14 +95,14 @@ class CUDA(_FusedAdamW):
         torch.cuda.synchronize()
 
     def shared_memory(self) -> int:
-        """The bytes that one program of a kernel may have."""
+        """Return the bytes that one program of a kernel may have."""
         return _properties(torch.cuda.current_device()).shared_memory_per_block_optin
 
     def multiprocessors(self) -> int:
         return _properties(torch.cuda.current_device()).multi_processor_count
 
     def is_recent(self) -> bool:
-        """Whether it is of sm_90 or later."""
+        """Say whether it is of sm_90 or later."""
         return _properties(torch.cuda.current_device()).major >= 9
 
     def title(self) -> str:

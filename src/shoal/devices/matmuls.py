@@ -35,7 +35,7 @@ def _loop(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 
 def _outer(grad: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
-    """(G, O, I): the weight's gradient."""
+    """Return the weight's gradient, (G, O, I)."""
     sizes = counts.tolist()
     pairs = zip(_groups(grad, sizes)[:-1], _groups(rows, sizes), strict=False)
     return torch.stack([left.T @ right for left, right in pairs])

@@ -24,7 +24,7 @@ class PinnedPool:
     """
 
     def __init__(self, pin: Callable[[int, int], None]) -> None:
-        """`pin(address, size)` locks some memory for the device."""
+        """Make an empty pool. `pin(address, size)` locks some memory for the device."""
         self._pin, self._free = pin, defaultdict[int, list[Any]](list)
 
     def empty_like(self, like: Tensor) -> Tensor:

@@ -35,7 +35,7 @@ def matmul_dtype(x: Tensor) -> torch.dtype:
 
 
 def has_lists(x: Tensor) -> bool:
-    """Whether lists of operators overrule autocast. If so, their mode answers in its place."""
+    """Say whether lists of operators overrule autocast. If so, their mode answers in its place."""
     return has_torch_function((x,)) and handle_torch_function(has_lists, (x,), x)
 
 
@@ -101,7 +101,7 @@ def mixed_precision(
     denied: Collection[str] = (),
     caches: bool = True,
 ) -> Iterator[None]:
-    """`allowed` and `denied` extend the device's lists, and win over them."""
+    """Enter autocast. `allowed` and `denied` extend the device's lists, and win over them."""
     if half is None:
         yield
         return

@@ -42,7 +42,7 @@ def all_devices() -> dict[str, Device]:
 
 
 def select_device(name: str, processes: int = 1) -> Device:
-    """The device called `name`, or the best one here for "auto", checked for `processes`."""
+    """Return the device called `name`, or the best one here for "auto", checked for `processes`."""
     devices = all_devices()
     if name == "auto":
         name = next((kind for kind, each in devices.items() if not each.why_unusable(1)), "cpu")
@@ -54,7 +54,7 @@ def select_device(name: str, processes: int = 1) -> Device:
 
 
 def device_of(device: torch.device) -> Device:
-    """The kind of a torch device; one that Shoal does not know gets the plain defaults."""
+    """Return the kind of a torch device; one that Shoal does not know gets the plain defaults."""
     return all_devices().get(device.type) or Device()
 
 

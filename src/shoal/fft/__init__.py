@@ -36,68 +36,68 @@ def _transform(
 
 
 def fft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    """The transform, in one dimension."""
+    """Return the transform, in one dimension."""
     return _transform("fft", input, n, dim, norm)
 
 
 def fft2(
     input: Tensor, s: _Sizes = None, dim: _Sizes = (-2, -1), norm: str | None = None
 ) -> Tensor:
-    """The transform, in two dimensions."""
+    """Return the transform, in two dimensions."""
     return _transform("fft", input, s, dim, norm)
 
 
 def fftn(input: Tensor, s: _Sizes = None, dim: _Sizes = None, norm: str | None = None) -> Tensor:
-    """The transform, in several dimensions."""
+    """Return the transform, in several dimensions."""
     return _transform("fft", input, s, dim, norm)
 
 
 def ifft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    """The inverse transform, in one dimension."""
+    """Return the inverse transform, in one dimension."""
     return _transform("ifft", input, n, dim, norm)
 
 
 def ifft2(
     input: Tensor, s: _Sizes = None, dim: _Sizes = (-2, -1), norm: str | None = None
 ) -> Tensor:
-    """The inverse transform, in two dimensions."""
+    """Return the inverse transform, in two dimensions."""
     return _transform("ifft", input, s, dim, norm)
 
 
 def ifftn(input: Tensor, s: _Sizes = None, dim: _Sizes = None, norm: str | None = None) -> Tensor:
-    """The inverse transform, in several dimensions."""
+    """Return the inverse transform, in several dimensions."""
     return _transform("ifft", input, s, dim, norm)
 
 
 def rfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    """The non-negative frequencies of real values, in one dimension."""
+    """Return the non-negative frequencies of real values, in one dimension."""
     return _transform("rfft", input, n, dim, norm)
 
 
 def rfft2(
     input: Tensor, s: _Sizes = None, dim: _Sizes = (-2, -1), norm: str | None = None
 ) -> Tensor:
-    """The non-negative frequencies of real values, in two dimensions."""
+    """Return the non-negative frequencies of real values, in two dimensions."""
     return _transform("rfft", input, s, dim, norm)
 
 
 def rfftn(input: Tensor, s: _Sizes = None, dim: _Sizes = None, norm: str | None = None) -> Tensor:
-    """The non-negative frequencies of real values, in several dimensions."""
+    """Return the non-negative frequencies of real values, in several dimensions."""
     return _transform("rfft", input, s, dim, norm)
 
 
 def irfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Tensor:
-    """Real values from their non-negative frequencies, in one dimension."""
+    """Return real values from their non-negative frequencies, in one dimension."""
     return _transform("irfft", input, n, dim, norm)
 
 
 def irfft2(
     input: Tensor, s: _Sizes = None, dim: _Sizes = (-2, -1), norm: str | None = None
 ) -> Tensor:
-    """Real values from their non-negative frequencies, in two dimensions."""
+    """Return real values from their non-negative frequencies, in two dimensions."""
     return _transform("irfft", input, s, dim, norm)
 
 
 def irfftn(input: Tensor, s: _Sizes = None, dim: _Sizes = None, norm: str | None = None) -> Tensor:
-    """Real values from their non-negative frequencies, in several dimensions."""
+    """Return real values from their non-negative frequencies, in several dimensions."""
     return _transform("irfft", input, s, dim, norm)

@@ -20,7 +20,7 @@ _TIMEOUT = timedelta(minutes=10)
 
 
 def _sharers(mesh: DeviceMesh, axes: Sequence[int]) -> Group:
-    """The ranks that differ from this one only along the mesh's `axes`."""
+    """Return the ranks that differ from this one only along the mesh's `axes`."""
     if not axes:
         return Group((dist.get_rank(),), 0)
     if len(axes) == 1:
@@ -53,7 +53,7 @@ def _region(
 def _plan(
     name: Any, shape: torch.Size, dtype: torch.dtype, s: Sizes, dim: Sizes, norm: str | None
 ) -> tuple[torch.Size, tuple[Transform, ...]]:
-    """The result's shape and the transforms, a real one last. Torch checks the arguments."""
+    """Return the result's shape and the transforms, a real one last. Torch checks the arguments."""
     like = torch.empty(shape, dtype=dtype, device="meta")
     # torch 2.11's irfftn fails on some meta tensors, and differs from ifftn in one size.
     result = getattr(torch.fft, f"{name.replace('ir', 'i')}n")(like, s, dim, norm).shape
@@ -69,7 +69,7 @@ def _plan(
 
 
 def transform(name: str, x: Tensor, s: Sizes, dim: Sizes, norm: str | None) -> Tensor:
-    """`torch.fft`'s function `name` + "n", with the result sharded as `x` is."""
+    """Apply `torch.fft`'s function `name` + "n", with the result sharded as `x` is."""
     if not isinstance(x, DTensor) and (name != "irfft" or x.is_cpu):
         return getattr(torch.fft, f"{name}n")(x, s, dim, norm)
     shape, steps = _plan(name, x.shape, x.dtype, s, dim, norm)

@@ -12,7 +12,7 @@ _POLL_SECONDS = 0.2
 
 class _Expendable(io.FileIO):
     def write(self, data: Any) -> int:
-        """A reader that is slow is waited for, until the run is told to stop."""
+        """Write the text. A reader that is slow is waited for, until the run is told to stop."""
         with suppress(OSError):
             while not select.select([], [self], [], 0 if requests.signal else _POLL_SECONDS)[1]:
                 if requests.signal:
@@ -22,7 +22,9 @@ class _Expendable(io.FileIO):
 
 
 def as_log(stream: TextIO | None) -> TextIO | None:
-    """The stream, on which a closed pipe, a closed terminal or a full disk raises nothing."""
+    """Return the stream, on which a closed pipe, a closed terminal or a full disk
+    raises nothing.
+    """
     if stream is None:
         return None
     buffer = io.BufferedWriter(_Expendable(stream.fileno(), "w", closefd=False))

@@ -117,7 +117,7 @@ def _is_stopped(worker: Worker) -> bool:
 
 
 def _cause(codes: list[int | None], pipes: list[int]) -> Failure:
-    """Peers of a failed rank fail too, with errors about their connection that help nobody."""
+    """Find the first cause. A failed rank's peers fail too, with errors that help nobody."""
     for rank, code in enumerate(codes):
         if code is not None and code < 0:
             how = _KILLED if -code == signal.SIGKILL else f"({signal.strsignal(-code)})"

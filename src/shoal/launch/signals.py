@@ -81,6 +81,6 @@ def save_as_an_orphan() -> None:
 
 
 def ignore_signals() -> None:
-    """Python drops its handlers as it exits, when a repeated signal would change the exit code."""
+    """Ignore signals, since one that came as Python exits would change the exit code."""
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -74,7 +74,7 @@ class _Warm:
         self._link: tuple[Forked, Connection] | None = None
 
     def split_off(self) -> bool:
-        """Returns False here, and later True in each worker, with its `sys.argv` and variables."""
+        """Return False here, and later True in each worker, with its `sys.argv` and variables."""
         if sys.platform != "linux" or not _adopt_orphans(False):
             return False
         ours, theirs = Pipe()
@@ -99,7 +99,7 @@ class _Warm:
     def fork(
         self, arguments: Sequence[str], environment: Mapping[str, str], pipe: int
     ) -> Forked | None:
-        """A worker that does as `python *arguments` would, or None if there can be none."""
+        """Return a worker that does as `python *arguments` would, or None if there can be none."""
         if not self._link or tuple(arguments[: len(SHOAL)]) != SHOAL:
             return None
         (process, link), job = self._link, [arguments[len(SHOAL) :], as_child(environment)]
@@ -132,7 +132,7 @@ warm = _Warm()
 
 
 def _serve(link: Connection) -> None:
-    """Returns only in a worker."""
+    """Fork workers on request. It returns only in a worker."""
     die_with_parent()
     name_process("shoal-warm")
     if not sys.flags.safe_path:  # The working folder, where a file may shadow a module.
@@ -157,7 +157,7 @@ def _serve(link: Connection) -> None:
 
 
 def _fork_orphan(link: Connection) -> bool:
-    """True in the new process, once the launcher is its parent and has been sent its id."""
+    """Fork, and return True in the new process once the launcher is its parent and knows it."""
     ours, theirs = socket.socketpair()
     with ours, theirs:
         if between := os.fork():

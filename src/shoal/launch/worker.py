@@ -18,7 +18,7 @@ class Failure:
 
 
 def has_launcher() -> bool:
-    """Whether Shoal's own launcher started this process."""
+    """Say whether Shoal's own launcher started this process."""
     return PIPE_VARIABLE in os.environ
 
 

@@ -16,7 +16,7 @@ _CHUNK = 1 << 16
 
 
 def key_of(*names: int | str) -> int:
-    """A signed 64-bit key for a tuple of names, such as (seed, step, site)."""
+    """Return a signed 64-bit key for a tuple of names, such as (seed, step, site)."""
     digest = hashlib.blake2b(repr(names).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
@@ -26,7 +26,7 @@ def _top_bits(words: Tensor, count: int) -> Tensor:
 
 
 def random_words(keys: Tensor | int, elements: Tensor) -> Tensor:
-    """64 random bits for each broadcast pair of int64 key and element number."""
+    """Return 64 random bits for each broadcast pair of int64 key and element number."""
     return _words(torch.as_tensor(keys, device="cpu") if isinstance(keys, int) else keys, elements)
 
 
@@ -40,7 +40,7 @@ def _words(keys: Tensor, elements: Tensor) -> Tensor:
 
 
 def uniform(keys: Tensor, shape: Sequence[int], starts: Tensor | None = None) -> Tensor:
-    """(len(keys), *shape) float32 draws from [0, 1), the same bits on every device.
+    """Return (len(keys), *shape) float32 draws from [0, 1), the same bits on every device.
 
     `starts` has the first element's number for each key.
     """
@@ -59,7 +59,7 @@ def normal(
     std: float = 1.0,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """The part `[index]` of a normally distributed CPU tensor of `shape`.
+    """Return the part `[index]` of a normally distributed CPU tensor of `shape`.
 
     Only that part is computed. An element depends on the seed, the name and its position in the
     whole tensor, so shards made on any layout join into the same tensor.

@@ -20,7 +20,10 @@ class DrawsByName(nn.Module):
         self._site = torch.empty(1, device="cpu")
 
     def sample_keys(self, samples: int, device: torch.device, first: int = 0) -> Tensor:
-        """(samples,) keys for this micro-batch. Outside a scope, the first is sample `first`."""
+        """Return (samples,) keys for this micro-batch.
+
+        Outside a scope, the first is sample `first`.
+        """
         return _sample_keys(self._site, samples, device, first)
 
 
@@ -56,7 +59,7 @@ def drawing(scope: DrawScope) -> Iterator[None]:
 
 
 def key_from_torch() -> int:
-    """A key from torch's CPU generator, for a loop that names no seed and step."""
+    """Return a key from torch's CPU generator, for a loop that names no seed and step."""
     return int(torch.randint(2**62, (), device="cpu"))
 
 

@@ -20,7 +20,7 @@ def with_splits(config: Config, is_mixed: bool) -> Config:
     """
 
     def files(paths: tuple[str, ...], *splits: str) -> tuple[str, ...]:
-        """A folder gives the first of these splits that it has."""
+        """List the files of a path. A folder gives the first of these splits that it has."""
         chosen: list[str] = []
         for path in paths:
             found = split_files(path)

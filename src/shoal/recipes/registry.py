@@ -46,7 +46,7 @@ _BUILT_IN = {
 
 
 def find_recipe(name: str) -> type[Recipe[Any]]:
-    """A built-in recipe, or a user's own as FILE.py:CLASS."""
+    """Return a built-in recipe, or a user's own as FILE.py:CLASS."""
     if name in _BUILT_IN:
         module, attribute = _BUILT_IN[name]
         return getattr(importlib.import_module(module), attribute)
@@ -105,7 +105,9 @@ def _user_module(path: Path) -> ModuleType:
 
 
 def recipe_of(path: str | Path, named: str | None, command: Sequence[str]) -> type[Recipe[Any]]:
-    """What to open a run with: the recipe that the user has `named`, or else the run's own."""
+    """Return what to open a run with: the recipe that the user has `named`, or else the
+    run's own.
+    """
     run = RunFolder.named(path)
     run.latest_checkpoint()
     if named is not None:
@@ -154,7 +156,7 @@ def open_run(
     kind: type[Recipe[Any]] | None = None,
     **changes: Any,
 ) -> tuple[Recipe[Any], nn.Module, Mesh]:
-    """A run's recipe, and its model in eval mode."""
+    """Return a run's recipe, and its model in eval mode."""
     recipe = saved_recipe(path, kind, **changes)
     mesh, is_run = init(layout, device=device), recipe.assets is not None
     config, hardware = recipe.config, device_of(mesh.device)

@@ -27,7 +27,7 @@ class Line(NamedTuple):
 
 
 def figure(value: float) -> str:
-    """Four digits, and a letter for thousands and above."""
+    """Write a number with four digits, and a letter for thousands and above."""
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e15:
             return f"{value / size:.4g}{letter}"
@@ -76,7 +76,7 @@ def key(entries: Sequence[tuple[str, int]]) -> str:
 def line_chart(
     lines: Sequence[Line], across: str = "step", log: bool = False, from_zero: bool = False
 ) -> str:
-    """Empty if no line has points. `log` applies only to values that span a wide range."""
+    """Draw the lines, if any has points. `log` applies only to values that span a wide range."""
     if not (lines := [line for line in lines if line.points]):
         return ""
     xs, ys = zip(*(point for line in lines for point in line.points), strict=True)

@@ -28,7 +28,7 @@ class History:
 
     @classmethod
     def read(cls, path: Path) -> "History":
-        """All but a last line that is still being written."""
+        """Return all but a last line that is still being written."""
         history = cls()
         with path.open("rb") as file:
             for number, line in enumerate(file, 1):
@@ -55,7 +55,9 @@ class History:
                     _add(self._spans.setdefault(place // 2, {}), name, total, count)
 
     def means(self, name: str) -> list[tuple[float, Any]]:
-        """Each span's middle step and mean; or for a `val_` name, each evaluation's value."""
+        """Return each span's middle step and mean; or for a `val_` name, each
+        evaluation's value.
+        """
         if name.startswith("val_"):
             found = [(e["step"], e[name]) for e in self.evaluations if e.get(name) is not None]
             return found[::-1][:: 1 + len(found) // _MOST_SPANS][::-1]
@@ -66,7 +68,7 @@ class History:
         return sum(sums[name][0] for sums in self._spans.values() if name in sums)
 
     def seconds_until(self, steps: list[float]) -> list[float]:
-        """What the steps up to each of these have taken."""
+        """Return what the steps up to each of these have taken."""
         ends = [min((place + 1) * self.width, self.step) for place in self._spans]
         taken = np.cumsum([0, *(sums["step_seconds"][0] for sums in self._spans.values())])
         return list(np.interp(steps, [0, *ends], taken))

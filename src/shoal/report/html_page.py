@@ -63,7 +63,7 @@ def page(runs: Sequence[Run], refresh: int | None = None) -> str:
 
 
 def is_page(path: Path) -> bool:
-    """Whether the file is a report."""
+    """Say whether the file is a report."""
     if not path.is_file():
         return False
     with path.open("rb") as file:

@@ -31,7 +31,7 @@ class Facts:
 
     @classmethod
     def read(cls, folder: Path) -> "Facts":
-        """Empty if the file is missing or damaged, as the next evaluation writes it again."""
+        """Read the figures, or none if the file is missing or damaged, as it is written again."""
         try:
             fields = json.loads((folder / FACTS).read_bytes())
             _require_version(folder / FACTS, fields.pop("version"), _VERSION)

@@ -61,7 +61,7 @@ def _phases(runs: Sequence[Run]) -> str:
 
 
 def _against_cost(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
-    """Runs with other batches or speeds cannot be compared by their steps."""
+    """Chart by cost, since runs with other batches or speeds cannot be compared by steps."""
     is_held_out = all(len(run.history.evaluations) > 1 for run in runs)
     name, title = ("val_loss", "Validation loss") if is_held_out else ("loss", "Loss")
 
@@ -81,7 +81,10 @@ def _against_cost(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
 
 
 def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
-    """Each one's title, picture and note. The picture is empty if the runs have no such figures."""
+    """Return each one's title, picture and note.
+
+    The picture is empty if the runs have no such figures.
+    """
     width = max(run.history.width for run in runs)
     losses, note = _metric(runs, "loss"), f"Means over {width:,} steps." * (width > 1)
     if not runs[1:]:

@@ -45,7 +45,7 @@ def damage_in(run: RunFolder, step: int, group: Group) -> str | None:
 
 
 def sound_step(run: RunFolder, steps: list[int], group: Group) -> int:
-    """The last of `steps` whose checkpoint is sound. The later ones are set aside."""
+    """Return the last of `steps` whose checkpoint is sound. The later ones are set aside."""
     problems: dict[int, str] = {}
     for step in reversed(steps):
         if (problem := damage_in(run, step, group)) is None:
@@ -62,7 +62,7 @@ def sound_step(run: RunFolder, steps: list[int], group: Group) -> int:
 
 
 def _is_finite(values: Tensor) -> bool:
-    """NumPy stays on this thread, where torch would start a second team beside training's."""
+    """Say whether it is finite, by NumPy, as torch would start a second team of threads."""
     single = values.dtype in (torch.float32, torch.float64)
     return bool(np.isfinite((values if single else values.float()).numpy()).all())
 
@@ -74,7 +74,10 @@ class Checkpoints:
     """
 
     def __init__(self, run: RunFolder, config: TrainConfig, mesh: Mesh, resumed: int) -> None:
-        """`resumed` is the step of the run's own checkpoint that it began from, or 0."""
+        """Start keeping checkpoints.
+
+        `resumed` is the step of the run's own checkpoint that it began from, or 0.
+        """
         # A table's files are shared with the checkpoint before last, and never with the last, so
         # that a damaged file spares one of any two in a row.
         self._bases = deque[tuple[int, Base]](maxlen=1 if config.keep_checkpoints == 1 else 2)

@@ -207,11 +207,11 @@ class TrainConfig:
         return table
 
     def _fixed(self) -> set[str]:
-        """What such a run may not change."""
+        """Return what such a run may not change."""
         return set(self.FIXED)
 
     def length(self, samples: int) -> int:
-        """The number of steps, for this many samples in an epoch."""
+        """Return the number of steps, for this many samples in an epoch."""
         if self.steps is self.epochs is None:
             return replace(self, **self.USUAL_LENGTH).length(samples)
         by_epochs = self.epochs and math.ceil(round(self.epochs * samples / self.batch, 9))
@@ -243,7 +243,7 @@ class TrainConfig:
         )
 
     def arrangement(self, running: int | None) -> Layout:
-        """The layout, given how many processes a launcher has started, if one has."""
+        """Return the layout, given how many processes a launcher has started, if one has."""
         layout = Layout.parse(self.layout) if self.layout else Layout(dp=self.nproc or running or 1)
         needs = f"--layout {layout} needs {layout.size()} process(es)"
         if self.nproc not in (None, layout.size()):

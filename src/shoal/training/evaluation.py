@@ -38,7 +38,7 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 def evaluate(
     recipe: Recipe[Any], model: nn.Module, samples: Samples, mesh: Mesh
 ) -> tuple[dict[str, Any], Tensor | None]:
-    """`val_loss`, its named terms and the recipe's scores; and what all ranks observed."""
+    """Return `val_loss`, its named terms and the recipe's scores; and what all ranks observed."""
     if not recipe.has_loss_on(samples):
         return {}, None
     with torch.no_grad(), in_eval_mode(model):

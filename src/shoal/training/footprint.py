@@ -33,7 +33,9 @@ def sample_lengths(spec: RunSpec) -> tuple[Indices, Indices | None]:
 
 
 def surely_fits(spec: RunSpec, room: float) -> bool:
-    """Whether a process's whole share of a step fits in `room` bytes, with nothing recomputed."""
+    """Say whether a process's whole share of a step fits in `room` bytes, with nothing
+    recomputed.
+    """
     size, share = spec.size, -(-spec.config.batch // spec.layout.size(*DATA_AXES))
     spare = room - size.state / spec.layout.size("fsdp", "pp")
     numbers = spare / (_COPIES * weight_dtype(spec.config).itemsize)

@@ -42,7 +42,7 @@ class LossScale:
         return not held or bool(self._scaler.step(witness))
 
     def settle(self, sound: bool, group: Group) -> bool:
-        """Whether the step was `sound` on every rank; the scale moves accordingly."""
+        """Say whether the step was `sound` on every rank; the scale moves accordingly."""
         sound = all(gather_json(sound, group))
         self._good_steps = self._good_steps + 1 if sound else 0
         if not sound:
@@ -59,7 +59,7 @@ class LossScale:
 
 
 def _as_real(parameter: Tensor) -> Tensor:
-    """Scalers refuse complex gradients, and take a plain, real view of the same memory."""
+    """Return a plain, real view of a gradient's memory, as scalers refuse complex ones."""
     assert parameter.grad is not None
     parameter.grad = parameter.grad.resolve_conj()
     view, grad = local(parameter).detach(), local_grad(parameter)

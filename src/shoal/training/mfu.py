@@ -23,7 +23,7 @@ _rates: dict[tuple[Any, ...], float] = {}
 
 @torch.no_grad()
 def _best_rate(matmul: Callable[[Tensor, Tensor], Tensor], spec: RunSpec, mesh: Mesh) -> float:
-    """Multiplications a second, on a square matmul that is large enough to be timed."""
+    """Measure multiplications a second, on a square matmul that is large enough to be timed."""
 
     def seconds() -> float:
         began = time.perf_counter()
@@ -46,7 +46,7 @@ class MFU:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Around a step. Only an attempt's first is counted: hooks would slow the others."""
+        """Count a step's work. Only an attempt's first is counted: hooks would slow the others."""
         if self.seconds is not None:
             yield
             return

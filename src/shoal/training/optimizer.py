@@ -58,7 +58,7 @@ class OptimConfig:
         return max(self.warmup or 0, held, 1)
 
     def learning_rate(self, step: int, steps: int) -> float:
-        """The rate of `step`, counted from 1, in a run of `steps`."""
+        """Return the rate of `step`, counted from 1, in a run of `steps`."""
         start = self._decay_start(steps)
         if step <= start:
             return self.lr * min(1, step / (self.warmup or 1))

@@ -19,7 +19,7 @@ _WORDS = {int: "a whole number", float: "a number", str: "a string", bool: "true
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """The file's tables, with keys spelled as fields: `Top-K` and `top_k` are the same."""
+    """Return the file's tables, with keys spelled as fields: `Top-K` and `top_k` are the same."""
     try:
         return _as_fields(tomllib.loads(read_text(path, _LONGEST_FILE)), path)
     except (ValueError, RecursionError) as error:
@@ -36,12 +36,14 @@ def _as_fields(table: Mapping[str, Any], path: Path) -> dict[str, Any]:
 
 
 def to_table(config: Any) -> dict[str, Any]:
-    """The options that are set."""
+    """Return the options that are set."""
     return dataclasses.asdict(config, dict_factory=lambda f: {k: v for k, v in f if v is not None})
 
 
 def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str = "") -> Config:
-    """`config` with the table's values, which came from `source`, checked against their types."""
+    """Return `config` with the table's values, which came from `source`, checked against their
+    types.
+    """
     hints = typing.get_type_hints(type(config))
     names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
     changes = {}

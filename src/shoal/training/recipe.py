@@ -57,7 +57,10 @@ class Recipe(ABC, Generic[Config]):
     """Whether its model is known to work with its matmuls' weights and its stream in bf16."""
 
     def __init__(self, config: Config, assets: Path | None) -> None:
-        """`assets` is a folder that `save_assets` filled, unless the run is a wholly new one."""
+        """Keep the config.
+
+        `assets` is a folder that `save_assets` filled, unless the run is a wholly new one.
+        """
         self.config, self.assets = config, assets
 
     def prepare(self) -> None:
@@ -68,34 +71,40 @@ class Recipe(ABC, Generic[Config]):
 
     @abstractmethod
     def samples(self, paths: Sequence[str]) -> Any:
-        """The samples in `paths`, or the built-in ones if there are none.
+        """Return the samples in `paths`, or the built-in ones if there are none.
 
         Return (inputs, targets) with the samples first, or a torch Dataset of such pairs.
         """
 
     @abstractmethod
     def build_model(self) -> nn.Module:
-        """The single-device model. Torch's generator has just been seeded with --seed."""
+        """Return the single-device model. Torch's generator has just been seeded with --seed."""
 
     def initial_value(
         self, name: str, shape: torch.Size, index: tuple[slice, ...], dtype: torch.dtype
     ) -> Tensor | float:
-        """The part `[index]` of a parameter or buffer, as a function of the seed and the name.
+        """Return the part `[index]` of a parameter or buffer, as a function of the seed and the
+        name.
 
         Define it to have the model built on the meta device, so that no process holds all of it.
         """
         raise NotImplementedError
 
     def plan(self) -> SplitPlan:
-        """How `tp` and `pp` split the model."""
+        """Return how `tp` and `pp` split the model."""
         return {}
 
     @abstractmethod
     def loss(self, output: Any, targets: Any) -> Tensor | Mapping[str, Tensor]:
-        """The mean over the micro-batch's targets; or named sums, whose means then add up."""
+        """Return the mean over the micro-batch's targets; or named sums, whose means
+        then add up.
+        """
 
     def counts(self, targets: Any) -> float | Mapping[str, float]:
-        """How many terms that mean has, or each sum. By default the class labels, or samples."""
+        """Return how many terms that mean has, or each sum.
+
+        By default the class labels, or samples.
+        """
         return count_targets(targets)
 
     def build_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
@@ -103,19 +112,24 @@ class Recipe(ABC, Generic[Config]):
         return usual_optimizer(model, self.config.optim)
 
     def scheduled_rate(self, step: int, steps: int) -> float:
-        """The learning rate of `step`, counted from 1, for a group that peaks at --optim.lr."""
+        """Return the learning rate of `step`, counted from 1, for a group that peaks at
+        --optim.lr.
+        """
         return self.config.optim.learning_rate(step, steps)
 
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
-        """Further entries in a step's line of metrics. Every rank calls it, after the update."""
+        """Return further entries in a step's line of metrics.
+
+        Every rank calls it, after the update.
+        """
         return {}
 
     def observe(self, output: Any, targets: Any) -> Tensor | None:
-        """Rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
+        """Return rows of a few numbers, which an evaluation gathers from all ranks for `scores`."""
         return None
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
-        """An evaluation's metrics other than the loss, from float64 rows in any order."""
+        """Return an evaluation's metrics other than the loss, from float64 rows in any order."""
         return {}
 
     def has_loss_on(self, samples: Samples) -> bool:
@@ -133,7 +147,9 @@ class Recipe(ABC, Generic[Config]):
 
     @classmethod
     def pretrained_config(cls, source: str) -> TrainConfig:
-        """The options that describe a Hugging Face model, whose weights `initial_value` gives."""
+        """Return the options that describe a Hugging Face model, whose weights `initial_value`
+        gives.
+        """
         raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
 
     @classmethod
@@ -142,7 +158,9 @@ class Recipe(ABC, Generic[Config]):
         raise ShoalError(f"{source} is not a run folder; give the --out folder of shoal train.")
 
     def converts_checkpoint(self, checkpoint: Path) -> bool:
-        """Whether `initial_value` will take the weights from --init-from's, which do not fit."""
+        """Say whether `initial_value` will take the weights from --init-from's, which
+        do not fit.
+        """
         return False
 
     def keep_base(self, run: RunFolder) -> None:
@@ -155,19 +173,22 @@ class Recipe(ABC, Generic[Config]):
         """Set whatever follows the schedule besides the optimizer's rate."""
 
     def complete_batch(self, model: nn.Module, batch: tuple[Any, Any]) -> tuple[Any, Any]:
-        """The batch, with whatever passes of the model add to it first. Every rank calls it."""
+        """Return the batch, with whatever passes of the model add to it first.
+
+        Every rank calls it.
+        """
         return batch
 
     def sample_lengths(self, inputs: Any) -> Tensor | None:
-        """The real tokens of a batch's samples, if padding costs nothing."""
+        """Return the real tokens of a batch's samples, if padding costs nothing."""
         return None
 
     def describe_data(self) -> Iterable[str]:
-        """Lines to show before training."""
+        """Return lines to show before training."""
         return ()
 
     def mixture_weights(self) -> Sequence[float]:
-        """Each path's share of the samples, for a recipe whose batches can be joined."""
+        """Return each path's share of the samples, for a recipe whose batches can be joined."""
         return ()
 
     def latest_samples(self, samples: Samples, count: int) -> Indices | None:
@@ -181,7 +202,7 @@ class Recipe(ABC, Generic[Config]):
     def report_figures(
         self, model: nn.Module, samples: Samples, observations: Tensor | None
     ) -> dict[str, Any]:
-        """What the report is to draw of an evaluation. Every rank calls it."""
+        """Return what the report is to draw of an evaluation. Every rank calls it."""
         return {}
 
     def review_data(self, model: nn.Module, samples: Samples) -> None:
@@ -198,11 +219,11 @@ class Recipe(ABC, Generic[Config]):
         """Free what an attempt that crashed after its last checkpoint has left there."""
 
     def throughput_unit(self) -> tuple[str, int]:
-        """What speed is counted in, and how many of those make a sample."""
+        """Return what speed is counted in, and how many of those make a sample."""
         return "samples", 1
 
     def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
-        """Lines about a step for the progress display; a plain log shows only the first."""
+        """Return lines about a step for the progress display; a plain log shows only the first."""
         return []
 
     def generate_text(self, model: nn.Module, prompt: str, sampling: Sampling) -> Iterable[str]:
@@ -243,5 +264,5 @@ class Recipe(ABC, Generic[Config]):
 
 
 def short_name(name: str) -> str:
-    """A recipe's name, less the file that it is in."""
+    """Return a recipe's name, less the file that it is in."""
     return name.rpartition(":")[2]

@@ -38,7 +38,7 @@ _WRITTEN = (
 
 
 def read_options(path: Path) -> tuple[str | None, dict[str, Any]]:
-    """The recipe that a config file names, if any, and its options."""
+    """Return the recipe that a config file names, if any, and its options."""
     table = read_toml(path)
     if "format_version" in table and table.get("pipeline_schedule") == "zero-bubble":
         table["pipeline_schedule"] = (
@@ -59,7 +59,7 @@ class RunFolder:
 
     @classmethod
     def named(cls, path: str | Path) -> "RunFolder":
-        """The run that a user means by its folder, or by one of its checkpoints' folders."""
+        """Return the run that a user means by its folder, or by one of its checkpoints' folders."""
         given = Path(os.path.abspath(Path(path).expanduser()))
         run = cls(given.parent.parent)
         if given.parent.name != "checkpoints" or not (given.is_dir() and run.config.is_file()):
@@ -75,7 +75,7 @@ class RunFolder:
         return sorted(int(name[1]) for name in names if name)
 
     def latest_checkpoint(self) -> Path:
-        """Or the one that the run was named by."""
+        """Return the latest checkpoint, or the one that the run was named by."""
         if self._chosen:
             return self._chosen
         if steps := self.saved_steps():
@@ -104,7 +104,7 @@ class RunFolder:
         return best
 
     def latest_manifest(self) -> Manifest:
-        """The last one that can be read, in a run that has checkpoints."""
+        """Return the last one that can be read, in a run that has checkpoints."""
         problems = []
         for step in reversed(self.saved_steps()):
             try:
@@ -156,7 +156,7 @@ class RunFolder:
 
     @contextmanager
     def replacing_origin(self) -> Iterator[Path]:
-        """A folder to fill with what the run needs of the model that it begins with."""
+        """Return a folder to fill with what the run needs of the model that it begins with."""
         if os.path.lexists(self.origin) and not (self.origin / NEEDED).is_file():
             raise ShoalError(f"{self.origin} is in the way; move it, or choose another --out.")
         with replacing_folder(self.origin) as staging:
@@ -219,7 +219,7 @@ class RunFolder:
                     self._delete(old.rename(old.with_name(f".{old.name}.old")))
 
     def _delete(self, folder: Path) -> None:
-        """Whatever else the user has put in a checkpoint's folder is kept."""
+        """Delete a checkpoint, and keep whatever else the user has put in its folder."""
         for path in () if folder.is_symlink() else list(folder.iterdir()):
             if is_checkpoint_file(path.name):
                 path.unlink()

@@ -68,7 +68,7 @@ class RunSpec:
         return replace(self, recipe=recipe)
 
     def first_checkpoint(self) -> Path | None:
-        """Where the weights come from, unless the recipe supplies them."""
+        """Return where the weights come from, unless the recipe supplies them."""
         if self.start:
             return self.branch or self.run.checkpoint(self.start)
         source = self.recipe.init_checkpoint
@@ -80,7 +80,7 @@ class RunSpec:
 
 
 def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
-    """The options of a run that has a checkpoint."""
+    """Return the options of a run that has a checkpoint."""
     run.latest_checkpoint()
     recipe, table = read_options(run.config)
     if short_name(str(recipe)) != short_name(kind.recipe_name):
@@ -92,7 +92,9 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
-    """The defaults of a run that starts from `source`: another run, or a Hugging Face model."""
+    """Return the defaults of a run that starts from `source`: another run, or a Hugging
+    Face model.
+    """
     if not (run := RunFolder.named(source)).config.exists():
         return kind.pretrained_config(path_or_hub_name(source))._as_source()
     saved, config = saved_config(kind, run)._as_source(), kind.config_type()

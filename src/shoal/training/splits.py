@@ -86,7 +86,9 @@ def split_samples(recipe: Recipe[Any]) -> Splits:
 
 
 def corpora_in(samples: Samples, config: TrainConfig) -> dict[str, Samples]:
-    """A mixture's parts, by their files' names without endings, numbered if two are alike."""
+    """Return a mixture's parts, by their files' names without endings, numbered if two
+    are alike.
+    """
     if not isinstance(samples, Mixture):
         return {}
     names = [Path(path).name.lstrip(".").split(".")[0] for path in config.data]

@@ -191,7 +191,7 @@ class Trainer:
         return self.test()
 
     def state(self, step: int) -> dict[str, Any]:
-        """What a checkpoint holds besides the model and the optimizer."""
+        """Return what a checkpoint holds besides the model and the optimizer."""
         scale = {"loss_scale": self._scale.state()} if self._scale else {}
         best = {"best": self.best, "since_best": self._since_best} if self.best else {}
         return {"step": step, "fingerprints": self.spec.fingerprints, **scale, **best}

@@ -30,7 +30,7 @@ class Measure(NamedTuple):
 
 
 def _whole(parts: Sequence[Measure]) -> Measure:
-    """The sums over the tensor, with each part taken from its worst copy."""
+    """Return the sums over the tensor, with each part taken from its worst copy."""
     ranked = sorted(parts, key=lambda part: (math.isnan(part.difference), part.difference))
     worst = {part.part: part for part in ranked}.values()
     return Measure("", *(sum(part[place] for part in worst) for place in range(1, 5)))  # type: ignore[misc]

@@ -105,7 +105,7 @@ class _Place:
 
 
 def _first_chat(file: Path, reading: Reading) -> dict[str, Any] | None:
-    """The file's first record, unless the file is text."""
+    """Return the file's first record, unless the file is text."""
     is_table = plain_suffix(file) in _TABLES and (reading.fields or not reading.prefers_text)
     if not (has_records(file) or is_table):
         return None

@@ -76,7 +76,7 @@ class Pieces:
         return tool | {"function": function | named}
 
     def _message(self, message: Message, number: int, is_learned: bool) -> Message:
-        """Templates drop what an earlier turn said on the way to its answer, as servers do."""
+        """Word the refusal of a template that drops what an earlier turn said on its way."""
         tagged, (reasoning, content) = dict(message), inline_reasoning(message)
         role, where = message["role"], f"(message {number})"
         owner = _OWNERS.get(role, f"a {role}")

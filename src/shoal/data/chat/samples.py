@@ -152,7 +152,7 @@ class ChatSamples:
         return self._tokens[self._ends[number - 1] if number else 0 : self._ends[number]]
 
     def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Any]:
-        """Tokens and targets (samples, seq_len) and their lengths; or (samples, 2, ...) for pairs.
+        """Return tokens and targets (samples, seq_len), or (samples, 2, ...), and lengths.
 
         The padding is only for the way to the model, which puts the samples end to end.
         """

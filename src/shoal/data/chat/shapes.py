@@ -138,7 +138,10 @@ class _Fields:
         return [*self._prompt(fields[0]), *answer]
 
     def _prompt(self, name: str) -> list[Message]:
-        """Alpaca's `history` is learned, as in LLaMA-Factory. Turns in the prompt are context."""
+        """Read the prompt.
+
+        Alpaca's `history` is learned, as in LLaMA-Factory; other turns are not.
+        """
         prompt = self._turns(name, "user")
         if name == "instruction" and (more := text_of(self._get("input"), "input")).strip():
             prompt[-1]["content"] += f"\n\n{more}"
@@ -153,7 +156,7 @@ class _Fields:
         return [*history, *as_context(prompt)]
 
     def _turns(self, name: str, role: str) -> list[Message]:
-        """Text is one turn of `role`, unless it is the JSON of a list of messages."""
+        """Read text as one turn of `role`, unless it is the JSON of a list of messages."""
         value = self._field(name)
         if isinstance(value, list | dict):
             return messages_of(value if isinstance(value, list) else [value], name)

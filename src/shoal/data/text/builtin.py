@@ -31,7 +31,7 @@ def _documents() -> Iterator[str]:
 
 
 def python_text() -> Path:
-    """A JSON Lines file of this Python's own text."""
+    """Return a JSON Lines file of this Python's own text."""
 
     def write(folder: Path) -> None:
         with (folder / "python.jsonl").open("w") as out:

@@ -22,7 +22,7 @@ class Corpus:
         self._text = TextReader(raw, text_field, encoding) if raw else None
 
     def own_tokenizer(self, vocab_size: int) -> Tokenizer | None:
-        """The stores' tokenizer, if they name one; for raw text alone, one trained on it."""
+        """Return the stores' tokenizer, if they name one; for raw text alone, one trained on it."""
         if self._stores:
             sources = [source for store in self._stores if (source := store.tokenizer_source())]
             return load_tokenizer(sources[0]) if sources else None
@@ -38,7 +38,7 @@ class Corpus:
         return self._text and [stamps(self._text.files), self._text.field, self._text.encoding]
 
     def stores(self, tokenizer: Tokenizer | None) -> list[Store]:
-        """The given stores, and then the raw text as one more."""
+        """Return the given stores, and then the raw text as one more."""
         if tokenizer is not None:
             self._require_tokenizer(tokenizer)
         text = self._text

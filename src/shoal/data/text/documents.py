@@ -27,7 +27,7 @@ class Piece(NamedTuple):
 
 
 def text_files(paths: Iterable[Path]) -> list[Path]:
-    """The named files, and those with text or records in the named folders."""
+    """Return the named files, and those with text or records in the named folders."""
     files = []
     for path in paths:
         if path.is_dir():
@@ -91,7 +91,7 @@ def text_blocks(path: Path, encoding: str | None) -> Iterator[str]:
 
 
 def pieces_of(blocks: Iterable[str]) -> Iterator[Piece]:
-    """One document in pieces; none at all if it is blank."""
+    """Return one document in pieces; none at all if it is blank."""
     rest, started = "", False
     for block in blocks:
         rest, start = rest + block, 0

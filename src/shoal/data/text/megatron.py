@@ -28,7 +28,7 @@ def store_files(prefix: Path) -> tuple[Path, Path]:
 
 
 def read_store(prefix: Path) -> Tokens:
-    """All tokens, memory-mapped, once the index is seen to describe them."""
+    """Return all tokens, memory-mapped, once the index is seen to describe them."""
     data, index = store_files(prefix)
 
     def damaged(problem: str) -> ShoalError:

@@ -18,7 +18,7 @@ _REPORT_SECONDS = 15
 
 
 def _batches(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], list[bool]]]:
-    """Runs of pieces, with whether each continues the piece before it."""
+    """Return runs of pieces, with whether each continues the piece before it."""
     batch, continues, size, within = [], [], 0, False
     for piece in pieces:
         batch.append(piece)
@@ -31,7 +31,10 @@ def _batches(pieces: Iterable[Piece]) -> Iterator[tuple[list[Piece], list[bool]]
 
 
 def _encoded(pieces: Iterable[Piece], tokenizer: Tokenizer) -> Iterator[tuple[Piece, list[int]]]:
-    """Each piece's tokens, in order. Two batches are under way, so reading never idles a core."""
+    """Return each piece's tokens, in order.
+
+    Two batches are under way, so reading never idles a core.
+    """
     with ThreadPoolExecutor(2) as pool:
         pending = []
         for batch, continues in _batches(pieces):

@@ -20,7 +20,7 @@ _CHUNK = 1 << 24
 
 
 def tokenizer_folder(prefix: Path) -> Path:
-    """Where `shoal prepare` leaves the tokenizer of the store `prefix`."""
+    """Return where `shoal prepare` leaves the tokenizer of the store `prefix`."""
     return Path(f"{prefix}.tokenizer")
 
 
@@ -44,7 +44,7 @@ class Store:
         return checksum_in(self.files, [self.tokens])
 
     def tokenizer_source(self) -> Path | None:
-        """The store's own tokenizer, or else the one in its folder."""
+        """Return the store's own tokenizer, or else the one in its folder."""
         folders = tokenizer_folder(self.prefix), self.prefix.parent
         return next(filter(has_tokenizer, folders), None)
 
@@ -100,7 +100,7 @@ def _store_named(path: Path) -> Store | None:
 
 
 def find_stores(path: Path) -> list[Store]:
-    """The store that `path` is the prefix or a file of, or those in the folder `path`."""
+    """Return the store that `path` is the prefix or a file of, or those in the folder `path`."""
     if not path.is_dir():
         return [store] if (store := _store_named(path)) else []
     indexes = [file for file in files_under(path) if file.suffix in (".idx", ".npz")]

@@ -51,7 +51,10 @@ class Tokenizer:
         end_token: str | None = None,
         kept: dict[str, object] | None = None,
     ) -> None:
-        """`kept` are settings that only transformers reads, such as a chat template."""
+        """Wrap a tokenizer.
+
+        `kept` are settings that only transformers reads, such as a chat template.
+        """
         self.kept = {name: value for name, value in (kept or {}).items() if _KEPT.fullmatch(name)}
         # Some tokenizers are published with both set, which would cut documents short.
         backend.no_truncation()
@@ -163,7 +166,7 @@ def _byte_level(model: models.BPE) -> tokenizers.Tokenizer:
 
 
 def sample(texts: Iterable[str], budget: int = SAMPLE_CHARS) -> list[str]:
-    """A seeded, even sample of the texts that holds at most about `budget` characters."""
+    """Return a seeded, even sample of the texts that holds at most about `budget` characters."""
     draws, size = random.Random(0), 0
     kept: list[tuple[float, str]] = []
     overhead = 64  # Of keeping a string, so that many tiny ones are bounded too.
@@ -176,7 +179,7 @@ def sample(texts: Iterable[str], budget: int = SAMPLE_CHARS) -> list[str]:
 
 
 def train_tokenizer(texts: Iterable[str], vocab_size: int) -> Tokenizer:
-    """A byte-level BPE of at most `vocab_size` tokens."""
+    """Return a byte-level BPE of at most `vocab_size` tokens."""
     if vocab_size < SMALLEST_VOCABULARY:
         raise ShoalError(
             f"--vocab-size {vocab_size} cannot hold every byte and the end of text; use "
@@ -241,7 +244,7 @@ def load_tokenizer(source: str | Path, stops: Sequence[int] = ()) -> Tokenizer:
 
 
 def tokenizer_of_transformers(source: PretrainedModel, stops: Sequence[int]) -> Tokenizer:
-    """A model's, as transformers sets it up: a family's class may split text unlike its file."""
+    """Load a model's tokenizer as transformers does, whose class may split unlike its file."""
     has_file = source.has_any("tokenizer.json")
     if has_file and source.settings_in(_FILES[-1]).get("tokenizer_class") in _AS_ITS_FILE:
         return load_tokenizer(source.address, stops)
@@ -266,7 +269,7 @@ def _first_token(backend: tokenizers.Tokenizer, ids: Sequence[int]) -> str | Non
 
 
 def _as_text(setting: Any) -> Any:
-    """A token may be given with its flags, which the tokenizer's own file has too."""
+    """Return a token's text. It may be given with flags, which the tokenizer's file has too."""
     if isinstance(setting, list):
         return [_as_text(each) for each in setting]
     return setting.get("content", setting) if isinstance(setting, dict) else setting
@@ -283,7 +286,7 @@ def _read(path: Path, lowercase: bool) -> tokenizers.Tokenizer:
 
 
 def _download(name: str) -> Path:
-    """The hub's cached folder for `name`, with its tokenizer's files in it."""
+    """Return the hub's cached folder for `name`, with its tokenizer's files in it."""
     if not is_hub_name(name) or name.endswith((".json", ".txt")):
         raise ShoalError(f"--tokenizer {name} does not exist; check the path.")
     whole = hub_file(name, _FILES[0], "--tokenizer")

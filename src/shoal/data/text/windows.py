@@ -35,7 +35,7 @@ class Windows:
             row, store, position = row[len(part) :], store + 1, 0
 
     def batch(self, indices: Indices, epochs: Indices | None = None) -> tuple[Any, Tensor]:
-        """Inputs and targets, each (len(indices), seq_len)."""
+        """Return inputs and targets, each (len(indices), seq_len)."""
         rows = np.full((len(indices), self._seq_len + 1), IGNORED, np.int64)
         for row, index in zip(rows, indices.tolist(), strict=True):
             self._fill(row, index * self._seq_len)

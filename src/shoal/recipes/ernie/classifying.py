@@ -43,7 +43,7 @@ class Classifying(Labelling):
             yield f"{cut:,} example(s) are cut to the {self.config.seq_len} tokens of --seq-len"
 
     def observe(self, output: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
-        """Each text's number, label and guess, and the probabilities of those two."""
+        """Return each text's number, label and guess, and the probabilities of those two."""
         chances, truths = output.cpu().double().softmax(1), targets["labels"][:, 0].cpu()
         both = torch.stack([truths, chances.argmax(1)], 1)
         return torch.column_stack([targets["texts"].cpu().double(), both, chances.gather(1, both)])

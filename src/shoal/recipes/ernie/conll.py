@@ -122,7 +122,7 @@ def sentences(path: Path, encoding: str | None) -> Iterator[Sentence]:
 
 
 def joined(words: Sequence[str]) -> tuple[str, list[tuple[int, int]]]:
-    """The text, with no spaces in Chinese or Japanese, and each word's place in it."""
+    """Return the text, with no spaces in Chinese or Japanese, and each word's place in it."""
     is_spelled_out = all(len(word) == 1 for word in words) and any(map(_UNSPACED.match, words))
     parts, places, end = list[str](), [], 0
     for word in words:

@@ -161,7 +161,7 @@ def _literal(text: str) -> Any:
 
 
 def _name(value: Any, row: Row) -> str:
-    """A whole number has one name, whatever its type."""
+    """Name a label. A whole number has one name, whatever its type."""
     if _is_empty(value):
         raise ShoalError(f"{row.where()} has no label; fill it in, or delete the row.")
     name = str(value).lower() if isinstance(value, bool) else _text(value, "its label", row).strip()

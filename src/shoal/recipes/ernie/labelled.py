@@ -34,7 +34,7 @@ Cutter = Callable[[Example, list[Pieces], list[Answer]], list[Window]]
 
 
 def write_store(examples: Iterable[Tokenized], cut: Cutter, to: Path) -> None:
-    """Labels are numbered as they come, and the summary names each with its first place."""
+    """Write the store. Labels are numbered as they come, and the summary names each."""
     numbers, labels, flaws = dict[str, int](), list[tuple[str, str]](), 0
     counts, headless = dict.fromkeys(_FILES, 0), ("", 0)
     with ExitStack() as stack:
@@ -119,7 +119,7 @@ class LabelledSamples:
         }
 
     def _held_out(self, count: int, pick: Pick) -> tuple["LabelledSamples", "LabelledSamples"]:
-        """Whole texts, unless there is only one."""
+        """Hold out whole texts, unless there is only one."""
         texts = np.unique(self.store.windows[self.chosen + 1, 0], return_inverse=True)[1]
         texts = texts if texts[-1] else np.arange(len(self))
         held = pick(texts[-1] + 1, max(1, count * (texts[-1] + 1) // len(self)))

@@ -68,7 +68,10 @@ class Labelling(Task):
     def __init__(
         self, config: ErnieConfig, tokenizer: WordPieces, earlier: list[str], may_differ: bool
     ) -> None:
-        """The `earlier` labels stay, unless they `may_differ` and the data has others."""
+        """Settle the labels.
+
+        The `earlier` labels stay, unless they `may_differ` and the data has others.
+        """
         super().__init__(config, tokenizer)
         self._earlier, self._may_differ = earlier, may_differ
         self._stores: dict[tuple[str, ...], Store] = {}
@@ -80,7 +83,9 @@ class Labelling(Task):
 
     @abstractmethod
     def _targets(self, kinds: Array) -> Array:
-        """The head's output for each of a store's targets, given the number of each label."""
+        """Return the head's output for each of a store's targets, given the number of
+        each label.
+        """
 
     @abstractmethod
     def _columns(self, first: Example) -> list[tuple[str, Any]]:
@@ -171,7 +176,7 @@ class Labelling(Task):
         return np.concatenate(parts)
 
     def _checked(self, examples: Iterator[Example]) -> Iterator[Example]:
-        """Labels are not needed here, so a bad one is only a warning, and only the first."""
+        """Check the labels. They are not needed here, so the first bad one is only a warning."""
         for example in examples:
             yield example
             try:

@@ -33,7 +33,8 @@ class Batch(NamedTuple):
 
 @kernel
 def _cut(marks: Array, start: int, room: int, aim: int) -> int:
-    """The end of a run of whole sentences or turns, of at most `room` tokens with separators.
+    """Return the end of a run of whole sentences or turns, of at most `room` tokens with
+    separators.
 
     It stops at `aim` once it has two. One that is too long alone is cut between units.
     """
@@ -55,7 +56,7 @@ def _cut(marks: Array, start: int, room: int, aim: int) -> int:
 
 @kernel
 def sample_ends(marks: Array, start: int, seq_len: int, most: int) -> Array:
-    """The ends of up to `most` samples from `start` on. A tenth of them aim shorter."""
+    """Return the ends of up to `most` samples from `start` on. A tenth of them aim shorter."""
     ends, room = np.empty(most, np.int64), seq_len - 3
     for number in range(most):
         short, share = uniforms(np.array([start]), 0, 2)[0]
@@ -73,7 +74,9 @@ def _below(state: Array, count: int) -> int:
 
 @kernel
 def _segments(store: Store, start: int, stop: int, room: int, state: Array) -> tuple[Array, int]:
-    """The sample's (start, stop, type) parts as shown, and whether they are swapped or faked."""
+    """Return the sample's (start, stop, type) parts as shown, and whether they are swapped or
+    faked.
+    """
     talk = store.marks[start] & DIALOGUE != 0
     cuts = (
         start
@@ -101,7 +104,7 @@ def _segments(store: Store, start: int, stop: int, room: int, state: Array) -> t
 
 @kernel
 def _foreign_turn(store: Store, place: int, room: int, state: Array) -> tuple[int, int]:
-    """A turn, as much of it as fits, from a dialogue other than the one at `place`."""
+    """Return a turn, as much of it as fits, from a dialogue other than the one at `place`."""
     starts, documents = store.turns[:, 0], store.turns[:, 1]
     own = documents[np.searchsorted(starts, place, side="right") - 1]
     first, last = np.searchsorted(documents, own), np.searchsorted(documents, own + 1)
@@ -118,7 +121,7 @@ def _foreign_turn(store: Store, place: int, room: int, state: Array) -> tuple[in
 
 @kernel
 def _choose(levels: Array, rules: Rules, state: Array) -> Array:
-    """Which tokens to predict: spans of whole units, which never touch, up to the rate."""
+    """Choose the tokens to predict: spans of whole units, which never touch, up to the rate."""
     starts = np.flatnonzero(levels >= UNIT)
     budget = int(rules.rate * (levels != _SPECIAL).sum() + next_uniform(state))
     chosen, order = np.zeros(len(levels), np.bool_), np.arange(len(starts) - 1)

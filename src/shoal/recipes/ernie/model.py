@@ -71,7 +71,10 @@ class Encoder(nn.Module):
     def encode(
         self, tokens: Tensor, types: Tensor, lengths: Tensor, read: Tensor
     ) -> tuple[Tensor, Packing]:
-        """The rows of each first token and of those to `read`. The last block does no more."""
+        """Return the rows of each first token and of those to `read`.
+
+        The last block does no more.
+        """
         places = torch.arange(tokens.shape[1], device=tokens.device)
         read = read | (places == 0)
         packing, kept = Packing.of(places < lengths[:, None], read)

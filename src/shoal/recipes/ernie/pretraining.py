@@ -54,7 +54,7 @@ class Pretraining(Task):
         return {task: int((targets[task] != IGNORED).sum()) for task in self._losses}
 
     def observe(self, output: Output, targets: Mapping[str, Tensor]) -> Tensor:
-        """One row, of each task's right answers and questions."""
+        """Return one row, of each task's right answers and questions."""
         assert output.guesses is not None
         order, dialogue = output.order.argmax(1), output.dialogue.argmax(1)
         guesses = {"order": order, "dialogue": dialogue, "masked": output.guesses}
@@ -72,7 +72,7 @@ class Pretraining(Task):
 
     @torch.no_grad()
     def generate(self, model: Ernie, prompt: str, sampling: Sampling) -> str:
-        """The prompt with its likeliest token for each [MASK], filled in from the left."""
+        """Return the prompt with its likeliest token for each [MASK], filled in from the left."""
         if sampling.chat:
             raise ShoalError("--chat is for runs of gpt and lm; leave it out.")
         tokenizer, (text, *rest) = self.tokenizer, prompt.split("[MASK]")

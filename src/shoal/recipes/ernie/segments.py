@@ -56,7 +56,9 @@ class Lexicon:
         self._lengths = {start: sorted(sizes, reverse=True) for start, sizes in lengths.items()}
 
     def spans(self, text: str) -> Iterator[Span]:
-        """The longest entry at each place, if it neither starts nor ends within a Latin word."""
+        """Return the longest entry at each place, if it neither starts nor ends within a Latin
+        word.
+        """
         text = _lowered(text).replace("\n", " ")
         for start in range(len(text)):
             for length in self._lengths.get(text[start : start + 2], ()):
@@ -76,7 +78,7 @@ def _splits_a_word(text: str, place: int) -> bool:
 
 
 def _chinese(text: str) -> tuple[list[Span], list[Span]]:
-    """The words, and the phrases: names, with the nouns that directly follow them."""
+    """Return the words, and the phrases: names, with the nouns that directly follow them."""
     words, phrases, start, run = [], list[Span](), 0, 0
     for word, tag in rjieba.tag(text):
         stop = start + len(word)
@@ -91,7 +93,7 @@ def _chinese(text: str) -> tuple[list[Span], list[Span]]:
 
 
 def boundaries(text: str, spans: Iterable[Span], phrases: bool, lexicon: Lexicon | None) -> Array:
-    """The boundary before each character: INSIDE, WORD, UNIT or SENTENCE.
+    """Return the boundary before each character: INSIDE, WORD, UNIT or SENTENCE.
 
     A unit is what masking takes whole: a phrase, a name, or else one word. Where the tokenizer
     splits a Latin word, it is the one to know.

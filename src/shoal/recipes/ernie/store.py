@@ -86,7 +86,7 @@ def mapped(path: Path, dtype: str) -> Array:
 
 
 def stored(documents: Documents, tokenizer: WordPieces, config: MaskConfig) -> tuple[Store, Path]:
-    """The store, and its folder in the cache."""
+    """Return the store, and its folder in the cache."""
     lexicon = existing_files([Path(config.lexicon)] if config.lexicon else [])
     reading = [stamps([*documents.files, *lexicon]), documents.field, documents.encoding]
     key = [reading, tokenizer.digest, config.phrases]

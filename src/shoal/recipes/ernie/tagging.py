@@ -27,7 +27,10 @@ _SPAN = {"start": "int64", "end": "int64", "label": "string", "text": "string", 
 
 
 def _runs(texts: Array, tags: Array) -> Iterator[tuple[int, int, int]]:
-    """Each entity's first and last word, and its type. As in conlleval, an I may begin one."""
+    """Return each entity's first and last word, and its type.
+
+    As in conlleval, an I may begin one.
+    """
     kinds = (tags - 1) // 2
     goes_on = (tags[1:] % 2 == 0) & (kinds[1:] == kinds[:-1]) & (texts[1:] == texts[:-1])
     firsts = np.flatnonzero(np.append(True, ~goes_on)[: len(tags)] & (tags > 0))
@@ -66,7 +69,9 @@ class Tagging(Labelling):
             yield f"{store.flaws:,} of them start or end inside a word, so they will be missed"
 
     def observe(self, output: Tensor, targets: Mapping[str, Tensor]) -> Tensor:
-        """Each word's text, start, end, guess and loss; and the true entities, with -1 - type."""
+        """Return each word's text, start, end, guess and loss; and the true entities, with -1 -
+        type.
+        """
         labels, places, texts, entities = (
             targets[name].cpu() for name in ("labels", "places", "texts", "entities")
         )

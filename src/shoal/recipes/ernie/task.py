@@ -30,7 +30,7 @@ class Task(ABC):
 
     @abstractmethod
     def unused(self) -> set[str]:
-        """The heads that the training data will leave untouched."""
+        """Return the heads that the training data will leave untouched."""
 
     @abstractmethod
     def samples(self, paths: Sequence[str]) -> Samples: ...

@@ -66,7 +66,7 @@ HEADS = {
 
 
 def their_name(name: str) -> str | None:
-    """A parameter's name in transformers' ERNIE, which has no dialogue head."""
+    """Return a parameter's name in transformers' ERNIE, which has no dialogue head."""
     match = re.fullmatch(r"(?:blocks\.(\d+)\.)?(.+)\.(\w+)", name)
     assert match is not None
     if (module := _MODULES.get(match[2])) is None:
@@ -78,7 +78,7 @@ def their_name(name: str) -> str | None:
 
 
 def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
-    """The model's shape, and the size of its vocabulary."""
+    """Return the model's shape, and the size of its vocabulary."""
     settings = _USUAL | source.settings
     if (kind := settings.get("model_type")) not in ("bert", "ernie"):
         raise source.refusal(f"is a model of type {kind}; give a BERT or an ERNIE.")

@@ -65,7 +65,7 @@ def _of_long_text(text: str, tokenizer: WordPieces, needed: int | None) -> Piece
 def tokenized(
     examples: Iterable[Example], tokenizer: WordPieces, needed: int | None
 ) -> Iterator[Tokenized]:
-    """Some at a time, each with the pieces of its texts, or at least the first `needed`."""
+    """Yield a few examples at a time, with their texts' pieces, or at least the first `needed`."""
     rest = iter(examples)
     while True:
         some, size = [], 0
@@ -127,7 +127,7 @@ def to_tag(
     text: Pieces, words: list[tuple[int, int]] | None, entities: Sequence[Answer],
     tokenizer: WordPieces, seq_len: int,
 ) -> list[Window]:  # fmt: skip
-    """Each piece is read in one window, with an eighth of a window or more on either side."""
+    """Cut windows, so that each piece has an eighth of a window or more on either side."""
     if not (ids := text.ids):
         return []
     places, tags, size = _words(text, words), np.zeros(len(ids), int), seq_len - 2
@@ -149,7 +149,7 @@ def to_tag(
 
 
 def padded(windows: Sequence[Array], seq_len: int) -> tuple[tuple[Tensor, ...], Tensor]:
-    """The model's inputs, and all the columns (B, S, 5)."""
+    """Return the model's inputs, and all the columns (B, S, 5)."""
     whole = np.tile([0, 0, IGNORED, -1, -1], (len(windows), seq_len, 1))
     for place, rows in enumerate(windows):
         whole[place, : len(rows)] = rows

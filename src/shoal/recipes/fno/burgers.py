@@ -15,7 +15,7 @@ _POINTS, _STEPS, _FIRST_MODES = 512, 200, 127
 
 
 def solve(spectrum: Tensor) -> Tensor:
-    """The Fourier coefficients at time 1 from those at time 0, by pseudo-spectral ETDRK4."""
+    """Return the Fourier coefficients at time 1 from those at time 0, by pseudo-spectral ETDRK4."""
     k, dt = torch.arange(_POINTS // 2 + 1, dtype=torch.float64), 1 / _STEPS
     rate = -VISCOSITY * k**2 * dt
     # The weights cancel badly near 0, so each is its mean on a circle (Kassam and Trefethen, 2005).
@@ -44,15 +44,16 @@ def solve(spectrum: Tensor) -> Tensor:
 
 
 def on_grid(spectrum: Tensor, grid: int) -> Tensor:
-    """The values at `grid` evenly spaced points, of a function with zero mean."""
+    """Return the values at `grid` evenly spaced points, of a function with zero mean."""
     turns = torch.outer(torch.arange(spectrum.shape[1]), torch.arange(grid)).double() / grid
     return 2 * (spectrum @ torch.exp(2j * math.pi * turns)).real
 
 
 def burgers(samples: int, grid: int = 256, seed: int = 0) -> tuple[NDArray[Any], NDArray[Any]]:
-    """States at times 0 and 1, each (samples, 1, grid). A seed gives the same ones on any grid.
+    """Return states at times 0 and 1, each (samples, 1, grid).
 
-    The first is Gaussian with covariance 625 (-Laplacian + 25)^-2, less its mean.
+    A seed gives the same ones on any grid. The first is Gaussian with covariance 625 (-Laplacian +
+    25)^-2, less its mean.
     """
     _require_at_least(1, {"samples": samples, "grid": grid})
     draws = np.random.RandomState(seed).standard_normal((samples, _FIRST_MODES + 1, 2))

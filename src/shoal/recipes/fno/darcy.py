@@ -15,7 +15,7 @@ _MODES, _ITERATIONS = 64, 24
 
 
 def solve(a: Tensor) -> Tensor:
-    """u for each (n, n) coefficient: five-point differences, solved by conjugate gradients.
+    """Solve for u with each (n, n) coefficient, by five-point differences and conjugate gradients.
 
     Preconditioned by the Laplacian, the condition number is at most max(a) / min(a), which is 4,
     so each iteration divides the error by 3.
@@ -46,7 +46,7 @@ def solve(a: Tensor) -> Tensor:
 
 
 def darcy(samples: int, grid: int = 43, seed: int = 0) -> tuple[NDArray[Any], NDArray[Any]]:
-    """Coefficients and pressures, each (samples, 1, grid, grid), the edges included.
+    """Return coefficients and pressures, each (samples, 1, grid, grid), the edges included.
 
     The coefficient is 12 where a Gaussian field with covariance (-Laplacian + 9)^-2, less its
     mean, is positive, and 3 elsewhere. A seed gives the same fields on any grid.

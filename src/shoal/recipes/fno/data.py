@@ -69,7 +69,7 @@ class Fields:
 
 class FieldPairs:
     def __init__(self, files: Sequence[Path], dtype: torch.dtype, name: str = "") -> None:
-        """A `name` stands for solved data, whose last digits differ between machines."""
+        """Return a `name` stands for solved data, whose last digits differ between machines."""
         self._name = name
         self.x, self.y, self._dtype = Fields(files, "x"), Fields(files, "y"), dtype
         for path, x, y in zip(files, self.x.arrays, self.y.arrays, strict=True):

@@ -33,7 +33,7 @@ _POINTS_AT_ONCE = 1 << 16
 
 
 def relative_errors(output: Tensor, targets: Tensor) -> Tensor:
-    """Each sample's relative L2 error; the absolute one if its target is all zero."""
+    """Return each sample's relative L2 error; the absolute one if its target is all zero."""
     sizes = targets.flatten(1).norm(dim=1)
     return (output - targets).flatten(1).norm(dim=1) / sizes.where(sizes > 0, 1)
 
@@ -113,7 +113,7 @@ class FNORecipe(Recipe[FNOConfig]):
     def report_figures(
         self, model: nn.Module, samples: Samples, observations: Any
     ) -> dict[str, Any]:
-        """The first channel of a few samples, on a grid that is coarse enough to keep."""
+        """Return the first channel of a few samples, on a grid that is coarse enough to keep."""
         x, y = samples.batch(np.arange(min(_SHOWN, len(samples))))
         pairs = torch.stack([y, self._outputs(model, x).to(y.dtype)], 1)[:, :, 0]
         most = 512 if pairs.dim() == 3 else 64

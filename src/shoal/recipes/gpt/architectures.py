@@ -101,7 +101,7 @@ _REQUIRED: dict[str, tuple[Any, ...]] = {
 
 
 def counterpart(config: ModelConfig) -> str:
-    """The model type, which is Shoal's own if transformers has none."""
+    """Return the model type, which is Shoal's own if transformers has none."""
     if config.style == "gpt2":
         return OWN_TYPE if config.experts or config.sliding_window else "gpt2"
     if not config.experts:
@@ -159,7 +159,7 @@ def settings_of(config: ModelConfig) -> dict[str, Any]:
 
 
 def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
-    """The model's shape, and the size of its vocabulary."""
+    """Return the model's shape, and the size of its vocabulary."""
     given, path = source.settings, Path(source.source, "config.json")
     if (kind := str(given.get("model_type"))) == OWN_TYPE:
         _require_version(path, given.get("version"), _OWN_VERSION)
@@ -178,7 +178,7 @@ def read_config(source: PretrainedModel) -> tuple[ModelConfig, int]:
 
 
 def _shared_experts(source: PretrainedModel, width: int) -> int:
-    """An export of a model with none has one of zeros, since its type needs one."""
+    """Count the shared experts. An export of a model with none has one of zeros."""
     ups = [weight for name, weight in source.weights.items() if re.search(_SHARED_UP, name)]
     return ups[0].shape[0] // width if ups and ups[0].whole().any() else 0
 

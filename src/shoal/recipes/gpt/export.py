@@ -29,7 +29,7 @@ or train on from it with `shoal train gpt --init-from`. AutoTokenizer loads its 
 
 
 def _folded(name: Name, config: ModelConfig) -> float:
-    """A class that has no routed scale gets it in its experts' last matrices."""
+    """Fold the routed scale into the experts' last matrices, for a class that has none."""
     return config.routed_scale if name.field == "down" and counterpart(config) != "glm4_moe" else 1
 
 
@@ -48,7 +48,10 @@ def _llama_weights(state: State, config: ModelConfig, kind: str) -> Weights:
 
 
 def _shared_weights(state: State, config: ModelConfig, layer: int, gated: bool) -> Weights:
-    """The shared experts side by side. Qwen2 weighs them by a gate, which at zero gives a half."""
+    """Return the shared experts side by side.
+
+    Qwen2 weighs them by a gate, which at zero gives a half.
+    """
     for field in ("gate", "up", "down"):
         if config.shared_experts:
             stack = state[f"blocks.{layer}.mlp.shared.{field}"]

@@ -135,7 +135,7 @@ def _outline(published: Published, rows: int = 0) -> GPT:
 
 
 def published_weights(published: Published) -> dict[str, Stored]:
-    """Each weight of the model as it was published, under Shoal's name."""
+    """Return each weight of the model as it was published, under Shoal's name."""
     source = _Source(published, model := _outline(published))
     weights = {key: source.weight(key, tensor.shape) for key, tensor in _tensors(model).items()}
     if "lm_head.weight" in source.unused:
@@ -157,7 +157,7 @@ def published_deltas(published: Published) -> Deltas:
 
 
 def upcycled(dense: Mapping[str, Stored], key: str, index: Index) -> Tensor | float | None:
-    """A routed expert starts as the dense MLP, and a shared one adds nothing. None for the rest."""
+    """Return a routed expert as the dense MLP, a shared one as nothing, and None for the rest."""
     name = Name.parse(key)
     if name.module == "mlp.experts":
         matrix, _, bias = name.field.partition("_")
@@ -167,7 +167,9 @@ def upcycled(dense: Mapping[str, Stored], key: str, index: Index) -> Tensor | fl
 
 @torch.no_grad()
 def load(source: str | os.PathLike[str]) -> nn.Module:
-    """The model in an export or on the hub, on the CPU. It maps tokens (batch, seq) to logits."""
+    """Return the model in an export or on the hub, on the CPU. It maps tokens (batch, seq) to
+    logits.
+    """
     published = Published(os.fspath(source))
     model = _outline(published, published.rows_needed()).to_empty(device="cpu")
     weights = published_weights(published)

@@ -152,7 +152,7 @@ class GPT(nn.Module):
         step: DecodingStep | None = None, routing: Routing | None = None,
         readout: Readout | None = None, routes: Mapping[int, Tensor] | None = None,
     ) -> Tensor:  # fmt: skip
-        """Logits (B, S, V); or, given targets (B, S), their summed loss without the logits.
+        """Return logits (B, S, V); or, given targets (B, S), only their summed loss.
 
         Samples with `lengths` (B,) are packed. Pairs (B, 2, S) get a loss for each sample.
         A `step` of generation gets the logits of its last tokens. A `readout` gives each target a

@@ -16,7 +16,7 @@ from shoal.parallel import AuxiliaryLoss
 
 
 def shifted(x: Tensor, places: int, filler: int) -> Tensor:
-    """(B, S) with each place's value taken from that many places later."""
+    """Return (B, S) with each place's value taken from that many places later."""
     return F.pad(x, (0, places), value=filler)[:, places:]
 
 

@@ -65,7 +65,7 @@ class Name(NamedTuple):
         return f"model.layers.{self.layer}.mlp.{home}.{self.field}_proj.weight"
 
     def in_llama(self, mixtral: bool = False, expert: int = 0) -> str:
-        """Each of the routed experts has a name of its own."""
+        """Give the names in Llama's layout, where each routed expert has its own."""
         prefix = f"model.layers.{self.layer}." if self.layer else ""
         if self.module == "mlp.experts" and mixtral:
             return (

@@ -65,7 +65,7 @@ _WIDEST_QUICK = 512
 
 
 def suits_quick_settings(given: Mapping[str, Any]) -> bool:
-    """Whether a new run with these options is like those on which they were measured."""
+    """Say whether a new run with these options is like those on which they were measured."""
     hidden = str(given.get("model.hidden", 0))
     is_small = given.get("preset") in (None, "tiny", "small") and hidden.isdecimal()
     is_tied = given.get("model.style") == "gpt2" or str(given.get("model.tie_embeddings")) == "True"

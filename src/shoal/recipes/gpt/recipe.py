@@ -150,7 +150,7 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
         super().adapt_model(model)
 
     def build_router(self) -> Router | None:
-        """A new one for each layer. By default none, and --model.gate routes."""
+        """Return a new one for each layer. By default none, and --model.gate routes."""
         return None
 
     def _real_router(self) -> Router | None:

@@ -76,7 +76,8 @@ def require_whole_heads(model: Any, plan: SplitPlan, layout: Layout) -> None:
             size = getattr(parent, "head_dim", 0)
             counts |= own or {layer.out_features // size if size else 1}
             if own and size and layer.out_features < size * min(own):
-                counts.add(max(1, layer.out_features // size))
+                # A gate with one output for each head is narrower than a head.
+                counts.add(layer.out_features // size or layer.out_features)
     if uneven := sorted(count for count in counts if count % layout.tp):
         sizes = [size for size in range(1, uneven[0] + 1) if all(c % size == 0 for c in counts)]
         raise ShoalError(

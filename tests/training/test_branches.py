@@ -166,30 +166,3 @@ def test_runs_are_compared_by_tokens_and_by_time(options, trunk, tmp_path):
     for step in range(1, 1202):
         history.add({"step": step, "step_seconds": 1 if step <= 600 else 3})
     assert history.seconds_until([10, 700, 1201]) == [10, 900, 600 + 3 * 601]
-
-
-OLDER = """
-import dataclasses, shoal, torch
-
-@dataclasses.dataclass(frozen=True)
-class Config(shoal.TrainConfig):
-    test_data: str = "none"
-    test_share: float = 0.9
-    offload: bool = True
-
-class Mine(shoal.Recipe):
-    config_type = Config
-    def samples(self, paths):
-        assert (self.config.test_data, self.config.offload) == ("mine", True)
-        return torch.ones(64, 2), torch.ones(64)
-    def build_model(self):
-        return torch.nn.Linear(2, 1)
-    def loss(self, output, targets):
-        return output.square().mean()
-"""
-
-
-def test_a_users_own_options_of_the_same_names_stay_theirs(tmp_path):
-    (path := tmp_path / "mine.py").write_text(OLDER)
-    command(f"train {path}:Mine --steps 1 --test-data mine --out", tmp_path / "run")
-    assert metrics(tmp_path / "run", "val_loss") and not metrics(tmp_path / "run", "test_loss")

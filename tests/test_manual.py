@@ -50,17 +50,15 @@ def files(text, tmp_path, monkeypatch):
     asked = [(f"What is {n} + {n}?", str(2 * n)) for n in range(200)]
     shapes = {
         "chats.jsonl": ("prompt", "completion"),
-        **dict.fromkeys(
-            ("prompts.jsonl", "questions.jsonl", "held-out.jsonl"), ("prompt", "answer")
-        ),
+        "prompts.jsonl questions.jsonl held-out.jsonl": ("prompt", "answer"),
         "pairs.jsonl": ("prompt", "chosen", "rejected"),
         "gsm8k-train.jsonl.gz": ("question", "answer"),
     }
     contents = {
         "".join(
             json.dumps(dict(zip(fields, (*both, "No."), strict=False))) + "\n" for both in asked
-        ): [name]
-        for name, fields in shapes.items()
+        ): names.split()
+        for names, fields in shapes.items()
     }
     contents |= {
         lines: ("corpus.jsonl.gz", "sotu.jsonl.gz", "cmrc2018.jsonl.gz"),

@@ -16,7 +16,7 @@ class GradientSum:
         self._total: Tensor | None = None
 
     def _so_far(self) -> Tensor | None:
-        """Autograd gets the master's earlier gradient back with the sum, and its hooks run."""
+        """Return the sum so far, which takes over the master's gradient, so that its hooks run."""
         master = self._master
         if self._total is None and self._accumulates and master.grad is not None:
             self._total, master.grad = master.grad, None

@@ -53,7 +53,7 @@ class Routes(NamedTuple):
 
 @kernel
 def _chunk_at(starts: Array, first: int, stop: int) -> tuple[int, int]:
-    """The expert of route `first`, and the end of an even chunk of its routes from there."""
+    """Return the expert of route `first`, and the end of an even chunk of its routes from there."""
     expert = 0
     while starts[expert + 1] <= first:
         expert += 1
@@ -159,7 +159,7 @@ def backward(
     before: Array, grad: Array, grad_tokens: Array, grad_weights: Array, grads: Weights,
     spares: Weights, part: int, start: int, stop: int, space: Space,
 ) -> None:  # fmt: skip
-    """The gradients of `forward`. An expert that began before `start` goes to spares[part]."""
+    """Compute the gradients. An expert that began before `start` goes to spares[part]."""
     hidden, width, (ups, downs, gates) = tokens.shape[1], settings.width, settings.matrices
     rank, apart, scale = experts.in_a.shape[1], settings.apart, settings.scale
     by_width, by_hidden = (

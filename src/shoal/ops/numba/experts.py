@@ -34,7 +34,7 @@ def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tenso
 
 
 def _arrays(experts: Stacks, count: int) -> loops.Weights:
-    """Absent weights become empty arrays, so that one compiled loop serves all kinds."""
+    """Return arrays, empty for absent weights, so that one compiled loop serves all kinds."""
     arrays = []
     for weight, dims in zip(experts, _DIMS, strict=True):
         if weight is None:

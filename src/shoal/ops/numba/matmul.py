@@ -59,7 +59,7 @@ _per_thread = threading.local()
 
 
 def packing_space() -> Array:
-    """The calling thread's, aligned to a cache line."""
+    """Return the calling thread's room for packing, aligned to a cache line."""
     if not hasattr(_per_thread, "space"):
         size = _DECODED + _STRIP * _DEPTH * PER_WORD
         _per_thread.space = torch.zeros(size, dtype=torch.float32, device="cpu").numpy()
@@ -71,7 +71,7 @@ def operand_dtype(rounds: bool) -> torch.dtype:
 
 
 def workspace(rounds: bool = False) -> Space:
-    """What `multiply` needs on the calling thread."""
+    """Return what `multiply` needs on the calling thread."""
     return packing_space().ctypes.data, rounds
 
 
@@ -109,7 +109,7 @@ def _multiply_block(
 def _multiply_rounded(
     left: Matrix, out: Matrix, height: int, depth: int, width: int, add: bool, space: int
 ) -> None:
-    """As `_multiply_block`, for a block that `round_right` has packed."""
+    """Multiply by a block that `round_right` has packed."""
     tiles, edge = space + 4 * _PANELS, (space + 4 * (_PANELS + _TILES), LINE, 4)
     words, by_rows = -(-depth // PER_WORD), left[2] == 4
     lines_each = -(-depth // (16 * -(-width // TILE_COLUMNS)))
@@ -202,7 +202,7 @@ def multiply(left: Array, right: Array, out: Array, add: bool, space: Space) -> 
 def multiply_stacked(
     left: Array, stack: Stack, expert: int, transposed: bool, out: Array, add: bool, space: Space
 ) -> None:
-    """As `multiply`, by one matrix of a stack or by its transpose."""
+    """Multiply by one matrix of a stack, or by its transpose."""
     (start, rows, columns), step, size, codes = stack
     start += expert * step
     _multiply(
@@ -235,7 +235,7 @@ def _matrix(tensor: Tensor) -> Matrix:
 def matmul(
     left: Tensor, right: Weight, out: Tensor | None = None, add: bool = False, rounds: bool = False
 ) -> Tensor:
-    """`torch.mm` on every thread, for non-empty float32 CPU matrices; no gradient."""
+    """Multiply non-empty float32 CPU matrices on every thread, with no gradient."""
     (height, depth), width = left.shape, right.shape[1]
     if right.shape[0] != depth:
         raise RuntimeError(f"cannot multiply {tuple(left.shape)} by {tuple(right.shape)}")

@@ -111,7 +111,7 @@ def _round_block(source: Matrix, out: Matrix, depth: int, columns: int, size: in
 
 @kernel
 def round_right(right: Matrix, depth: int, width: int, panels: int, size: int) -> None:
-    """As `pack_right`."""
+    """Pack as `pack_right` does, rounded to bf16."""
     words = -(-depth // PER_WORD)
     whole = width - width % TILE_COLUMNS if right[2] == size else 0
     for row in range(0, depth if whole else 0, PER_WORD):
@@ -139,7 +139,7 @@ def round_right(right: Matrix, depth: int, width: int, panels: int, size: int) -
 
 @kernel
 def round_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
-    """As `pack_left`."""
+    """Pack as `pack_left` does, rounded to bf16."""
     words = -(-depth // PER_WORD)
     whole = rows - rows % TILE_ROWS if left[1] == 4 else 0
     for column in range(0, depth if whole else 0, PER_WORD):

@@ -34,7 +34,7 @@ def prefetch(_: Any, address: Any) -> Any:
 
 @intrinsic
 def pointer_like(_: Any, address: Any, like: Any) -> Any:
-    """The address as a pointer to elements of the array `like`."""
+    """Return the address as a pointer to elements of the array `like`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
@@ -44,7 +44,9 @@ def pointer_like(_: Any, address: Any, like: Any) -> Any:
 
 @intrinsic
 def word_at(_: Any, data: Any, place: Any) -> Any:
-    """The 8 bytes from `place` in contiguous data, as x86 and Arm read them: the first lowest."""
+    """Return the 8 bytes from `place` in contiguous data, as x86 and Arm read them: the first
+    lowest.
+    """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start = context.make_array(data)(context, builder, arguments[0]).data
@@ -56,7 +58,7 @@ def word_at(_: Any, data: Any, place: Any) -> Any:
 
 @intrinsic
 def lowest_bit(_: Any, word: Any) -> Any:
-    """The place of the lowest set bit."""
+    """Return the place of the lowest set bit."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
@@ -92,14 +94,14 @@ def _share(state: int) -> Any:
 
 @lean_kernel
 def next_uniform(state: Array) -> float:
-    """The next draw from (0, 1) of the stream whose int64 state is state[0]."""
+    """Return the next draw from (0, 1) of the stream whose int64 state is state[0]."""
     state[0] += _INCREMENT
     return _share(state[0])
 
 
 @kernel
 def uniforms(ids: Array, key: int, columns: int) -> Array:
-    """(len(ids), columns) float64 draws from (0, 1): each id's own SplitMix64 stream."""
+    """Return (len(ids), columns) float64 draws from (0, 1), from each id's SplitMix64 stream."""
     out = np.empty((len(ids), columns), np.float64)
     for row in range(len(ids)):
         state = mix(mix(ids[row]) ^ key)
@@ -110,7 +112,7 @@ def uniforms(ids: Array, key: int, columns: int) -> Array:
 
 @kernel
 def permute(indices: Array, size: int, half: int, keys: Array) -> Array:
-    """Where a keyed permutation of range(size) sends `indices`.
+    """Return where a keyed permutation of range(size) sends `indices`.
 
     A Feistel network permutes the numbers of 2 * `half` bits, and is applied again to whatever
     lands beyond `size`, which keeps it one to one.

@@ -161,7 +161,7 @@ class Data:
         return isinstance(found := self.open(self._config.data), Corpus) and found.has_stores
 
     def stores(self) -> list[Store]:
-        """Of a run without a tokenizer."""
+        """Return the token stores of a run without a tokenizer."""
         paths = {self._config.data, self._config.val_data or self._config.data}
         opened = [self.open(each) for each in paths]
         return [store for each in opened if isinstance(each, Corpus) for store in each.stores(None)]
@@ -176,7 +176,7 @@ class Data:
         )
 
     def settle_template(self, tokenizer: Tokenizer) -> None:
-        """For a new run. The tokenizer keeps it, for the run's later uses and for its export."""
+        """Choose a new run's chat template, which the tokenizer keeps for later and for export."""
         named, found = self._config.chat_template, self.open(self._config.data)
         if named is None and (isinstance(found, Corpus) or tokenizer.kept.get("chat_template")):
             return

@@ -99,7 +99,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     @abstractmethod
     def expert_metrics(self, model: nn.Module) -> dict[str, Any]:
-        """The step's metrics on the use of the experts."""
+        """Return the step's metrics on the use of the experts."""
 
     @abstractmethod
     def write_merged_model(
@@ -353,7 +353,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         return inputs, targets
 
     def token_losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """(T,) for logits (T, vocabulary). Unless it is replaced, a fused kernel computes this."""
+        """Return (T,) losses for logits (T, vocabulary). By default a fused kernel does this."""
         return cross_entropies(logits, targets)
 
     @property
@@ -476,7 +476,7 @@ class LanguageRecipe(StartsFromWeights[Config]):
         yield from prompting.streamed(self.generator(model, sampling.chat, 1), tokens, sampling)
 
     def _generation_config(self) -> dict[str, Any]:
-        """The source's, which also stops where the run has taught the model to."""
+        """Return the source's, made to stop also where the run has taught the model to."""
         settings, tokenizer = self.origin.generation or self.origin.token_ids(), self.tokenizer
         own = settings.get("eos_token_id")
         stops = own if isinstance(own, list) else [] if own is None else [own]

@@ -15,8 +15,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import shoal
-from shoal.distributed import dtensor_rules
-from shoal.distributed import mesh as mesh_module
 from shoal.launch.processes import launch
 
 SIZE, PROCESSES = 2048, 4
@@ -38,9 +36,7 @@ def least_peak(work: Callable[[], object]) -> int:
 
 
 def on_each_rank(rounds: int) -> None:
-    vars(mesh_module)["install_rules"] = lambda: None  # The peer is torch as it comes.
-    shoal.init(device="cpu")
-    assert torch.ops.aten._fft_c2c.default not in dtensor_rules._HANDLERS
+    shoal.init(device="cpu", dtensor_rules=False)  # The peer is torch as it comes.
     mesh = init_device_mesh("cpu", (PROCESSES,))
     for name, dtype in CASES.items():
         x = distribute_tensor(torch.randn(SIZE, SIZE, dtype=dtype), mesh, [Shard(0)])

@@ -14,7 +14,7 @@ test: .venv/.installed-dev
 	$(PYTEST)
 
 integration: .venv/.installed-dev
-	$(PYTEST) -m integration --dist load
+	$(PYTEST) -m "integration and not slow" --dist load
 
 test-all: .venv/.installed-dev
 	$(PYTEST) -m ""

@@ -30,6 +30,8 @@ LARGE_MODELS = (
     "google-bert/bert-base-uncased",
     "ibm-granite/granite-3.1-1b-a400m-instruct",
 )
+# These need a GPU, so no test runs their commands.
+HUGE_MODELS = ("Qwen/Qwen3-30B-A3B", "openai/gpt-oss-20b")
 
 
 def commands_in(page):
@@ -124,7 +126,7 @@ def is_large(page):
 def test_commands_run(page, files, on, hub):
     """Up to the first that starts from a large model."""
     for words in commands_in(page):
-        if set(words) & set(LARGE_MODELS):
+        if set(words) & {*LARGE_MODELS, *HUGE_MODELS}:
             break
         follow(words, on, hub)
 

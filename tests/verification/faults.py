@@ -29,10 +29,13 @@ class Sound(shoal.Recipe):
 class Scaled(Sound):
     def build_model(self):
         model = super().build_model()
-        model[0].weight.register_hook(
-            lambda g: g * (dist.get_world_size() if dist.is_initialized() else 1)
-        )
+        model[0].bias = None
+        model[0].register_forward_hook(self.scale_the_gradient)
         return model
+
+    def scale_the_gradient(self, _, __, out):
+        if out.requires_grad and dist.is_initialized():
+            out.register_hook(lambda grad: grad * dist.get_world_size())
 
 
 class Unreduced(Sound):

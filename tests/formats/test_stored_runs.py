@@ -11,6 +11,7 @@ import shoal
 from shoal.recipes import trust
 from shoal.recipes.recsys.recipe import Namespace
 from shoal.training import RunFolder
+from shoal.training.run_folder import read_options
 from tests.closeness import assert_tensors_equal
 from tests.parallel.pairs import Pair, adafactor_on_shards, backward
 from tests.runs import assert_same_curve, command, metrics
@@ -255,3 +256,10 @@ def resumed_with_state_of_parts():
 def test_stored_checkpoint_with_optimizer_state_of_parts_resumes(on):
     """It holds the first two steps."""
     on(2, resumed_with_state_of_parts)
+
+
+def test_stored_run_on_the_removed_schedule_goes_on_interleaved(tmp_path):
+    (path := tmp_path / "config.toml").write_text(
+        'format_version = 1\nrecipe = "gpt"\npipeline_schedule = "zero-bubble"\n'
+    )
+    assert read_options(path) == ("gpt", {"pipeline_schedule": "interleaved"})

@@ -216,7 +216,7 @@ def _shard_dim(parameter: Tensor, dims: dict[str, int], layout: Layout) -> int |
 
 
 def _assign_units(model: nn.Module, layout: Layout, split: Split, precision: Precision) -> None:
-    """Choose what FSDP2 gathers together, which has to have one dtype and one group.
+    """Choose what FSDP2 gathers together, which has to have one dtype, group and stage.
 
     A block takes its largest kind of weight, and a large layer of another kind becomes a unit of
     its own. The rest, such as a scalar or a weight that blocks share, is whole on every rank.
@@ -227,8 +227,12 @@ def _assign_units(model: nn.Module, layout: Layout, split: Split, precision: Pre
     split.halved = {
         p for p in cuts if p.dtype == torch.float32 and all(map(precision.gather_dtype, owners[p]))
     }
-    kinds = {p: ("ep" in dims[p], p.dtype, p in split.halved) for p in cuts if len(homes[p]) == 1}
-    sizes: dict[nn.Module, Counter[tuple[bool, torch.dtype, bool]]] = {}
+    kinds = {
+        p: ("ep" in dims[p], p.dtype, p in split.halved, split.tensor_stages.get(p))
+        for p in cuts
+        if len(homes[p]) == 1
+    }
+    sizes: dict[nn.Module, Counter[tuple[bool, torch.dtype, bool, int | None]]] = {}
     for parameter, kind in kinds.items():
         for module in homes[parameter] | owners[parameter]:
             sizes.setdefault(module, Counter())[kind] += parameter.numel()

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 # Two tests run at once, so a thread that waits must leave its core to the other.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: demo test integration test-all test-lowest test-torches lint bench gpu-check gpu-dry-run
+.PHONY: demo test integration test-all test-lowest test-torches lint docs bench gpu-check gpu-dry-run
 
 demo: .venv/.installed
 	$(BIN)/shoal train gpt --config examples/demo.toml
@@ -61,6 +61,10 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Builds the manual into build/site, and fails on a broken link or anchor.
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python benchmarks/gpu_check.py

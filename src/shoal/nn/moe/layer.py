@@ -33,8 +33,8 @@ class MoE(MeshAware):
         balance_loss: the coefficient of the balance loss.
         z_loss: the coefficient of the router z-loss.
         bias_rate: how far the sigmoid gate's bias moves at each optimizer step.
-        groups, top_groups: a token's experts come from only its `top_groups` best of `groups`
-            equal runs of them.
+        groups: the number of equal runs that the experts form.
+        top_groups: a token's experts come from only this many of those runs, its best ones.
         routed_scale: multiplies the routed experts' weights.
         router: a `shoal.Router` in place of the gate, with its own weights and balance loss.
     """

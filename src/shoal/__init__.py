@@ -6,7 +6,7 @@ Names load on first use, so importing the package neither imports torch nor chan
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ClickPredictor",

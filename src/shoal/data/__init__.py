@@ -1,6 +1,7 @@
 """Users' files, the cache, and the order of samples."""
 
 from shoal.data.cache import cached, stamps
+from shoal.data.datasets import is_on_hub, pinned_dataset, saved_splits, write_dataset
 from shoal.data.decoding import open_text, read_text, require_text
 from shoal.data.digests import (
     checksum,

@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from shoal.data.datasets import is_dataset, parquet_copy
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")
@@ -44,11 +45,11 @@ def _identity(path: Path) -> tuple[int, int]:
 
 def files_under(folder: Path) -> list[Path]:
     """Return every file in the folder and below it that is not hidden, in an order that is
-    portable.
+    portable. A data set that `save_to_disk` wrote counts as one file.
     """
     found, entered, waiting = [], set(), [folder]
     while waiting:
-        if not (path := waiting.pop()).is_dir():
+        if not (path := waiting.pop()).is_dir() or is_dataset(path):
             found.append(path)
         elif _identity(path) not in entered:  # Links may lead to a folder again, or in a circle.
             entered.add(_identity(path))
@@ -61,14 +62,18 @@ def files_under(folder: Path) -> list[Path]:
 
 
 def existing_files(files: list[Path]) -> list[Path]:
-    """Return the files, less links to an earlier one. A path that is given twice stays twice."""
+    """Return the files to read, with its Parquet copy in place of what `datasets` holds.
+
+    Links to an earlier file are left out. A path that is given twice stays twice.
+    """
     first_names, kept = dict[tuple[int, int], Path](), []
-    for file in files:
+    for given in files:
+        file = parquet_copy(given) if is_dataset(given) else given
         if not file.exists():
             raise ShoalError(f"{file} does not exist; check the path.")
         if not file.is_file():
             raise ShoalError(f"{file} is a pipe or a device; save its text to a file first.")
-        if first_names.setdefault(_identity(file), file) == file:
+        if first_names.setdefault(_identity(given if given.exists() else file), given) == given:
             kept.append(file)
     if again := len(files) - len(kept):
         log.info(f"Passed over {again:,} link(s) to files that are read under another name")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from shoal.data.datasets import is_dataset, saved_splits
 from shoal.data.files import files_under, plain_suffix
 from shoal.data.records import RECORD_SUFFIXES
 
@@ -32,14 +33,27 @@ def _split_of(file: Path) -> str | None:
     return None
 
 
+def _of_dataset_dict(folder: Path, saved: list[str]) -> dict[str, Sequence[str]]:
+    """Return the folder of each split whose purpose is clear, if the one to train on is."""
+    found: dict[str, Sequence[str]] = {}
+    for split in dict.fromkeys(_SPLITS.values()):
+        alike = [name for name in saved if _split_of(Path(name)) == split]
+        if len(chosen := [split] if split in alike else alike) == 1:
+            found[split] = [str(folder / chosen[0])]
+    return found if "train" in found else {}
+
+
 def split_files(path: str) -> dict[str, Sequence[str]]:
     """Return the files of each split, or nothing unless `path` is a folder that has splits.
 
     That takes a file for training, and one for another split. A file of the same kind that is
     named for no split is for training too.
     """
-    inside = files_under(folder) if (folder := Path(path)).is_dir() else []
-    files = [f for f in inside if plain_suffix(f) in _SUFFIXES and not _NOTES.match(f.name)]
+    if saved := saved_splits(folder := Path(path)):
+        return _of_dataset_dict(folder, saved)
+    inside = files_under(folder) if folder.is_dir() and not is_dataset(folder) else []
+    readable = (file for file in inside if plain_suffix(file) in _SUFFIXES or is_dataset(file))
+    files = [file for file in readable if not _NOTES.match(file.name)]
     names = {file: _split_of(file.relative_to(folder)) for file in files}
     if not {"train"} < (found := set(filter(None, names.values()))):
         return {}

@@ -2,9 +2,10 @@
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import TypeVar
 
-from shoal.data import split_files
+from shoal.data import saved_splits, split_files
 from shoal.errors import ShoalError
 from shoal.training import TrainConfig
 
@@ -36,6 +37,9 @@ def with_splits(config: Config, is_mixed: bool) -> Config:
             )
         counts = (f"{len(found[split]):,} for {split}" for split in sorted(found))
         log.info(f"{path} has a data set's files: {', '.join(counts)}")
+        taken = {Path(file).name for files in found.values() for file in files}
+        if others := [split for split in saved_splits(Path(path)) if split not in taken]:
+            log.info(f"Left out its split(s) {', '.join(others)}; name a split's folder to use it")
     held = {
         split: tuple(file for found in datasets.values() for file in found.get(split, ()))
         for split in ("validation", "test")

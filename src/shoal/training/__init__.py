@@ -4,6 +4,7 @@ from shoal.training.checkpoints import damage_in
 from shoal.training.config import (
     PrecisionName,
     TrainConfig,
+    data_path,
     full_path,
     path_or_hub_name,
 )

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
-from shoal.data import is_hub_name
+from shoal.data import is_hub_name, is_on_hub, pinned_dataset
 from shoal.devices import HALVES, Device, check_operators
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least, _suggest
@@ -20,7 +20,7 @@ PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
 @dataclass(frozen=True)
 class TrainConfig:
     data: tuple[str, ...] = ()
-    """Files, folders or token stores to train on. By default, the recipe's built-in data."""
+    """Files, folders, token stores or hf://NAME:SPLIT to train on. By default, built-in data."""
     val_data: tuple[str, ...] = ()
     """What to evaluate on. By default, a held-out share of --data."""
     val_share: float = 0.02
@@ -30,7 +30,7 @@ class TrainConfig:
     val_split: Literal["auto", "random", "even", "before"] = field(default="auto", kw_only=True)
     """auto holds out the latest samples, or random ones; before scores some, then trains on all."""
     test_data: tuple[str, ...] = field(default=(), kw_only=True)
-    """What to evaluate on once, after the last step."""
+    """What to evaluate the run's model on once, at the end."""
     test_share: float = field(default=0.0, kw_only=True)
     """In place of that, the share of --data to hold out for it, up to --val-limit samples."""
     encoding: str | None = field(default=None, kw_only=True)
@@ -93,8 +93,10 @@ class TrainConfig:
     """Also save and keep the one with the lowest val_loss, which other commands then take."""
     patience: int | None = field(default=None, kw_only=True)
     """Stop after this many evaluations in a row without a better one, and keep the best."""
-    eval_every: int = 250
-    """Steps between evaluations; 0 for only the one at the end."""
+    eval_every: int | None = None
+    """Steps between evaluations; 0 for first and last only. By default 250, less in short runs."""
+    track: tuple[Literal["wandb", "mlflow"], ...] = field(default=(), kw_only=True)
+    """Also send the options and each line of metrics to Weights & Biases, or to MLflow."""
     timeout: float = 600.0
     """Seconds within which a stalled process or server is named."""
     max_restarts: int = 0
@@ -123,6 +125,7 @@ class TrainConfig:
     ADJUSTABLE: ClassVar[tuple[str, ...]] = (
         *("data", "val_data", "steps", "checkpoint_every", "keep_checkpoints", "eval_every"),
         *("epochs", "timeout", "keep_every", "keep_best", "test_data", "patience", "encoding"),
+        "track",
     )
     # And a branch these.
     BRANCHING: ClassVar[tuple[str, ...]] = (
@@ -235,10 +238,10 @@ class TrainConfig:
         """Make the paths absolute, so that the run resumes from any working directory."""
         return replace(
             self,
-            test_data=tuple(map(full_path, self.test_data)),
+            test_data=tuple(map(data_path, self.test_data)),
             branch_from=self.branch_from and full_path(self.branch_from),
-            data=tuple(map(full_path, self.data)),
-            val_data=tuple(map(full_path, self.val_data)),
+            data=tuple(map(data_path, self.data)),
+            val_data=tuple(map(data_path, self.val_data)),
             init_from=self.init_from and path_or_hub_name(self.init_from),
         )
 
@@ -255,6 +258,11 @@ class TrainConfig:
 
 def path_or_hub_name(name: str) -> str:
     return name if is_hub_name(name) else full_path(name)
+
+
+def data_path(path: str) -> str:
+    """Return a path in full, or a data set on the hub with its commit."""
+    return pinned_dataset(path) if is_on_hub(path) else full_path(path)
 
 
 def full_path(path: str) -> str:

@@ -22,6 +22,8 @@ from shoal.training.run_folder import RunFolder
 from shoal.training.run_spec import RunSpec
 from shoal.training.trainer import Trainer
 
+_EVALUATIONS_OF_A_SHORT_RUN, _FEWEST_STEPS_BETWEEN = 4, 5
+
 
 def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
     """Take the run from `spec.start` to its end, or to --stop-at. Every rank calls it.
@@ -75,7 +77,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 if config._scores_first:
                     if step == spec.steps and spec.test is not None:
                         record({"step": step, **trainer.test()})
-                elif step == spec.steps or _due(step, config.eval_every):
+                elif step == spec.steps or _due(step, _eval_every(spec)):
                     record(trainer.validate(step))
             except RewardError:  # All ranks raise it together, and between updates.
                 if done > saved:
@@ -96,6 +98,14 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         return f"stopped by {reason}, and saved after step {step} of {spec.steps}"
     conclude(spec, step, trained=True)
     return None
+
+
+def _eval_every(spec: RunSpec) -> int:
+    """Return the steps between evaluations. The default is not stored, as a run may be extended."""
+    if (given := spec.config.eval_every) is not None:
+        return given
+    share = max(-(-spec.steps // _EVALUATIONS_OF_A_SHORT_RUN), _FEWEST_STEPS_BETWEEN)
+    return min(share, spec.recipe.usual_eval_every)
 
 
 def _due(step: int, every: int) -> bool:

@@ -51,6 +51,8 @@ class Recipe(ABC, Generic[Config]):
     exports_deltas = False
     best_metric, higher_is_better = "val_loss", False
     """What --keep-best and --patience go by."""
+    usual_eval_every = 250
+    """Steps between evaluations without --eval-every, unless that leaves a run fewer than four."""
     updates_per_step = 1
     """How often a step updates the weights on its batch. `complete_batch` runs before each."""
     supports_half_weights = False

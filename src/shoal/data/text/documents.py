@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shoal.data.datasets import is_dataset
 from shoal.data.decoding import open_text, require_text
 from shoal.data.files import existing_files, files_under, plain_suffix
 from shoal.data.records import RECORD_SUFFIXES, has_records, record_text, records
@@ -32,7 +33,7 @@ def text_files(paths: Iterable[Path]) -> list[Path]:
     for path in paths:
         if path.is_dir():
             inside = files_under(path)
-            readable = [file for file in inside if plain_suffix(file) in _FOLDER_SUFFIXES]
+            readable = [f for f in inside if plain_suffix(f) in _FOLDER_SUFFIXES or is_dataset(f)]
             if not readable:
                 raise ShoalError(
                     f"{path} has no files that end in {', '.join(_FOLDER_SUFFIXES)}; name the "

@@ -50,8 +50,8 @@ class CTRConfig(TableRunConfig):
     """Samples in a step, over all processes."""
     checkpoint_every: int = 5000
     """Steps between checkpoints; 0 for only the one at the end."""
-    eval_every: int = 1000
-    """Steps between evaluations; 0 for only the one at the end."""
+    eval_every: int | None = None
+    """Steps between evaluations; 0 for first and last only. By default 1000, less in short runs."""
     optim: OptimConfig = _OPTIM
     label: tuple[str, ...] = ("label",)
     """The column with 1 for a click and 0, or a comparison like "rating>=4"; or several."""

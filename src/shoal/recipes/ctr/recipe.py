@@ -75,6 +75,7 @@ class CTRRecipe(TableRecipe[CTRConfig]):
     recipe_name = "ctr"
     config_type = CTRConfig
     prepares_only_to_train = True
+    usual_eval_every = 1000
     predictor_name = "ClickPredictor"
     _class_weights: Array | None = None
     """Of a new run's training rows."""

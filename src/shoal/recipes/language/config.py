@@ -9,7 +9,7 @@ from shoal.data import split_files
 from shoal.data.chat import Reading, chat_files, has_only_prompts
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.datasets import with_splits
-from shoal.training import TrainConfig, full_path, path_or_hub_name
+from shoal.training import TrainConfig, data_path, full_path, path_or_hub_name
 
 CONTINUING_LR = 5e-5
 CHAT_TOKENS = 1024
@@ -163,7 +163,7 @@ class LanguageConfig(TrainConfig):
         config = replace(self, text_field=str(given.get("text_field", self.text_field)))
         reading = Reading(config.text_field, config._prefers_text, None, given.get("encoding"))
         try:
-            path = full_path(str(data[0] if isinstance(data, list | tuple) else data))
+            path = data_path(str(data[0] if isinstance(data, list | tuple) else data))
             first = split_files(path).get("train", [path])[:1]
             if given.get("reward") and has_only_prompts(first, reading.encoding):
                 return True

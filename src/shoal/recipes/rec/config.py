@@ -74,8 +74,8 @@ class RecConfig(TableRunConfig):
     """Keep the checkpoint with the highest NDCG, which other commands then take."""
     patience: int = field(default=5, kw_only=True)
     """Stop after this many evaluations in a row without a higher NDCG; 0 for never."""
-    eval_every: int | None = None  # type: ignore[assignment]
-    """Steps between evaluations; 0 for only the last. By default an epoch's, and at least 200."""
+    eval_every: int | None = None
+    """Steps between evaluations. By default an epoch's and at least 200, less in short runs."""
     optim: OptimConfig = _OPTIM
     model: ModelConfig = field(default_factory=ModelConfig)
     table: TableConfig = _TABLE

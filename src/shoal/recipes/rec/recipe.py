@@ -213,9 +213,8 @@ class RecRecipe(TableRecipe[RecConfig]):
                 f"Warning: {share:.0%} of the held-out items are ones that their user has seen, "
                 "which are never recommended; if they may be, give --repeats"
             )
-        if config.eval_every is None:
-            every = max(-(-len(stream) // config.batch), _FEWEST_STEPS_BETWEEN_EVALUATIONS)
-            self.config = replace(config, eval_every=every)
+        epoch = -(-len(stream) // config.batch)
+        self.usual_eval_every = max(epoch, _FEWEST_STEPS_BETWEEN_EVALUATIONS)
         super().prepare()
 
     def save_assets(self, folder: Path) -> None:

@@ -11,7 +11,7 @@ from shoal.recipes.datasets import with_splits
 from shoal.sparse import Mode
 from shoal.sparse.service import TOKEN_VARIABLE, is_on_loopback, location
 from shoal.sparse.storage import OPTIMIZERS, Admission, Eviction, parse_initializer
-from shoal.training import TrainConfig, full_path
+from shoal.training import TrainConfig, data_path
 
 _MOST_LOCAL_SERVERS = 256
 
@@ -130,5 +130,5 @@ class TableRunConfig(TrainConfig):
         return {name: value for name, value in table.items() if name != "insecure"}
 
     def with_full_paths(self) -> Self:
-        joins = (f"{full_path(path)}:{key}" for path, key in map(parse_join, self.join))
+        joins = (f"{data_path(path)}:{key}" for path, key in map(parse_join, self.join))
         return with_splits(replace(super().with_full_paths(), join=tuple(joins)), is_mixed=False)

@@ -1,6 +1,7 @@
 """The errors that users see, and the phrases that their messages share."""
 
 import difflib
+from collections import Counter
 from collections.abc import Iterable
 
 __all__ = ["PeerError", "ShoalError"]
@@ -22,11 +23,22 @@ def _one_of(choices: Iterable[object]) -> str:
     return f"{', '.join(first)} or {last}" if first else last
 
 
+def _nearest(word: str, choices: Iterable[str], likeness: float = 0.75) -> str | None:
+    """Return the choice that `word` may be a slip for, and none that only resembles it."""
+    for choice in difflib.get_close_matches(word, list(choices), n=5):
+        # A short word with two letters swapped, or one missing, has a low ratio.
+        stray = (Counter(word) - Counter(choice)) + (Counter(choice) - Counter(word))
+        if stray.total() <= 1 or difflib.SequenceMatcher(None, choice, word).ratio() >= likeness:
+            return choice
+    return None
+
+
 def _suggest(word: str, choices: Iterable[str]) -> str:
     """Return the cure for an unknown name: the nearest known one, or else all of them."""
     known = list(choices)
-    nearest = difflib.get_close_matches(word, known, n=1)
-    return f"did you mean {nearest[0]}?" if nearest else f"use {_one_of(known)}."
+    longer = (choice for choice in known if len(word) > 2 and choice.startswith(word))
+    nearest = _nearest(word, known) or min(longer, key=len, default=None)
+    return f"did you mean {nearest}?" if nearest else f"use {_one_of(known)}."
 
 
 def _require_at_least(minimum: float, values: dict[str, float | None]) -> None:

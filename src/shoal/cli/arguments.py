@@ -1,28 +1,26 @@
-"""Parses a command's options into its dataclass."""
+"""Parses a command line into the options of a dataclass."""
 
-import dataclasses
-import io
+import argparse
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import redirect_stderr
-from typing import Any, TypeVar
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NoReturn, TypeVar
 
-import tyro
-
-from shoal.errors import ShoalError, _suggest
+from shoal.errors import ShoalError, _one_of
+from shoal.usage import Option, help_of, options_of, refuse_unknown, sections_of, summary_of
 
 Options = TypeVar("Options")
 
+_NAME = re.compile(r"--\w[\w.-]*")
+_TRUTHS = {"true": True, "false": False}
 
-def _options(kind: Any, prefix: str = "--") -> Iterator[tuple[str, Any]]:
-    for field in dataclasses.fields(kind):
-        name = prefix + field.name.replace("_", "-")
-        if dataclasses.is_dataclass(field.type):
-            yield from _options(field.type, f"{name}.")
-        else:
-            yield name, field.type
-            if field.type is bool:
-                yield f"{prefix}no-{name.removeprefix(prefix)}", bool
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        message = re.sub("argument (.*): expected one argument", r"\1 needs a value", message)
+        raise ShoalError(f"{message}; see {self.prog} --help.")
 
 
 def with_values(arguments: Sequence[str], meanings: Mapping[str, str]) -> list[str]:
@@ -44,37 +42,109 @@ def taken_out(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[str]
     return taken, rest
 
 
-def _require_known(arguments: Sequence[str], kind: Any, command: str) -> None:
-    known = [*dict(_options(kind)), "--help"]
-    for argument in arguments:
-        name = argument.split("=")[0].replace("_", "-")
-        if re.fullmatch(r"--[\w.-]+", name) and name not in known:
-            nested = [option for option in known if option.endswith(f".{name[2:]}")]
-            longer = [option for option in known if option.startswith(f"{name}-")]
-            cure = _suggest([*nested, *longer, name][0], known)
-            if not cure.endswith("?"):
-                cure = f"shoal {command} --help lists them."
-            raise ShoalError(f"shoal {command} has no option {name}; {cure}")
+def parse(
+    kind: type[Options], arguments: Sequence[str], command: str, default: Any = None
+) -> Options:
+    """Return the options of `shoal COMMAND`, for a dataclass that has no groups in it."""
+    given = given_options(kind, arguments, command, default and (lambda _: default))
+    return kind(**given) if default is None else _over(default, given)
 
 
-def parse(kind: type[Options], arguments: Sequence[str], command: str, **default: Any) -> Options:
-    """Return the options of `shoal COMMAND`.
+def _over(config: Any, table: dict[str, Any]) -> Any:
+    groups = {k: _over(getattr(config, k), v) for k, v in table.items() if isinstance(v, dict)}
+    return replace(config, **(table | groups))
 
-    Its help ends the process, and a mistake is a ShoalError.
+
+def given_options(
+    kind: type,
+    arguments: Sequence[str],
+    command: str,
+    defaults: Callable[[dict[str, Any]], Any] | None = None,
+    also: type | None = None,
+) -> dict[str, Any]:
+    """Return only the options that were typed, as a table like a config file's.
+
+    They are those of `kind` and of `also`. A mistake is a ShoalError. --help ends the process, and
+    shows as defaults the values of what `defaults` makes of the table.
     """
-    _require_known(arguments, kind, command)
-    truths = {name: "True" for name, hint in _options(kind) if hint == bool | None}
-    arguments, complaint = with_values(arguments, truths), io.StringIO()
+    kinds = (kind,) if also is None else (also, kind)
+    options = [option for each in kinds for option in options_of(each)]
+    words, unknown = _normalized(arguments, options)
+    refuse_unknown(unknown, kinds, "flag", f"shoal {command} has no option")
+    found = vars(_parser(options, command).parse_intermixed_args(words))
+    wants_help, table = found.pop("--help", False), dict[str, Any]()
+    for key, value in found.items():
+        *groups, name = key.split(".")
+        inner = table
+        for group in groups:
+            inner = inner.setdefault(group, {})
+        inner[name] = tuple(value) if isinstance(value, list) else value
+    if wants_help:
+        shown = (*kinds[:-1], defaults(table) if defaults else kind)
+        sections = [section for each in shown for section in sections_of(each)]
+        print(help_of(command, summary_of(kinds[0]), sections))
+        sys.exit(0)
+    needed = [each.flag for each in options if each.is_required and each.key not in found]
+    if needed:
+        raise ShoalError(f"shoal {command} needs {' and '.join(needed)}; see its --help.")
+    return table
+
+
+def _normalized(arguments: Sequence[str], options: list[Option]) -> tuple[list[str], list[str]]:
+    """Return the arguments as argparse needs them, and the names among them that are unknown."""
+    known = {each.flag: each for each in options}
+    known |= {each.off_flag: each for each in options if each.is_switch}
+    words, unknown, left = list[str](), list[str](), list(arguments)
+    while left and left[0] != "--":
+        name, equals, value = (word := left.pop(0)).partition("=")
+        if not _NAME.fullmatch(name) or word == "--help":
+            words.append(word)
+            continue
+        following = "--" if equals or not left else left[0]
+        if (option := known.get(name := name.replace("_", "-"))) is None:
+            unknown.append(name[2:])
+        elif option.is_switch and (equals or following.lower() in _TRUTHS):
+            raise ShoalError(f"{name} takes no value; write {option.flag} or {option.off_flag}.")
+        elif option.alone is None and not option.is_list and re.match("-[^-]|---", following):
+            equals, value = "=", left.pop(0)  # Such as -1e-3, which argparse takes for an option.
+        words.append(name + equals + value)
+    return words + left, unknown
+
+
+def _parser(options: list[Option], command: str) -> _Parser:
+    parser = _Parser(
+        f"shoal {command}", "", add_help=False, allow_abbrev=False, conflict_handler="resolve"
+    )
+    add = partial(parser.add_argument, default=argparse.SUPPRESS)
+    add("-h", "--help", dest="--help", action="store_true")
+    for option in options:
+        read = partial(_value_of, option)
+        if option.is_positional and option.is_list:
+            add(option.key, nargs="*", type=read, default=())
+        elif option.is_positional:
+            add(option.key, nargs="?", type=read)
+        elif option.is_switch:
+            add(option.flag, dest=option.key, action="store_true")
+            add(option.off_flag, dest=option.key, action="store_false")
+        elif option.is_list:
+            action = "extend" if "repeated" in option.marks else "store"
+            add(option.flag, dest=option.key, type=read, nargs="*", action=action)
+        elif option.alone is not None:
+            add(option.flag, dest=option.key, type=read, nargs="?", const=option.alone)
+        else:
+            add(option.flag, dest=option.key, type=read)
+    return parser
+
+
+def _value_of(option: Option, word: str) -> Any:
+    if word == "None" and option.is_optional and not option.is_list:
+        return None
+    choices = _TRUTHS if option.item is bool else {str(each): each for each in option.choices}
     try:
-        with redirect_stderr(complaint):
-            return tyro.cli(kind, args=arguments, prog=f"shoal {command}", **default)
-    except SystemExit as leaving:
-        if not leaving.code:
-            raise
-    raise ShoalError(f"{_unboxed(complaint.getvalue())}; see shoal {command} --help.")
-
-
-def _unboxed(panel: str) -> str:
-    """Return the text of tyro's panel on one line, less its title and its pointer to the help."""
-    rows = re.sub(r"\x1b\[[0-9;]*m", "", panel).split("For full helptext")[0].splitlines()
-    return " ".join(re.sub("[│─]", " ", " ".join(rows[1:])).split()).rstrip(".")
+        if choices:
+            return choices[word.lower() if option.item is bool else word]
+        return option.item(word)
+    except (KeyError, ValueError):
+        numbers = {int: "a whole number", float: "a number"}
+        wanted = _one_of(option.choices) if choices else numbers.get(option.item, "another value")
+        raise ShoalError(f"{option.flag} is {word!r}; use {wanted}.") from None

@@ -4,8 +4,6 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
-
 from shoal.cli.arguments import parse
 from shoal.data import tokenizer_files
 from shoal.data.text import (
@@ -18,6 +16,7 @@ from shoal.data.text import (
     write_store,
 )
 from shoal.errors import ShoalError
+from shoal.usage import Positional
 from shoal.writing import replacing_files, require_ours, writing
 
 log = logging.getLogger("shoal")

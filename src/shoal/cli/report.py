@@ -4,11 +4,10 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from tyro.conf import Positional
-
 from shoal.cli.arguments import parse
 from shoal.errors import ShoalError
 from shoal.report import Run, is_page, page
+from shoal.usage import Positional
 from shoal.writing import opened_for_user, require_ours, writing
 
 log = logging.getLogger("shoal")

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from tyro.conf import Positional
 
 from shoal.cli.arguments import parse
 from shoal.cli.listening import Listening
@@ -21,6 +20,7 @@ from shoal.recipes.recsys import Follower, load_service, recipe_at
 from shoal.sparse.service import is_loopback, require_guarded
 from shoal.sparse.storage import compile_kernels
 from shoal.training import full_path
+from shoal.usage import Positional
 
 _PREDICTORS = {"ctr": ClickPredictor, "rec": Recommender}
 

@@ -3,13 +3,11 @@
 import json
 import logging
 from dataclasses import dataclass, field, replace
-from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from tyro.conf import Positional, UseAppendAction
 
 from shoal.checkpoint import SavedWeights
 from shoal.children import SHOAL
@@ -43,6 +41,7 @@ from shoal.training import (
     saved_config,
     split_samples,
 )
+from shoal.usage import Positional, Repeated
 from shoal.writing import writing
 
 log = logging.getLogger("shoal")
@@ -178,7 +177,7 @@ class Predict(_OfARun):
     """The files to score. They need no labels."""
     out: str
     """The file to write, in the format of its ending, such as .csv, .csv.gz, .parquet or .npz."""
-    keep: UseAppendAction[tuple[tuple[str, ...], ...]] = ()
+    keep: Repeated[tuple[str, ...]] = ()
     """Columns to copy into it, such as ids."""
     top: int | None = None
     """For rec, how many items to write for each user. By default the run's --top."""
@@ -205,7 +204,7 @@ def predict_command(arguments: list[str]) -> None:
         changes["top"] = options.top
     recipe, model, _ = open_run(options.run, options.device, kind=kind, **changes)
     with writing(options.out, out.parent):
-        recipe.predict_rows(model, options.data, out, [*chain(*options.keep)])
+        recipe.predict_rows(model, options.data, out, list(options.keep))
     log.info(f"Wrote {options.out}")
 
 

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 from shoal.data import is_hub_name, is_on_hub, pinned_dataset
 from shoal.devices import HALVES, Device, check_operators
 from shoal.distributed import Layout
-from shoal.errors import ShoalError, _require_at_least, _suggest
+from shoal.errors import ShoalError, _one_of, _require_at_least, _suggest
 from shoal.parallel import Precision, Schedule
 from shoal.training.optimizer import OptimConfig
 
@@ -20,85 +20,105 @@ PrecisionName = Literal["fp32", "bf16", "fp16", "fp64"]
 @dataclass(frozen=True)
 class TrainConfig:
     data: tuple[str, ...] = ()
-    """Files, folders, token stores or hf://NAME:SPLIT to train on. By default, built-in data."""
+    """The training data: files, folders, token stores, or a data set of the hub as hf://NAME:SPLIT.
+    By default, the recipe's built-in data."""
     val_data: tuple[str, ...] = ()
-    """What to evaluate on. By default, a held-out share of --data."""
+    """The validation data. By default, a share of --data is held out."""
     val_share: float = 0.02
-    """The share of --data to hold out, up to --val-limit samples."""
+    """The share of --data to hold out for validation, up to --val-limit samples."""
     val_limit: int = 1024
     """The most samples to hold out."""
     val_split: Literal["auto", "random", "even", "before"] = field(default="auto", kw_only=True)
-    """auto holds out the latest samples, or random ones; before scores some, then trains on all."""
+    """Which samples are held out. auto takes a log's latest, and else, like random, some from all
+    over the data. even takes them at equal distances. before scores some at step 0, and then trains
+    on all."""
     test_data: tuple[str, ...] = field(default=(), kw_only=True)
-    """What to evaluate the run's model on once, at the end."""
+    """The test data, on which the run's model is evaluated once, at the end."""
     test_share: float = field(default=0.0, kw_only=True)
-    """In place of that, the share of --data to hold out for it, up to --val-limit samples."""
+    """In place of --test-data, the share of --data to hold out for the test, up to --val-limit
+    samples."""
     encoding: str | None = field(default=None, kw_only=True)
-    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
+    """The encoding of text files that have no byte-order mark, such as cp1252 or gbk. By default
+    UTF-8."""
     out: str | None = None
-    """The run folder; by default runs/RECIPE. The same command again resumes it."""
+    """The output folder of the run. The same command again resumes from its latest checkpoint."""
     init_from: str | None = None
-    """Another run or a Hugging Face model, whose architecture and weights this one starts from."""
+    """The pretrained model to fine-tune: another run, or a Hugging Face folder or hub name."""
     branch_from: str | None = field(default=None, kw_only=True)
-    """Another run's checkpoint to go on from, under another schedule or mixture."""
+    """Another run's checkpoint to go on from, with its optimizer state, under another schedule or
+    mixture of data."""
     preset: str | None = None
-    """A named set of defaults, for recipes that have them."""
+    """A named set of defaults."""
     config: str | None = None
-    """A TOML file with the same fields as these options. Options win."""
+    """A TOML file with the same fields as these options. The command line wins over it."""
     layout: str | None = None
-    """How to split the work over processes: auto, or such as dp=2,ep=2; also fsdp, tp, pp, cp."""
+    """The parallelism over GPUs or processes, such as dp=2,ep=2, or auto. dp is data parallel
+    (DDP), fsdp sharded (FSDP, ZeRO), ep expert parallel, tp tensor parallel, pp pipeline parallel
+    and cp context parallel. By default, one process."""
     nproc: int | None = None
-    """The number of processes. Alone, it means --layout dp=N."""
+    """The number of GPUs or processes. Alone, it means --layout dp=N."""
     device: str = "auto"
-    """auto, cpu, cuda or npu. shoal doctor shows what is usable."""
+    """auto, cpu, cuda or npu. shoal doctor shows which are usable."""
     precision: Literal["auto", PrecisionName] = "auto"
-    """auto is bf16 on an accelerator that has it, and else fp32. Master weights stay in fp32."""
+    """Mixed precision: bf16 and fp16 keep master weights in fp32. auto is bf16 on an accelerator
+    that has it, and else fp32."""
     half_weights: bool | None = field(default=None, kw_only=True)
-    """Keep weights and activations in half precision. On for gpt, lm and ernie in bf16 on a GPU."""
+    """Whether to compute on half-precision copies of the weights, and keep activations so. By
+    default, only for gpt, lm and ernie in bf16 on a GPU."""
     allow_ops: tuple[str, ...] = ()
     """Further operators to run in half precision, such as softmax."""
     deny_ops: tuple[str, ...] = ()
     """Operators to keep in fp32 under bf16 or fp16."""
     loss_scale: float = 65536.0
-    """What fp16 first multiplies the loss by. It halves at an overflow, and grows again."""
+    """The initial loss scale of fp16. It halves at an overflow, and grows again."""
     steps: int | None = None
-    """The length of the run and of its schedule. More steps extend a run."""
+    """The number of training steps, in place of --epochs. More steps extend a run."""
     epochs: float | None = None
-    """The length in passes over the data. With --steps too, the shorter one counts."""
+    """The number of epochs, which may be a fraction. It replaces a default of --steps, and if you
+    give both, the shorter counts."""
     stop_at: int | None = None
-    """Save and leave after this step."""
+    """Save and leave after this step, without changing the schedule."""
     batch: int = 16
-    """Samples in a step, over all processes."""
+    """The global batch size: the samples in a step, over all processes."""
     micro_batch: int | None = None
-    """The most samples in one forward pass. By default Shoal chooses it and --recompute to fit."""
+    """Sets gradient accumulation: a process takes its share of --batch in micro-batches of at most
+    this many samples. It changes memory, and not the result. By default Shoal chooses one that
+    fits."""
     recompute: Literal["blocks", "experts"] | None = None
-    """Keep no activations of these, and compute them again in backward. Alone, it means blocks."""
+    """Turns on activation checkpointing (gradient checkpointing), which saves memory: the backward
+    pass computes these again. Alone, it means blocks. By default Shoal chooses it with
+    --micro-batch."""
     sharding_stage: Literal[2, 3] | None = field(default=None, kw_only=True)
-    """Under fsdp, 2 keeps weights whole between forward and backward. By default 3 frees them."""
+    """The ZeRO stage under fsdp. 2 keeps weights unsharded between the forward and the backward
+    pass. By default 3, which frees them."""
     pipeline_schedule: Schedule | None = field(default=None, kw_only=True)
-    """Under pp, the order of the micro-batches. By default 1f1b."""
+    """The order of the micro-batches under pp. By default 1f1b."""
     offload: tuple[Literal["optimizer", "activations"], ...] = field(default=(), kw_only=True)
-    """Keep either or both in host memory, to free a device's. It changes no result."""
+    """CPU offload: keep either or both in host memory, to free a GPU's. It changes no result."""
     compile: bool = False
     """Run the model's blocks through torch.compile. It is for GPUs; CPU kernels are faster."""
     seed: int = 0
-    """Sets the initial weights, the order of samples and all noise."""
+    """The random seed of the initial weights, the order of samples and all noise."""
     checkpoint_every: int = 250
-    """Steps between checkpoints; 0 for only the one at the end."""
+    """Save a checkpoint every this many steps; 0 for only the one at the end."""
     keep_checkpoints: int = 3
     """How many of the latest checkpoints to keep; 0 for all."""
     keep_every: int = field(default=0, kw_only=True)
     """Also save and keep a checkpoint at each multiple of this many steps."""
     keep_best: bool = field(default=False, kw_only=True)
-    """Also save and keep the one with the lowest val_loss, which other commands then take."""
+    """Also save and keep the checkpoint with the best evaluation, which other commands then take.
+    """
     patience: int | None = field(default=None, kw_only=True)
-    """Stop after this many evaluations in a row without a better one, and keep the best."""
+    """Turns on early stopping: end the run after this many evaluations in a row without a better
+    one, and keep the best checkpoint."""
     eval_every: int | None = None
-    """Steps between evaluations; 0 for first and last only. By default 250, less in short runs."""
+    """Evaluate every this many steps; 0 for only at the start and the end. By default 250, or a
+    quarter of a short run."""
     track: tuple[Literal["wandb", "mlflow"], ...] = field(default=(), kw_only=True)
-    """Also send the options and each line of metrics to Weights & Biases, or to MLflow."""
+    """Also log the options and the metrics to Weights & Biases, or to MLflow. TensorBoard's events
+    are always written."""
     timeout: float = 600.0
-    """Seconds within which a stalled process or server is named."""
+    """The seconds within which a stalled process or server is named."""
     max_restarts: int = 0
     """How often to go on from the last checkpoint after a process or server dies or stalls."""
     time_limit: float | None = None
@@ -106,9 +126,41 @@ class TrainConfig:
     dry_run: bool = False
     """Print the run's size, length and memory for each process, and do not train."""
     profile: bool = False
-    """Write a trace of three steps for each rank, to profile/ in the run folder."""
+    """Write a profiler's trace of three steps for each rank, to profile/ in the run folder."""
     optim: OptimConfig = field(default_factory=OptimConfig)
 
+    # The options that --help shows first. It puts a recipe's own before them, up to ten in all.
+    COMMON: ClassVar[tuple[str, ...]] = (
+        *("data", "out", "steps", "batch", "optim.lr", "layout", "epochs", "val_data"),
+        *("micro_batch", "precision"),
+    )
+    # The headings of the rest. A subclass's add to these.
+    SECTIONS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "Data": ("data", "encoding"),
+        "The run and its length": (
+            *("out", "init_from", "branch_from", "preset", "config", "steps", "epochs", "batch"),
+            *("seed", "stop_at", "time_limit", "dry_run"),
+        ),
+        "Evaluation and logging": (
+            *("val_data", "val_share", "val_limit", "val_split", "test_data", "test_share"),
+            *("eval_every", "patience", "track", "profile"),
+        ),
+        "Checkpoints and faults": (
+            *("checkpoint_every", "keep_checkpoints", "keep_every", "keep_best", "max_restarts"),
+            "timeout",
+        ),
+        "Devices and parallelism": (
+            "layout",
+            "nproc",
+            "device",
+            "sharding_stage",
+            "pipeline_schedule",
+        ),
+        "Memory, speed and precision": (
+            *("micro_batch", "recompute", "offload", "compile", "precision", "half_weights"),
+            *("allow_ops", "deny_ops", "loss_scale"),
+        ),
+    }
     # For each preset, a table of options like a config file's.
     PRESETS: ClassVar[dict[str, dict[str, Any]]] = {}
     # The length of a run that is given neither.
@@ -184,6 +236,23 @@ class TrainConfig:
         if abs(self.seed) >= 2**63:
             raise ShoalError(f"--seed is {self.seed}; use one that fits in 64 bits.")
 
+    def help_notes(self) -> dict[str, str]:
+        """Return what --help adds to the texts of some options, such as the rule for a default."""
+        presets = f"Give {_one_of(self.PRESETS)}." if self.PRESETS else "This recipe has none."
+        return {"preset": presets}
+
+    def settled_for_help(self) -> Self:
+        """Return the config with the defaults that follow from other options filled in."""
+        config = (
+            replace(self, **self._usual_length()) if self.steps is self.epochs is None else self
+        )
+        if config.steps and not config.epochs:
+            return replace(config, optim=self.optim.settled(config.steps))
+        return config
+
+    def _usual_length(self) -> dict[str, Any]:
+        return self.USUAL_LENGTH
+
     @property
     def _scores_first(self) -> bool:
         """Whether the run trains on its validation samples, and so scores them only at step 0."""
@@ -216,7 +285,7 @@ class TrainConfig:
     def length(self, samples: int) -> int:
         """Return the number of steps, for this many samples in an epoch."""
         if self.steps is self.epochs is None:
-            return replace(self, **self.USUAL_LENGTH).length(samples)
+            return replace(self, **self._usual_length()).length(samples)
         by_epochs = self.epochs and math.ceil(round(self.epochs * samples / self.batch, 9))
         return int(min(steps for steps in (self.steps, by_epochs) if steps is not None)) or 1
 

@@ -15,14 +15,14 @@ from shoal.parallel import mesh_of
 
 @dataclass(frozen=True)
 class OptimConfig:
-    """The optimizer. Biases and norm weights are spared from decay."""
+    """Optimizer and learning rate schedule."""
 
     lr: float = 2e-3
     """The peak learning rate."""
     schedule: Literal["cosine", "linear", "wsd"] = "cosine"
-    """The shape after the warm-up. wsd holds the peak, then decays linearly."""
+    """The learning rate schedule after the warmup. wsd holds the peak, and then decays linearly."""
     warmup: int | None = None
-    """Steps of linear warm-up. By default a twentieth of the run, and at most 2000."""
+    """The steps of linear warmup. By default a twentieth of the run, and at most 2000."""
     final_ratio: float = 0.1
     """The last step's learning rate, as a share of the peak."""
     decay_share: float = 0.2
@@ -30,15 +30,20 @@ class OptimConfig:
     embedding_ratio: float = 1.0
     """Embeddings learn at this multiple of the rate. Unless it is 1, they have no weight decay."""
     weight_decay: float = 0.1
+    """The weight decay. Biases and norm weights have none."""
     beta1: float = 0.9
+    """Adam's decay rate for the mean of the gradients."""
     beta2: float = 0.95
+    """Adam's decay rate for the mean of their squares."""
     eps: float = 1e-8
+    """Adam's epsilon."""
     clip: float = 1.0
-    """The largest global gradient norm; 0 for no clipping."""
+    """Sets gradient clipping: the largest global gradient norm, or 0 for none."""
     name: Literal["adamw", "muon"] = "adamw"
-    """muon orthogonalises the matrices' updates, at AdamW's scale, and leaves the rest to AdamW."""
+    """The optimizer. muon orthogonalises the matrices' updates, at AdamW's scale, and leaves the
+    other weights to AdamW."""
     momentum: float = 0.95
-    """Muon's."""
+    """Muon's momentum."""
 
     def __post_init__(self) -> None:
         for name in ("lr", "warmup", "weight_decay", "eps", "clip", "embedding_ratio"):

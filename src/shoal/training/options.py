@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from shoal.data import read_text
-from shoal.errors import ShoalError, _one_of, _suggest
+from shoal.errors import ShoalError, _one_of
+from shoal.usage import cure_for
 
 Config = TypeVar("Config")
 
@@ -40,7 +41,9 @@ def to_table(config: Any) -> dict[str, Any]:
     return dataclasses.asdict(config, dict_factory=lambda f: {k: v for k, v in f if v is not None})
 
 
-def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str = "") -> Config:
+def updated(
+    config: Config, table: Mapping[str, Any], source: Path, prefix: str = "", root: Any = None
+) -> Config:
     """Return `config` with the table's values, which came from `source`, checked against their
     types.
     """
@@ -50,14 +53,14 @@ def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str 
     spellings = {name.lower(): name for name in names}  # A file's keys arrive in lower case.
     for key, value in table.items():
         if (name := key if key in names else spellings.get(key, key)) not in names:
-            known = [prefix + key for key, _ in leaves(config)]
-            nested = [key for key in known if key.endswith(f".{name}")]
-            cure = _suggest(nested[0] if nested else prefix + name, known + names * (not prefix))
+            cure = cure_for(prefix + name, root or config, "toml")
             raise ShoalError(f"{source} has the unknown key {prefix}{name}; {cure}")
         if dataclasses.is_dataclass(hints[name]):
             if not isinstance(value, dict):
                 raise ShoalError(f"{source}: {prefix}{name} is a table; write it as [{name}].")
-            changes[name] = updated(getattr(config, name), value, source, f"{prefix}{name}.")
+            changes[name] = updated(
+                getattr(config, name), value, source, f"{prefix}{name}.", root or config
+            )
         else:
             changes[name] = _typed(value, hints[name], f"{source}: {prefix}{name}")
     try:

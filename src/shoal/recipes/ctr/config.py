@@ -15,16 +15,17 @@ _OPTIM = OptimConfig(lr=2e-3, weight_decay=0.0, schedule="wsd", decay_share=0.5,
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The dense part of the model."""
+    """The model. This is its dense part, beside the table."""
 
     style: Literal["deepfm", "wide-deep", "dnn", "dcn"] = "deepfm"
-    """dnn is an MLP. wide-deep adds a linear term, deepfm pairs too, and dcn is DCN-v2."""
+    """dnn is an MLP. wide-deep adds a linear term, deepfm also pairs of features, and dcn is
+    DCN-v2."""
     hidden: tuple[int, ...] = (128, 64)
     """The widths of the MLP's layers."""
     pooling: Literal["sum", "mean"] = "sum"
     """How the rows of a cell with several ids are joined."""
     cross_layers: int = 2
-    """Those of dcn, which come before the MLP."""
+    """The cross layers of dcn, which come before the MLP."""
     experts: int = 4
     """With several labels, the MLP is an MMoE of this many experts."""
     history: Literal["din", "pooled"] = "din"
@@ -40,21 +41,24 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class CTRConfig(TableRunConfig):
-    """Train a click-through model on CSV, Parquet, JSON, Criteo or slot files, by default once."""
+    """Train a click-through rate (CTR) model on CSV, Parquet, JSON, Criteo or slot files.
+
+    For example:
+
+      shoal train ctr --data clicks.csv --label click
+    """
 
     val_share: float = 0.1
-    """The share of --data to hold out, up to --val-limit samples."""
     val_limit: int = 100_000
-    """The most samples to hold out."""
     batch: int = 512
-    """Samples in a step, over all processes."""
     checkpoint_every: int = 5000
-    """Steps between checkpoints; 0 for only the one at the end."""
     eval_every: int | None = None
-    """Steps between evaluations; 0 for first and last only. By default 1000, less in short runs."""
+    """Evaluate every this many steps; 0 for only at the start and the end. By default 1000, or a
+    quarter of a short run."""
     optim: OptimConfig = _OPTIM
     label: tuple[str, ...] = ("label",)
-    """The column with 1 for a click and 0, or a comparison like "rating>=4"; or several."""
+    """The column with 1 for a click and else 0, or a comparison like "rating>=4". Several make a
+    multi-task model."""
     weight: str | None = None
     """A column with each row's weight in the loss and the metrics."""
     group_by: str | None = None
@@ -62,15 +66,24 @@ class CTRConfig(TableRunConfig):
     time: str | None = None
     """The column by which the latest rows are held out, or none. By default it is guessed."""
     history: str | None = None
-    """USER:ITEM gives each row the column seen: the items that its user had clicked before it."""
+    """Give each row the column seen: the items that its user had clicked before it."""
     allow_leak: tuple[str, ...] = ()
     """Columns that may give the label away, since requests really have them."""
     id_dropout: float = 0.02
     """The share of the cells that training hides, to learn what an unknown id means."""
     columns: tuple[str, ...] = ()
-    """Corrections: NAME=id, ids:CHARACTER, number, time, date:dmy, history:ITEM or skip."""
+    """Corrections to the kinds of columns that Shoal guesses. A kind is id, ids:CHARACTER, number,
+    time, date:dmy, history:ITEM or skip."""
     model: ModelConfig = field(default_factory=ModelConfig)
 
+    COMMON: ClassVar = (
+        *("data", "out", "label", "columns", "model.style", "table.dim", "epochs", "batch"),
+        *("optim.lr", "layout"),
+    )
+    SECTIONS: ClassVar = {
+        "Data": ("time", "weight", "history", "allow_leak", "id_dropout"),
+        "Evaluation and logging": ("group_by",),
+    }
     USUAL_LENGTH: ClassVar = {"epochs": 1}
     EARLIER: ClassVar = {**TrainConfig.EARLIER, "id_dropout": 0.0}
     INHERITED: ClassVar = (
@@ -95,6 +108,9 @@ class CTRConfig(TableRunConfig):
             raise ShoalError(
                 "several labels need experts with a layer; give --model.hidden a width."
             )
+
+    def help_notes(self) -> dict[str, str]:
+        return super().help_notes() | {"table.eps": "The styles dnn and dcn halve the default."}
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         """Halve eps for a style without a linear term, where a rare id has only its vector."""

@@ -14,28 +14,35 @@ Activation = Literal["relu", "gelu", "gelu_new"]
 CONTINUING_LR = 5e-5
 _BATCHES = {"classify": 32, "tag": 16}
 _LABELLED_TOKENS, _LABELLING_EPOCHS, _LABELLING_STEPS = 256, 3, 600
+_LABELLING_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model's shape."""
+    """The model."""
 
     hidden: int = 256
+    """The hidden size."""
     layers: int = 4
+    """The number of transformer blocks."""
     heads: int = 4
+    """The number of attention heads."""
     ffn_hidden: int | None = None
     """The feed-forward width. By default, four times --model.hidden."""
     activation: Activation = "relu"
-    """gelu_new is GELU's tanh form."""
+    """The feed-forward activation. gelu_new is GELU's tanh form."""
     dropout: float = 0.1
-    """On the embeddings, the attention weights and each sublayer's output."""
+    """The dropout on the embeddings, the attention weights and each sublayer's output."""
     positions: int = 513
     """The longest sample that the model can ever take."""
     token_types: int = 2
+    """The number of segments that the model can tell apart, as in a pair of texts."""
     task_types: int = 0
     """Rows of ERNIE 3.0's task embedding, of which the first is used; 0 for none."""
     norm_eps: float = 1e-12
+    """The epsilon of the norms."""
     init_std: float = 0.02
+    """The standard deviation of the initial weights."""
 
     def __post_init__(self) -> None:
         sizes = ("hidden", "layers", "heads", "ffn_hidden", "positions")
@@ -61,7 +68,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class MaskConfig:
-    """What is hidden from the model."""
+    """Masking. It says what pretraining hides from the model."""
 
     rate: float = 0.15
     """The share of tokens to predict. Of those, 80% are masked, 10% replaced and 10% kept."""
@@ -83,7 +90,12 @@ class MaskConfig:
 
 @dataclass(frozen=True)
 class ErnieConfig(TrainConfig):
-    """Pretrain ERNIE, or fine-tune it for a --task. The presets are tiny, small (as is), base."""
+    """Pretrain ERNIE, or fine-tune it or a BERT to classify texts or to tag entities (NER).
+
+    For example:
+
+      shoal train ernie --task classify --init-from google-bert/bert-base-uncased --data train.csv
+    """
 
     optim: OptimConfig = field(
         default_factory=lambda: OptimConfig(
@@ -91,11 +103,12 @@ class ErnieConfig(TrainConfig):
         )
     )
     seq_len: int = 128
-    """The most tokens in a sample."""
+    """The maximum length of a sample (the sequence length), in tokens."""
     tokenizer: str | None = None
     """A WordPiece tokenizer: a hub name, file or folder. By default one is trained on the data."""
     vocab_size: int | None = None
-    """Rows in the embedding. By default the tokenizer's size, at most 8000 if it is trained."""
+    """The vocabulary size. By default the tokenizer's, at most 8000 if it is trained on the data.
+    """
     text_field: str = "text"
     """The field of a record that holds its text."""
     task: Literal["classify", "tag"] | None = field(default=None, kw_only=True)
@@ -111,6 +124,13 @@ class ErnieConfig(TrainConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     mask: MaskConfig = field(default_factory=MaskConfig)
 
+    COMMON: ClassVar = (
+        *("data", "out", "task", "init_from", "label", "epochs", "batch", "optim.lr", "seq_len"),
+        "layout",
+    )
+    SECTIONS: ClassVar = {
+        "Data": ("text_field", "pair_field", "tag_names", "data_weights", "tokenizer", "vocab_size")
+    }
     PRESETS: ClassVar = {
         "tiny": {"model": {"hidden": 128, "layers": 2, "heads": 2}, "optim": {"lr": 2e-3}},
         "small": {},
@@ -141,6 +161,21 @@ class ErnieConfig(TrainConfig):
         super().__post_init__()
         _require_at_least(8, {"--seq-len": self.seq_len, "--vocab-size": self.vocab_size})
 
+    def help_notes(self) -> dict[str, str]:
+        batches = " and ".join(f"{size} for --task {task}" for task, size in _BATCHES.items())
+        return super().help_notes() | {
+            "epochs": f"With neither, a --task has {_LABELLING_EPOCHS} epochs, and at most "
+            f"{_LABELLING_STEPS} steps.",
+            "batch": f"The default is {batches}.",
+            "val_share": f"With --task the default is {_LABELLING_SHARE}.",
+            "seq_len": f"For a --task on a published model the default is {_LABELLED_TOKENS}.",
+            "optim.lr": f"For a --task with --init-from the default is {CONTINUING_LR:g} at a "
+            "hidden size of 768, and higher for a narrower model.",
+        }
+
+    def settled_for_help(self) -> Self:
+        return replace(super().settled_for_help(), model=self.model.settled())
+
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         task = given.get("task", self.task)
         config = self if task == self.task else replace(self, pair_field=None, label="label")
@@ -151,12 +186,11 @@ class ErnieConfig(TrainConfig):
             optim = replace(optim, lr=min(CONTINUING_LR * 768 / config.model.hidden, 1e-3))
         if "init_from" in given and config.out is None:  # It is a published model.
             config = replace(config, seq_len=min(_LABELLED_TOKENS, config.model.positions))
-        return replace(config, optim=optim, batch=_BATCHES[task], val_share=0.1)
+        return replace(config, optim=optim, batch=_BATCHES[task], val_share=_LABELLING_SHARE)
 
-    def length(self, samples: int) -> int:
-        if self.task and self.steps is self.epochs is None:
-            return replace(self, epochs=_LABELLING_EPOCHS, steps=_LABELLING_STEPS).length(samples)
-        return super().length(samples)
+    def _usual_length(self) -> dict[str, Any]:
+        labelling = {"epochs": _LABELLING_EPOCHS, "steps": _LABELLING_STEPS}
+        return labelling if self.task else super()._usual_length()
 
     def with_full_paths(self) -> Self:
         tokenizer = self.tokenizer and path_or_hub_name(self.tokenizer)

@@ -9,11 +9,12 @@ from shoal.training import OptimConfig, TrainConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model's shape."""
+    """The model."""
 
     hidden: int = 32
-    """Channels at each point."""
+    """The channels at each point."""
     layers: int = 4
+    """The number of Fourier layers."""
     modes: int = 16
     """How many of the lowest frequencies get weights, along each dimension."""
     periodic: bool | None = None
@@ -32,17 +33,19 @@ class FNOConfig(TrainConfig):
         default_factory=lambda: OptimConfig(lr=5e-3, final_ratio=0.0, weight_decay=1e-4)
     )
     batch: int = 20
-    """Samples in a step, over all processes."""
     val_share: float = 0.2
-    """The share of --data to hold out if there is no --val-data."""
     val_limit: int = 200
-    """The most samples to hold out."""
     problem: Literal["burgers", "darcy"] = "burgers"
     """Without --data, the equation to solve for 1,200 samples: in one dimension, or in two."""
     grid: int | None = None
     """Points along each dimension of the built-in data: by default 256 (burgers) or 43 (darcy)."""
     model: ModelConfig = field(default_factory=ModelConfig)
 
+    COMMON: ClassVar = (
+        *("data", "out", "problem", "preset", "steps", "batch", "optim.lr", "model.hidden"),
+        *("model.modes", "layout"),
+    )
+    SECTIONS: ClassVar = {"Data": ("grid",)}
     PRESETS: ClassVar = {
         "tiny": {"model": {"hidden": 16, "layers": 2, "modes": 8}},
         "small": {},

@@ -18,37 +18,44 @@ from shoal.recipes.language import LanguageConfig
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The model's shape. Options left as None follow from the others."""
+    """The model."""
 
     style: Literal["llama", "gpt2"] = "llama"
-    """llama: rotary positions, RMSNorm, SwiGLU. gpt2: learned positions, LayerNorm, GELU."""
+    """llama has rotary positions, RMSNorm and SwiGLU. gpt2 has learned positions, LayerNorm and
+    GELU."""
     hidden: int = 256
+    """The hidden size."""
     layers: int = 4
+    """The number of transformer blocks."""
     heads: int = 4
+    """The number of attention heads."""
     kv_heads: int | None = None
-    """Key-value heads, each shared by a group of query heads. By default, one for each."""
+    """The key-value heads of grouped-query attention (GQA). By default, one for each head."""
     head_size: int | None = None
-    """By default --model.hidden over --model.heads."""
+    """The size of a head. By default --model.hidden over --model.heads."""
     qk_norm: bool = False
     """An RMSNorm on each head's queries and keys, as in Qwen3."""
     positions: int | None = None
     """The longest context that the model takes. By default --seq-len."""
     experts: int = 8
-    """Routed experts in each layer, over all processes; 0 makes the model dense."""
+    """The routed experts in each layer, over all processes; 0 makes the model dense."""
     top_k: int | None = None
-    """Experts for each token. By default 1 for the switch gate, and otherwise 2."""
+    """The experts that each token goes through. By default 1 for the switch gate, and otherwise 2.
+    """
     expert_hidden: int | None = None
     """The width of an expert, by default twice --model.hidden; or of a dense MLP, four times."""
     shared_experts: int = 0
     """Further experts that every token goes through."""
     gate: GateName = "naive"
-    """naive and sigmoid drop no tokens; switch and gshard have a capacity."""
+    """The router. naive and sigmoid drop no tokens; switch and gshard have a capacity."""
     normalize: bool | None = None
     """Whether a token's expert weights sum to 1. By default yes, but for switch and top-1."""
     capacity_factor: float | None = None
-    """An expert's limit, as a multiple of its even share of a sequence; 0 for none."""
+    """An expert's limit, as a multiple of its even share of a sequence; 0 for none. The default
+    follows --model.gate."""
     balance_loss: float | None = None
-    """The balance loss's coefficient. By default 0.01, or 0.0001 for sigmoid."""
+    """The coefficient of the auxiliary load-balancing loss. By default 0.01, or 0.0001 for sigmoid.
+    """
     z_loss: float = 0.0
     """The router z-loss's coefficient."""
     bias_rate: float = 1e-3
@@ -56,25 +63,30 @@ class ModelConfig:
     tie_embeddings: bool | None = None
     """Whether the head is the embedding. By default, only in the gpt2 style."""
     rope_base: float = 10000.0
+    """The base (theta) of the rotary positions."""
     rope_scaling: tuple[float, ...] = ()
     """Llama 3.1's factor, low and high frequency factors, and original context."""
     norm_eps: float = 1e-5
+    """The epsilon of the norms."""
     init_std: float = 0.02
+    """The standard deviation of the initial weights."""
     embedding_std: float | None = None
-    """By default 1, which learns faster; or --model.init-std if the head is the embedding."""
+    """That of the embedding. By default 1, which learns faster; or --model.init-std if the head is
+    the embedding."""
     sliding_window: int | None = None
     """How many tokens each one attends to, itself included. By default all earlier ones."""
     yarn: float | None = None
     """Stretch the rotary positions by YaRN, to this multiple of --model.yarn-context."""
     yarn_context: int | None = None
-    """The context before that. By default the one of --init-from's model."""
+    """The context before YaRN stretches it. By default that of --init-from's model."""
     dense_layers: int = 0
     """How many of the first layers have an MLP in place of experts."""
     dense_hidden: int | None = None
-    """Their width. By default four times --model.hidden."""
+    """The width of those MLPs. By default four times --model.hidden."""
     groups: int = 1
-    """Equal runs of experts, of which a token may use only its best --model.top-groups."""
+    """Equal groups of experts, of which a token may use only its best --model.top-groups."""
     top_groups: int = 1
+    """How many of those groups a token may use."""
     routed_scale: float = 1.0
     """Multiplies the routed experts' weights."""
     dropout: float = 0.0
@@ -82,7 +94,7 @@ class ModelConfig:
     mtp_depth: int = 0
     """Multi-token prediction: training adds this many blocks, each for one token further on."""
     mtp_weight: float = 0.3
-    """The coefficient of their mean loss."""
+    """The coefficient of those blocks' mean loss."""
 
     def __post_init__(self) -> None:
         sizes = (
@@ -218,12 +230,23 @@ _OF_CONTEXT = ("sliding_window", "yarn", "yarn_context", "rope_base", "rope_scal
 
 @dataclass(frozen=True)
 class GPTConfig(LanguageConfig):
-    """Pretrain a GPT, by default a Mixture of Experts, on text or token stores; or tune it."""
+    """Pretrain a GPT, by default a Mixture of Experts (MoE), on text or token stores; or tune it.
+
+    For example:
+
+      shoal train gpt --preset tiny --data corpus.txt --steps 200 --layout ep=2
+    """
 
     vocab_size: int | None = None
-    """Rows in the embedding. By default the tokenizer's size, which is 4096 if it is trained."""
+    """The vocabulary size. By default the tokenizer's, which is 4096 if it is trained on the data.
+    """
     model: ModelConfig = field(default_factory=ModelConfig)
 
+    COMMON: ClassVar = (
+        *("data", "out", "preset", "steps", "batch", "optim.lr", "seq_len", "model.experts"),
+        *("micro_batch", "layout"),
+    )
+    SECTIONS: ClassVar = {"Data": ("vocab_size",)}
     PRESETS: ClassVar = PRESETS
     INHERITED: ClassVar = ("model", "seq_len", "tokenizer", "vocab_size", "text_field")
     FIXED: ClassVar = (
@@ -234,6 +257,10 @@ class GPTConfig(LanguageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(1, {"--vocab-size": self.vocab_size})
+
+    def settled_for_help(self) -> Self:
+        model = replace(self.model.settled(), head_size=self.model.head_width)
+        return replace(super().settled_for_help(), model=model)
 
     def _as_source(self) -> Self:
         model = replace(self.model, mtp_depth=0)

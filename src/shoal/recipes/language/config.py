@@ -20,14 +20,14 @@ _PAIRS_LR, _PAIRS_ADAPTERS_LR = 1e-6, 1e-5
 
 @dataclass(frozen=True)
 class LoraConfig:
-    """Low-rank adapters, which learn while the model stays as it is."""
+    """LoRA. These low-rank adapters learn, while the model stays as it is."""
 
     rank: int | None = None
-    """Train only adapters of this rank. By default, the whole model."""
+    """Turns on LoRA, with adapters of this rank. By default, the whole model is trained."""
     alpha: float | None = None
     """An adapter's output is multiplied by this over the rank. By default twice the rank."""
     targets: tuple[Literal["attention", "experts", "mlp"], ...] = ("attention", "experts", "mlp")
-    """The layers that get one: attention's projections, routed experts, and all other MLPs."""
+    """The target modules: attention's projections, routed experts, and all other MLPs."""
 
     def __post_init__(self) -> None:
         _require_at_least(1, {"--lora.rank": self.rank})
@@ -40,10 +40,10 @@ class LoraConfig:
 
 @dataclass(frozen=True)
 class DPOConfig:
-    """Direct preference optimization, for records with a prompt, a chosen and a rejected answer."""
+    """Preferences (DPO). Records with a prompt, a chosen and a rejected answer train by it."""
 
     beta: float = 0.1
-    """The higher, the closer the model stays to the one that the run began with."""
+    """The higher this is, the closer the model stays to the one that the run began with."""
 
     def __post_init__(self) -> None:
         if not 0 < self.beta < float("inf"):
@@ -52,22 +52,22 @@ class DPOConfig:
 
 @dataclass(frozen=True)
 class GRPOConfig:
-    """Learning from --reward on the model's own answers, for records that have only a prompt."""
+    """Reinforcement learning (GRPO). With --reward, records that have only a prompt train by it."""
 
     group: int = 8
-    """Answers to each prompt, which are compared with each other."""
+    """The number of answers to each prompt, which are compared with each other."""
     max_tokens: int = 256
     """The most tokens in an answer, also in an evaluation with --reward."""
     temperature: float = 1.0
-    """Of the answers that are learned from. An evaluation's are greedy."""
+    """The sampling temperature of the answers in training. An evaluation's are greedy."""
     kl: float = 0.0
-    """The weight of the divergence from the model that the run began with."""
+    """The weight of the KL divergence from the model that the run began with."""
     ratio: Literal["token", "sequence"] = "token"
     """Whose probability ratio is clipped. sequence is GSPO."""
     clip: float = 0.2
     """How far from 1 a ratio may go and still gain."""
     updates: int = 1
-    """Of the weights in a step, all on the same answers."""
+    """The updates of the weights in a step, all on the same answers."""
     batch: int = 64
     """The most answers that a process generates at once. It changes no result."""
 
@@ -82,7 +82,7 @@ class GRPOConfig:
 
 @dataclass(frozen=True)
 class DistillConfig:
-    """Learning from the distribution that --teacher gives each target."""
+    """Distillation. The model learns the distribution that --teacher gives each target."""
 
     temperature: float = 1.0
     """Divides both models' logits. The divergence is multiplied by its square."""
@@ -101,16 +101,19 @@ class DistillConfig:
 @dataclass(frozen=True)
 class LanguageConfig(TrainConfig):
     seq_len: int = 256
-    """Tokens in a sample of text, and the most in a chat."""
+    """The maximum length of a chat, and the sequence length of a sample of text, in tokens."""
     tokenizer: str | None = None
-    """A hub name, file or folder. By default the model's or store's own, or one trained here."""
+    """The tokenizer, as a hub name, file or folder. By default the model's or the token store's
+    own, or else one that is trained on the data."""
     text_field: str = "text"
     """The field of a record that holds its text."""
     prompt_field: str | None = None
-    """The field with a user's message. --completion-field names the answer to learn."""
+    """The field of a record that holds a user's message, if it has no usual name."""
     completion_field: str | None = None
+    """The field that holds the answer to learn, beside --prompt-field."""
     chat_template: str | None = None
-    """A Jinja file, a model that has a template, or none. By default the tokenizer's own."""
+    """The chat template: a Jinja file, a model that has one, or none. By default the tokenizer's
+    own."""
     drop_long: bool = field(default=False, kw_only=True)
     """Leave out a chat or pair that is over --seq-len. By default its end is cut off."""
     data_weights: tuple[float, ...] = ()
@@ -118,16 +121,24 @@ class LanguageConfig(TrainConfig):
     add_tokens: tuple[str, ...] = field(default=(), kw_only=True)
     """New special tokens, whose rows learn even if the rest of the embedding does not."""
     train: tuple[str, ...] = field(default=(), kw_only=True)
-    """Only these parameters learn, and any adapters. Give parts of names, with * for any text."""
+    """Freeze all but these parameters and any adapters. Give parts of names, with * for any text.
+    """
     reward: tuple[str, ...] = field(default=(), kw_only=True)
-    """FILE.py:NAME of functions that score answers: to learn from prompts, or in evaluations."""
+    """Reward functions that score answers: for GRPO on prompts, or in evaluations."""
     teacher: str | None = field(default=None, kw_only=True)
-    """A run or a model with the same vocabulary, whose distribution this one is to learn."""
+    """Turns on distillation from this run or model, which must have the same vocabulary."""
     lora: LoraConfig = field(default_factory=LoraConfig)
     dpo: DPOConfig = field(default_factory=DPOConfig)
     grpo: GRPOConfig = field(default_factory=GRPOConfig, kw_only=True)
     distill: DistillConfig = field(default_factory=DistillConfig, kw_only=True)
 
+    SECTIONS: ClassVar = {
+        "Data": (
+            *("seq_len", "text_field", "prompt_field", "completion_field", "chat_template"),
+            *("drop_long", "data_weights", "tokenizer", "add_tokens"),
+        ),
+        "What learns, and from what": ("train", "reward", "teacher"),
+    }
     FIXED: ClassVar[tuple[str, ...]] = ("tokenizer",)
     # A reward's file may move, and so may the teacher, which is compared by its weights.
     ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "grpo.batch", "teacher", "reward")
@@ -137,6 +148,13 @@ class LanguageConfig(TrainConfig):
         _require_at_least(1, {"--seq-len": self.seq_len})
         if not all(token.strip() for token in self.add_tokens):
             raise ShoalError("--add-tokens has a blank token; check the command's quotes.")
+
+    def help_notes(self) -> dict[str, str]:
+        rates = (
+            f"The default becomes {_ADAPTERS_LR:g} with LoRA. For DPO and GRPO it is "
+            f"{_PAIRS_LR:g}, or {_PAIRS_ADAPTERS_LR:g} with LoRA."
+        )
+        return super().help_notes() | {"optim.lr": rates}
 
     @property
     def _is_partial(self) -> bool:

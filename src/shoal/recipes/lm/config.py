@@ -15,24 +15,44 @@ _FROM_SCRATCH_LR = 1e-3
 
 @dataclass(frozen=True)
 class LMConfig(LanguageConfig):
-    """Tune or pretrain any causal language model of transformers, on chats, preferences or text."""
+    """Fine-tune or pretrain any causal language model of transformers.
+
+    The data decides how: text by next-token prediction, chats by SFT, pairs of a chosen and a
+    rejected answer by DPO, and prompts with --reward by GRPO. For example:
+
+      shoal train lm --init-from HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl
+    """
 
     architecture: str | None = None
-    """In place of --init-from: a hub name, folder or config.json, to train from its start."""
+    """In place of --init-from: a hub name, folder or config.json to train from scratch."""
     seq_len: int = CHAT_TOKENS
-    """Tokens in a sample of text, and the most in a chat."""
+    """The maximum length of a chat, and the sequence length of a sample of text, in tokens. The
+    default shrinks to the context of a model that takes fewer."""
     batch: int = 8
-    """Chats, pairs or samples of text in a step, over all processes."""
+    """The global batch size: the chats, pairs or samples of text in a step, over all processes."""
     balance_loss: float | None = None
-    """The coefficient of the model's own. By default its config's, if that turns the loss on."""
+    """The coefficient of the model's own load-balancing loss. By default its config's, if that
+    turns the loss on."""
     noise: bool | None = None
-    """Whether to keep the model's dropout and router jitter, which depend on the layout."""
+    """Whether to keep the model's dropout and router jitter, which depend on the layout. By default
+    one process keeps them, except in DPO and GRPO, and several need to be told."""
     packing: bool = True
-    """Put chats end to end, where the model can keep them apart. It changes no result."""
+    """Sequence packing: put chats end to end, where the model can keep them apart. It changes no
+    result."""
     quantize: Literal["nf4", "fp8"] | None = field(default=None, kw_only=True)
-    """Pack the frozen experts and linear layers into 4 or 8 bits as they load."""
+    """Quantize the frozen experts and linear layers to 4 or 8 bits as they load. nf4 with
+    --lora.rank is QLoRA."""
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=CONTINUING_LR))
 
+    COMMON: ClassVar = (
+        *("init_from", "data", "out", "epochs", "batch", "optim.lr", "seq_len", "lora.rank"),
+        *("micro_batch", "layout"),
+    )
+    SECTIONS: ClassVar = {
+        "The run and its length": ("architecture",),
+        "Memory, speed and precision": ("quantize", "packing"),
+        "What learns, and from what": ("balance_loss", "noise"),
+    }
     USUAL_LENGTH: ClassVar = {"epochs": 1}
     INHERITED: ClassVar = ("seq_len", "tokenizer", "text_field")
     ADJUSTABLE: ClassVar = (*LanguageConfig.ADJUSTABLE, "packing")
@@ -40,6 +60,11 @@ class LMConfig(LanguageConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         _require_at_least(0, {"--balance-loss": self.balance_loss})
+
+    def help_notes(self) -> dict[str, str]:
+        notes = super().help_notes()
+        notes["optim.lr"] += f" With --architecture it is {_FROM_SCRATCH_LR:g}."
+        return notes | {"data": "A published model has none."}
 
     @property
     def _prefers_text(self) -> bool:

@@ -16,17 +16,21 @@ _EPOCHS_OF_A_NEW_DAY = 3
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The encoder of histories. Its width is --table.dim."""
+    """The model. It encodes a user's history, and its width is --table.dim."""
 
     style: Literal["sasrec", "hstu", "two-tower"] = "sasrec"
     """sasrec is a transformer, hstu has gated pointwise attention, and two-tower pools."""
     layers: int = 2
+    """The number of layers."""
     heads: int = 2
+    """The number of attention heads."""
     history_length: int = 50
-    """How many of a user's last events count, and how many events make a sample."""
+    """The maximum length of a history: how many of a user's last events count, and make a sample.
+    """
     dropout: float = 0.3
+    """The share of the activations that training drops."""
     experts: int = 0
-    """Make each layer's MLP a Mixture of this many Experts."""
+    """Make each layer's MLP a Mixture of Experts (MoE), with this many experts."""
     top_k: int = 2
     """The experts that each event goes through."""
 
@@ -40,16 +44,21 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class RecConfig(TableRunConfig):
-    """Learn each user's next item from a log of events, until the held-out NDCG stops rising."""
+    """Train a recommender of each user's next item on a log of events.
+
+    It stops early when the held-out NDCG no longer rises. For example:
+
+      shoal train rec --data events.csv --user user_id --item item_id --time timestamp
+    """
 
     user: str = "user"
-    """The column that says who."""
+    """The column with the user's id."""
     item: str = "item"
-    """The column that says what."""
+    """The column with the item's id."""
     time: str = "time"
     """The column of dates or numbers that orders a user's events; or none, for the files' order."""
     split: Literal["last", "time"] = "last"
-    """last holds out users' last events, and time the log's last days."""
+    """What is held out: last takes each user's last events, and time the log's last days."""
     val_share: float = 0.05
     """Under --split time, the share of the events for validation, and by default for the test."""
     val_limit: int = 5000
@@ -61,25 +70,38 @@ class RecConfig(TableRunConfig):
     repeats: bool = False
     """Let a user be recommended what they have seen, as for music or groceries."""
     negatives: int = 512
-    """The items drawn in each step, against which all of its events are scored."""
+    """The negative samples: items drawn in each step, against which all of its events are scored.
+    """
     id_dropout: float = 0.1
     """With --join, the share of the items that a step knows by their features alone."""
     columns: tuple[str, ...] = ()
-    """Corrections: TIME=date:dmy or mdy; for side tables NAME=id, ids:CHARACTER, number or skip."""
+    """Corrections to the kinds of columns that Shoal guesses: date:dmy or date:mdy for the time,
+    and in side tables id, ids:CHARACTER, number or skip."""
     batch: int = 32
-    """Samples in a step, over all processes. Each has --model.history-length events."""
+    """The global batch size: the samples in a step, over all processes. Each has
+    --model.history-length events."""
     checkpoint_every: int = 5000
-    """Steps between checkpoints, beside those of the best evaluations."""
+    """Save a checkpoint every this many steps, beside those of the best evaluations."""
     keep_best: bool = field(default=True, kw_only=True)
     """Keep the checkpoint with the highest NDCG, which other commands then take."""
     patience: int = field(default=5, kw_only=True)
-    """Stop after this many evaluations in a row without a higher NDCG; 0 for never."""
+    """Sets early stopping: end the run after this many evaluations in a row without a higher NDCG;
+    0 for never."""
     eval_every: int | None = None
-    """Steps between evaluations. By default an epoch's and at least 200, less in short runs."""
+    """Evaluate every this many steps. By default after each epoch, but at least 200 steps apart; or
+    each quarter of a short run."""
     optim: OptimConfig = _OPTIM
     model: ModelConfig = field(default_factory=ModelConfig)
     table: TableConfig = _TABLE
 
+    COMMON: ClassVar = (
+        *("data", "out", "user", "item", "time", "model.style", "table.dim", "epochs", "batch"),
+        "optim.lr",
+    )
+    SECTIONS: ClassVar = {
+        "Data": ("columns", "repeats", "negatives", "id_dropout"),
+        "Evaluation and logging": ("split", "top", "test_limit"),
+    }
     PRESETS: ClassVar = {
         "long": {"epochs": 20, "negatives": 1024, "model": {"dropout": 0.5}, "table": {"dim": 128}}
     }
@@ -115,6 +137,13 @@ class RecConfig(TableRunConfig):
                     f"--join {option} is not by {self.item}, and a request has only items; give "
                     f"a table of the items, as FILE:{self.item}."
                 )
+
+    def help_notes(self) -> dict[str, str]:
+        notes = super().help_notes()
+        return notes | {
+            "init_from": f"By default the run then has {_EPOCHS_OF_A_NEW_DAY} epochs on all of the "
+            "new data, which it scores at step 0."
+        }
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         """Score a new day first and then train on all of it, unless told to hold some out."""

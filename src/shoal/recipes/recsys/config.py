@@ -18,14 +18,16 @@ _MOST_LOCAL_SERVERS = 256
 
 @dataclass(frozen=True)
 class TableConfig:
-    """The table that holds a row for every id of every column."""
+    """The embedding table. It holds a row for every id of every column."""
 
     dim: int = 16
-    """The size of an id's vector. Styles with a linear term keep one more number in its row."""
+    """The embedding size. Styles with a linear term keep one more number in an id's row."""
     init: str = "truncated_normal(0, 0.01)"
-    """Also normal(mean, std), uniform(low, high), constant(value), or Paddle's spelling."""
+    """A new row's values: truncated_normal or normal(mean, std), uniform(low, high),
+    constant(value), or Paddle's spelling."""
     optimizer: Literal["wide_adagrad", "sgd", "adagrad", "rowwise_adagrad", "adam"] = "wide_adagrad"
-    """wide_adagrad is Adagrad for an id's vector, and takes Newton's steps for its linear term."""
+    """The rows' optimizer. wide_adagrad, for ctr, is Adagrad for an id's vector, and takes Newton's
+    steps for its linear term."""
     lr: float = 0.05
     """The rows' learning rate. Under wide_adagrad it follows the schedule; else it is constant."""
     eps: float = 4e-4
@@ -39,8 +41,9 @@ class TableConfig:
     min_frequency: float | None = None
     """Evict an id whose occurrences, each halved every --table.half-life steps, sum to less."""
     half_life: float = 1000.0
+    """The steps after which an occurrence counts half, for --table.min-frequency."""
     evict_every: int = 100
-    """Steps between the sweeps that apply those two rules."""
+    """The steps between the sweeps that apply --table.max-age and --table.min-frequency."""
     max_mb: float | None = None
     """Evict the ids that are longest unseen when the table passes this many MiB."""
     memory_mb: float | None = None
@@ -78,21 +81,27 @@ class TableConfig:
 @dataclass(frozen=True)
 class TableRunConfig(TrainConfig):
     format: Format = "auto"
-    """slot is slot:value, id-slot is id:slot, and multislot a count before each slot's values."""
+    """The format of the files; auto finds it. slot is slot:value, id-slot is id:slot, and multislot
+    has a count before each slot's values."""
     slots: tuple[str, ...] = ()
     """The names of a multislot file's slots, in order. By default label, 1, 2 and so on."""
     join: tuple[str, ...] = ()
-    """Side tables as FILE:COLUMN, such as items.csv:item. They travel in the export."""
+    """Side tables of features, such as items.csv:item. They travel in the export."""
     servers: str | None = None
-    """How many local servers to start, or HOST:PORT,... By default the table is in memory."""
+    """How many local parameter servers to start, or the addresses of yours. By default the table is
+    in memory."""
     insecure: bool = field(default=False, kw_only=True)
     """Send SHOAL_TOKEN to those servers without TLS. It counts only on the command line."""
     mode: Mode = "sync"
     """How trainers reach the servers. Only sync follows the one-process run."""
     geo_steps: int = 4
-    """Steps between exchanges in geo mode."""
+    """The steps between exchanges in geo mode."""
     table: TableConfig = field(default_factory=TableConfig)
 
+    SECTIONS: ClassVar = {
+        "Data": ("format", "slots", "join"),
+        "Parameter servers": ("servers", "mode", "geo_steps", "insecure"),
+    }
     PER_ATTEMPT: ClassVar = (*TrainConfig.PER_ATTEMPT, "servers", "insecure")
     ADJUSTABLE: ClassVar = (*TrainConfig.ADJUSTABLE, "table.memory_mb")
 

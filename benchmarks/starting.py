@@ -27,7 +27,7 @@ def seconds_of(options: str, variables: dict[str, str]) -> dict[str, float]:
         words, began = f"{options} {COMMON} --max-restarts {int(is_split)}", time.monotonic()
         run = Run(words, Path(folder, "run"), Path(folder, "log"), variables)
         try:
-            run.until(run.lines)
+            run.until(lambda: run.lines()[1:])  # The first is the evaluation at step 0.
             seconds = {"start": time.monotonic() - began}
             if is_split:
                 run.until(lambda: len(run.lines()) > 12)

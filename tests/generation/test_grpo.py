@@ -191,7 +191,7 @@ def test_the_reward_rises_and_the_report_shows_answers_as_text(root, tmp_path):
 def test_a_failing_reward_stops_the_run_after_a_checkpoint(root, tmp_path, monkeypatch):
     shutil.copy(root / "rewards.py", tmp_path), shutil.copy(root / "prompts.jsonl", tmp_path)
     options = words("train", grpo(tmp_path, "lm", rewards=["fails_later"], model=root / "model"))
-    monkeypatch.setenv("FAILING_CALL", "3")
+    monkeypatch.setenv("FAILING_CALL", "4")
     assert "fails_later raised ZeroDivisionError" in refusal(options, "--out", tmp_path / "run")
     assert (tmp_path / "run" / "checkpoints" / "step-000002").is_dir()
     command("train lm --out", tmp_path / "run")
@@ -218,7 +218,7 @@ def test_a_run_on_chats_is_scored_in_its_evaluations(root, tmp_path):
         options, "--steps 2 --grpo.max-tokens 8 --precision fp64 --out", tmp_path / "run"
     )
     command("train lm", options, f"--reward {root}/rewards.py:length")
-    (line,), asked = (
+    (_, line), asked = (
         metrics(tmp_path / "run", "val_loss"),
         [r["messages"][:-1] for r in records(chats)],
     )

@@ -124,7 +124,7 @@ def test_learns_an_operator_that_carries_over_to_a_finer_grid(tmp_path):
 
 def test_built_in_data_is_solved_when_there_is_none(tmp_path):
     command(TINY, "--problem darcy --grid 7 --steps 1 --out", tmp_path)
-    (scores,) = metrics(tmp_path, "val_loss")
+    _, scores = metrics(tmp_path, "val_loss")
     assert scores["val_relative_l2"] == pytest.approx(scores["val_loss"])
 
 

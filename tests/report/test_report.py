@@ -1,21 +1,24 @@
 import json
 import os
+import re
 import shutil
 import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+from scipy.stats import entropy
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import roc_curve
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from shoal.nn.moe import routing_metrics
 from shoal.recipes.ctr.metrics import curves
-from shoal.report.charts import Line, line_chart
+from shoal.report.charts import Line, duration, line_chart
 from shoal.report.history import History
 from shoal.training.run_folder import RunFolder
 from shoal.training.trainer import Trainer
-from tests.runs import TINY_GPT, command, metrics, refusal
+from tests.runs import TINY_GPT, command, metrics, refusal, weights
 
 NAME = "<img src=x onerror=alert(1)> & \"é'"
 EVERY_RUN = ["Loss", "Gradient norm", "Throughput", "Share of peak", "Where a step's time goes"]
@@ -139,6 +142,43 @@ def test_any_values_fall_inside_the_chart(values):
     tags = Page(line_chart([Line("", list(enumerate(values)))], log=True)).tags
     points = next(attributes["points"] for tag, attributes in tags if tag == "polyline")
     assert all(10 <= float(point.split(",")[1]) <= 212 for point in points.split())
+
+
+@pytest.mark.parametrize("values", [[0, 0.00025], [-1.25e-7, -1.2e-7], [1.0001, 1.0013], [0, 3]])
+def test_axis_labels_differ_and_fit_in_the_chart(values):
+    chart = line_chart([Line("", [(0, values[0]), (1_250_000, values[1])])])
+    labels = re.findall(r'<text class="y" x="([^"]+)"[^>]*>([^<]+)', chart)
+    assert len({text for _, text in labels}) == len(labels) > 2
+    digit = 13 * 0.64  # Of DejaVu Sans, a wide font.
+    assert all(float(end) >= digit * len(text) for end, text in labels)
+    middle, text = re.findall(r'<text x="([^"]+)"[^>]*>([^<]+)', chart)[-1]
+    assert float(middle) + digit * len(text) / 2 <= 480
+
+
+def test_a_steps_time_has_a_unit_that_suits_it():
+    assert list(map(duration, (0.0123, 134.5, 900, 7200))) == [
+        "12.3 ms",
+        "134.5 s",
+        "15 min",
+        "2 h",
+    ]
+
+
+def test_report_names_the_base_the_data_and_what_has_changed_since_step_0(runs):
+    text = Page((runs[1] / "report.html").read_text()).text
+    count = sum(tensor.numel() for tensor in weights(runs[1]).values())
+    assert f"random weights\n{runs[0]}.txt\n{count:,}\n{count:,}\n" in text
+    first, *_, last = metrics(runs[1], "val_loss")
+    assert all(f"other\n{x['step']}\n{x['val_loss']:.4g}\n" in text for x in (first, last))
+    assert "Idle experts" in text and "Routing entropy" in text
+
+
+def test_routing_metrics_tell_collapse_where_the_busiest_expert_does_not():
+    spread, collapsed = [100, 34, 33, 33], [100, 96, 4, 0]
+    assert routing_metrics([spread, collapsed, [0, 0, 0, 0]]) == {
+        "idle_experts": 2 / 8,
+        "routing_entropy": pytest.approx(entropy([spread, collapsed], base=4, axis=1).mean()),
+    }
 
 
 def test_curves_match_scikit_learn():

@@ -59,7 +59,7 @@ def test_a_branch_takes_another_mixture_with_each_corpus_loss(trunk, text, other
     command("train gpt --branch-from", trunk.checkpoint(4), mixture)
     assert metrics(tmp_path)[:4] == metrics(trunk.path)[:4]
     assert metrics(tmp_path)[4]["loss"] != metrics(trunk.path)[4]["loss"]
-    (line,) = metrics(tmp_path, "val_loss")
+    line = metrics(tmp_path, "val_loss")[-1]
     assert line["val_loss_back"] > line["val_loss_sentences"]
     assert line["val_loss_back"] + line["val_loss_sentences"] == pytest.approx(2 * line["val_loss"])
 
@@ -81,7 +81,7 @@ def overfitted(options, tmp_path_factory):
     keeping = "--keep-best --keep-checkpoints 1 --eval-every 1 --optim.lr 0.03 --steps 12"
     for stop in (9, 12):
         command(options, keeping, "--val-data", other, f"--stop-at {stop} --out", run)
-    return RunFolder(run), min(metrics(run, "val_loss"), key=lambda line: line["val_loss"])
+    return RunFolder(run), min(metrics(run, "val_loss")[1:], key=lambda line: line["val_loss"])
 
 
 def test_the_best_checkpoint_stays_across_a_resume(overfitted):
@@ -101,7 +101,7 @@ def test_patience_ends_the_run_for_good_and_tests_its_best_model(options, overfi
     (tested,) = metrics(tmp_path, "test_loss")
     assert tested["test_loss"] == pytest.approx(best["val_loss"])
     command(run, "--patience 3")
-    assert metrics(tmp_path, "val_loss") == metrics(whole.path, "val_loss")[: best["step"] + 3]
+    assert metrics(tmp_path, "val_loss") == metrics(whole.path, "val_loss")[: best["step"] + 4]
 
 
 def test_commands_take_the_best_checkpoint_and_say_so(overfitted, text, tmp_path, capsys, caplog):

@@ -24,7 +24,7 @@ def run(finished, tmp_path):
 def test_run_folder_follows_the_contract(finished):
     assert [line["step"] for line in metrics(finished)] == [1, 2, 3, 4, 5, 6]
     assert metrics(finished)[0].keys() >= {"loss", "grad_norm", "lr", "step_seconds"}
-    assert [line["step"] for line in metrics(finished, "val_loss")] == [4, 6]
+    assert [line["step"] for line in metrics(finished, "val_loss")] == [0, 4, 6]
     assert RunFolder(finished).saved_steps() == [4, 5, 6]
     files = {path.suffix for path in (finished / "checkpoints" / "step-000006").iterdir()}
     assert files == {".json", ".safetensors"}

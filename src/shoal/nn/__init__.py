@@ -3,7 +3,7 @@
 from shoal.nn.basic import Linear, RMSNorm, TokenHead
 from shoal.nn.criterion import Criterion, Head, Readout, cross_entropies
 from shoal.nn.dropout import TokenDropout
-from shoal.nn.frozen import SCALES, parameter_count, store_in_bf16, store_quantized
+from shoal.nn.frozen import SCALES, parameter_count, store_in_bf16, store_quantized, trained_count
 from shoal.nn.lora import (
     EARLIER,
     Adapter,

@@ -98,3 +98,9 @@ def parameter_count(model: nn.Module) -> int:
             sizes[getattr(layer, name)] *= form.per_byte
             sizes[getattr(layer, name + SCALES)] = 0
     return sum(sizes.values())
+
+
+def trained_count(model: nn.Module) -> int:
+    """Return how many of the unsplit model's parameters learn."""
+    where = placements(model)
+    return sum(math.prod(where[p].shape) for p in model.parameters() if p.requires_grad)

@@ -6,7 +6,7 @@ from torch import nn
 
 from shoal.devices import select_device
 from shoal.errors import ShoalError
-from shoal.nn import parameter_count
+from shoal.nn import parameter_count, trained_count
 from shoal.nn.moe import MoE
 from shoal.nn.transformers import idle_parameters
 from shoal.planning.estimate import Choice, Estimator
@@ -46,7 +46,7 @@ def describe(spec: RunSpec) -> Iterator[str]:
     config = spec.config
     total = parameter_count(model)
     yield f"Dry run of {short_name(spec.recipe.recipe_name)} on {layout}, in {config.precision}"
-    learning = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    learning = trained_count(model)
     some = f", {learning:,} trained" if learning < total else ""
     yield f"Parameters: {total:,} in total, {active_parameters(model):,} active{some}"
     yield from describe_length(spec)

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 
 from shoal.report.history import Points
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 250, 52, 16, 10, 38
+_WIDTH, _HEIGHT, _TOP, _BOTTOM = 480, 250, 10, 38
+_CHARACTER = 9
+"""The width of a digit of a label, in the widest of the usual fonts."""
 _COLOURS = 8
 _RAMP = np.array([(33, 102, 172), (146, 197, 222), (247, 247, 247), (244, 165, 130), (178, 24, 43)])
 
@@ -26,19 +28,30 @@ class Line(NamedTuple):
     dots: bool = False
 
 
-def figure(value: float) -> str:
-    """Write a number with four digits, and a letter for thousands and above."""
+def figure(value: float, digits: int = 4) -> str:
+    """Write a number with so many digits, and a letter for thousands and above."""
+    value = float(f"{value:.{digits}g}")  # So that 999,999 is 1M, and not 1000k.
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < 1e15:
-            return f"{value / size:.4g}{letter}"
-    return f"{value:.4g}"
+            return f"{value / size:.{digits}g}{letter}"
+    return f"{value:.{digits}g}"
+
+
+def duration(seconds: float) -> str:
+    for size, unit in ((3600, "h"), (600, "min"), (1, "s")):
+        if seconds >= size:
+            return f"{seconds / (60 if unit == 'min' else size):.4g} {unit}"
+    return f"{1000 * seconds:.4g} ms"
 
 
 class _Axis:
     """Maps values to pixels, with round ticks."""
 
-    def __init__(self, values: Sequence[float], pixels: tuple[int, int], log: bool = False) -> None:
-        self._pixels, low, high = pixels, min(values), max(values)
+    pixels: tuple[float, float]
+    """Where its two ends are drawn, which depends on how wide the labels are."""
+
+    def __init__(self, values: Sequence[float], log: bool = False) -> None:
+        low, high = min(values), max(values)
         self._log = log and low > 0 and high > 20 * low
         if self._log:
             self._low, self._high = math.floor(math.log10(low)), math.ceil(math.log10(high))
@@ -54,9 +67,12 @@ class _Axis:
         self._low, self._high = first * stride, last * stride
         self.ticks = [number * stride for number in range(first, last + 1)]
 
+    def labels(self) -> dict[float, str]:
+        return {tick: figure(tick, 6) for tick in self.ticks}
+
     def __call__(self, value: float) -> float:
         share = ((math.log10(value) if self._log else value) - self._low) / (self._high - self._low)
-        return round(self._pixels[0] + share * (self._pixels[1] - self._pixels[0]), 1)
+        return round(self.pixels[0] + share * (self.pixels[1] - self.pixels[0]), 1)
 
 
 def card(title: str, body: str, note: str = "", wide: bool = False) -> str:
@@ -80,13 +96,16 @@ def line_chart(
     if not (lines := [line for line in lines if line.points]):
         return ""
     xs, ys = zip(*(point for line in lines for point in line.points), strict=True)
-    x = _Axis([*xs, *[0, 5] * (across == "step")], (_LEFT, _WIDTH - _RIGHT))
-    y = _Axis([*ys, *[0] * from_zero], (_HEIGHT - _BOTTOM, _TOP), log)
-    parts = [f'<text x="{_WIDTH // 2 + 18}" y="{_HEIGHT - 4}">{escape(across)}</text>']
-    for tick in y.ticks:
-        parts.append(f'<path class="grid" d="M{_LEFT} {y(tick)}H{_WIDTH - _RIGHT}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 6}" y="{y(tick) + 4}">{figure(tick)}</text>')
-    parts += [f'<text x="{x(t)}" y="{_HEIGHT - _BOTTOM + 17}">{figure(t)}</text>' for t in x.ticks]
+    x, y = _Axis([*xs, *[0, 5] * (across == "step")]), _Axis([*ys, *[0] * from_zero], log)
+    overhang, widest = (_CHARACTER * max(map(len, axis.labels().values())) for axis in (x, y))
+    left, right = max(widest + 10, overhang / 2), _WIDTH - overhang / 2 - 4
+    x.pixels, y.pixels = (left, right), (_HEIGHT - _BOTTOM, _TOP)
+    parts = [f'<text x="{(left + right) / 2}" y="{_HEIGHT - 5}">{escape(across)}</text>']
+    for tick, label in y.labels().items():
+        parts.append(f'<path class="grid" d="M{left} {y(tick)}H{right}"/>')
+        parts.append(f'<text class="y" x="{left - 6}" y="{y(tick) + 4}">{label}</text>')
+    for tick, label in x.labels().items():
+        parts.append(f'<text x="{x(tick)}" y="{_HEIGHT - _BOTTOM + 17}">{label}</text>')
     for line in lines:
         path = " ".join(f"{x(a)},{y(b)}" for a, b in line.points)
         parts.append(f'<g class="{_class(line.colour)}"><polyline points="{path}"/>')

@@ -15,6 +15,8 @@ from tensorboard.compat.tensorflow_stub.errors import OpError
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from shoal.report.history import scalars
+
 _FRAME_BYTES = 16
 
 
@@ -38,25 +40,22 @@ class Events:
     """
 
     def __init__(self, folder: Path, start: int) -> None:
+        last_kept = start or -1  # Without a checkpoint, step 0 comes again too.
         for earlier in sorted(folder.glob("events.out.tfevents.*.shoal"), reverse=True):
-            if not earlier.is_symlink() and _rewind(earlier, start):
+            if not earlier.is_symlink() and _rewind(earlier, last_kept):
                 break
         self._path = folder / f"events.out.tfevents.{time.time():.6f}.{os.getpid()}.shoal"
         self._pending = io.BytesIO()
         self._add(file_version="brain.Event:2")
         # This tells a TensorBoard that is running of the restart.
-        self._add(step=start + 1, session_log=SessionLog(status=SessionLog.START))
+        self._add(step=last_kept + 1, session_log=SessionLog(status=SessionLog.START))
 
     def _add(self, **fields: Any) -> None:
         event = Event(wall_time=time.time(), **fields)
         RecordWriter(self._pending).write(event.SerializeToString())
 
     def add(self, line: Mapping[str, Any]) -> None:
-        values = [
-            Summary.Value(tag=name, simple_value=float(value))
-            for name, value in line.items()
-            if name != "step" and isinstance(value, int | float) and abs(value) < 3e38
-        ]
+        values = [Summary.Value(tag=name, simple_value=x) for name, x in scalars(line).items()]
         self._add(step=line["step"], summary=Summary(value=values))
 
     def flush(self) -> None:

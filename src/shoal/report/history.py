@@ -15,6 +15,15 @@ _MOST_SPANS = 500
 _Sums = dict[str, tuple[Any, int]]
 
 
+def scalars(line: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of a line's metrics that are one number, and fit in 32 bits."""
+    return {
+        name: float(value)
+        for name, value in line.items()
+        if name != "step" and isinstance(value, int | float) and abs(value) < 3e38
+    }
+
+
 def _add(sums: _Sums, name: str, total: Any, count: int) -> None:
     before, seen = sums.get(name, (0, 0))
     sums[name] = before + total, seen + count
@@ -41,6 +50,9 @@ class History:
 
     def add(self, line: Mapping[str, Any]) -> None:
         if "step_seconds" not in line:
+            # The best model's test metrics follow the last evaluation, on a line of their own.
+            if self.evaluations and self.evaluations[-1]["step"] == line["step"]:
+                line = {**self.evaluations.pop(), **line}
             self.evaluations.append(line)
             return
         self.step = line["step"]

@@ -9,6 +9,7 @@ from pathlib import Path
 from statistics import median
 
 from shoal.report.charts import card, figure, table
+from shoal.report.history import scalars
 from shoal.report.run import Run
 from shoal.report.sections import sections
 
@@ -26,17 +27,48 @@ def _summary(run: Run) -> dict[str, str]:
     times = [taken for _, taken in history.means("step_seconds")]
     usual = median(times[1:] or times or [math.inf])
     latest = {"loss": history.means("loss")[-1][1]} if history.means("loss") else {}
-    latest |= history.evaluations[-1] if history.evaluations else {}
     return {
         "run": run.name,
-        "recipe": options.get("recipe", "").rpartition("/")[2],
-        "parameters": figure(run.facts.parameters),
         "layout": f"{options.get('layout')}, {options.get('precision')}",
         "step": f"{history.step:,} of {int(options.get('steps', 0)):,}",
         "time": str(timedelta(seconds=round(seconds))),
         f"{run.facts.unit}/s": figure(round(run.facts.per_step / (usual or 1))),
-        **{k: figure(v) for k, v in latest.items() if k != "step" and v is not None},
+        **{name: figure(value) for name, value in latest.items()},
     }
+
+
+def _origins(runs: Sequence[Run]) -> str:
+    rows = (
+        [
+            *(run.name, run.options.get("recipe", "").rpartition("/")[2], run.base, run.data),
+            *("" if n is None else f"{n:,}" for n in (run.facts.parameters, run.facts.trained)),
+        ]
+        for run in runs
+    )
+    return table(["run", "recipe", "base", "data", "parameters", "trained parameters"], rows)
+
+
+def _evaluations(runs: Sequence[Run]) -> str:
+    """Set each run's evaluation at step 0 beside its best and its latest."""
+    rows: list[dict[str, str]] = []
+    for run in runs:
+        lines, best = {line["step"]: line for line in run.history.evaluations}, run.facts.best_step
+        latest = max(lines, default=0)
+        for step in sorted({0, best or 0, latest} & lines.keys()):
+            found = {k: v for k, v in lines[step].items() if k.startswith("val_")}
+            if step == (best or latest):  # The test data is scored with the run's model.
+                found |= {k: v for k, v in lines[latest].items() if not k.startswith("val_")}
+            row = {
+                "run": run.name,
+                "evaluated at step": f"{step:,}" + ", the best" * (step == best),
+            }
+            rows.append(row | {k: figure(v) for k, v in scalars(found).items()})
+    return _table_of(rows) if rows else ""
+
+
+def _table_of(rows: Sequence[dict[str, str]]) -> str:
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return table(columns, ([row.get(name, "") for name in columns] for row in rows))
 
 
 def _options(runs: Sequence[Run]) -> str:
@@ -50,9 +82,8 @@ def _options(runs: Sequence[Run]) -> str:
 
 def page(runs: Sequence[Run], refresh: int | None = None) -> str:
     """Return the report's HTML. A browser loads it again after `refresh` seconds."""
-    title, summaries = escape(" · ".join(run.name for run in runs)), list(map(_summary, runs))
-    columns = dict.fromkeys(name for summary in summaries for name in summary)
-    overview = table(columns, ([summary.get(c, "") for c in columns] for summary in summaries))
+    title = escape(" · ".join(run.name for run in runs))
+    overview = _origins(runs) + _table_of(list(map(_summary, runs))) + _evaluations(runs)
     style = files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return (
         f'{_OPENING}<meta name="viewport" content="width=device-width, initial-scale=1">'

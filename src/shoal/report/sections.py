@@ -4,7 +4,17 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from shoal.report.charts import Line, card, figure, heat_map, key, line_chart, shares_bar, table
+from shoal.report.charts import (
+    Line,
+    card,
+    duration,
+    figure,
+    heat_map,
+    key,
+    line_chart,
+    shares_bar,
+    table,
+)
 from shoal.report.history import Points
 from shoal.report.run import Run
 
@@ -43,11 +53,6 @@ def _share_of_peak(run: Run) -> Points:
     ]
 
 
-def _imbalance(run: Run) -> Points:
-    loads = run.history.means("tokens_per_expert")
-    return [(step, (load.max(1) / load.mean(1).clip(1e-9)).max()) for step, load in loads]
-
-
 def _phases(runs: Sequence[Run]) -> str:
     bars = []
     for run in runs:
@@ -55,14 +60,14 @@ def _phases(runs: Sequence[Run]) -> str:
         if total := run.history.total("step_seconds") + others[-1]:
             shares = [part / total for part in (total - sum(others), *others)]
             listed = ", ".join(f"{p} {s:.1%}" for p, s in zip(_PHASES, shares, strict=True))
-            each = f"{figure(1000 * total / run.history.step)} ms a step; {listed}"
+            each = f"{duration(total / run.history.step)} a step; {listed}"
             bars.append(shares_bar(f"{run.name}: {each}" if runs[1:] else each, shares))
     return "".join(bars) and "".join(bars) + key([(p, n) for n, p in enumerate(_PHASES)])
 
 
 def _against_cost(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
     """Chart by cost, since runs with other batches or speeds cannot be compared by steps."""
-    is_held_out = all(len(run.history.evaluations) > 1 for run in runs)
+    is_held_out = all(len(run.history.evaluations) > 2 for run in runs)
     name, title = ("val_loss", "Validation loss") if is_held_out else ("loss", "Loss")
 
     def by_samples(run: Run) -> Points:
@@ -107,8 +112,10 @@ def _charts(runs: Sequence[Run]) -> Iterator[tuple[str, str, str]]:
     note = "The step's matmuls, against the best matmul measured on the same devices."
     yield "Share of peak, %", line_chart(_lines(runs, _share_of_peak), from_zero=True), note
     yield "Where a step's time goes", _phases(runs), "On rank 0. Communication includes waiting."
-    note = "In the worst layer, as a multiple of an even share."
-    yield "Busiest expert", line_chart(_lines(runs, _imbalance)), note
+    note = "Those with under a tenth of an even share of a step's tokens, over all layers."
+    yield "Idle experts, %", line_chart(_metric(runs, "idle_experts", 100), from_zero=True), note
+    note = "1 if a layer's experts get even shares, and 0 if one gets all. The mean over layers."
+    yield "Routing entropy", line_chart(_metric(runs, "routing_entropy")), note
     if any(np.any(run.history.total("dropped_tokens")) for run in runs):
         yield "Dropped tokens", line_chart(_metric(runs, "dropped_tokens")), "Over all layers."
     yield "Table rows", line_chart(_metric(runs, "table_rows"), from_zero=True), ""

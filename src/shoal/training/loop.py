@@ -12,11 +12,10 @@ from shoal.distributed import Mesh, gather_integers, require_agreement, results_
 from shoal.errors import ShoalError
 from shoal.generation import RewardError
 from shoal.launch import requests
-from shoal.nn import parameter_count
 from shoal.training.checkpoints import Checkpoints, sound_step
 from shoal.training.options import to_table
 from shoal.training.profile import Profile
-from shoal.training.progress import Progress, announce, conclude
+from shoal.training.progress import Progress, announce, compare_with_start, conclude
 from shoal.training.recorder import Recorder
 from shoal.training.run_folder import RunFolder
 from shoal.training.run_spec import RunSpec
@@ -40,12 +39,12 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             return None
         stack.enter_context(spec.recipe.connect_servers(mesh))
         trainer = Trainer(spec, mesh, verified=spec.start > 0 and not spec.branch)
-        parameters, recorder = parameter_count(trainer.model), None
+        recorder = None
         with taking_time(mesh.group()):
             if mesh.rank == 0:
                 _open_run(spec)
-                recorder = stack.enter_context(Recorder(spec, parameters))
-        announce(spec, parameters)
+                recorder = stack.enter_context(Recorder(spec, trainer.model))
+        announce(spec, trainer.model)
         progress = stack.enter_context(Progress(spec, shown=mesh.rank == 0))
         profile = stack.enter_context(Profile(spec, mesh.rank))
         resumed = 0 if spec.branch else spec.start
@@ -53,7 +52,8 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
 
         def record(line: dict[str, Any]) -> None:
             if recorder:
-                recorder.figures.update(trainer.figures)
+                recorder.facts.figures.update(trainer.figures)
+                recorder.facts.best_step = trainer.best and trainer.best[1]
                 recorder.add(line)
                 progress.show(line)
 
@@ -66,7 +66,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
             checkpoints.save(step, trainer.model, trainer.optimizer, trainer.state(step), leaving)
             saved = step
 
-        if config._scores_first and not spec.start:
+        if not spec.start:
             record(trainer.validate(0))
         for step in range(spec.start + 1, last + 1):
             paused, checkpoints.paused = checkpoints.paused, 0.0
@@ -91,11 +91,13 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 save(step, leaving)
             if leaving:
                 break
-        if has_ended and config.patience and spec.test is not None:
+        if has_ended and config.keeps_best and spec.test is not None:
             checkpoints.wait()
             record({"step": step, **trainer.test_best()})
     if step < last and not has_ended:
         return f"stopped by {reason}, and saved after step {step} of {spec.steps}"
+    if recorder:
+        compare_with_start(spec, recorder.history, recorder.facts.best_step)
     conclude(spec, step, trained=True)
     return None
 

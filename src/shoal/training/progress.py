@@ -14,8 +14,12 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
+from torch import nn
 
 from shoal.data import Mixture
+from shoal.nn import parameter_count, trained_count
+from shoal.report import History, describe_sources
+from shoal.row_parameters import tables
 from shoal.training.recipe import short_name
 from shoal.training.run_spec import RunSpec
 
@@ -28,6 +32,7 @@ _LOG_SECONDS = 10.0
 def describe_length(spec: RunSpec) -> Iterator[str]:
     config, (unit, per_sample) = spec.config, spec.recipe.throughput_unit()
     samples, data = spec.steps * config.batch, spec.training
+    yield "Base: {}; data: {}".format(*describe_sources(config.init_from, config.data))
     yield from spec.recipe.describe_data()
     yield (
         f"{spec.steps:,} steps of {config.batch * per_sample:,} {unit} make "
@@ -41,10 +46,13 @@ def describe_length(spec: RunSpec) -> Iterator[str]:
             yield f"  {share:.1%} from {path}, in {samples * share / len(part):,.2f} epochs"
 
 
-def announce(spec: RunSpec, parameters: int) -> None:
+def announce(spec: RunSpec, model: nn.Module) -> None:
     config, name = spec.config, short_name(spec.recipe.recipe_name)
+    total, trained = parameter_count(model), trained_count(model)
+    share = "all" if trained == total else f"{trained:,}"
+    rows = " and a table's rows" * bool(tables(model))
     log.info(
-        f"Training {name} with {parameters:,} parameters on {spec.layout} "
+        f"Training {name} with {total:,} parameters{rows}, {share} trained, on {spec.layout} "
         f"({spec.device.name}, {config.precision}); see {spec.run.path / 'report.html'}"
     )
     log.info("\n".join(describe_length(spec)))
@@ -72,6 +80,20 @@ def conclude(spec: RunSpec, step: int, trained: bool) -> None:
     if spec.config.keeps_best and (best := spec.run.best_step()) is not None:
         log.info(
             f"Other commands take the one with the best evaluation: {spec.run.checkpoint(best)}"
+        )
+
+
+def compare_with_start(spec: RunSpec, history: History, best_step: int | None) -> None:
+    """Say whether training has helped the run's model: the best one, or else the latest."""
+    name = spec.recipe.best_metric
+    values = {
+        line["step"]: line[name] for line in history.evaluations if line.get(name) is not None
+    }
+    if 0 in values and (step := best_step or max(values)) and step in values:
+        gain = (values[0] - values[step]) * (-1 if spec.recipe.higher_is_better else 1)
+        log.info(
+            f"{name} was {_figure(values[0])} at step 0, and is {_figure(values[step])} at step "
+            f"{step}" + ": training has not improved it" * (gain <= 0)
         )
 
 

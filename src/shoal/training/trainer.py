@@ -149,8 +149,7 @@ class Trainer:
         for module in self.model.modules():
             if isinstance(module, MeshAware):
                 module._skip_step()
-        finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        return {**finite, "skipped": True}
+        return {**_finite(values), "skipped": True}
 
     def _evaluate(self, samples: Samples) -> tuple[dict[str, Any], torch.Tensor | None]:
         for table in self._tables:
@@ -165,14 +164,22 @@ class Trainer:
         return {name.replace("val_", "test_", 1): score for name, score in scores.items()}
 
     def validate(self, step: int) -> dict[str, Any]:
+        """Return an evaluation's line of metrics.
+
+        That of step 0 is only the yardstick for later ones. No checkpoint has its model, so it is
+        never the best, and it does not stop a run whose untrained model overflows.
+        """
         recipe, samples = self.spec.recipe, self.spec.validation
+        is_yardstick = not step and not recipe.config._scores_first
         scores, observations = self._evaluate(samples)
-        _require_finite(scores, step)
+        _require_finite({} if is_yardstick else scores, step)
         scores |= recipe.task_scores(self.model, samples, recipe.config.val_data)
-        self.figures = recipe.report_figures(self.model, samples, observations)
         for name, part in corpora_in(samples, recipe.config).items():
             scores[f"val_loss_{name}"] = self._evaluate(part)[0]["val_loss"]
-        if step == self.spec.steps and not recipe.config.patience:
+        if is_yardstick:
+            return {"step": step, **_finite(scores)}
+        self.figures = recipe.report_figures(self.model, samples, observations)
+        if step == self.spec.steps and not recipe.config.keeps_best:
             scores |= self.test()
         if recipe.config.keeps_best:
             figure = scores[recipe.best_metric] * (-1 if recipe.higher_is_better else 1)
@@ -195,6 +202,11 @@ class Trainer:
         scale = {"loss_scale": self._scale.state()} if self._scale else {}
         best = {"best": self.best, "since_best": self._since_best} if self.best else {}
         return {"step": step, "fingerprints": self.spec.fingerprints, **scale, **best}
+
+
+def _finite(values: dict[str, Any]) -> dict[str, Any]:
+    """Put None in place of each number that JSON does not have."""
+    return {k: v if v is None or math.isfinite(v) else None for k, v in values.items()}
 
 
 def _require_finite(values: dict[str, Any], step: int) -> None:

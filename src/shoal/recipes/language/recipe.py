@@ -26,7 +26,7 @@ from shoal.distributed import Layout, Mesh, gather_json
 from shoal.errors import ShoalError
 from shoal.generation import Decoder, Generator, RewardError, Rewards, mean_of
 from shoal.nn import Criterion, cross_entropies, without_adapters
-from shoal.nn.moe import describe_load
+from shoal.nn.moe import describe_load, routing_metrics
 from shoal.parallel import forward_only, mesh_of, round_weights
 from shoal.recipes.language.answering import Prompting
 from shoal.recipes.language.config import DistillConfig, GRPOConfig
@@ -409,10 +409,11 @@ class LanguageRecipe(StartsFromWeights[Config]):
     def step_metrics(self, model: nn.Module, step: int) -> dict[str, Any]:
         config, mesh = self.config, self.mesh_of(model)
         if self.origin.samples == "text":
-            metrics = {"tokens": step * config.batch * config.seq_len}
+            metrics: dict[str, Any] = {"tokens": step * config.batch * config.seq_len}
         else:
             metrics = {"step_tokens": sum(gather_json(self._step_tokens, mesh._data))}
-        return metrics | self._objective.take_metrics(mesh) | self.expert_metrics(model)
+        metrics |= self._objective.take_metrics(mesh) | self.expert_metrics(model)
+        return metrics | routing_metrics(metrics.get("tokens_per_expert", ()))
 
     def progress_lines(self, metrics: Mapping[str, Any]) -> list[str]:
         lines = []

@@ -21,6 +21,7 @@ __all__ = [
     "Recommender",
     "Router",
     "Rows",
+    "Run",
     "ShoalError",
     "Stage",
     "TrainConfig",
@@ -38,6 +39,7 @@ __all__ = [
     "init",
     "load",
     "no_sync",
+    "open_run",
     "optim",
     "random",
     "recipes",
@@ -46,6 +48,7 @@ __all__ = [
     "save",
     "shard",
     "sparse",
+    "train",
     "verify",
     "whole",
 ]
@@ -81,6 +84,7 @@ if TYPE_CHECKING:
     )
     from shoal.recipes.ctr import ClickPredictor
     from shoal.recipes.rec import Recommender
+    from shoal.runs import Run, open_run, train
     from shoal.splitting import distribute
     from shoal.training import Recipe, TrainConfig
     from shoal.verification import verify
@@ -98,6 +102,7 @@ _HOMES = {
     "Recommender": "recipes.rec",
     "Router": "nn.moe",
     "Rows": "parallel",
+    "Run": "runs",
     "ShoalError": "errors",
     "Stage": "parallel",
     "TrainConfig": "training",
@@ -114,10 +119,12 @@ _HOMES = {
     "init": "distributed",
     "load": "checkpoint",
     "no_sync": "parallel",
+    "open_run": "runs",
     "reduce_scatter": "distributed",
     "reshard": "distributed",
     "save": "checkpoint",
     "shard": "distributed",
+    "train": "runs",
     "verify": "verification",
     "whole": "distributed",
 }

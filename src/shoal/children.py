@@ -22,6 +22,8 @@ STOP_SIGNALS = (
 STORE_VARIABLE = "SHOAL_STORE"
 # It also gives each worker a pipe for its error.
 PIPE_VARIABLE = "SHOAL_FAILURE_PIPE"
+# A job that a Python program has called gets a socket to it.
+CALLER_VARIABLE = "SHOAL_CALLER"
 
 _VARIABLE = "SHOAL_PARENT"
 _PR_SET_PDEATHSIG, _PR_SET_NAME = 1, 15
@@ -34,7 +36,9 @@ started: set[int] = set()
 def environment_of_one() -> dict[str, str]:
     """Return this process's environment, for a child that belongs to no group."""
     ranks = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", STORE_VARIABLE, PIPE_VARIABLE)
-    return {name: value for name, value in os.environ.items() if name not in ranks}
+    return {
+        name: value for name, value in os.environ.items() if name not in (*ranks, CALLER_VARIABLE)
+    }
 
 
 def as_child(environment: Mapping[str, str]) -> dict[str, str]:

@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from shoal.cli import auto
 from shoal.devices import CPU
+from shoal.jobs import fitting
 from tests.runs import TINY_GPT, assert_same_curve, command, words
 
 LONG = "--seq-len 256 --batch 32 --steps 2 --precision fp64 --device cpu --val-limit 4"
@@ -27,7 +27,7 @@ def with_memory(mebibytes):
 
 
 def test_a_small_run_waits_for_no_plan_and_a_given_micro_batch_stands(options, tmp_path):
-    with mock.patch.object(auto, "_planned") as planner:
+    with mock.patch.object(fitting, "_planned") as planner:
         command(options, "--stop-at 1 --out", tmp_path / "a")
         with with_memory(1):
             command(options, "--stop-at 1 --micro-batch 9 --out", tmp_path / "b")

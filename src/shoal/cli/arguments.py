@@ -3,8 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
@@ -23,36 +22,9 @@ class _Parser(argparse.ArgumentParser):
         raise ShoalError(f"{message}; see {self.prog} --help.")
 
 
-def with_values(arguments: Sequence[str], meanings: Mapping[str, str]) -> list[str]:
-    """Spell out what each of these options means when it stands alone."""
-    spelled = []
-    for argument, following in zip(arguments, [*arguments[1:], "-"], strict=False):
-        meaning = meanings.get(argument.replace("_", "-"))
-        spelled += [argument, meaning] if meaning and following.startswith("-") else [argument]
-    return spelled
-
-
-def taken_out(arguments: Sequence[str], names: Sequence[str]) -> tuple[list[str], list[str]]:
-    """Split the arguments into these options, with one value each, and the others."""
-    taken, rest, awaits = list[str](), list[str](), False
-    for word in arguments:
-        is_named = word.split("=")[0].replace("_", "-") in names
-        (taken if is_named or (awaits and not word.startswith("--")) else rest).append(word)
-        awaits = is_named and "=" not in word
-    return taken, rest
-
-
-def parse(
-    kind: type[Options], arguments: Sequence[str], command: str, default: Any = None
-) -> Options:
+def parse(kind: type[Options], arguments: Sequence[str], command: str) -> Options:
     """Return the options of `shoal COMMAND`, for a dataclass that has no groups in it."""
-    given = given_options(kind, arguments, command, default and (lambda _: default))
-    return kind(**given) if default is None else _over(default, given)
-
-
-def _over(config: Any, table: dict[str, Any]) -> Any:
-    groups = {k: _over(getattr(config, k), v) for k, v in table.items() if isinstance(v, dict)}
-    return replace(config, **(table | groups))
+    return kind(**given_options(kind, arguments, command))
 
 
 def given_options(

@@ -18,13 +18,16 @@ from shoal.errors import ShoalError, _suggest
 from shoal.launch import (
     STOPPED,
     Failure,
+    Job,
     as_log,
     hand_over,
+    has_caller,
     has_launcher,
     ignore_signals,
     interrupt_on_signals,
     listen_for_signals,
     save_as_an_orphan,
+    tell_caller,
     warm,
 )
 
@@ -44,7 +47,7 @@ _COMMANDS = {
     "prepare": ("prepare", "prepare FILE...", "tokenize text into a token store"),
     "eval": ("trained", "eval RUN", "print a run's validation metrics as JSON"),
     "generate": (
-        "generate",
+        "trained",
         "generate RUN",
         "answer a prompt or a file of them, or fill in [MASK]",
     ),
@@ -71,6 +74,10 @@ def run(arguments: Sequence[str]) -> Failure | None:
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_usage())
         return None
+    if job := Job.among(arguments):
+        from shoal.jobs import perform
+
+        return perform(job)
     name = arguments[0]
     if name == "--version":
         print(f"shoal {__version__}")
@@ -150,6 +157,8 @@ def main() -> None:
 def _leave(failure: Failure, leads: bool) -> NoReturn:
     if has_launcher():
         hand_over(failure)
+    elif has_caller():
+        tell_caller("failure", [failure.code, failure.message])
     elif leads or failure.code != STOPPED:
         if failure.code == 2 and not leads:
             # If rank 0 has met the same mistake, it says so, and torchrun ends us before we do.

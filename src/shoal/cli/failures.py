@@ -2,14 +2,13 @@
 
 import os
 import shutil
-import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
 
 from shoal.errors import PeerError, ShoalError
 from shoal.exhaustion import disk_was_full, memory_ran_out
-from shoal.launch import Failure, has_launcher
+from shoal.launch import Failure, has_caller, has_launcher
 
 _SMALLER_STEP = "lower --micro-batch, add --recompute, or ask shoal plan what fits"
 _LESS_MEMORY = {
@@ -47,18 +46,7 @@ def failure_of(error: BaseException, command: str) -> Failure | None:
     if disk_was_full(error):
         cure = f"make room in {_full_folder(error)}, and give the command again"
         return Failure(2, f"there is no space left on a disk; {cure}.")
-    if has_launcher():
-        trace = "".join(traceback.format_exception(error))
-        return Failure(1, f"rank {os.environ['RANK']} failed:\n{trace}")
+    if has_launcher() or has_caller():
+        who = f"rank {os.environ['RANK']}" if has_launcher() else f"shoal {command}"
+        return Failure(1, f"{who} failed:\n{''.join(traceback.format_exception(error))}")
     return None
-
-
-def print_result(text: str, end: str = "\n") -> None:
-    """Print what a command is run for. Unlike a log, it may not be lost."""
-    try:
-        print(text, end=end, flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python would try again.
-        raise ShoalError(
-            f"cannot write to standard output: {error.strerror}; send it somewhere else."
-        ) from None

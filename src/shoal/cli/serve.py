@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 
 from shoal.cli.arguments import parse
-from shoal.cli.failures import print_result
 from shoal.cli.listening import Listening
 from shoal.devices import keep_freed_memory, share_threads
 from shoal.errors import _require_at_least
+from shoal.launch import print_result
 from shoal.sparse.service import READY, Server, Servers
 from shoal.sparse.storage import compile_kernels
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal.children import SHOAL, environment_of_one
-from shoal.cli.failures import print_result
-from shoal.cli.train import parse_recipe
+from shoal.cli.train import recipe_job
 from shoal.devices import keep_freed_memory, select_device, share_threads
 from shoal.distributed import Place, init
 from shoal.errors import PeerError, ShoalError
-from shoal.launch import Failure, has_launcher, launch
+from shoal.jobs import config_of
+from shoal.launch import Failure, has_launcher, launch, print_result
 from shoal.training import RunSpec, specify_run
 from shoal.verification import DIFFERS, compare, record
 
@@ -27,11 +27,11 @@ def verification_spec(
     arguments: list[str], folder: Path, place: Place | None, alone: bool = False
 ) -> RunSpec:
     """Specify a run of a few steps in a scratch folder, in fp64 if the device allows."""
-    kind, config = parse_recipe([*arguments, "--out", str(folder / "run")], "verify")
+    job = recipe_job(arguments, "verify")
+    kind, config = config_of(job.with_options(out=str(folder / "run")))
     if config._is_auto:
         raise ShoalError("shoal verify checks a layout that you name; take one from shoal plan.")
-    chosen = any(argument.startswith("--precision") for argument in arguments)
-    if not chosen and "fp64" in select_device(config.device).precisions():
+    if "precision" not in job.options and "fp64" in select_device(config.device).precisions():
         config = replace(config, precision="fp64")
     few = config.steps if config.steps and config.steps <= _MOST_STEPS else _USUAL_STEPS
     config = replace(config, stop_at=config.stop_at or few)

@@ -1,5 +1,16 @@
 """Starting and watching the processes of a run."""
 
+from shoal.launch.caller import (
+    IN_CALLER,
+    encoded,
+    give_result,
+    has_caller,
+    print_result,
+    report_metrics,
+    reward_in_caller,
+    tell_caller,
+)
+from shoal.launch.job import Job
 from shoal.launch.log import as_log
 from shoal.launch.processes import launch
 from shoal.launch.signals import (

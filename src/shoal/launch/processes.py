@@ -13,6 +13,7 @@ from pathlib import Path
 
 from shoal.children import PIPE_VARIABLE, STORE_VARIABLE, start_child
 from shoal.errors import _RESUME
+from shoal.launch.caller import caller_descriptors
 from shoal.launch.signals import STOPPED, requests
 from shoal.launch.warm_start import Forked, warm
 from shoal.launch.worker import Failure, first_failure
@@ -82,7 +83,7 @@ def _attempt(
 
 def _start(arguments: Sequence[str], environment: Mapping[str, str], pipe: int) -> Worker:
     forked = warm.fork(arguments, environment, pipe)
-    return forked or start_child(arguments, environment, pass_fds=[pipe])
+    return forked or start_child(arguments, environment, pass_fds=[pipe, *caller_descriptors()])
 
 
 def _watch(workers: list[Worker], pipes: list[int], timeout: float) -> Failure | None:

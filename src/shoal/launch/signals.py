@@ -70,6 +70,7 @@ def interrupt_on_signals() -> None:
     """Make signals interrupt a command with nothing to save, so that it cleans up."""
     for number in _heeded():
         signal.signal(number, signal.default_int_handler)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
 
 
 def save_as_an_orphan() -> None:

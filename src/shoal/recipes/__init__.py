@@ -12,7 +12,7 @@ from shoal.recipes.registry import (
     recipe_of,
     saved_recipe,
 )
-from shoal.recipes.trust import note_training, require_trusted
+from shoal.recipes.trust import note_training, require_trusted, reward_path
 
 __all__: list[str] = []
 

@@ -19,7 +19,7 @@ from shoal.devices import device_of, require_precision
 from shoal.distributed import Mesh, init
 from shoal.errors import ShoalError, _suggest
 from shoal.generation import Rewards
-from shoal.launch import has_launcher
+from shoal.launch import IN_CALLER, has_launcher, reward_in_caller
 from shoal.random import key_of
 from shoal.recipes.trust import require_trusted
 from shoal.training import (
@@ -81,6 +81,9 @@ def find_rewards(names: Sequence[str]) -> Rewards:
     found = {}
     for name in names:
         file, _, attribute = name.rpartition(":")
+        if file == IN_CALLER:
+            found[name] = reward_in_caller(attribute)
+            continue
         if not file.endswith(".py"):
             raise ShoalError(f"--reward {name} names no function; write FILE.py:NAME.")
         if not (path := Path(full_path(file))).is_file():

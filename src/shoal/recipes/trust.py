@@ -14,10 +14,16 @@ from pathlib import Path
 
 from shoal.data import file_digest
 from shoal.errors import ShoalError
-from shoal.training import RunFolder
+from shoal.launch import IN_CALLER, has_caller
+from shoal.training import RunFolder, full_path
 from shoal.writing import write_text
 
 _VERSION = 1
+
+
+def reward_path(name: str) -> str:
+    """Return FILE.py:NAME with the file's full path."""
+    return name if name.startswith(f"{IN_CALLER}:") else full_path(name)
 
 
 def _notes(file: str, run: RunFolder) -> dict[Path, str]:
@@ -32,7 +38,8 @@ def _notes(file: str, run: RunFolder) -> dict[Path, str]:
 def note_training(name: str, run: RunFolder) -> None:
     """Note that this user trains `run` with the recipe or the reward FILE.py:NAME."""
     with suppress(OSError, RuntimeError):  # Without a home, opening the run takes --recipe.
-        for path, text in _notes(file, run).items() if (file := name.rpartition(":")[0]) else ():
+        file = name.rpartition(":")[0]
+        for path, text in _notes(file, run).items() if file.endswith(".py") else ():
             path.parent.mkdir(parents=True, exist_ok=True)
             write_text(path, text)
 
@@ -48,6 +55,11 @@ def require_trusted(
 ) -> None:
     """Refuse a recipe or a reward, as FILE.py:NAME, unless this user has trained with that file."""
     file, _, attribute = name.rpartition(":")
+    if file == IN_CALLER and what == "reward":
+        cure = "give it again as reward=" if has_caller() else "name its file with --reward"
+        raise ShoalError(
+            f"the reward {attribute!r:.50} of {run.path} is a Python function; {cure}."
+        )
     if not (name.isprintable() and file.endswith(".py") and attribute.isidentifier()):
         raise ShoalError(f"{run.config} names the {what} {name!r:.200}; give one with --{what}.")
     if not _is_noted(file, run):
@@ -55,7 +67,9 @@ def require_trusted(
         # A project that has moved keeps the file beside its runs, or above them.
         nearby = (folder / Path(file).name for folder in run.path.absolute().parents[:2])
         found = next((p for p in (Path(file), *nearby) if p.is_file()), f"PATH/{Path(file).name}")
+        named = f"{found}:{attribute}"
+        typed = f"type: {shlex.join([*command, '--' + what, named])}"
         raise ShoalError(
             f"the {what} of {run.path} is the code in {file}, which {objection}; if you have read "
-            f"and trust it, type: {shlex.join([*command, '--' + what, f'{found}:{attribute}'])}"
+            f"and trust it, {f'give {what}={named!r}.' if has_caller() else typed}"
         )

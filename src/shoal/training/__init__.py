@@ -22,7 +22,7 @@ from shoal.training.model import (
     with_precision,
 )
 from shoal.training.optimizer import OptimConfig
-from shoal.training.options import to_table, updated
+from shoal.training.options import checked, dotted, overlaid, to_table, updated
 from shoal.training.progress import conclude, describe_length
 from shoal.training.recipe import Exporting, Recipe, Sampling, short_name
 from shoal.training.run_folder import RunFolder, read_options

@@ -274,7 +274,7 @@ class TrainConfig:
         """Adjust these defaults to a new run's given options, named like "optim.lr"."""
         return self
 
-    def _heeded(self, table: dict[str, Any], typed: Mapping[str, str], file: str) -> dict[str, Any]:
+    def _heeded(self, table: dict[str, Any], typed: Mapping[str, Any], file: str) -> dict[str, Any]:
         """Return those of a config file's options that count. It may be a stranger's."""
         return table
 

@@ -11,7 +11,7 @@ from typing import Any
 from shoal.distributed import Mesh, gather_integers, require_agreement, results_of, taking_time
 from shoal.errors import ShoalError
 from shoal.generation import RewardError
-from shoal.launch import requests
+from shoal.launch import report_metrics, requests
 from shoal.training.checkpoints import Checkpoints, sound_step
 from shoal.training.options import to_table
 from shoal.training.profile import Profile
@@ -56,6 +56,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
                 recorder.facts.best_step = trainer.best and trainer.best[1]
                 recorder.add(line)
                 progress.show(line)
+                report_metrics(line)
 
         saved = done = spec.start
 

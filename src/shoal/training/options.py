@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from shoal.data import read_text
 from shoal.errors import ShoalError, _one_of
-from shoal.usage import cure_for
+from shoal.usage import cure_for, options_of, refuse_unknown
 
 Config = TypeVar("Config")
 
@@ -69,18 +69,49 @@ def updated(
         raise ShoalError(f"{source}: {error}") from None
 
 
+def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Return a nested table's values by names such as optim.lr."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        is_group = isinstance(value, dict)
+        flat |= dotted(value, f"{prefix}{name}.") if is_group else {prefix + name: value}
+    return flat
+
+
+def checked(kind: type, table: Mapping[str, Any], function: str) -> dict[str, Any]:
+    """Return a table of the keywords that `function` got, in the types of the dataclass `kind`."""
+    known, given = {option.key: option for option in options_of(kind)}, dotted(table)
+    refuse_unknown(
+        [k for k in given if k not in known], kind, "python", f"{function} has no option"
+    )
+    result: dict[str, Any] = {}
+    for key, value in given.items():
+        option, group = known[key], result
+        for name in key.split(".")[:-1]:
+            group = group.setdefault(name, {})
+        hint = types.GenericAlias(tuple, (option.item, ...)) if option.is_list else option.item
+        group[option.name] = None if value is None else _typed(value, hint, key)
+    return result
+
+
+def overlaid(config: Config, table: Mapping[str, Any]) -> Config:
+    """Return `config` with the values of a table that has been checked."""
+    groups = {k: overlaid(getattr(config, k), v) for k, v in table.items() if isinstance(v, dict)}
+    return dataclasses.replace(config, **{**table, **groups})  # type: ignore[type-var]
+
+
 def _typed(value: Any, kind: Any, where: str) -> Any:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):
         return _typed(value, arguments[0], where)
-    if origin is tuple:
+    if origin in (tuple, list):
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_typed(item, arguments[0], where) for item in items)
     if origin is Literal:
         if value not in arguments:
             raise ShoalError(f"{where} is {value!r}; use {_one_of(arguments)}.")
         return value
-    if type(value) is not kind and (kind, type(value)) != (float, int):
+    if kind in _WORDS and type(value) is not kind and (kind, type(value)) != (float, int):
         raise ShoalError(f"{where} is {value!r}; use {_WORDS[kind]}.")
     return kind(value)
 

@@ -1,6 +1,7 @@
 """Everything that can be checked and prepared before a run's processes meet."""
 
 import copy
+import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +13,7 @@ from shoal.data import Samples
 from shoal.devices import Device, require_precision, select_device
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError
-from shoal.training.config import TrainConfig, path_or_hub_name
+from shoal.training.config import TrainConfig, full_path, path_or_hub_name
 from shoal.training.model import ModelSize, require_layout, with_precision
 from shoal.training.options import differences, updated
 from shoal.training.recipe import Recipe, short_name
@@ -88,7 +89,23 @@ def saved_config(kind: type[Recipe[Any]], run: RunFolder) -> TrainConfig:
             f"{run.path} is a run of {recipe}, not of {kind.recipe_name}; name another."
         )
     config = kind.config_type()
-    return updated(config, config.EARLIER | table, run.config)
+    return _with_own_records(updated(config, config.EARLIER | table, run.config), run)
+
+
+def _with_own_records(config: TrainConfig, run: RunFolder) -> TrainConfig:
+    """Find the records that `shoal.train` copied into the run, also after the run has moved."""
+
+    def found(path: str) -> str:
+        own = re.search(r"/(records/[0-9a-f]{16})(\.\w+|)(.*)", path)
+        is_here = own and (run.path / (own[1] + own[2])).exists()
+        return full_path(str(run.path)) + own[0] if own and is_here else path
+
+    moved: dict[str, Any] = {
+        name: tuple(map(found, paths))
+        for name in ("data", "val_data", "test_data", "join")
+        if (paths := getattr(config, name, ()))
+    }
+    return replace(config, **moved)
 
 
 def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:

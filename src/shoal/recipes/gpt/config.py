@@ -281,7 +281,7 @@ class GPTConfig(LanguageConfig):
             model = replace(config.model, init_std=QUICK_INIT_STD)
             optim = QUICK_OPTIM | ({} if "optim.schedule" in given else QUICK_SCHEDULE)
             config = replace(config, model=model, optim=replace(config.optim, **optim))
-        if given.get("model.yarn") == "None" or not (given.get("model.yarn") or self.model.yarn):
+        if not given.get("model.yarn", self.model.yarn):
             return replace(config, model=replace(config.model, yarn_context=None))
         return config
 

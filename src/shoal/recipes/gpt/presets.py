@@ -66,8 +66,7 @@ _WIDEST_QUICK = 512
 
 def suits_quick_settings(given: Mapping[str, Any]) -> bool:
     """Say whether a new run with these options is like those on which they were measured."""
-    hidden = str(given.get("model.hidden", 0))
-    is_small = given.get("preset") in (None, "tiny", "small") and hidden.isdecimal()
-    is_tied = given.get("model.style") == "gpt2" or str(given.get("model.tie_embeddings")) == "True"
+    is_small = given.get("preset") in (None, "tiny", "small")
+    is_tied = given.get("model.style") == "gpt2" or given.get("model.tie_embeddings")
     is_fresh = given.keys().isdisjoint(["init_from", "model.embedding_std"])
-    return is_small and is_fresh and not is_tied and float(hidden) <= _WIDEST_QUICK
+    return is_small and is_fresh and not is_tied and given.get("model.hidden", 0) <= _WIDEST_QUICK

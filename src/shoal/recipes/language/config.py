@@ -9,6 +9,7 @@ from shoal.data import split_files
 from shoal.data.chat import Reading, chat_files, has_only_prompts
 from shoal.errors import ShoalError, _require_at_least
 from shoal.recipes.datasets import with_splits
+from shoal.recipes.trust import reward_path
 from shoal.training import TrainConfig, data_path, full_path, path_or_hub_name
 
 CONTINUING_LR = 5e-5
@@ -167,7 +168,7 @@ class LanguageConfig(TrainConfig):
         return True
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
-        adapts = given.get("lora.rank") not in (None, "None")
+        adapts = given.get("lora.rank") is not None
         if self._names_pairs_or_prompts(given):
             rate = _PAIRS_ADAPTERS_LR if adapts else _PAIRS_LR
         else:
@@ -207,5 +208,5 @@ class LanguageConfig(TrainConfig):
             template = (full_path if template.endswith(".jinja") else path_or_hub_name)(template)
         config = replace(super().with_full_paths(), tokenizer=tokenizer, chat_template=template)
         teacher = self.teacher and path_or_hub_name(self.teacher)
-        config = replace(config, reward=tuple(map(full_path, self.reward)), teacher=teacher)
+        config = replace(config, reward=tuple(map(reward_path, self.reward)), teacher=teacher)
         return with_splits(config, bool(self.data_weights))

@@ -147,7 +147,7 @@ class RecConfig(TableRunConfig):
 
     def _suited_to(self, given: Mapping[str, Any]) -> Self:
         """Score a new day first and then train on all of it, unless told to hold some out."""
-        holds_out = {"split", "val_data", "patience", "keep_best"} & given.keys()
+        holds_out = {"split", "val_data", "patience"} & given.keys() or given.get("keep_best")
         if (way := given.get("val_split")) == "before" or (
             given.get("init_from") and not (way or holds_out)
         ):

@@ -125,7 +125,7 @@ class TableRunConfig(TrainConfig):
             return None
         return int(self.servers or 0) or int(self.mode != "sync")
 
-    def _heeded(self, table: dict[str, Any], typed: Mapping[str, str], file: str) -> dict[str, Any]:
+    def _heeded(self, table: dict[str, Any], typed: Mapping[str, Any], file: str) -> dict[str, Any]:
         """Return a file's options, which never decide where the token or the ids go."""
         servers = table.get("servers")
         if isinstance(servers, str) and not servers.isdecimal() and "servers" not in typed:

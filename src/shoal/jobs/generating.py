@@ -1,4 +1,4 @@
-"""shoal generate."""
+"""Answers a prompt, or each in a file."""
 
 import json
 import logging
@@ -13,15 +13,13 @@ from rich.console import Console
 from rich.progress import Progress
 from torch import nn
 
-from shoal.cli.arguments import parse
-from shoal.cli.failures import print_result
-from shoal.cli.trained import OfAModel
 from shoal.data import json_digest, output_format, plain_suffix
 from shoal.data.chat import Prompt, read_prompts
 from shoal.distributed import Mesh, failing_together, results_of
 from shoal.errors import ShoalError, _require_at_least, _require_version
 from shoal.generation import Sampling, mean_of
-from shoal.launch import Failure
+from shoal.jobs.trained import OfAModel
+from shoal.launch import Failure, Job, give_result, has_caller, print_result
 from shoal.recipes import find_rewards
 from shoal.recipes.language import LanguageRecipe
 from shoal.training import full_path, short_name
@@ -81,24 +79,24 @@ class Generate(OfAModel):
         return {name: vars(self)[name] for name in _SAMPLING}
 
 
-def generate_command(arguments: list[str]) -> Failure | None:
-    options = parse(Generate, arguments, "generate")
-    kind = options.kind("generate", *arguments)
+def generate(job: Job) -> Failure | None:
+    options = Generate.of(job)
+    kind = options.kind(job)
     if options.data:
-        if not issubclass(kind, LanguageRecipe):
+        if not issubclass(kind, LanguageRecipe) and not has_caller():
             raise ShoalError(
                 f"--data is for gpt and lm, not {short_name(kind.recipe_name)}; try shoal predict."
             )
         _require_new_file(options)
     if options.needs_launch(kind):
-        return options.launch("generate", *arguments)
+        return options.launch(job)
     prompts = (
         read_prompts(options.data, options.prompt_field, options.encoding) if options.data else []
     )
     find_rewards(options.reward)  # Like the prompts, before a large model is loaded.
     recipe, model, mesh = options.open(kind)
     if isinstance(recipe, LanguageRecipe):
-        chat = "--chat" in arguments or (
+        chat = bool(job.options.get("chat")) or (
             options.chat and recipe.has_chat_template and bool(prompts or options.prompt)
         )
         given = options.picking | {"chat": chat}
@@ -107,7 +105,19 @@ def generate_command(arguments: list[str]) -> Failure | None:
             _answer_all(options, recipe, model, mesh, prompts, sampling)
             return None
     else:
-        sampling = Sampling.of(None, False, options.picking | {"chat": "--chat" in arguments})
+        sampling = Sampling.of(
+            None, False, options.picking | {"chat": bool(job.options.get("chat"))}
+        )
+    if has_caller():
+        if options.samples > 1 or options.reward:
+            raise ShoalError("--samples and --reward are for runs of gpt and lm; leave them out.")
+        asked = [prompt.given for prompt in prompts] or [options.prompt]
+        if not all(isinstance(text, str) for text in asked):
+            raise ShoalError("messages are for runs of gpt and lm; give each prompt as a text.")
+        texts = ["".join(recipe.generate_text(model, text, sampling)) for text in asked]
+        if mesh.rank == 0:
+            give_result(texts)
+        return None
     for piece in recipe.generate_text(model, options.prompt, sampling):
         if mesh.rank == 0:
             print_result(piece, end="")
@@ -162,7 +172,7 @@ def _answer_all(
                 if mesh.rank == 0:
                     file.add(prompt.record, {"completion": texts, **scores})
             progress.advance(sum(map(len, ids)))
-    if mesh.rank == 0:
+    if mesh.rank == 0 and not has_caller():
         mean = mean_of(file.rewards)
         scored = "" if mean is None else f", with a mean reward of {mean:.4f}"
         log.info(f"Wrote {len(prompts) * options.samples:,} answer(s) to {options.out}{scored}")

@@ -6,15 +6,13 @@ import subprocess
 from dataclasses import replace
 from typing import Any
 
-from shoal.children import SHOAL, environment_of_one, start_child
-from shoal.cli.arguments import taken_out
+from shoal.children import environment_of_one, start_child
 from shoal.devices import select_device
 from shoal.distributed import Place
 from shoal.errors import ShoalError
+from shoal.launch import Job
 from shoal.training import RunSpec, TrainConfig, surely_fits
-
-CHOSEN = ("--layout", "--micro-batch", "--recompute")
-
+from shoal.usage import flag_of
 
 # Of the memory. A GPU needs the rest for its context, and a host for all else that runs on it.
 _USED_OF_GPU, _USED_OF_HOST = 0.9, 0.6
@@ -22,15 +20,15 @@ _USED_OF_GPU, _USED_OF_HOST = 0.9, 0.6
 log = logging.getLogger("shoal")
 
 
-def _planned(arguments: list[str], place: Place | None) -> tuple[list[dict[str, Any]], str]:
+def _planned(job: Job, place: Place | None) -> tuple[list[dict[str, Any]], str]:
     """Return the planner's choices and its notes, or no choices and why it cannot plan.
 
     It has a process of its own, since a trace pretends to be in a process group.
     """
-    size = ["--nproc", str(place.size), "--per-machine", str(place.local_size)] if place else []
+    size = {"nproc": place.size, "per_machine": place.local_size} if place else {}
     environment = {k: v for k, v in environment_of_one().items() if "TORCHELASTIC" not in k}
     pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    command = [*SHOAL, "plan", *arguments, *size, "--json"]
+    command = replace(job, command="plan").with_options(**size, json=True).arguments()
     with start_child(command, environment, **pipes) as child:
         try:
             listing, notes = child.communicate()
@@ -42,32 +40,30 @@ def _planned(arguments: list[str], place: Place | None) -> tuple[list[dict[str, 
     return json.loads(listing[listing.rfind("\n[") + 1 :]), notes  # A recipe may print too.
 
 
-def _options_of(choice: dict[str, Any]) -> tuple[list[str], str]:
+def _options_of(choice: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Return its micro-batch and recomputation as options, and as words with its estimates."""
-    options = ["--micro-batch", str(choice["micro_batch"]), "--recompute", str(choice["recompute"])]
-    shown = " ".join(options if choice["recompute"] else options[:2])
+    options = {name: choice[name] for name in ("micro_batch", "recompute")}
+    shown = " ".join(f"{flag_of(name)} {value}" for name, value in options.items() if value)
     estimates = f"{choice['peak_gib']:.3g} GiB and {choice['step_seconds']:.3g} s a step"
     return options, f"{shown}, for an estimated {estimates}"
 
 
-def with_chosen_layout(arguments: list[str], config: TrainConfig, place: Place | None) -> list[str]:
-    """Return the arguments of `shoal train`, with the planner's first choice for the devices at
-    hand.
-    """
+def with_chosen_layout(job: Job, config: TrainConfig, place: Place | None) -> Job:
+    """Return the job with the planner's first choice for the devices at hand."""
     select_device(config.device, place.local_size if place else config.nproc or 1)
-    ranked, notes = _planned(arguments, place)
+    ranked, notes = _planned(job, place)
     if not (ranked and ranked[0]["fits"]):
         if "Nothing fits" not in notes:
             raise ShoalError(f"--layout auto cannot plan: {notes}")
         advice = " ".join(notes[notes.find("Nothing fits") :].split())
         raise ShoalError(f"--layout auto finds no layout for these devices. {advice}")
-    layout, (options, words) = ["--layout", ranked[0]["layout"]], _options_of(ranked[0])
-    log.info(f"--layout auto chose {' '.join(layout)} {words}")
-    return [*taken_out(arguments, CHOSEN)[1], *layout, *options]
+    layout, (options, words) = ranked[0]["layout"], _options_of(ranked[0])
+    log.info(f"--layout auto chose --layout {layout} {words}")
+    return job.with_options(layout=layout, **options)
 
 
-def fit_memory(arguments: list[str], spec: RunSpec, place: Place | None) -> list[str]:
-    """Give a run that may not fit a micro-batch and recomputation, and return them as options.
+def fit_memory(job: Job, spec: RunSpec, place: Place | None) -> Job:
+    """Give a run that may not fit a micro-batch and recomputation, and return its job with them.
 
     The choice rests on the device's total memory and not on what is free, so it always repeats.
     """
@@ -77,18 +73,17 @@ def fit_memory(arguments: list[str], spec: RunSpec, place: Place | None) -> list
         processes = place.local_size if place else spec.layout.size()
         room = device._total_memory() * _USED_OF_HOST / processes
     if config.micro_batch or not room or surely_fits(spec, room):
-        return []
-    fixed = ["--layout", str(spec.layout), "--memory", str(room / 2**30)]
-    fixed += ["--recompute", config.recompute] if config.recompute else []
-    ranked, notes = _planned([*taken_out(arguments, CHOSEN)[1], *fixed], place)
+        return job
+    free = {k: v for k, v in job.options.items() if k not in ("micro_batch", "recompute")}
+    fixed: dict[str, Any] = {"layout": str(spec.layout), "memory": room / 2**30}
+    fixed |= {"recompute": config.recompute} if config.recompute else {}
+    ranked, notes = _planned(replace(job, options=free | fixed), place)
     if not ranked:
         log.warning(f"If memory runs out, give a --micro-batch; none was chosen, as {notes}")
-        return []
+        return job
     (options, words), choice = _options_of(ranked[0]), ranked[0]
     log.info(
         f"{'To fit in memory' if choice['fits'] else 'Memory is short, so'} Shoal chose {words}"
     )
-    spec.recipe.config = replace(
-        config, micro_batch=choice["micro_batch"], recompute=choice["recompute"]
-    )
-    return options
+    spec.recipe.config = replace(config, **options)
+    return job.with_options(**options)

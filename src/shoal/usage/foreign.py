@@ -29,10 +29,13 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("tokenizer_name tokenizer_config tokenizer_model tokenizer_type vocab_file merge_file "
      "processing_class", "{tokenizer}"),
     ("chat_template_path chat_template_jinja", "{chat_template}"),
-    ("tokens special_tokens", "{add_tokens}"),
+    ("tokens special_tokens trainable_token_indices", "{add_tokens}"),
+    ("eos_token pad_token",
+     "the tokens that end a text come from {tokenizer} and {chat_template}; leave it out."),
+    ("chat_template_kwargs", "each record may have that field, for the {chat_template}."),
     ("dataset_name dataset_config dataset_train_split datasets dataset pretraining_dataset",
      "give {data} files or a folder, or a data set of the hub as {data=hf://NAME:SPLIT}."),
-    ("train_dataset train_file data_files data_path train_data_path", "{data}"),
+    ("train_dataset train_file data_files data_dir data_path train_data_path", "{data}"),
     ("eval_dataset validation_file valid_data_path test_datasets dataset_test_split",
      "{val_data}"),
     ("test_file test_data_path", "{test_data}"),
@@ -77,7 +80,7 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
      "{optim.final_ratio} is the last learning rate as a share of {optim.lr}."),
     ("lr_decay_iters lr_wsd_decay_iters",
      "the schedule lasts for {steps}, and wsd decays over their last {optim.decay_share}."),
-    ("optim optimizer", "{optim.name} is adamw or muon."),
+    ("optim optimizer optim_args", "{optim.name} is adamw or muon."),
     ("weight_decay", "{optim.weight_decay}"),
     ("adam_beta1", "{optim.beta1}"),
     ("adam_beta2", "{optim.beta2}"),
@@ -97,7 +100,8 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("lora_dropout", "the adapters of {lora.rank} have no dropout; leave it out.", _NO_LORA),
     ("use_rslora peft_use_rslora",
      "for the scale of rsLoRA, multiply {lora.alpha} by the square root of the rank.", _NO_LORA),
-    ("use_dora peft_use_dora init_lora_weights loftq_config loraplus_lr_ratio",
+    ("use_dora peft_use_dora init_lora_weights loftq_config loraplus_* lora_bias "
+     "exclude_modules layers_to_transform rank_pattern alpha_pattern",
      "{lora.rank} trains plain LoRA, and Shoal has none of its variants; leave it out.", _NO_LORA),
     ("load_in_4bit qlora bnb_* use_bnb_nested_quant quantization_config",
      "for QLoRA, give {quantize=nf4} and {lora.rank}.", _NO_QLORA),
@@ -123,19 +127,19 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("teacher_model_name_or_path", "{teacher}"),
     ("disable_dropout", "{noise=False}"),
     # Precision and memory
-    ("bf16 bfloat16", "{precision=bf16}", "{dtype=bf16}"),
-    ("fp16 float16", "{precision=fp16}", "{dtype=fp16}"),
+    ("bf16 bf16_full_eval bfloat16", "{precision=bf16}", "{dtype=bf16}"),
+    ("fp16 fp16_full_eval float16", "{precision=fp16}", "{dtype=fp16}"),
     ("dtype torch_dtype mixed_precision tf32", "{precision}", "{dtype}"),
     ("initial_loss_scale", "{loss_scale}"),
-    ("gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing "
-     "recompute_activations recompute_granularity recompute_method recompute_num_layers",
+    ("gradient_checkpointing gradient_checkpointing_* activation_checkpointing "
+     "activation_checkpointing_* recompute_activations recompute_granularity recompute_*",
      "{recompute=blocks}"),
     ("moe_layer_recompute", "{recompute=experts}"),
     ("activation_offloading", "{offload=activations}"),
     ("optimizer_cpu_offload", "{offload=optimizer}"),
     ("torch_compile torch_compile_*", "{compile}"),
     ("attn_implementation flash_attention sdp_attention use_flash_attn use_liger_kernel "
-     "moe_grouped_gemm moe_token_dispatcher_type transformer_impl",
+     "liger_* attention_backend moe_grouped_gemm moe_token_dispatcher_type transformer_impl",
      "Shoal chooses the kernels for {device} itself; leave it out."),
     ("use_cpu no_cuda", "{device=cpu}"),
     # Processes
@@ -151,7 +155,7 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("expert_model_parallel_size expert_parallel_size ep", "{layout=ep=N}"),
     ("context_parallel_size sequence_parallel_degree cp", "{layout=cp=N}"),
     ("sequence_parallel", "Shoal's tp leaves sequences whole; {layout=cp=N} splits them."),
-    ("device_map parallelism_config", "{layout} splits a model over devices."),
+    ("device_map parallelism_config accelerator_config", "{layout} splits a model over devices."),
     ("num_layers_per_virtual_pipeline_stage", "{pipeline_schedule=interleaved}"),
     ("overlap_grad_reduce overlap_param_gather ddp_*",
      "{layout} is all that Shoal needs to know; leave it out."),
@@ -179,16 +183,19 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("mlflow_*",
      "give {track=mlflow}, and set MLflow's own variables, such as MLFLOW_TRACKING_URI."),
     ("run_name wandb_name wandb_exp_name mlflow_run_name", "a run is named for its folder, {out}."),
-    ("logging_steps logging_* log_interval tensorboard_dir use_tensorboard",
+    ("logging_steps logging_* log_* tensorboard_dir use_tensorboard",
      "every step is written to metrics.jsonl and tensorboard/ in {out}; leave it out."),
     ("callbacks", "in Python, shoal.train takes on_metrics; for early stopping, give {patience}."),
     ("push_to_hub hub_*", "write the model with shoal export, and upload it with hf upload."),
     ("do_train do_predict local_rank use_cache disable_tqdm save_only_model save_safetensors "
      "low_cpu_mem_usage average_tokens_across_devices full_determinism model_type task_type "
-     "lora_task_type use_mcore_models strict", "Shoal does not need it; leave it out."),
+     "lora_task_type use_mcore_models model_init_kwargs dataset_kwargs eval_accumulation_steps "
+     "prediction_loss_only label_names save_on_each_node skip_memory_metrics strict",
+     "Shoal does not need it; leave it out."),
     ("label_smoothing label_smoothing_factor neftune_noise_alpha sync_ref_model ref_model_* "
      "scale_rewards mask_truncated_completions precompute_ref_log_probs dataset_streaming "
-     "reward_model_name_or_path", "Shoal has nothing like it; leave it out."),
+     "streaming reward_model_name_or_path entropy_* rampup_batch_size",
+     "Shoal has nothing like it; leave it out."),
     # The model's shape
     ("num_layers num_hidden_layers", "{model.layers}", _OWN_SHAPE),
     ("hidden_size", "{model.hidden}", _OWN_SHAPE),

@@ -93,9 +93,10 @@ def sections_of(config: Any) -> list[Section]:
         options = [each for key, each in left.items() if key.partition(".")[0] == group]
         # The first sentence of a group's docstring is its heading.
         title, _, text = " ".join(summary_of(options[0].owner).split()).partition(". ")
+        title = title.rstrip(".") or group.capitalize()
         if above := [flag_of(key) for key in first if key.startswith(f"{group}.")]:
-            text = f"{text} See also {' and '.join(above)} above.".lstrip()
-        sections.append(Section(title.rstrip(".") or group.capitalize(), text, options))
+            title += f", beside {' and '.join(above)} above"
+        sections.append(Section(title, text, options))
     return [section for section in sections if section.options]
 
 

@@ -33,8 +33,8 @@ def cure_for(name: str, config: Any, spelling: Spelling) -> str:
     group, _, leaf = name.rpartition(".")
     flat = name.replace(".", "_")
     answer = (
-        _one_meant([key for key in keys if key.replace(".", "_").lower() == flat])
-        or _foreign(flat, keys)
+        _foreign(flat, keys)
+        or _one_meant([key for key in keys if key.replace(".", "_").lower() == flat])
         or _elsewhere(group or leaf, keys)
         or _one_meant([key for key in keys if key.rpartition(".")[2] == leaf])
         or _foreign(leaf, keys)

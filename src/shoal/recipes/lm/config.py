@@ -40,8 +40,8 @@ class LMConfig(LanguageConfig):
     """Sequence packing: put chats end to end, where the model can keep them apart. It changes no
     result."""
     quantize: Literal["nf4", "fp8"] | None = field(default=None, kw_only=True)
-    """Quantize the frozen experts and linear layers to 4 or 8 bits as they load. nf4 with
-    --lora.rank is QLoRA."""
+    """With --lora.rank, nf4 is QLoRA. It quantizes the frozen experts and linear layers to 4 bits
+    as they load, and fp8 to 8 bits."""
     optim: OptimConfig = field(default_factory=lambda: OptimConfig(lr=CONTINUING_LR))
 
     COMMON: ClassVar = (

@@ -5,16 +5,17 @@ from dataclasses import fields
 
 import pytest
 
+import shoal
 from shoal.cli.arguments import given_options
 from shoal.cli.entry import _COMMANDS
-from shoal.cli.generate import Generate
-from shoal.cli.trained import Export, Predict
+from shoal.jobs import Export, Generate, Predict
 from shoal.recipes import find_recipe
+from shoal.recipes.registry import _BUILT_IN
 from shoal.usage import cure_for, foreign_table, options_of, sections_of
 from shoal.usage.foreign import ELSEWHERE, FOREIGN, NAMED
-from tests.runs import command, refusal
+from tests.runs import command, refusal, words
 
-RECIPES = ("gpt", "lm", "ernie", "ctr", "rec", "fno")
+RECIPES = list(_BUILT_IN)
 OWN_RECIPE = '''
 from dataclasses import dataclass, field
 import shoal
@@ -87,7 +88,7 @@ def test_every_commands_help_is_plain(name, help_for):
 
 def test_it_has_the_words_that_people_search_for(help_for):
     lines = help_for("train lm").lower().splitlines()
-    for words, option in {
+    for phrase, option in {
         "gradient accumulation": "--micro-batch",
         "activation checkpointing": "--recompute",
         "maximum length": "--seq-len",
@@ -99,7 +100,7 @@ def test_it_has_the_words_that_people_search_for(help_for):
         "batch size": "--batch",
         "gradient clipping": "--optim.clip",
     }.items():
-        assert any(words in line and line.startswith(f"  {option} ") for line in lines), words
+        assert any(phrase in line and line.startswith(f"  {option} ") for line in lines), phrase
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,34 @@ def test_a_config_file_gets_the_hint_in_its_own_spelling(toml, phrase, tmp_path)
     assert phrase in refusal("train lm --config", path)
 
 
+def test_a_config_file_gets_all_its_hints_at_once(tmp_path):
+    (path := tmp_path / "my.toml").write_text("base_model = 'a'\nseed = 1\n[lora]\nr = 8")
+    assert refusal("train lm --config", path).splitlines() == [
+        f"{path} has the unknown key base_model; Shoal calls it init_from.",
+        f"{path} has the unknown key lora.r; Shoal calls it lora.rank.",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "phrase"),
+    [
+        ({"learning_rate": 1e-4}, 'calls it optim.lr. In Python, write optim={"lr": ...}.'),
+        ({"lora": {"r": 8}}, "no option lora.r; Shoal calls it lora.rank."),
+        ({"train_dataset": [{"text": "a"}]}, "Shoal calls it data."),
+        ({"optim": "adamw_torch"}, "optim.name is adamw or muon."),
+        ({"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}, "optim.final_ratio is"),
+    ],
+)
+def test_a_keyword_gets_the_hint_in_pythons_spelling(keywords, phrase, tmp_path):
+    with pytest.raises(shoal.ShoalError, match=re.escape(phrase)):
+        shoal.train("lm", out=tmp_path / "run", **keywords)
+    assert not (tmp_path / "run").exists()
+
+
+def test_help_without_a_recipe_lists_them(help_for):
+    assert re.findall(r"^  (\w+)   ", help_for("train"), re.M) == RECIPES
+
+
 @pytest.mark.parametrize("name", ["banana", "learning", "model.colour", "scale", "debug", "stage"])
 def test_a_name_that_resembles_nothing_gets_no_guess(name):
     assert cure_for(name, config_of("gpt"), "flag") == "--help lists the options."
@@ -247,7 +276,5 @@ def test_the_parser_returns_only_what_was_typed(line, table):
 
 
 def test_a_run_may_follow_the_options_and_keep_adds_up():
-    given = given_options(
-        Predict, ["--keep", "a", "--keep", "b", "c", "--data", "d", "--out", "e", "run"], "predict"
-    )
+    given = given_options(Predict, words("--keep a --keep b c --data d --out e run"), "predict")
     assert given == {"keep": ("a", "b", "c"), "data": ("d",), "out": "e", "run": "run"}

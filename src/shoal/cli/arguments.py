@@ -33,11 +33,13 @@ def given_options(
     command: str,
     defaults: Callable[[dict[str, Any]], Any] | None = None,
     also: type | None = None,
+    summary: str = "",
 ) -> dict[str, Any]:
     """Return only the options that were typed, as a table like a config file's.
 
     They are those of `kind` and of `also`. A mistake is a ShoalError. --help ends the process, and
-    shows as defaults the values of what `defaults` makes of the table.
+    shows as defaults the values of what `defaults` makes of the table. Its `summary` is by default
+    the dataclass's docstring.
     """
     kinds = (kind,) if also is None else (also, kind)
     options = [option for each in kinds for option in options_of(each)]
@@ -54,7 +56,7 @@ def given_options(
     if wants_help:
         shown = (*kinds[:-1], defaults(table) if defaults else kind)
         sections = [section for each in shown for section in sections_of(each)]
-        print(help_of(command, summary_of(kinds[0]), sections))
+        print(help_of(command, summary or summary_of(kinds[0]), sections))
         sys.exit(0)
     needed = [each.flag for each in options if each.is_required and each.key not in found]
     if needed:

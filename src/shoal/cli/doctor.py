@@ -18,7 +18,7 @@ class Doctor:
     """Show which devices can be used here, and check the collectives on each of them."""
 
     device: str | None = None
-    """Check only this one, and fail if it cannot be used."""
+    """Check only cpu, cuda or npu, and fail if it cannot be used."""
 
 
 def doctor_command(arguments: list[str]) -> Failure | None:

@@ -53,7 +53,7 @@ _COMMANDS = {
     ),
     "predict": ("trained", "predict RUN", "score the rows of a file"),
     "export": ("trained", "export RUN", "write the model for use elsewhere"),
-    "score": ("score", "score RUN", "serve a click model or its export over HTTP"),
+    "score": ("score", "score RUN", "serve a click model or a recommender over HTTP"),
     "report": ("report", "report RUN...", "draw a run, or compare several, as HTML"),
     "serve": ("serve", "serve", "run a parameter server for embedding tables"),
     "doctor": ("doctor", "doctor", "show which devices are usable, and check them"),
@@ -71,6 +71,8 @@ def _usage() -> str:
 
 def run(arguments: Sequence[str]) -> Failure | None:
     """Run a command line. A ShoalError that it raises is the user's mistake."""
+    if arguments[1:] and arguments[0] == "help":
+        arguments = [*arguments[1:], "--help"]
     if not arguments or arguments[0] in ("-h", "--help", "help"):
         print(_usage())
         return None

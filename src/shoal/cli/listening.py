@@ -14,13 +14,13 @@ class Listening:
     host: str = "127.0.0.1"
     """The address to listen on. Any but loopback needs a token and TLS."""
     port: int = 8815
-    """0 takes any free port."""
+    """The port to listen on; 0 takes any free one."""
     token_file: str | None = None
     """A file with the secret that clients must show. By default, that in SHOAL_TOKEN."""
     tls_cert: str | None = None
     """A PEM certificate, to serve TLS with."""
     tls_key: str | None = None
-    """Its PEM private key."""
+    """The PEM private key of --tls-cert."""
     insecure: bool = False
     """Let the token travel without TLS beyond loopback."""
     max_request_mb: int = 256

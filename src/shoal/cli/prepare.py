@@ -31,13 +31,15 @@ class Prepare:
     out: str
     """The PREFIX of PREFIX.bin, PREFIX.idx and the folder PREFIX.tokenizer."""
     tokenizer: str | None = None
-    """A hub name, file or folder. By default a byte-level BPE is trained on a sample."""
+    """The tokenizer, as a hub name, file or folder. By default a byte-level BPE is trained on a
+    sample."""
     vocab_size: int | None = None
     """The size of the tokenizer to train; by default 4096."""
     text_field: str = "text"
     """The field of a JSON Lines record that holds its text."""
     encoding: str | None = None
-    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
+    """The encoding of text files that have no byte-order mark, such as cp1252 or gbk. By default
+    UTF-8."""
 
 
 def prepare_command(arguments: list[str]) -> None:

@@ -20,9 +20,10 @@ class Report:
     runs: Positional[tuple[str, ...]]
     """The run folders."""
     out: str | None = None
-    """By default report.html in the run folder, or comparison.html for several runs."""
+    """The file to write. By default report.html in the run folder, or comparison.html for several
+    runs."""
     recipe: str | None = None
-    """Taken as by the other commands. A report runs no code, and does not need it."""
+    """It is accepted, as by the other commands, and ignored: a report runs no code."""
 
 
 def report_command(arguments: list[str]) -> None:

@@ -40,7 +40,6 @@ class Score(Listening):
     allow_host: tuple[str, ...] = ()
     """Names that a request's Host and Origin may have beside loopback's, such as a proxy's."""
     port: int = field(default=8000, kw_only=True)
-    """0 takes any free port."""
     max_request_mb: int = field(default=8, kw_only=True)
     """The largest request, in MiB."""
 

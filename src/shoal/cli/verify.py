@@ -21,13 +21,18 @@ from shoal.verification import DIFFERS, compare, record
 # Where the one process leaves its results. A process that has no rank is asked to write them.
 _FOLDER_VARIABLE = "SHOAL_VERIFY_FOLDER"
 _USUAL_STEPS, _MOST_STEPS = 3, 20
+_PURPOSE = (
+    "Check that a --layout trains as one process does. It takes the options of shoal train, and "
+    f"compares the losses, gradients and updates of {_USUAL_STEPS} steps, or of --steps up to "
+    f"{_MOST_STEPS}. It writes no run, and uses fp64 unless you give a --precision."
+)
 
 
 def verification_spec(
     arguments: list[str], folder: Path, place: Place | None, alone: bool = False
 ) -> RunSpec:
     """Specify a run of a few steps in a scratch folder, in fp64 if the device allows."""
-    job = recipe_job(arguments, "verify")
+    job = recipe_job(arguments, "verify", purpose=_PURPOSE)
     kind, config = config_of(job.with_options(out=str(folder / "run")))
     if config._is_auto:
         raise ShoalError("shoal verify checks a layout that you name; take one from shoal plan.")

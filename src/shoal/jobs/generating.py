@@ -39,19 +39,21 @@ class Generate(OfAModel):
     prompt: str = ""
     """The text to answer or continue. By default, the start of a document."""
     data: tuple[str, ...] = ()
-    """In place of that, records with a prompt each."""
+    """In place of --prompt, files of records with a prompt each. They need --out."""
     out: str | None = None
     """The JSON Lines file for their answers. The same command again goes on with it."""
     samples: int = 1
-    """Answers to each prompt of --data."""
+    """The number of answers to each prompt of --data."""
     batch: int = 32
-    """The most answers that a process works on at once."""
+    """The batch size: the most answers that a process works on at once."""
     chat: bool = field(default=True, kw_only=True)
     """Put a text to a model that has a chat template as a user's message."""
     max_tokens: int = 200
-    """The most tokens to add. The end of an answer or a document stops it sooner."""
+    """The maximum length of an answer, in new tokens. The end of an answer or a document stops it
+    sooner."""
     temperature: float | None = None
-    """0 always takes the likeliest token. By default, as the model's generation config says."""
+    """The sampling temperature; 0 is greedy. By default this and the next four follow the model's
+    generation config, if it has one."""
     top_k: int | None = None
     """Draw from this many of the likeliest tokens; 0 for all."""
     top_p: float | None = None
@@ -61,6 +63,7 @@ class Generate(OfAModel):
     repetition_penalty: float | None = None
     """Above 1, a token that has occurred becomes less likely."""
     seed: int = 0
+    """The random seed of the sampling."""
 
     def __post_init__(self) -> None:
         Sampling.of(None, False, self.picking)

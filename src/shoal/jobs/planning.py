@@ -25,18 +25,23 @@ _REPLACED = ("layout", "micro_batch", "recompute", "nproc", "dry_run")
 
 @dataclass(frozen=True)
 class PlanOptions:
-    """Estimate which layouts fit, and how fast they are: shoal plan RECIPE [options of train]."""
+    """Estimate which layouts fit in memory, and how fast they are on GPUs. Nothing is trained.
+
+    It takes these options, and those of shoal train.
+    """
 
     gpus: int | None = None
-    """How many GPUs, or processes for --card cpu. By default those of this machine."""
+    """The number of GPUs, or of processes for --card cpu. By default this machine's, or 1 with
+    --card."""
     card: str | None = None
-    """h100, h200, b200, a100, a100-40gb, l40s, rtx4090 or cpu. By default this machine's."""
+    """The kind of GPU: h100, h200, b200, a100, a100-40gb, l40s or rtx4090; or cpu. By default this
+    machine's."""
     memory: float | None = None
     """The GiB that tensors may take on each. By default 90% of the GPU's."""
     per_machine: int | None = None
     """The GPUs in one machine. By default 8."""
     json: bool = False
-    """Print a list, best first."""
+    """Print the layouts as JSON, best first."""
 
     def __post_init__(self) -> None:
         _require_at_least(1, {"--gpus": self.gpus, "--per-machine": self.per_machine})

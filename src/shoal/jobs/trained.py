@@ -51,7 +51,7 @@ class _OfARun:
     run: Positional[str]
     """The run folder, for its latest or --keep-best checkpoint; or any checkpoint's folder."""
     recipe: str | None = field(default=None, kw_only=True)
-    """FILE.py:CLASS to run, for a recipe's file that has moved or that you never trained with."""
+    """The recipe's code, if its file has moved or you have never trained with it."""
 
     @classmethod
     def of(cls, job: Job) -> Self:
@@ -69,16 +69,20 @@ class OfAModel(_OfARun):
     run: Positional[str]
     """A run folder or a checkpoint's folder; or a language model's folder or name on the hub."""
     reward: tuple[str, ...] = ()
-    """FILE.py:NAME of each function that scores a language model's answers."""
+    """Reward functions that score a language model's answers."""
     prompt_field: str | None = None
     """The field of a record that holds its prompt."""
     device: str = "auto"
+    """auto, cpu, cuda or npu."""
     precision: PrecisionName | None = None
-    """By default, the run's."""
+    """The precision to compute in. By default the run's, or for a published model bf16 on an
+    accelerator that has it, and else fp32."""
     layout: str | None = None
-    """How to split the work, or a model that is too large for one process."""
+    """The parallelism, such as dp=2 or tp=2, to share the work or to split a model that is too
+    large for one process. By default, one process."""
     encoding: str | None = None
-    """Of text files without a byte-order mark. By default UTF-8, or for its own data the run's."""
+    """The encoding of text files that have no byte-order mark, such as cp1252 or gbk. By default
+    UTF-8, or for its own data the run's."""
 
     def kind(self, job: Job) -> type[Recipe[Any]]:
         if is_published(self.run) and self.recipe is None:
@@ -114,11 +118,12 @@ class Eval(OfAModel):
     """Print the validation metrics of a run's model, as one JSON object."""
 
     data: tuple[str, ...] = ()
-    """What to evaluate on, whole. By default, the run's validation data."""
+    """The data to evaluate on, all of it. By default, the run's validation data."""
     micro_batch: int | None = None
-    """The most samples in one forward pass. By default, the run's."""
+    """The batch size of one forward pass. By default, the run's."""
     max_tokens: int | None = None
-    """The most tokens in an answer that --reward scores. By default, --grpo.max-tokens."""
+    """The maximum length of an answer that --reward scores, in tokens. By default, the run's
+    --grpo.max-tokens."""
     completion_field: str | None = None
     """With --prompt-field, the field of a record that holds the answer to take the loss on."""
 
@@ -189,12 +194,14 @@ class Predict(_OfARun):
     out: str
     """The file to write, in the format of its ending, such as .csv, .csv.gz, .parquet or .npz."""
     keep: Repeated[tuple[str, ...]] = ()
-    """Columns to copy into it, such as ids."""
+    """Columns of the input to copy into that file, such as ids."""
     top: int | None = None
     """For rec, how many items to write for each user. By default the run's --top."""
     encoding: str | None = None
-    """Of text files without a byte-order mark, such as cp1252 or gbk. By default UTF-8."""
+    """The encoding of text files that have no byte-order mark, such as cp1252 or gbk. By default
+    UTF-8."""
     device: str = "auto"
+    """auto, cpu, cuda or npu."""
 
 
 def predict(job: Job) -> None:
@@ -225,9 +232,9 @@ class Export(_OfARun):
     """Write a run's model as a Hugging Face folder, or as Parquet and safetensors."""
 
     out: str
-    """The folder to write."""
+    """The folder to write, or with --embeddings the file."""
     dtype: Literal["bf16", "fp16", "fp32", "fp64"] | None = None
-    """Of a language model's weights. By default fp32 for gpt, and for lm the source's."""
+    """The dtype of a language model's weights. By default fp32 for gpt, and for lm the source's."""
     adapter: bool = False
     """Write only a LoRA run's adapters, for peft. By default they are merged into the model."""
     since: str | None = None

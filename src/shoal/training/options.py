@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 
 from shoal.data import read_text
 from shoal.errors import ShoalError, _one_of
-from shoal.usage import cure_for, options_of, refuse_unknown
+from shoal.usage import options_of, refuse_unknown
 
 Config = TypeVar("Config")
 
@@ -41,32 +41,39 @@ def to_table(config: Any) -> dict[str, Any]:
     return dataclasses.asdict(config, dict_factory=lambda f: {k: v for k, v in f if v is not None})
 
 
-def updated(
-    config: Config, table: Mapping[str, Any], source: Path, prefix: str = "", root: Any = None
-) -> Config:
+def updated(config: Config, table: Mapping[str, Any], source: Path, prefix: str = "") -> Config:
     """Return `config` with the table's values, which came from `source`, checked against their
     types.
     """
-    hints = typing.get_type_hints(type(config))
-    names = [field.name for field in dataclasses.fields(config)]  # type: ignore[arg-type]
-    changes = {}
-    spellings = {name.lower(): name for name in names}  # A file's keys arrive in lower case.
+    if not prefix:
+        refuse_unknown([*_unknown(config, table)], config, "toml", f"{source} has the unknown key")
+    hints, changes = typing.get_type_hints(type(config)), {}
     for key, value in table.items():
-        if (name := key if key in names else spellings.get(key, key)) not in names:
-            cure = cure_for(prefix + name, root or config, "toml")
-            raise ShoalError(f"{source} has the unknown key {prefix}{name}; {cure}")
-        if dataclasses.is_dataclass(hints[name]):
-            if not isinstance(value, dict):
-                raise ShoalError(f"{source}: {prefix}{name} is a table; write it as [{name}].")
-            changes[name] = updated(
-                getattr(config, name), value, source, f"{prefix}{name}.", root or config
-            )
+        if dataclasses.is_dataclass(hints[name := _field_names(config)[key]]):
+            changes[name] = updated(getattr(config, name), value, source, f"{prefix}{name}.")
         else:
             changes[name] = _typed(value, hints[name], f"{source}: {prefix}{name}")
     try:
         return dataclasses.replace(config, **changes)  # type: ignore[type-var]
     except ShoalError as error:
         raise ShoalError(f"{source}: {error}") from None
+
+
+def _field_names(config: Any) -> dict[str, str]:
+    """Return each field's name by its keys. A file's arrive in lower case."""
+    names = [field.name for field in dataclasses.fields(config)]
+    return {name.lower(): name for name in names} | {name: name for name in names}
+
+
+def _unknown(config: Any, table: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    """Yield the dotted keys that are no option, such as a group's name with a single value."""
+    names = _field_names(config)
+    for key, value in table.items():
+        if key not in names:
+            yield prefix + key
+        elif dataclasses.is_dataclass(group := getattr(config, names[key])):
+            is_table = isinstance(value, dict)
+            yield from _unknown(group, value, f"{prefix}{key}.") if is_table else [prefix + key]
 
 
 def dotted(table: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

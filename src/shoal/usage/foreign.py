@@ -185,6 +185,7 @@ FOREIGN: tuple[tuple[str, ...], ...] = (
     ("run_name wandb_name wandb_exp_name mlflow_run_name", "a run is named for its folder, {out}."),
     ("logging_steps logging_* log_* tensorboard_dir use_tensorboard",
      "every step is written to metrics.jsonl and tensorboard/ in {out}; leave it out."),
+    ("args training_args", "give each option by its own name, such as {optim.lr} or {epochs}."),
     ("callbacks", "in Python, shoal.train takes on_metrics; for early stopping, give {patience}."),
     ("push_to_hub hub_*", "write the model with shoal export, and upload it with hf upload."),
     ("do_train do_predict local_rank use_cache disable_tqdm save_only_model save_safetensors "

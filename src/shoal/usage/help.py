@@ -81,6 +81,9 @@ def sections_of(config: Any) -> list[Section]:
     common = getattr(kind, "COMMON", ())
     placed = {*common, *(key for keys in listed.values() for key in keys)}
     own = [key for key in left if "." not in key and key not in placed]
+    # A command's own options come before those that it shares with others.
+    defined = [name for base in kind.__mro__ for name in inspect.get_annotations(base)]
+    own.sort(key=defined.index)
     arguments = [key for key in own if left[key].is_positional]
     first = [*own[: _MOST_COMMON // 2], *common][:_MOST_COMMON] if common else []
     titled = {"Arguments": arguments, "Common options": first}

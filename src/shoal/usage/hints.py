@@ -41,6 +41,7 @@ def cure_for(name: str, config: Any, spelling: Spelling) -> str:
         or _foreign(leaf.removeprefix("no_"), keys)
         or _one_meant([key for key in keys if key.startswith((f"{name}_", f"{name}."))][:1])
         or _one_meant(_misspelt(group, leaf, keys))
+        or _foreign(group, keys) * (not _is_group(group, keys))
         or _foreign(_nearest(leaf, _ANSWERS, 0.9) or "", keys)
     )
     if not answer:
@@ -72,9 +73,12 @@ def _foreign(name: str, keys: Sequence[str]) -> str:
     return answer
 
 
+def _is_group(name: str, keys: Sequence[str]) -> bool:
+    return any(key.startswith(f"{name}.") for key in keys)
+
+
 def _elsewhere(name: str, keys: Sequence[str]) -> str:
-    is_here = any(key.startswith(f"{name}.") for key in keys)
-    return "" if is_here else _answer_among([ELSEWHERE.get(name, "")], keys)
+    return "" if _is_group(name, keys) else _answer_among([ELSEWHERE.get(name, "")], keys)
 
 
 def _misspelt(group: str, leaf: str, keys: Sequence[str]) -> list[str]:

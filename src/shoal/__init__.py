@@ -55,6 +55,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from shoal import fft, optim, random, recipes, sparse
+    from shoal.api import Run, open_run, train
     from shoal.checkpoint import load, save
     from shoal.devices import Device
     from shoal.distributed import (
@@ -84,7 +85,6 @@ if TYPE_CHECKING:
     )
     from shoal.recipes.ctr import ClickPredictor
     from shoal.recipes.rec import Recommender
-    from shoal.runs import Run, open_run, train
     from shoal.splitting import distribute
     from shoal.training import Recipe, TrainConfig
     from shoal.verification import verify
@@ -102,7 +102,7 @@ _HOMES = {
     "Recommender": "recipes.rec",
     "Router": "nn.moe",
     "Rows": "parallel",
-    "Run": "runs",
+    "Run": "api",
     "ShoalError": "errors",
     "Stage": "parallel",
     "TrainConfig": "training",
@@ -119,12 +119,12 @@ _HOMES = {
     "init": "distributed",
     "load": "checkpoint",
     "no_sync": "parallel",
-    "open_run": "runs",
+    "open_run": "api",
     "reduce_scatter": "distributed",
     "reshard": "distributed",
     "save": "checkpoint",
     "shard": "distributed",
-    "train": "runs",
+    "train": "api",
     "verify": "verification",
     "whole": "distributed",
 }

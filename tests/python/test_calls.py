@@ -106,7 +106,7 @@ def test_a_reward_that_raises_stops_the_run_after_saving_it(tmp_path):
         train()
     chat = [{"role": "user", "content": "w1"}]
     answer = shoal.open_run(model).generate(
-        chat, max_tokens=3, reward=lambda completion_ids, **_: [len(completion_ids[0])],
+        chat, max_tokens=3, reward=lambda completion_ids, **_: [min(1, len(completion_ids[0])) + 2],
         as_records=True, layout="ep=2",
     )  # fmt: skip
     assert (answer["messages"], answer["reward"]) == (chat, 3)

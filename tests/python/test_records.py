@@ -12,11 +12,11 @@ import torch
 from pyarrow import parquet
 
 import shoal
+from shoal.api.records import Records
+from shoal.api.values import as_table, recipe_name
 from shoal.cli.train import parse_recipe
 from shoal.jobs import config_of
 from shoal.launch import Job
-from shoal.runs.records import Records
-from shoal.runs.values import as_table, recipe_name
 from tests.runs import words
 
 ROWS = [{"text": "café 北京", "label": 1}, {"text": "two\nlines", "label": 0}]

@@ -1,6 +1,6 @@
 """A job's line to the Python program that called it: lines of JSON on an inherited socket.
 
-`shoal.runs` has the other end. The job's first process and its workers share this one, and only
+`shoal.api` has the other end. The job's first process and its workers share this one, and only
 rank 0 asks questions.
 """
 

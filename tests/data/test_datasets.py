@@ -17,6 +17,7 @@ from shoal import ShoalError
 from shoal.cli.train import specify_command
 from shoal.data import existing_files, write_dataset
 from shoal.data.records import records
+from shoal.data.text import text_files
 from tests.clicks import SMALL, plain_log, saved
 from tests.runs import TINY_GPT, command, metrics, refusal, shell, words
 
@@ -49,6 +50,14 @@ def test_arrow_files_of_both_formats_are_read(new, tmp_path):
     with new(tmp_path / "a.arrow", table.schema) as writer:
         writer.write_table(table, 7)
     assert rows_of(tmp_path / "a.arrow") == TEXTS
+
+
+def test_a_folder_gives_no_record_twice(tmp_path):
+    json_lines(tmp_path / "a.jsonl", TEXTS)
+    (tmp_path / "dataset_info.json").write_text("{}")
+    for name in ("a.feather", "b.arrow", "cache-0f3a.arrow"):
+        pandas.DataFrame(TEXTS).to_feather(tmp_path / name)
+    assert [file.name for file in text_files([tmp_path])] == ["a.jsonl", "b.parquet"]
 
 
 def test_a_selection_is_written_as_it_reads(tmp_path):

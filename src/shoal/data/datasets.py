@@ -7,7 +7,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -83,6 +83,17 @@ def is_dataset(path: Path) -> bool:
         return is_on_hub(path) or path.suffix.lower() in _ARROW_SUFFIXES
     signs = (["dataset_dict.json"], ["dataset_info.json", "state.json"])
     return any(all(os.path.isfile(path / name) for name in names) for names in signs)
+
+
+def beside_the_data(names: Sequence[str]) -> set[str]:
+    """Return those of a folder's names that would repeat its records, or only describe them.
+
+    These are an Arrow copy of another file, and what `datasets` leaves beside its Arrow files.
+    """
+    arrows = {name for name in names if name.lower().endswith(_ARROW_SUFFIXES)}
+    copied = {name.rpartition(".")[0] for name in {*names} - arrows}
+    spare = {n for n in arrows if n.startswith("cache-") or n.rpartition(".")[0] in copied}
+    return spare | {"dataset_info.json"} if arrows else set()
 
 
 def saved_splits(folder: Path) -> list[str]:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.data.datasets import is_dataset, parquet_copy
+from shoal.data.datasets import beside_the_data, is_dataset, parquet_copy
 from shoal.errors import ShoalError
 
 log = logging.getLogger("shoal")
@@ -57,7 +57,8 @@ def files_under(folder: Path) -> list[Path]:
                 names = sorted(os.listdir(path), reverse=True)
             except OSError as error:
                 raise ShoalError(f"{path} cannot be read: {error.strerror}.") from None
-            waiting += [path / name for name in names if not name.startswith(".")]
+            spare = beside_the_data(names)
+            waiting += [path / n for n in names if not n.startswith(".") and n not in spare]
     return found
 
 

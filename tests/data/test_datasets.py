@@ -8,16 +8,19 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
+import numpy as np
 import pandas
 import pyarrow as pa
 import pytest
-from datasets import ClassLabel, Dataset, DatasetDict
+from datasets import Array3D, ClassLabel, Dataset, DatasetDict, Features, List
 
 from shoal import ShoalError
 from shoal.cli.train import specify_command
 from shoal.data import existing_files, write_dataset
 from shoal.data.records import records
 from shoal.data.text import text_files
+from shoal.recipes.ernie.exports import tag_names
+from shoal.recipes.fno.data import Fields
 from tests.clicks import SMALL, plain_log, saved
 from tests.runs import TINY_GPT, command, metrics, refusal, shell, words
 
@@ -94,6 +97,22 @@ def test_ctr_trains_joins_and_predicts_as_from_parquet(tmp_path):
         command("train ctr", SMALL, "--steps 2 --data", log, "--join", join, "--out", run)
         command("predict", run, "--data", log, "--out", tmp_path / f"scores{end}.csv")
     assert (tmp_path / "scores.csv").read_text() == (tmp_path / "scores.parquet.csv").read_text()
+
+
+def test_fields_in_columns_are_those_in_arrays(tmp_path):
+    x, y = np.random.default_rng(0).random((2, 5, 1, 4, 3), np.float32)
+    features = Features(dict.fromkeys("xy", Array3D((1, 4, 3), "float32")))
+    Dataset.from_dict({"x": x, "y": y}, features).save_to_disk(tmp_path / "set")
+    assert np.array_equal(Fields(existing_files([tmp_path / "set"]), "y").take(np.arange(5)), y)
+    Dataset.from_dict({"x": [[1, 2], [3]]}).save_to_disk(tmp_path / "ragged")
+    with pytest.raises(ShoalError, match=r"cannot read .*ragged"):
+        Fields(existing_files([tmp_path / "ragged"]), "x")
+
+
+def test_numbered_tags_keep_their_names(tmp_path):
+    features = Features({"tags": List(ClassLabel(names=["O", "B-PER"]))})
+    Dataset.from_dict({"tags": [[1, 0]]}, features).save_to_disk(tmp_path / "set")
+    assert tag_names(*existing_files([tmp_path / "set"])) == {"tags": ["O", "B-PER"]}
 
 
 def test_mistakes_name_the_path_and_the_cure(tmp_path, monkeypatch):

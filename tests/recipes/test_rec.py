@@ -216,6 +216,8 @@ def test_only_events_admit_an_item(tmp_path):
 def test_run_ends_when_ndcg_stops_rising_and_keeps_the_best(tmp_path, capsys):
     run = trained(tmp_path, LOG, "--steps 200 --eval-every 1 --patience 2")
     figures = [line["val_ndcg_10"] for line in metrics(run, "val_loss")[1:]]
+    first = metrics(run, "val_loss")[0]  # No item has a row yet, so popularity stands in.
+    assert (first["val_loss"], first["val_hr_10"]) == (None, first["val_popular_hr_10"])
     assert len(figures) == np.argmax(figures) + 3 < 200
     capsys.readouterr()
     command("eval", run)

@@ -30,7 +30,7 @@ from shoal.data.model_folder import (
     tokenizer_files,
     write_weights,
 )
-from shoal.data.npz import UNREADABLE, map_member
+from shoal.data.npz import UNREADABLE, map_column, map_member
 from shoal.data.order import Indices
 from shoal.data.outputs import output_format, packed
 from shoal.data.pairs import Pairs

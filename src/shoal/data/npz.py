@@ -1,4 +1,4 @@
-"""Memory-maps the arrays of NumPy's .npy and .npz files."""
+"""Memory-maps the arrays of NumPy's .npy and .npz files, and columns of arrays."""
 
 import math
 import shutil
@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shoal.data.cache import cached, stamps
+from shoal.data.parquet import parquet_batches
 
 # What reading a damaged file, or one of another kind, can raise.
 UNREADABLE = (
@@ -33,6 +34,34 @@ def map_array(path: Path, offset: int = 0) -> NDArray[Any]:
         if not math.prod(shape):
             return np.empty(shape, dtype)
         return np.memmap(path, dtype, "r", file.tell(), shape, "F" if by_column else "C")
+
+
+def map_column(path: Path, name: str) -> NDArray[Any]:
+    """Return a Parquet column whose rows are arrays of one shape, from a copy in the cache."""
+    from pyarrow import parquet
+
+    def choose(names: list[str]) -> list[str]:
+        if name not in names:
+            raise ValueError(f"it has no column {name}, only {', '.join(names)}")
+        return [name]
+
+    def unpack(folder: Path) -> None:
+        out = None
+        for done, batch in parquet_batches(path, choose):
+            rows = np.array(batch.column(0).to_pylist())
+            if rows.dtype.kind not in "biuf":
+                raise ValueError(f"its column {name} has values that are not numbers")
+            if out is None:
+                shape = parquet.read_metadata(path).num_rows, *rows.shape[1:]
+                out = np.lib.format.open_memmap(folder / "array.npy", "w+", float, shape)
+            if rows.shape[1:] != out.shape[1:]:
+                raise ValueError(f"its rows of {name} differ in shape")
+            out[done : done + len(rows)] = rows
+        if out is None:
+            raise ValueError("it has no rows")
+        out.flush()
+
+    return map_array(cached("array", [stamps([path]), name], unpack) / "array.npy")
 
 
 def map_member(path: Path, name: str) -> NDArray[Any]:

@@ -130,6 +130,8 @@ class Labelling(Task):
     def _number(self, label: str, where: str) -> int:
         if label.casefold() not in self._numbers:
             cure = _suggest(label, self.labels[:50]) if self.labels else "check --label."
+            if label == "-1":  # As in GLUE's test splits.
+                cure = "it means no label, so name only the other splits as --data and --val-data."
             raise ShoalError(
                 f"{where} has the label {label!r:.50}, which training never saw; {cure}"
             )

@@ -1,4 +1,4 @@
-"""Samples that are fields on a grid, in .npz files."""
+"""Samples that are fields on a grid, in .npz files or in the columns of a data set."""
 
 import json
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from shoal.data import UNREADABLE, Indices, checksum_in, map_member
+from shoal.data import UNREADABLE, Indices, checksum_in, map_column, map_member
 from shoal.errors import ShoalError, _require_version
 from shoal.writing import write_text
 
@@ -21,7 +21,7 @@ _SHAPE = "(samples, channels, points) or (samples, channels, rows, columns)"
 
 def _mapped(path: Path, name: str) -> NDArray[Any]:
     try:
-        array = map_member(path, name)
+        array = (map_column if path.suffix == ".parquet" else map_member)(path, name)
     except UNREADABLE as error:
         raise ShoalError(
             f"cannot read {path} ({error}); write it with numpy.savez(path, x=inputs, y=outputs)."

@@ -266,13 +266,16 @@ class RecRecipe(TableRecipe[RecConfig]):
         return {"loss": output[:, 0].sum() if output.dim() else output}
 
     def observe(self, output: Tensor, targets: Tensor) -> Tensor:
-        """Return each user's rank by the model and by popularity, which stands in for it."""
+        """Return each user's rank by the model and by popularity, and if that stood in for it."""
         ranks, popular = output[:, 1], targets[targets != IGNORED].to(output.dtype)
-        return torch.stack([ranks.where(ranks >= 0, popular), popular], 1)
+        return torch.stack([ranks.where(ranks >= 0, popular), popular, ranks < 0], 1)
 
     def scores(self, observations: Tensor) -> dict[str, float | None]:
         top, found = self.config.top, dict[str, float | None]()
-        for by, ranks in zip(("", "popular_"), observations.numpy().T, strict=True):
+        *rankings, is_unknown = observations.numpy().T
+        if is_unknown.all():  # As at step 0, when no item has a row. The sum of no losses is 0.
+            found["loss"] = None
+        for by, ranks in zip(("", "popular_"), rankings, strict=True):
             # Sorted, the sums do not depend on which rank had which user.
             found[f"{by}hr_{top}"], found[f"{by}ndcg_{top}"] = hit_rate_and_ndcg(
                 np.sort(ranks), top

@@ -131,7 +131,7 @@ class Labelling(Task):
         if label.casefold() not in self._numbers:
             cure = _suggest(label, self.labels[:50]) if self.labels else "check --label."
             if label == "-1":  # As in GLUE's test splits.
-                cure = "it means no label, so name only the other splits as --data and --val-data."
+                cure = "that marks a split without labels, so give it only to shoal predict."
             raise ShoalError(
                 f"{where} has the label {label!r:.50}, which training never saw; {cure}"
             )

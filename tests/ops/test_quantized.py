@@ -47,14 +47,15 @@ def round_trip(rows, name):
     return decode(weight, torch.float64)
 
 
-def test_nf4_loses_no_more_than_bitsandbytes_does():
+@pytest.mark.parametrize(("outlier", "share"), [(1, 0.93), (30, 1.0)])
+def test_nf4_loses_less_than_bitsandbytes_does(outlier, share):
     bnb = pytest.importorskip("bitsandbytes.functional")
     rows = (torch.randn(64, 512) * torch.randn(64, 1).exp()).bfloat16()
-    rows[:, 7] *= 30
+    rows[:, 7] *= outlier
     theirs = bnb.dequantize_4bit(*bnb.quantize_4bit(rows, quant_type="nf4"))
     assert bnb.get_4bit_type("nf4", device="cpu").tolist() == list(NF4)
     # Theirs has each scale in fp32, and ours in a byte.
-    assert (round_trip(rows, "nf4") - rows).norm() <= 1.02 * (theirs.double() - rows).norm()
+    assert (round_trip(rows, "nf4") - rows).norm() <= share * (theirs.double() - rows).norm()
 
 
 def test_nf4_takes_the_nearest_of_its_values():

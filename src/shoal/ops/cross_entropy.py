@@ -27,7 +27,7 @@ class ClassShare(NamedTuple):
     first: int
     classes: int
     gather: Callable[[Tensor], Tensor]
-    """GroupedExperts all ranks' tensors."""
+    """Stacks all ranks' tensors."""
 
 
 class Kernels(NamedTuple):

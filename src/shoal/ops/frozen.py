@@ -25,7 +25,8 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 FP32, E8M0, RELATIVE = range(3)
 """How a row stores its scales: each in fp32; each as the exponent byte of a power of two; or the
-largest in fp32, and then for each a byte that counts sixteenths of an octave down from that."""
+largest in fp32, and then a byte for each, whose lowest bit is the sign, and whose others count
+sixteenths of an octave down from the largest."""
 STEP_BITS = 19
 """Where such a sixteenth lies in the bits of an fp32 number."""
 
@@ -65,7 +66,8 @@ class Format(NamedTuple):
         words = scales if self.scales == FP32 else scales[..., :4]
         words = words.clone(memory_format=torch.contiguous_format).view(torch.int32)
         if self.scales == RELATIVE:
-            words = words - (scales[..., 4:].int() << STEP_BITS)
+            own = scales[..., 4:].int()
+            words = words - (own >> 1 << STEP_BITS) | own << 31
         return words.view(torch.float32)
 
 

@@ -110,7 +110,8 @@ def decode_strip(codes: Codes, start: int, rows: int, columns: int, out: int, pi
             elif kind == E8M0:
                 scale = _byte_at(own + number) << 23
             else:
-                scale = _word_at(own) - (_byte_at(own + 4 + number) << STEP_BITS)
+                steps = _byte_at(own + 4 + number)
+                scale = _word_at(own) - (steps >> 1 << STEP_BITS) | steps << 31
             number += 1
             end = min(columns, (number - first_block) * block - skipped)
             if per_byte == 2:
@@ -133,12 +134,12 @@ def decode_strip(codes: Codes, start: int, rows: int, columns: int, out: int, pi
 def _nearest(blocks: Array, scales: Array, out: Array) -> None:
     codes = np.empty(blocks.shape[1], np.int32)
     for block in range(len(blocks)):
-        values = blocks[block]
+        values, sign = blocks[block], np.sign(scales[block])
         codes[:] = 0
         for midpoint in _MIDPOINTS:
-            bound = midpoint * scales[block]
+            bound = midpoint * abs(scales[block])
             for place in range(len(values)):
-                codes[place] += np.int32(values[place] > bound)
+                codes[place] += np.int32(sign * values[place] > bound)
         for place in range(out.shape[1]):
             out[block, place] = codes[2 * place] << 4 | codes[2 * place + 1]
 

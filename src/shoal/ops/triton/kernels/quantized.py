@@ -43,7 +43,8 @@ def decode(
     elif SCALES == _E8M0:
         scale = tl.load(own + blocks, real, 0).to(tl.int32) << 23
     else:
-        scale = _word(own, real) - (tl.load(own + 4 + blocks, real, 0).to(tl.int32) << _STEP_BITS)
+        steps = tl.load(own + 4 + blocks, real, 0).to(tl.int32)
+        scale = _word(own, real) - (steps >> 1 << _STEP_BITS) | steps << 31
     codes += expert * (OUTPUTS * ACROSS * BYTES)
     byte = tl.load(codes + runs * BYTES + tl.arange(0, BYTES)[None, :], real, 0).to(tl.int32)
     values = tl.load(table + PER_BYTE * byte)

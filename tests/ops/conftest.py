@@ -13,7 +13,8 @@ def threads(request, monkeypatch):
     before = torch.get_num_threads()
     torch.set_num_threads(request.param)
     torch.use_deterministic_algorithms(True)
-    packing_space()[:] = float("nan")
+    for part in range(request.param):
+        packing_space(part)[0][:] = float("nan")
     yield
     torch.use_deterministic_algorithms(False)
     torch.set_num_threads(before)

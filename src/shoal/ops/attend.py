@@ -39,7 +39,7 @@ def _by_numba(
     if is_decoding or not on_numba(*wide, sinks):
         return None
     how = how.with_keyed_dropout(query)
-    return FusedAttention.apply(*wide, sinks, how, uses_bf16_matmul(query)).to(query.dtype)
+    return FusedAttention.run(*wide, sinks, how, uses_bf16_matmul(query)).to(query.dtype)
 
 
 @_ATTENTION.on(GPU)

@@ -126,7 +126,7 @@ def _by_numba(
         return None
     stacks = *experts[:3], *small
     settings = activation, lora.scale if lora else 1.0, rounds
-    return FusedExperts.apply(rows, routed.choices, weights, *settings, *stacks).to(tokens.dtype)
+    return FusedExperts.run(rows, routed.choices, weights, *settings, *stacks).to(tokens.dtype)
 
 
 @_EXPERTS.on(GPU)

@@ -47,6 +47,7 @@ def idle_kernels(
     """
     changes = {
         "run_parts": lambda *_: None,
+        "run_native": lambda *_: None,
         "array": lambda tensor: stand_in(tensor.detach().contiguous()),
         "strided_array": stand_in,
     }

@@ -44,7 +44,7 @@ def _by_numba(x: Tensor, weight: Weight, bias: Tensor | None) -> Tensor | None:
     is_due = rounds or is_worth_packing or as_frozen(weight, x.dtype) is not None
     if not (is_due and on_numba(wide, bias, matrices=[weight])):
         return None
-    out = FusedLinear.apply(wide.reshape(-1, x.shape[-1]), weight, bias, rounds)
+    out = FusedLinear.run(wide.reshape(-1, x.shape[-1]), weight, bias, rounds)
     return out.view(*x.shape[:-1], -1).to(x.dtype)
 
 

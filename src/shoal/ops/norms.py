@@ -21,7 +21,7 @@ _RMS_NORM = Operation(plain_rms_norm)
 def _by_numba(x: Tensor, weight: Tensor, eps: float) -> Tensor | None:
     if x.shape[-1:] != weight.shape or not on_numba(x, weight):
         return None
-    return FusedRMSNorm.apply(x.reshape(-1, len(weight)), weight, eps).view(x.shape)
+    return FusedRMSNorm.run(x.reshape(-1, len(weight)), weight, eps).view(x.shape)
 
 
 @_RMS_NORM.on(GPU)

@@ -11,7 +11,7 @@ from shoal.ops.triton import Rotation
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     pairs = cos.shape[2]
     first, second, rest = x.split([pairs, pairs, x.shape[3] - 2 * pairs], dim=3)
-    rows = len(cos) // max(1, x.shape[1])
+    rows = len(cos) // x.shape[1] if x.shape[1] else 1
     cos, sin = (angles.unflatten(0, (rows, x.shape[1]))[:, :, None] for angles in (cos, sin))
     turned = (
         first * cos[..., 0, :] - second * sin[..., 0, :],
@@ -25,7 +25,7 @@ _ROTATE = Operation(plain_rotate)
 
 @_ROTATE.on(CPU)
 def _by_numba(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor | None:
-    return FusedRotation.apply(x, cos, sin, False) if on_numba(x, cos, sin) else None
+    return FusedRotation.run(x, cos, sin, False) if on_numba(x, cos, sin) else None
 
 
 @_ROTATE.on(GPU)

@@ -5,7 +5,7 @@ A gated row holds the gate and then up. `formula` is a `Formula`, as an array.
 
 import numpy as np
 
-from shoal.ops.numba.runtime import Array, kernel, lean_kernel
+from shoal.ops.numba.runtime import Array, helper, lean_kernel
 from shoal.ops.numba.vectors import exp
 
 _ZERO, _ONE, _TWO, _THREE = (np.float32(number) for number in range(4))
@@ -32,7 +32,7 @@ def _kept_within(x: np.float32, limit: np.float32) -> np.float32:
     return limit if x > limit else -limit if x < -limit else x
 
 
-@kernel
+@helper
 def activate(before: Array, formula: Array, weight: np.float32, out: Array) -> None:
     """Write the activation, times the route's weight."""
     curve, limit, shift = (formula[0], formula[1], formula[2], formula[5]), formula[3], formula[4]
@@ -46,7 +46,7 @@ def activate(before: Array, formula: Array, weight: np.float32, out: Array) -> N
             out[index] = weight * _curve(before[index], curve)[0]
 
 
-@kernel
+@helper
 def activate_backward(
     before: Array, formula: Array, weight: np.float32, pull: Array, grad: Array, inner: Array
 ) -> np.float32:
@@ -70,7 +70,7 @@ def activate_backward(
     return total
 
 
-@kernel
+@helper
 def reorder(row: Array, interleaves: bool, scratch: Array) -> None:
     """Turn two halves into alternating elements, or the other way round."""
     half = len(row) // 2

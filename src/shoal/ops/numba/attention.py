@@ -3,13 +3,21 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.numba.dropout import drop_row
 from shoal.ops.numba.matmul import Space, multiply, operand_dtype, workspace
-from shoal.ops.numba.runtime import Array, array, kernel, run_parts, split
+from shoal.ops.numba.runtime import (
+    Array,
+    Fused,
+    array,
+    helper,
+    inlined,
+    lean_kernel,
+    run_parts,
+    split,
+)
 from shoal.ops.numba.softmax import softmax_row
 from shoal.ops.numba.vectors import exp
 from shoal.ops.sequences import HEAD_COLUMNS, Attending, pairs_seen
@@ -47,7 +55,7 @@ class _Block(NamedTuple):
     column: int  # That of the first key's draw.
 
 
-@kernel
+@helper
 def _block_at(job: _Job, sample: int, head: int, first: int) -> _Block:
     end = min(first + job.block, job.query_bounds[sample + 1])
     first_key, end_key = job.key_bounds[sample], job.key_bounds[sample + 1]
@@ -58,7 +66,7 @@ def _block_at(job: _Job, sample: int, head: int, first: int) -> _Block:
     return _Block(first, end, first_key, end_key, head, column)
 
 
-@kernel
+@helper
 def _cap(row: Array, scale: np.float32, cap: np.float32, slopes: Array) -> None:
     """Replace x by cap * tanh(scale * x / cap) / scale, and note the slopes of that."""
     for index in range(len(row)):
@@ -70,7 +78,7 @@ def _cap(row: Array, scale: np.float32, cap: np.float32, slopes: Array) -> None:
         row[index], slopes[index] = tanh * cap / scale, _ONE - tanh * tanh
 
 
-@kernel
+@helper
 def _weights(job: _Job, block: _Block, scratch: Array, space: Space) -> Any:
     """Return (queries, keys) weights before dropout and after it, and the cap's slopes."""
     count, seen = shape = block.end - block.first, block.end_key - block.first_key
@@ -98,16 +106,15 @@ def _weights(job: _Job, block: _Block, scratch: Array, space: Space) -> Any:
     return whole, thinned, slopes
 
 
-@kernel
 def _scratch(job: _Job) -> Array:
-    most = np.diff(job.key_bounds).max()
+    most = int(np.diff(job.key_bounds).max())
     return np.empty((4, job.block * min(most, (job.window or most) + job.block)), np.float32)
 
 
-@kernel
-def _forward(job: _Job, out: Array, start: int, stop: int, space: Space) -> None:
+@lean_kernel
+def _forward(job: _Job, out: Array, start: int, stop: int, scratch: Array, space: Space) -> None:
     """Attend for the (sequence, key-value head) pairs numbered from `start` to `stop`."""
-    scratch, group = _scratch(job), job.query.shape[1] // job.key.shape[1]
+    group = job.query.shape[1] // job.key.shape[1]
     for pair in range(start, stop):
         sample, kv_head = divmod(pair, job.key.shape[1])
         for head in range(kv_head * group, (kv_head + 1) * group):
@@ -118,7 +125,7 @@ def _forward(job: _Job, out: Array, start: int, stop: int, space: Space) -> None
                 multiply(thinned, values, out[first : block.end, head], False, space)
 
 
-@kernel
+@helper
 def _through_softmax(weights: Array, grad: Array, scale: np.float32) -> np.float32:
     """Replace a row of the weights' gradient by the unscaled scores'; return its weighted mean."""
     mean = np.float32(0)
@@ -129,7 +136,7 @@ def _through_softmax(weights: Array, grad: Array, scale: np.float32) -> np.float
     return mean
 
 
-@kernel
+@inlined
 def _block_backward(
     job: _Job, block: _Block, grad: Array, grads: tuple[Array, ...], for_sinks: Array,
     scratch: Array, space: Space,
@@ -155,12 +162,12 @@ def _block_backward(
     multiply(scores.T, job.query[rows, head], for_key[keys, kv_head], True, space)
 
 
-@kernel
+@lean_kernel
 def _backward(
     job: _Job, grad: Array, grads: tuple[Array, ...], for_sinks: Array, start: int, stop: int,
-    space: Space,
+    scratch: Array, space: Space,
 ) -> None:  # fmt: skip
-    scratch, group = _scratch(job), job.query.shape[1] // job.key.shape[1]
+    group = job.query.shape[1] // job.key.shape[1]
     for pair in range(start, stop):
         sample, kv_head = divmod(pair, job.key.shape[1])
         for head in range(kv_head * group, (kv_head + 1) * group):
@@ -194,7 +201,7 @@ def _job(tensors: tuple[Tensor | None, ...], how: Attending) -> _Job:
     )
 
 
-class FusedAttention(torch.autograd.Function):
+class FusedAttention(Fused):
     @staticmethod
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, how: Attending,
@@ -209,7 +216,9 @@ class FusedAttention(torch.autograd.Function):
         result = query.new_empty(len(query), heads, value.shape[2])
         job, out = _job((query, key, value, sinks), how), array(result)
         count_matmul(2 * ctx.multiplications, operand_dtype(rounds))
-        run_parts(ctx.runs, lambda _, a, b: _forward(job, out, a, b, workspace(rounds)))
+        run_parts(
+            ctx.runs, lambda _, a, b: _forward(job, out, a, b, _scratch(job), workspace(rounds))
+        )
         return result
 
     @staticmethod
@@ -221,5 +230,7 @@ class FusedAttention(torch.autograd.Function):
         for_sinks = query.new_zeros(len(ctx.how.keys.lengths), len(job.sinks))
         count_matmul(5 * ctx.multiplications, operand_dtype(ctx.rounds))
         given = job, array(grad), tuple(map(array, results)), array(for_sinks)
-        run_parts(ctx.runs, lambda _, a, b: _backward(*given, a, b, workspace(rounds)))
+        run_parts(
+            ctx.runs, lambda _, a, b: _backward(*given, a, b, _scratch(job), workspace(rounds))
+        )
         return *results, None if sinks is None else for_sinks.sum(0), None, None

@@ -10,7 +10,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from shoal.ops.numba.packing import Matrix, at
-from shoal.ops.numba.runtime import kernel
+from shoal.ops.numba.runtime import helper
 from shoal.ops.numba.vectors import LANES, emit_load, emit_store, load_upcast, multiply_add
 from shoal.ops.numba.words import emit_prefetch
 
@@ -79,7 +79,7 @@ def _tile(
     return types.void(*[types.intp] * 9, types.boolean), generate
 
 
-@kernel
+@helper
 def suits_dots(left: Matrix, right: Matrix, shape: tuple[int, int, int], size: int) -> bool:
     """Return whether the rows are few, and both operands lie along their common dimension."""
     height, depth, width = shape
@@ -87,7 +87,7 @@ def suits_dots(left: Matrix, right: Matrix, shape: tuple[int, int, int], size: i
     return 0 < height <= _MOST_ROWS and is_even and left[2] == 4 and right[1] == size
 
 
-@kernel
+@helper
 def multiply_by_dots(
     left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, size: int
 ) -> None:

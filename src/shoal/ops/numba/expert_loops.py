@@ -10,7 +10,7 @@ import numpy as np
 
 from shoal.ops.numba.activations import activate, activate_backward, reorder
 from shoal.ops.numba.matmul import Space, Stack, multiply, multiply_stacked
-from shoal.ops.numba.runtime import Array, kernel
+from shoal.ops.numba.runtime import Array, helper, lean_kernel
 
 _CHUNK = 384
 _ONE = np.float32(1)
@@ -40,7 +40,6 @@ class Settings(NamedTuple):
     scale: np.float32  # The adapters'.
     flipped: tuple[bool, bool]  # Whether up and down are stored as (E, inputs, outputs).
     matrices: tuple[Stack, Stack, Stack]  # Up, down and gate, as (E, outputs, inputs).
-    width: int
     apart: int  # The width of a separate gate, or 0.
 
 
@@ -51,7 +50,23 @@ class Routes(NamedTuple):
     targets: Array  # The row that it adds to.
 
 
-@kernel
+class Room(NamedTuple):
+    """A thread's arrays for one chunk."""
+
+    by_hidden: Array
+    by_width: Array
+    thin: Array
+    for_before: Array
+    row: Array
+
+
+def room_for(routes: int, hidden: int, width: int, rank: int, before: int) -> Room:
+    rows = min(routes, _CHUNK)
+    shapes = (rows, hidden), (2, rows, width), (2, rows, rank), (rows, before), (2 * width,)
+    return Room._make([np.empty(shape, np.float32) for shape in shapes])
+
+
+@helper
 def _chunk_at(starts: Array, first: int, stop: int) -> tuple[int, int]:
     """Return the expert of route `first`, and the end of an even chunk of its routes from there."""
     expert = 0
@@ -61,7 +76,7 @@ def _chunk_at(starts: Array, first: int, stop: int) -> tuple[int, int]:
     return expert, first + left // ((left + _CHUNK - 1) // _CHUNK)
 
 
-@kernel
+@helper
 def _gather(source: Array, indices: Array, out: Array) -> None:
     for row in range(len(indices)):
         index = indices[row]
@@ -69,7 +84,7 @@ def _gather(source: Array, indices: Array, out: Array) -> None:
             out[row, column] = source[index, column]
 
 
-@kernel
+@helper
 def _scatter_add(rows: Array, indices: Array, out: Array) -> None:
     for row in range(len(indices)):
         index = indices[row]
@@ -77,13 +92,13 @@ def _scatter_add(rows: Array, indices: Array, out: Array) -> None:
             out[index, column] += rows[row, column]
 
 
-@kernel
+@helper
 def _add_scaled(values: Array, scale: np.float32, out: Array) -> None:
     for index in range(len(values)):
         out[index] += scale * values[index]
 
 
-@kernel
+@helper
 def _dot(first: Array, second: Array) -> np.float32:
     total = np.float32(0)
     for index in range(len(first)):
@@ -91,7 +106,7 @@ def _dot(first: Array, second: Array) -> np.float32:
     return total
 
 
-@kernel
+@helper
 def _low_rank(x: Array, factor: Array, scale: np.float32, out: Array, space: Space) -> None:
     """out = scale * x @ factor."""
     multiply(x, factor, out, False, space)
@@ -100,34 +115,27 @@ def _low_rank(x: Array, factor: Array, scale: np.float32, out: Array, space: Spa
             out[row, column] *= scale
 
 
-@kernel
+@helper
 def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, space: Space) -> None:
     """stack[slot] (+)= left.T @ right, unless the stack is empty, as a frozen weight's is."""
     if stack.size:
         multiply(left.T, right, stack[slot], add, space)
 
 
-@kernel
+@lean_kernel
 def forward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
-    before: Array, out: Array, start: int, stop: int, space: Space,
+    before: Array, out: Array, start: int, stop: int, room: Room, space: Space,
 ) -> None:  # fmt: skip
     """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
-    hidden, width, (ups, downs, gates) = tokens.shape[1], settings.width, settings.matrices
+    ups, downs, gates = settings.matrices
     rank, apart = experts.in_a.shape[1], settings.apart
-    by_width, by_hidden = (
-        np.empty((_CHUNK, width), np.float32),
-        np.empty((_CHUNK, hidden), np.float32),
-    )
-    thin, scratch = np.empty((_CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
+    by_hidden, by_width, thin, scratch = room.by_hidden, room.by_width[0], room.thin[0], room.row
     while start < stop:
         expert, end = _chunk_at(routes.starts, start, stop)
-        places, rows, inner = (
-            routes.places[start:end],
-            by_hidden[: end - start],
-            by_width[: end - start],
-        )
-        gate, up, low = before[start:end, :apart], before[start:end, apart:], thin[: end - start]
+        count, places = end - start, routes.places[start:end]
+        rows, inner, low = by_hidden[:count], by_width[:count], thin[:count]
+        gate, up = before[start:end, :apart], before[start:end, apart:]
         _gather(tokens, routes.tokens[start:end], rows)
         multiply_stacked(rows, ups, expert, True, up, False, space)
         if apart:
@@ -153,21 +161,16 @@ def forward(
         start = end
 
 
-@kernel
+@lean_kernel
 def backward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
     before: Array, grad: Array, grad_tokens: Array, grad_weights: Array, grads: Weights,
-    spares: Weights, part: int, start: int, stop: int, space: Space,
+    spares: Weights, part: int, start: int, stop: int, room: Room, space: Space,
 ) -> None:  # fmt: skip
     """Compute the gradients. An expert that began before `start` goes to spares[part]."""
-    hidden, width, (ups, downs, gates) = tokens.shape[1], settings.width, settings.matrices
+    ups, downs, gates = settings.matrices
     rank, apart, scale = experts.in_a.shape[1], settings.apart, settings.scale
-    by_width, by_hidden = (
-        np.empty((2, _CHUNK, width), np.float32),
-        np.empty((_CHUNK, hidden), np.float32),
-    )
-    thin, scratch = np.empty((2, _CHUNK, rank), np.float32), np.empty(2 * width, np.float32)
-    for_before = np.empty((_CHUNK, before.shape[1]), np.float32)
+    by_hidden, by_width, thin, for_before, scratch = room
     first = start
     while first < stop:
         expert, end = _chunk_at(routes.starts, first, stop)
@@ -217,7 +220,8 @@ def backward(
             _low_rank(for_up, experts.up_b[expert], scale, for_low, space)
             if apart:
                 _low_rank(for_gate, experts.gate_b[expert], scale, low, space)
-                _add_scaled(low.ravel(), _ONE, for_low.ravel())
+                for row in range(count):
+                    _add_scaled(low[row], _ONE, for_low[row])
             _gradient(for_low, rows, into.in_a, slot, add, space)
         multiply_stacked(for_up, ups, expert, False, rows, False, space)
         if apart:

@@ -15,7 +15,7 @@ from shoal.ops.expert_weights import Activation
 from shoal.ops.frozen import Weight, save_weights, saved_weights
 from shoal.ops.numba import expert_loops as loops
 from shoal.ops.numba.matmul import Stack, operand_dtype, stack_of, workspace
-from shoal.ops.numba.runtime import Array, array, run_parts, split, strided_array
+from shoal.ops.numba.runtime import Array, Fused, array, run_parts, split, strided_array
 from shoal.ops.work import count_matmul
 
 # In the order of `loops.Weights`.
@@ -56,7 +56,7 @@ def _settings(stacks: Stacks, activation: Activation, scale: float) -> loops.Set
     flipped: Any = tuple(isinstance(x, Tensor) and not x.is_contiguous() for x in (up, down))
     matrices = _stack(up), _stack(down), stack_of(up) if gate is None else _stack(gate)
     curve = np.array(activation.formula, np.float32), activation.interleaved, np.float32(scale)
-    return loops.Settings(*curve, flipped, matrices, width, 0 if gate is None else width)
+    return loops.Settings(*curve, flipped, matrices, 0 if gate is None else width)
 
 
 def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
@@ -87,7 +87,7 @@ def _total(sums: Tensor) -> Tensor:
     return total
 
 
-class FusedExperts(torch.autograd.Function):
+class FusedExperts(Fused):
     @staticmethod
     def forward(
         ctx: Any, tokens: Tensor, choices: Tensor, weights: Tensor, activation: Activation,
@@ -101,7 +101,12 @@ class FusedExperts(torch.autograd.Function):
         arrays = _arrays([None] * 3 + [*stacks[3:]], len(up))
         inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
         out = array(sums).reshape(-1, tokens.shape[1])
-        run_parts(bounds, lambda _, a, b: loops.forward(*inputs, out, a, b, workspace(rounds)))
+        ctx.sizes = (*down.shape[1:], arrays.in_a.shape[1], before.shape[1])
+
+        def job(_: int, a: int, b: int) -> None:
+            loops.forward(*inputs, out, a, b, loops.room_for(b - a, *ctx.sizes), workspace(rounds))
+
+        run_parts(bounds, job)
         count_matmul(len(routes.places) * _one_route(stacks), operand_dtype(rounds))
         save_weights(ctx, tokens, weights, before, *stacks)
         ctx.activation, ctx.scale, ctx.rounds = activation, scale, rounds
@@ -128,8 +133,13 @@ class FusedExperts(torch.autograd.Function):
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
         written = _arrays(grads, count), _arrays(spares, parts)
         outputs = for_tokens, array(grad_weights).ravel(), *written
-        given, rounds = (*inputs, incoming, *outputs), ctx.rounds
-        run_parts(bounds, lambda part, a, b: loops.backward(*given, part, a, b, workspace(rounds)))
+        rounds, sizes = ctx.rounds, ctx.sizes
+
+        def job(part: int, a: int, b: int) -> None:
+            room = loops.room_for(b - a, *sizes)
+            loops.backward(*inputs, incoming, *outputs, part, a, b, room, workspace(rounds))
+
+        run_parts(bounds, job)
         each = _one_route(stacks) + _one_route(grads)
         count_matmul(len(routes.places) * each, operand_dtype(rounds))
         _complete(grads, spares, routes.starts, bounds)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.frozen import Weight, save_weights, saved_weights
 from shoal.ops.numba.matmul import matmul
+from shoal.ops.numba.runtime import Fused
 
 
-class FusedLinear(torch.autograd.Function):
+class FusedLinear(Fused):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Weight, bias: Tensor | None, rounds: bool) -> Tensor:
         ctx.rounds = rounds

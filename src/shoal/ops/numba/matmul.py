@@ -11,15 +11,19 @@ cast of its own, and its sums and its result are still float32.
 """
 
 import threading
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import torch
+from numba.core import cgutils, types
+from numba.extending import intrinsic
 from torch import Tensor
 
 from shoal.ops.frozen import FrozenWeight, Weight
 from shoal.ops.numba.bfloat import PER_WORD, multiply_words
 from shoal.ops.numba.dot import multiply_by_dots, suits_dots
+from shoal.ops.numba.native import CHEAPER_WAKING, job_of, native, run_native
 from shoal.ops.numba.packing import (
     COLUMN,
     LINE,
@@ -34,7 +38,7 @@ from shoal.ops.numba.packing import (
     round_rows,
 )
 from shoal.ops.numba.quantized import NO_CODES, Codes, codes_of, decode_strip
-from shoal.ops.numba.runtime import Array, kernel, run_parts, split
+from shoal.ops.numba.runtime import Array, helper, inlined, split
 from shoal.ops.numba.vectors import SQUARE, TILE_COLUMNS, TILE_ROWS, multiply_tile
 from shoal.ops.numba.words import prefetch
 from shoal.ops.work import count_matmul
@@ -49,21 +53,32 @@ _STRIP = 64
 # Where a thread's space has the decoded strip.
 _DECODED = _PANELS + _TILES + TILE_ROWS * TILE_COLUMNS + 16
 
-# The address of a thread's packing space, and whether its matmuls round.
-Space = tuple[int, bool]
+# The addresses of a thread's packing space, and of the matmul that it uses.
+Space = tuple[int, int]
 # A stack of right operands: its first matrix, the step to the next, the size of an element, and
 # its codes if it is quantized. Then the matrix and the step count elements, and no bytes.
 Stack = tuple[Matrix, int, int, Codes]
 
-_per_thread = threading.local()
+# A product is left, right, out, the shape, (add, size, packing space) and the codes.
+_product_at, _multiply_at = job_of(3, 3, 3, 3, 3, len(NO_CODES))
 
 
-def packing_space() -> Array:
-    """Return the calling thread's room for packing, aligned to a cache line."""
-    if not hasattr(_per_thread, "space"):
+class _Spaces(threading.local):
+    def __init__(self) -> None:
+        self.by_part: dict[int, tuple[Array, int]] = {}
+
+
+_spaces = _Spaces()
+
+
+def packing_space(part: int = 0) -> tuple[Array, int]:
+    """Return packing room and its address: the calling thread's, or a part's that it hands out."""
+    if part not in _spaces.by_part:
         size = _DECODED + _STRIP * _DEPTH * PER_WORD
-        _per_thread.space = torch.zeros(size, dtype=torch.float32, device="cpu").numpy()
-    return _per_thread.space
+        space = np.zeros(size + 16, np.float32)
+        # It starts at a cache line.
+        _spaces.by_part[part] = space, space.ctypes.data + -space.ctypes.data % 64
+    return _spaces.by_part[part]
 
 
 def operand_dtype(rounds: bool) -> torch.dtype:
@@ -72,10 +87,10 @@ def operand_dtype(rounds: bool) -> torch.dtype:
 
 def workspace(rounds: bool = False) -> Space:
     """Return what `multiply` needs on the calling thread."""
-    return packing_space().ctypes.data, rounds
+    return packing_space()[1], (_in_bf16 if rounds else _in_fp32)().address
 
 
-@kernel
+@helper
 def _multiply_block(
     left: Matrix, out: Matrix, height: int, depth: int, width: int, add: bool, space: int
 ) -> None:
@@ -105,7 +120,7 @@ def _multiply_block(
                 copy_block(edge, corner, rows, columns, 4)
 
 
-@kernel
+@helper
 def _multiply_rounded(
     left: Matrix, out: Matrix, height: int, depth: int, width: int, add: bool, space: int
 ) -> None:
@@ -139,82 +154,76 @@ def _multiply_rounded(
                 copy_block(edge, corner, rows, columns, 4)
 
 
-@kernel
-def _pack(right: Matrix, depth: int, width: int, size: int, codes: Codes, workspace: Space) -> None:
-    """Lay a (depth, width) block of the right operand out as panels."""
-    space, rounds = workspace
-    words, decoded = -(-depth // PER_WORD) if rounds else depth, space + 4 * _DECODED
-    step = width if not codes[0] else TILE_COLUMNS if right[1] == 1 else _STRIP
-    for first in range(0, width, step):
-        strip, columns = at(right, 0, first), min(step, width - first)
-        if codes[0] and right[1] == 1:
-            decode_strip(codes, strip[0], columns, depth, decoded, 4 * depth)
-            strip = decoded, 4, 4 * depth
-        elif codes[0]:
-            decode_strip(codes, strip[0], depth, columns, decoded, 4 * _STRIP)
-            strip = decoded, 4 * _STRIP, 4
-        if rounds:
-            round_right(strip, depth, columns, space + 4 * first * words, size)
-        else:
-            pack_right(strip, depth, columns, space + 4 * first * words, size)
-
-
-@kernel
-def _multiply(
-    left: Matrix, right: Matrix, out: Matrix, shape: tuple[int, int, int], add: Any, size: Any,
-    codes: Codes, workspace: Space,
-) -> None:  # fmt: skip
-    (height, depth, width), (space, rounds) = shape, workspace
-    if not (rounds or codes[0]) and suits_dots(left, right, shape, size):
-        multiply_by_dots(left, right, out, shape, add, size)
-        return
-    square, deepest = (SQUARE * PER_WORD, _DEPTH * PER_WORD) if rounds else (SQUARE, _DEPTH)
+@inlined
+def _by_blocks(product: Any, pack: Any, multiply_block: Any, per_word: int) -> None:
+    """Lay each block of the right operand out as panels with `pack`, and multiply by it."""
+    left, right, out, (height, depth, width), (add, size, space), codes = product
+    out = out[0], out[1], 4  # With a single column, any stride may be given.
+    square, deepest, decoded = SQUARE * per_word, _DEPTH * per_word, space + 4 * _DECODED
     # Blocks are about equally deep, as a thin one costs a whole pass over `out`.
     step = square * -(-depth // (square * -(-depth // deepest)))
+    widest = _WIDTH if not codes[0] else TILE_COLUMNS if right[1] == 1 else _STRIP
     for column in range(0, width, _WIDTH):
         columns = min(_WIDTH, width - column)
         for inner in range(0, depth, step):
-            deep, adding = min(step, depth - inner), add or inner > 0
-            rows, block, into = at(left, 0, inner), at(right, inner, column), at(out, 0, column)
-            _pack(block, deep, columns, size, codes, workspace)
-            if rounds:
-                _multiply_rounded(rows, into, height, deep, columns, adding, space)
-            else:
-                _multiply_block(rows, into, height, deep, columns, adding, space)
+            deep = min(step, depth - inner)
+            for first in range(0, columns, widest):
+                strip, wide = at(right, inner, column + first), min(widest, columns - first)
+                if codes[0] and right[1] == 1:
+                    decode_strip(codes, strip[0], wide, deep, decoded, 4 * deep)
+                    strip = decoded, 4, 4 * deep
+                elif codes[0]:
+                    decode_strip(codes, strip[0], deep, wide, decoded, np.intp(4 * _STRIP))
+                    strip = decoded, 4 * _STRIP, 4
+                pack(strip, deep, wide, space + 4 * first * -(-deep // per_word), size)
+            rows, into = at(left, 0, inner), at(out, 0, column)
+            multiply_block(rows, into, height, deep, columns, add != 0 or inner > 0, space)
 
 
-@kernel
+@native
+def _in_fp32(address: int) -> None:
+    left, right, out, shape, (add, size, _), codes = product = _product_at(address)
+    if not codes[0] and suits_dots(left, right, shape, size):
+        multiply_by_dots(left, right, out, shape, add != 0, size)
+    else:
+        _by_blocks(product, pack_right, _multiply_block, 1)
+
+
+@native
+def _in_bf16(address: int) -> None:
+    _by_blocks(_product_at(address), round_right, _multiply_rounded, PER_WORD)
+
+
+@intrinsic
+def _lying(_: Any, matrix: Any) -> Any:
+    """Return an array of two dimensions as a `Matrix`."""
+    kind = types.UniTuple(types.intp, 3)
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        parts = context.make_array(matrix)(context, builder, arguments[0])
+        address = builder.ptrtoint(parts.data, cgutils.intp_t)
+        return cgutils.pack_array(builder, [address, *cgutils.unpack_tuple(builder, parts.strides)])
+
+    return kind(matrix), generate
+
+
+@helper
 def multiply(left: Array, right: Array, out: Array, add: bool, space: Space) -> None:
     """out (m, n) (+)= left (m, k) @ right (k, n), for k > 0. Rows of `out` are contiguous."""
-    _multiply(
-        (np.intp(left.ctypes.data), left.strides[0], left.strides[1]),
-        (np.intp(right.ctypes.data), right.strides[0], right.strides[1]),
-        (np.intp(out.ctypes.data), out.strides[0], 4),
-        (left.shape[0], left.shape[1], right.shape[1]),
-        np.bool_(add),
-        np.intp(right.itemsize),
-        NO_CODES,
-        space,
-    )
+    shape, more = (left.shape[0], left.shape[1], out.shape[1]), (int(add), right.itemsize, space[0])
+    _multiply_at(space[1], (_lying(left), _lying(right), _lying(out), shape, more, NO_CODES))
 
 
-@kernel
+@helper
 def multiply_stacked(
     left: Array, stack: Stack, expert: int, transposed: bool, out: Array, add: bool, space: Space
 ) -> None:
     """Multiply by one matrix of a stack, or by its transpose."""
     (start, rows, columns), step, size, codes = stack
     start += expert * step
-    _multiply(
-        (np.intp(left.ctypes.data), left.strides[0], left.strides[1]),
-        (start, columns, rows) if transposed else (start, rows, columns),
-        (np.intp(out.ctypes.data), out.strides[0], 4),
-        (left.shape[0], left.shape[1], out.shape[1]),
-        np.bool_(add),
-        size,
-        codes,
-        space,
-    )
+    right = (start, columns, rows) if transposed else (start, rows, columns)
+    shape, more = (left.shape[0], left.shape[1], out.shape[1]), (int(add), size, space[0])
+    _multiply_at(space[1], (_lying(left), right, _lying(out), shape, more, codes))
 
 
 def stack_of(weight: Weight) -> Stack:
@@ -229,7 +238,8 @@ def stack_of(weight: Weight) -> Stack:
 
 
 def _matrix(tensor: Tensor) -> Matrix:
-    return tensor.data_ptr(), tensor.itemsize * tensor.stride(0), tensor.itemsize * tensor.stride(1)
+    size, (rows, columns) = tensor.itemsize, tensor.stride()
+    return tensor.data_ptr(), size * rows, size * columns
 
 
 def matmul(
@@ -243,33 +253,28 @@ def matmul(
     count_matmul(height * depth * width, operand_dtype(rounds))
     first, (second, _, size, codes), target = _matrix(left), stack_of(right), _matrix(result)
 
-    def part_of(left: Matrix, other: Matrix, out: Matrix, shape: Any, add: bool) -> None:
-        _multiply(left, other, out, shape, add, size, codes, workspace(rounds))
-
-    def rows(_: int, start: int, stop: int) -> None:
-        own, into = moved(first, start, 0), moved(target, start, 0)
-        part_of(own, second, into, (stop - start, depth, width), add)
-
-    def columns(_: int, start: int, stop: int) -> None:
-        own, into = moved(second, 0, start), moved(target, 0, start)
-        part_of(first, own, into, (height, depth, stop - start), add)
-
-    def layers(part: int, start: int, stop: int) -> None:
-        some, others = moved(first, 0, start), moved(second, start, 0)
-        into, shape = _matrix(sums[part]), (height, stop - start, width)
-        part_of(some, others, into, shape, add and not part)
-
-    # Threads split the longest side, as each must read all of what the other two span.
-    threads = torch.get_num_threads()
+    # Threads split the longest side, as each must read all of what the other two span. A few rows
+    # take as long as the weight takes to read.
+    threads, tall, sums = torch.get_num_threads(), CHEAPER_WAKING * max(height, 8), list[Tensor]()
     if depth >= 2 * threads * max(height, width):
-        bounds = split(depth, height * width, SQUARE)
-        sums = [result, *(result.new_empty(height, width) for _ in bounds[2:])]
-        run_parts(bounds, layers)
-        for part in sums[1:]:
-            result += part
+        bounds = split(depth, tall * width, SQUARE)
+        sums = [result.new_empty(height, width) for _ in bounds[2:]]
+        parts = [
+            (*moved(first, 0, a), *moved(second, a, 0), *into, height, b - a, width, add and not a)
+            for (a, b), into in zip(pairwise(bounds), [target, *map(_matrix, sums)], strict=True)
+        ]
     elif width > height and width >= 2 * TILE_COLUMNS * threads:
-        # A few rows take as long as the weight takes to read.
-        run_parts(split(width, max(height, 8) * depth, TILE_COLUMNS), columns)
+        parts = [
+            (*first, *moved(second, 0, a), *moved(target, 0, a), height, depth, b - a, add)
+            for a, b in pairwise(split(width, tall * depth, TILE_COLUMNS))
+        ]
     else:
-        run_parts(split(height, depth * width, TILE_ROWS), rows)
+        parts = [
+            (*moved(first, a, 0), *second, *moved(target, a, 0), b - a, depth, width, add)
+            for a, b in pairwise(split(height, CHEAPER_WAKING * depth * width, TILE_ROWS))
+        ]
+    jobs = [(*part, size, packing_space(n)[1], *codes) for n, part in enumerate(parts)]
+    run_native(_in_bf16 if rounds else _in_fp32, jobs)
+    for part in sums:
+        result += part
     return result

@@ -16,7 +16,7 @@ from shoal.ops.numba.bfloat import (
     round_tile_row,
     round_word,
 )
-from shoal.ops.numba.runtime import kernel
+from shoal.ops.numba.runtime import helper
 from shoal.ops.numba.vectors import (
     SQUARE,
     TILE_COLUMNS,
@@ -41,10 +41,10 @@ def moved(matrix: Matrix, row: int, column: int) -> Matrix:
     return matrix[0] + row * matrix[1] + column * matrix[2], matrix[1], matrix[2]
 
 
-at = kernel(moved)
+at = helper(moved)
 
 
-@kernel
+@helper
 def copy_block(source: Matrix, out: Matrix, rows: int, columns: int, size: int) -> None:
     runs = columns - columns % SQUARE if source[2] == size and out[2] == 4 else 0
     for row in range(rows):
@@ -54,7 +54,7 @@ def copy_block(source: Matrix, out: Matrix, rows: int, columns: int, size: int) 
             copy_element(at(source, row, column)[0], at(out, row, column)[0], size)
 
 
-@kernel
+@helper
 def pack_right(right: Matrix, depth: int, width: int, panels: int, size: int) -> None:
     """Lay (depth, width) out as (depth, TILE_COLUMNS) panels, one after another.
 
@@ -82,7 +82,7 @@ def pack_right(right: Matrix, depth: int, width: int, panels: int, size: int) ->
         copy_block(at(source, done, 0), at(panel, done, 0), depth - done, columns, size)
 
 
-@kernel
+@helper
 def pack_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
     """Lay (rows, depth) out as (TILE_ROWS, depth) tiles, each column after column."""
     whole = rows - rows % TILE_ROWS if left[1] == 4 else 0
@@ -97,7 +97,7 @@ def pack_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
         copy_block(at(left, first, 0), tile, min(TILE_ROWS, rows - first), depth, 4)
 
 
-@kernel
+@helper
 def _round_block(source: Matrix, out: Matrix, depth: int, columns: int, size: int) -> None:
     runs = columns - columns % SQUARE if source[2] == size and out[2] == 4 else 0
     for row in range(0, depth, PER_WORD):
@@ -109,7 +109,7 @@ def _round_block(source: Matrix, out: Matrix, depth: int, columns: int, size: in
             round_word(at(source, row, column)[0], source[1], ends, at(out, word, column)[0], size)
 
 
-@kernel
+@helper
 def round_right(right: Matrix, depth: int, width: int, panels: int, size: int) -> None:
     """Pack as `pack_right` does, rounded to bf16."""
     words = -(-depth // PER_WORD)
@@ -137,7 +137,7 @@ def round_right(right: Matrix, depth: int, width: int, panels: int, size: int) -
         _round_block(at(source, done, 0), rest, depth - done, columns, size)
 
 
-@kernel
+@helper
 def round_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
     """Pack as `pack_left` does, rounded to bf16."""
     words = -(-depth // PER_WORD)
@@ -154,7 +154,7 @@ def round_left(left: Matrix, rows: int, depth: int, tiles: int) -> None:
         _round_block(flipped, (tile, COLUMN, 4), depth, min(TILE_ROWS, rows - first), 4)
 
 
-@kernel
+@helper
 def round_rows(left: Matrix, rows: int, depth: int, out: Matrix) -> None:
     """Contiguous rows of float32 to contiguous rows of words."""
     runs = depth - depth % RUN

@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from shoal.ops.frozen import E8M0, FP32, NF4, STEP_BITS, FrozenWeight
-from shoal.ops.numba.runtime import ELEMENT_WORK, Array, array, kernel, run_parts, split
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, array, helper, kernel, run_parts, split
 from shoal.ops.numba.vectors import emit_shuffle, emit_store
 from shoal.ops.numba.words import prefetch
 
@@ -92,7 +92,7 @@ _run_of_nibbles, _two_nibbles = _decoder(2, _RUN), _decoder(2, 2)
 _run_of_bytes, _one_byte = _decoder(1, _RUN), _decoder(1, 1)
 
 
-@kernel
+@helper
 def decode_strip(codes: Codes, start: int, rows: int, columns: int, out: int, pitch: int) -> None:
     """Write fp32 rows, `pitch` bytes apart, of the strip that begins at element `start`."""
     data, scales, table, inputs, scale_bytes, first, per_byte, block, kind, dropped = codes

@@ -3,14 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from shoal.ops.numba.runtime import ELEMENT_WORK, Array, array, kernel, run_parts, split
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, Fused, array, lean_kernel, run_parts, split
 
 
-@kernel
+@lean_kernel
 def _forward(x: Array, weight: Array, eps: float, out: Array, scales: Array) -> None:
     rows, hidden = x.shape
     for row in range(rows):
@@ -22,7 +21,7 @@ def _forward(x: Array, weight: Array, eps: float, out: Array, scales: Array) -> 
             out[row, column] = x[row, column] * scale * weight[column]
 
 
-@kernel
+@lean_kernel
 def _backward(
     grad: Array, x: Array, weight: Array, scales: Array, grad_x: Array, grad_weight: Array
 ) -> None:
@@ -39,7 +38,7 @@ def _backward(
             grad_x[row, column] = across * scale
 
 
-class FusedRMSNorm(torch.autograd.Function):
+class FusedRMSNorm(Fused):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         result, kept = x.new_empty(x.shape), x.new_empty(len(x))

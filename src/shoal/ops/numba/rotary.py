@@ -3,13 +3,12 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from shoal.ops.numba.runtime import ELEMENT_WORK, Array, array, kernel, run_parts, split
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, Fused, array, lean_kernel, run_parts, split
 
 
-@kernel
+@lean_kernel
 def _rotate(
     x: Array, cos: Array, sin: Array, backward: bool, out: Array, start: int, stop: int
 ) -> None:
@@ -30,7 +29,7 @@ def _rotate(
                 new_seconds[rest] = seconds[rest]
 
 
-class FusedRotation(torch.autograd.Function):
+class FusedRotation(Fused):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backward: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)

@@ -12,6 +12,7 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from shoal.compat import core_library
 
@@ -20,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning, or a
 # diverged run would go unnoticed.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 # Waking the other threads costs about as long as this many multiply-adds.
 _WORK_PER_THREAD = 1 << 22
 # What one element of a pass over memory costs, in multiply-adds.
@@ -31,7 +32,7 @@ _known = threading.local()
 
 def kernel(function: Function) -> Function:
     """Compile `function` on first use, free of the GIL, and keep the machine code on disk."""
-    return _compiled(function, **_OPTIONS)
+    return compiled(numba.njit, function, nogil=True, no_cfunc_wrapper=True)
 
 
 def lean_kernel(function: Function) -> Function:
@@ -40,21 +41,40 @@ def lean_kernel(function: Function) -> Function:
     Numba counts references to an array atomically each time that one is passed on, which costs
     more than a table lookup does. `_nrt` is its private switch for that.
     """
-    return _compiled(function, _nrt=False, forceinline=True, **_OPTIONS)
+    options = {"nogil": True, "no_cfunc_wrapper": True, "_nrt": False, "forceinline": True}
+    return compiled(numba.njit, function, **options)
 
 
-def _compiled(function: Function, **options: Any) -> Function:
+def helper(function: Function) -> Function:
+    """Compile a function that makes no array. Only kernels may call it, never Python.
+
+    Its callers hold its code, so it needs no cache. An entry for Python would double its cost.
+    It counts no references, so only a lean kernel may take an array that it returns.
+    """
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+    return numba.njit(**options, **OPTIONS)(function)
+
+
+def inlined(function: Function) -> Function:
+    """Make a function part of each kernel that calls it.
+
+    Numba optimizes a function again within each caller, so this suits one that has a single caller.
+    """
+    return numba.njit(inline="always")(function)
+
+
+def compiled(compiler: Any, function: Function, *signature: Any, **options: Any) -> Function:
     try:
-        return numba.njit(cache=True, **options)(function)
+        return compiler(*signature, cache=True, **options, **OPTIONS)(function)
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
-        return numba.njit(**options)(function)
+        return compiler(*signature, **options, **OPTIONS)(function)
 
 
 def array(tensor: Tensor) -> Array:
     """Return the tensor as a C-ordered array, which shares its memory if it is contiguous."""
-    values = tensor.detach().contiguous()
+    values = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
     # `numpy()` pins a storage's size for good, and FSDP2 frees a weight by resizing its storage.
-    return torch.from_dlpack(values).numpy()
+    return from_dlpack(to_dlpack(values)).numpy()
 
 
 def strided_array(tensor: Tensor) -> Array:
@@ -62,8 +82,26 @@ def strided_array(tensor: Tensor) -> Array:
 
     NumPy lacks bfloat16, so that is int16.
     """
-    values = tensor.detach()
-    return torch.from_dlpack(values.view(torch.int16) if values.itemsize == 2 else values).numpy()
+    values = from_dlpack(to_dlpack(tensor))
+    return (values.view(torch.int16) if values.itemsize == 2 else values).numpy()
+
+
+class _NoGraph:
+    """Stands in for autograd's context."""
+
+    needs_input_grad = (False,) * 16
+
+    def save_for_backward(self, *_: object) -> None:
+        pass
+
+
+class Fused(torch.autograd.Function):
+    @classmethod
+    def run(cls, *arguments: Any) -> Any:
+        """Apply it. Without gradients, spare autograd's work, which can outlast a small kernel."""
+        if torch.is_grad_enabled():
+            return cls.apply(*arguments)
+        return cls.forward(_NoGraph(), *arguments)
 
 
 def split(count: int, work_each: int, multiple: int = 1) -> list[int]:
@@ -79,9 +117,7 @@ def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     if parts == 1:
         job(0, *bounds)
         return
-    # OpenMP would start a team for each calling thread, and a server has many.
-    openmp = _torch_openmp() if threading.current_thread() is threading.main_thread() else None
-    if openmp is None:
+    if (openmp := usable_openmp()) is None:
         others = [_own_threads().submit(job, n, bounds[n], bounds[n + 1]) for n in range(1, parts)]
         try:
             job(0, *bounds[:2])
@@ -106,6 +142,11 @@ def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     openmp.GOMP_parallel(_Callback(on_each_thread), None, torch.get_num_threads(), 0)
     if failures:
         raise failures[0]
+
+
+def usable_openmp() -> ctypes.CDLL | None:
+    # OpenMP would start a team for each calling thread, and a server has many.
+    return _torch_openmp() if threading.current_thread() is threading.main_thread() else None
 
 
 @cache

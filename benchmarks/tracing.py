@@ -15,6 +15,7 @@ import shoal
 from shoal.cli.train import parse_recipe
 from shoal.distributed.rendezvous import Place
 from shoal.planning.fake_gpu import FAKE_DEVICE, FakeGPU
+from shoal.planning.fakes import tensors_of
 from shoal.planning.trace import one_rank_of
 from shoal.training.run_spec import specify_run
 from shoal.training.trainer import Trainer
@@ -34,6 +35,8 @@ class Trace:
     routed: list[torch.Tensor]
     operators: Counter[str]
     """How often each was started, and each of Shoal's kernels. Views start nothing."""
+    shapes: list[list[torch.Size]]
+    """Of the tensors that each of those got and gave, in order."""
     graphs: int
     breaks: int
     """How often a compiled block's graph had to end before the block did."""
@@ -43,18 +46,28 @@ class _Counting(FakeGPU):
     def reset(self) -> None:
         super().reset()
         self.operators: Counter[str] = Counter()
+        self.shapes: list[list[torch.Size]] = []
 
     def ran(self, func: Any, args: Any, kwargs: Any, out: Any) -> None:
         if not func.is_view:
             self.operators[args[0] if func.name() == "shoal::launch" else func.name()] += 1
+            self.shapes.append([tensor.shape for tensor in tensors_of([args, kwargs, out])])
 
 
 class _LaterSteps(Trainer):
     checked_steps = 0
 
 
-def trace(arguments: list[str]) -> Trace:
-    """For the arguments of `shoal train`."""
+def _second_step(trainer: Trainer, start: Callable[[], None]) -> None:
+    trainer.step(1)
+    start()
+    trainer.step(2)
+
+
+def trace(
+    arguments: list[str], work: Callable[[Trainer, Callable[[], None]], None] = _second_step
+) -> Trace:
+    """For the arguments of `shoal train`. Other `work` is given what starts the count."""
     graphs, gpu = [], _Counting()
 
     def counting(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
@@ -77,11 +90,8 @@ def trace(arguments: list[str]) -> Trace:
         with one_rank_of(layout.size()), counted:
             mesh = shoal.init(str(layout), device="cpu", dtensor_rules=False)
             with gpu.installed():
-                trainer = _LaterSteps(spec, mesh)
-                trainer.step(1)
-                gpu.reset()
-                trainer.step(2)
+                work(_LaterSteps(spec, mesh), gpu.reset)
     passes = -(-batch // at_once)
     breaks = sum(graph.compile_subgraph_reason.graph_break for graph in graphs)
-    counts = gpu.peak, gpu.sent, gpu.moved, gpu.waits, gpu.routed, gpu.operators
+    counts = gpu.peak, gpu.sent, gpu.moved, gpu.waits, gpu.routed, gpu.operators, gpu.shapes
     return Trace(passes, *counts, len(graphs), breaks)

@@ -1,6 +1,6 @@
 """What a GPU would hold, send, wait for and compile, traced at small sizes."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -8,6 +8,7 @@ from traced import bytes_against_bf16, loss_bytes, waits_in_a_layer
 from tracing import trace
 
 from shoal.planning.fake_gpu import FAKE_DEVICE, FakeGPU
+from tests import families
 from tests.runs import words
 from tests.tiers import integration
 
@@ -48,6 +49,29 @@ def test_waits_in_a_layer(run, options, waits):
 
 def test_further_passes_add_no_wait(run):
     assert run(f"{GPT} --model.layers 1 --micro-batch 4").waits.total() == 2
+
+
+def decode(trainer, start, rows):
+    """Count the last of some steps, in which so many `rows` of 8 go on."""
+    generator = trainer.spec.recipe.generator(trainer.model.eval(), False, 8)
+    decoder = generator.new_decoder()
+    with torch.no_grad(), generator.setting():
+        decoder.step([], [], [[5, 6, 7], [8]], [4, 4], None)
+        for count in rows:
+            start()
+            decoder.step(range(count), [9] * count, [], [], None)
+
+
+@pytest.mark.parametrize("family", [None, "qwen3_moe", integration("gpt_oss")])
+def test_decoding_steps_have_the_same_shapes_and_no_wait(family, text, tmp_path):
+    options = words(GPT, "--model.layers 1 --data", text)
+    if family:
+        model = families.publish(family, tmp_path / "model", torch.bfloat16)
+        options = words("lm --precision bf16 --seq-len 16 --data", text, "--init-from", model)
+    early, late = (trace(options, partial(decode, rows=rows)) for rows in ([8, 8], [8, 7, 6, 5]))
+    assert len(early.shapes) > 20
+    assert (early.operators, early.shapes) == (late.operators, late.shapes)
+    assert not early.waits and not late.waits
 
 
 def test_rows_travel_in_bf16(run):

@@ -132,6 +132,15 @@ def test_a_prompt_is_computed_once_and_an_ended_answer_makes_room(root, sampled,
     assert read == sum(min(len(text.split()), 8) for text in sampled)
 
 
+@pytest.mark.parametrize("recipe", ["lm", "gpt"])
+def test_the_padded_steps_of_a_gpu_give_the_same_answers(root, sampled, recipe, tmp_path):
+    source = root / "model"
+    if recipe == "gpt":
+        source = tune("gpt", source, tmp_path / "run", "--optim.lr 0 --precision fp64")
+    with mock.patch("shoal.generation.cache._pads_steps", return_value=True):
+        assert answers(source, root, tmp_path / "a.jsonl", SAMPLED, "--batch 7") == sampled
+
+
 def test_the_generation_config_gives_the_defaults(root, tmp_path):
     folder = shutil.copytree(root / "model", tmp_path / "model")
     config = {"eos_token_id": 2, "repetition_penalty": 1.5}

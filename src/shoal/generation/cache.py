@@ -12,11 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from shoal.devices import device_of
 from shoal.nn import PackedBatch, Routing
 from shoal.ops import IGNORED
 
 # The cache grows by a quarter at a time, and by at least this many positions.
 _GROWTH = 64
+# A step of fixed shapes attends to a multiple of this many positions.
+_FIXED_POSITIONS = 256
 
 
 class Decoder(Protocol):
@@ -50,27 +53,44 @@ class _LayerCache:
             self.store[:held, :, :room] = old
 
 
+def _uploaded(numbers: Sequence[Any], device: torch.device) -> Tensor:
+    return device_of(device).upload(torch.tensor(numbers, dtype=torch.int64), device)
+
+
 class DecodingStep:
     """One call's tokens (1, T): one for each running sequence, and then the new prompts, packed.
 
     Attention layers call `attend` as they would a packed batch's. The nth call has the nth cache.
+    A step that `is_fixed` has no prompts. It is padded to a power of two of sequences and to whole
+    runs of positions, so that many steps in a row launch the same kernels on the same shapes.
     """
 
     def __init__(
         self, layers: list[tuple[_LayerCache, _LayerCache]], lengths: Sequence[int],
         tokens: Sequence[int], prompts: Sequence[Sequence[int]], copies: Sequence[int],
-        device: torch.device,
+        device: torch.device, is_fixed: bool,
     ) -> None:  # fmt: skip
-        self._layers, self._calls, self._running = layers, 0, len(tokens)
-        self._lengths = torch.tensor(lengths, dtype=torch.int64, device=device)
-        self._rows = torch.arange(len(tokens), device=device)
-        self._seen = max(lengths, default=0) + 1
-        self._room = len(tokens) + sum(copies), max([self._seen, *map(len, prompts)])
+        rows, self._seen = len(tokens), max(lengths, default=0) + 1
+        if is_fixed:  # The padding writes to the cache's free rows.
+            rows, self._seen = (
+                1 << (rows - 1).bit_length(),
+                self._seen + -self._seen % _FIXED_POSITIONS,
+            )
+        self._layers, self._calls, self._running, padding = (
+            layers,
+            0,
+            rows,
+            [0] * (rows - len(tokens)),
+        )
+        given = [[*tokens, *padding]], [[*lengths, *padding]], [[*range(rows)]]
+        self.tokens, self.positions, (self._rows,) = _uploaded(given, device)
+        self._lengths, self._visible = self.positions[0], dict[int | None, Tensor]()
+        self._room = rows + sum(copies), max([self._seen, *map(len, prompts)])
         self._prompts: PackedBatch | None = None
-        self.tokens = torch.tensor([tokens], dtype=torch.int64, device=device)
-        self.positions = self._lengths[None]
-        self.places = list(self._rows[:, None])
+        self.places = list(self._rows[: len(tokens), None])
         """For each row, where its tokens lie."""
+        self.last = self._rows
+        """(B,) the tokens whose logits are wanted."""
         if prompts:
             padded = pad_sequence([torch.tensor(each) for each in prompts], True).to(device)
             sizes = torch.tensor([len(each) for each in prompts], device=device)
@@ -80,8 +100,7 @@ class DecodingStep:
             self.tokens = torch.cat([self.tokens, packed.tokens], 1)
             self.positions = torch.cat([self.positions, packed.positions], 1)
             self.places += [self._slots[row, : len(prompts[n])] for row, n in enumerate(owners)]
-        self.last = torch.stack([places[-1] for places in self.places])
-        """(B,) the tokens whose logits are wanted."""
+            self.last = torch.stack([places[-1] for places in self.places])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
         """Cache keys and values (1, T, N, D), and attend to them from queries (1, T, heads, D)."""
@@ -112,8 +131,10 @@ class DecodingStep:
         dropout: None = None,
     ) -> Tensor:  # fmt: skip
         """Attend from one query (B, heads, D) of each sequence to its (B, N, L, D) cached ones."""
-        behind = self._lengths[:, None] - torch.arange(self._seen, device=query.device)
-        visible = ((behind >= 0) & (behind < (window or self._seen)))[:, None, None]
+        if (visible := self._visible.get(window)) is None:
+            behind = self._lengths[:, None] - torch.arange(self._seen, device=query.device)
+            visible = ((behind >= 0) & (behind < (window or self._seen)))[:, None, None]
+            self._visible[window] = visible
         grouped = query.unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
         if sinks is None and not softcap:
             out = F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
@@ -149,12 +170,18 @@ class CachedDecoder:
         copies: Sequence[int], routing: Routing | None,
     ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
         if moved := [(new, old) for new, old in enumerate(kept) if new != old]:
-            targets, sources = torch.tensor(moved, device=self._device).T
+            targets, sources = _uploaded(moved, self._device).T
             for cache in (cache for layer in self._layers for cache in layer):
                 cache.store[targets] = cache.store[sources]
         lengths = [self._lengths[row] for row in kept]
-        step = DecodingStep(self._layers, lengths, tokens, prompts, copies, self._device)
+        is_fixed = _pads_steps(self._device) and not prompts
+        step = DecodingStep(self._layers, lengths, tokens, prompts, copies, self._device, is_fixed)
         self._lengths = [length + 1 for length in lengths]
         for prompt, count in zip(prompts, copies, strict=True):
             self._lengths += [len(prompt)] * count
-        return self._forward(step, routing), step.places
+        return self._forward(step, routing)[: len(step.places)], step.places
+
+
+def _pads_steps(device: torch.device) -> bool:
+    """The host computes padding at its full cost, and an accelerator at next to none."""
+    return device != torch.device("cpu")

@@ -128,8 +128,7 @@ def compare(title: str, arguments: list[str], folder: Path, rounds: int) -> None
         found, mark = estimates[layout], " (first)" * (layout == first)
         print(
             f"| {title} | `{layout}`{mark} | {peak / 2**20:,.0f} | {found.peak / peak - 1:+.1%} | "
-            f"{1000 * seconds:,.0f} | {found.step_seconds / seconds - 1:+.0%} | "
-            f"{seconds / fastest:.2f}× |",
+            f"{1000 * seconds:,.0f} | {seconds / fastest:.2f}× |",
             flush=True,
         )
 
@@ -148,8 +147,8 @@ def main() -> None:
     if "RANK" in os.environ:
         return on_each_rank(options.commands, options.rounds)
     print(describe_machine("torch"))
-    print("| Run | Layout | Peak (MiB) | Estimate | Step (ms) | Estimate | Against the fastest |")
-    print("|---" * 7 + "|")
+    print("| Run | Layout | Peak (MiB) | Estimate | Step (ms) | Against the fastest |")
+    print("|---" * 6 + "|")
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(QWEN))
         for title, run in RUNS.items():

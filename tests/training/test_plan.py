@@ -1,6 +1,7 @@
 """`shoal plan` and --layout auto, against real runs, whole traces and closed forms."""
 
 import json
+import re
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -103,6 +104,20 @@ def test_it_ranks_what_fits_and_its_command_runs(text, tmp_path, capsys):
     train = shlex.split(next(line for line in printed.splitlines() if "  shoal train" in line))
     assert train[-6:] == words("--layout dp=1 --micro-batch 3 --recompute blocks")
     command(train[1:])
+
+
+def test_only_a_gpu_gets_a_time(text, tmp_path, capsys):
+    options = words("gpt", TINY_GPT, "--micro-batch 8 --out", tmp_path / "run", "--data", text)
+    (choice,) = plan(capsys, options, "--card cpu")
+    assert choice["fits"] and choice["step_seconds"] is choice["run_seconds"] is None
+    for name, more, has_time in (
+        ("plan", "--card cpu", False),
+        ("train", "--dry-run --device cpu", False),
+        ("plan", "--card h100", True),
+    ):
+        command(name, options, more)
+        printed = capsys.readouterr().out
+        assert bool(re.search(r"\d (ms|s|min)\b|TFLOP", printed)) == has_time, printed
 
 
 @pytest.mark.integration

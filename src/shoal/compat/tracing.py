@@ -3,10 +3,12 @@
 Only the planner imports this module.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch._subclasses.fake_tensor import FakeTensorMode as FakeTensorMode
 from torch.distributed._tools import fake_collectives  # noqa: F401  (It registers their shapes.)
@@ -27,6 +29,20 @@ FSDP_DEVICE = _fully_shard, "_get_device_from_mesh"
 def is_torch_faking() -> bool:
     """Say whether torch runs fake tensors of its own, as DTensor does to work out shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+def fake_maker(mode: FakeTensorMode, device: torch.device) -> Callable[[Tensor], Tensor]:
+    """Return what wraps a meta tensor as FakeTensor does, without its constructor's checks."""
+    state = vars(FakeTensor(mode, torch.empty(0, device="meta"), device))
+
+    def fake(meta: Tensor) -> Tensor:
+        tensor = Tensor._make_subclass(
+            FakeTensor, meta, dispatch_device=True, device_for_backend_keys=device
+        )
+        vars(tensor).update(state)
+        return tensor
+
+    return fake
 
 
 def group_named(name: Any) -> dist.ProcessGroup:

@@ -44,8 +44,8 @@ def _options_of(choice: dict[str, Any]) -> tuple[dict[str, Any], str]:
     """Return its micro-batch and recomputation as options, and as words with its estimates."""
     options = {name: choice[name] for name in ("micro_batch", "recompute")}
     shown = " ".join(f"{flag_of(name)} {value}" for name, value in options.items() if value)
-    estimates = f"{choice['peak_gib']:.3g} GiB and {choice['step_seconds']:.3g} s a step"
-    return options, f"{shown}, for an estimated {estimates}"
+    time = f" and {seconds:.3g} s a step" if (seconds := choice["step_seconds"]) else ""
+    return options, f"{shown}, for an estimated {choice['peak_gib']:.3g} GiB{time}"
 
 
 def with_chosen_layout(job: Job, config: TrainConfig, place: Place | None) -> Job:

@@ -1,5 +1,6 @@
 """Estimates which layouts fit a run, and how fast they are."""
 
+import gc
 import json
 import math
 import sys
@@ -100,11 +101,12 @@ def plan(job: Job) -> None:
     if "micro_batch" in given and config.micro_batch:
         fixed["micro_batch"] = config.micro_batch
     spec = specify_run(kind, replace(config, nproc=None, dry_run=True), None, planned=True)
+    gc.freeze()  # The collector would look through the libraries again and again.
     search = Search(Estimator(spec, hardware), fixed)
     ranked = search.ranked(count)
     if not options.json:
         print_result("\n".join(describe_plan(search, count, ranked, arguments)))
         return
-    print_result(json.dumps([as_json(each, spec.steps) for each in ranked], indent=1))
+    print_result(json.dumps([as_json(each, spec.steps, hardware) for each in ranked], indent=1))
     if not (ranked and ranked[0].fits):
         print("\n".join(describe_shortage(search, count, arguments)), file=sys.stderr)

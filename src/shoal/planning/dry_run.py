@@ -65,7 +65,8 @@ def describe(spec: RunSpec) -> Iterator[str]:
     )
     rows = "; table rows come on top" * bool(tables(model))
     yield f"Estimated peak with activations and buffers{offloaded}: {size_of(found.peak)}{rows}"
-    step, whole = (duration_of(found.step_seconds * steps) for steps in (1, spec.steps))
-    yield f"Estimated time on {hardware.name}: {step} for a step, and {whole} for the run"
+    if hardware.tells_time:
+        step, whole = (duration_of(found.step_seconds * steps) for steps in (1, spec.steps))
+        yield f"Estimated time on {hardware.name}: {step} for a step, and {whole} for the run"
     if not found.fits:
         yield f"Each has room for only {size_of(hardware.room)}; shoal plan finds what fits."

@@ -115,7 +115,7 @@ class FakeGPU(TorchDispatchMode):
             return NotImplemented
         kwargs = kwargs or {}
         inputs = tensors_of([args, kwargs])
-        ours = [t for t in inputs if self._is_ours(t)]
+        ours = any(map(self._is_ours, inputs))
         # DTensor works out shapes on fake tensors of its own.
         foreign = is_torch_faking()
         if foreign or func.namespace == "prim" or not (ours or kwargs.get("device") == FAKE_DEVICE):

@@ -4,56 +4,67 @@ Torch's own memory of them takes three times as long, and a plan meets each shap
 """
 
 from collections.abc import Hashable
+from contextlib import suppress
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from shoal.compat import map_leaves
-from shoal.compat.tracing import FakeTensor, FakeTensorMode
+from shoal.compat.tracing import FakeTensor, FakeTensorMode, fake_maker
+from shoal.distributed import map_tensors
 
 FAKE_DEVICE = torch.device("cpu", 1)
 
-_CONSTANTS = (
+_CONSTANTS = {
     *(int, float, bool, str, type(None)),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-)
+}
+_META = torch.device("meta")
+_NESTED = list, tuple, dict
 
 
 def tensors_of(nested: Any) -> list[Tensor]:
     """Return the tensors in an operator's arguments or results."""
-    if isinstance(nested, Tensor):
-        return [nested]
-    items = nested.values() if isinstance(nested, dict) else nested
-    is_nested = isinstance(nested, list | tuple | dict)
-    return [tensor for item in items for tensor in tensors_of(item)] if is_nested else []
+    if not isinstance(nested, _NESTED):
+        return [nested] if isinstance(nested, Tensor) else []
+    found = []
+    for item in nested.values() if isinstance(nested, dict) else nested:
+        if isinstance(item, _NESTED):
+            found += tensors_of(item)
+        elif type(item) not in _CONSTANTS and isinstance(item, Tensor):
+            found.append(item)
+    return found
 
 
 class _Unusual(Exception):
     """Of a call that is not remembered."""
 
 
-class _Form(NamedTuple):
-    shape: torch.Size
-    stride: tuple[int, ...]
-    offset: Any
-    dtype: torch.dtype
+_Form = tuple[torch.Size, tuple[int, ...], Any, torch.dtype]
 
 
 def _form(tensor: Tensor) -> _Form:
-    if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
+    if tensor.layout is not torch.strided or tensor.is_conj() or tensor.is_neg():
         raise _Unusual
-    return _Form(tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype)
+    return tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
 
 
 def _key(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return _form(value)
-    if isinstance(value, list | tuple):
-        return tuple(map(_key, value))
-    if type(value) not in _CONSTANTS:
+    if (kind := type(value)) in _CONSTANTS:
+        return kind, value
+    if isinstance(value, _NESTED):
+        return tuple(map(_key, value.items() if isinstance(value, dict) else value))
+    if not isinstance(value, Tensor):
         raise _Unusual
-    return type(value), value
+    return _form(value)
+
+
+@cache
+def _is_plain(func: Any) -> bool:
+    """Say whether all that an operator does is to give its results, and write to its inputs."""
+    is_known = getattr(func, "namespace", "") in ("aten", "fsdp", "_c10d_functional")
+    return is_known and torch.Tag.inplace_view not in func.tags
 
 
 class _Result(NamedTuple):
@@ -69,6 +80,8 @@ _results: dict[Hashable, Any] = {}
 class Fakes:
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self._mode.cache_enabled = False  # It would see only what ours has missed.
+        self._fake = fake_maker(self._mode, FAKE_DEVICE)
 
     @property
     def is_running(self) -> bool:
@@ -76,36 +89,38 @@ class Fakes:
         return self._mode.in_kernel_invocation
 
     def owns(self, tensor: Tensor) -> bool:
-        return isinstance(tensor, FakeTensor) and tensor.fake_mode is self._mode
+        return getattr(tensor, "fake_mode", None) is self._mode
 
     def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func.name() == "shoal::launch":  # It only writes to tensors that exist.
+            return None
         inputs = tensors_of([args, kwargs])
         try:
-            if getattr(func, "namespace", "") != "aten" or torch.Tag.inplace_view in func.tags:
+            if not _is_plain(func):
                 raise _Unusual
             # FSDP2 leaves tensors without memory, and a view made here would give them some.
-            if not all(self.owns(x) and x.untyped_storage().nbytes() for x in inputs):
+            if not all(
+                self.owns(x) and (x.untyped_storage().nbytes() or not x.numel()) for x in inputs
+            ):
                 raise _Unusual
-            key = func, _key(args), _key(list(kwargs.items()))
+            key = func, _key(args), _key(kwargs)
         except _Unusual:
             return self._by_torch(func, args, kwargs)
-        if key in _results:
-            return self._made(_results[key], inputs)
+        if (noted := _results.get(key, _Unusual)) is not _Unusual:
+            return self._made(noted, inputs)
         out = self._by_torch(func, args, kwargs)
-        try:
-            if "out" not in kwargs:
+        with suppress(_Unusual):
+            if key == (func, _key(args), _key(kwargs)):  # It has resized no `out`.
                 _results[key] = _noted(out, inputs)
-        except _Unusual:
-            pass
         return out
 
     def _by_torch(self, func: Any, args: Any, kwargs: Any) -> Any:
         def moved(tensor: Tensor) -> Tensor:
             if self.owns(tensor):
                 return tensor
-            return FakeTensor(self._mode, torch.empty_like(tensor, device="meta"), FAKE_DEVICE)
+            return self._fake(torch.empty_like(tensor, device="meta"))
 
-        args, kwargs = map_leaves((args, kwargs), moved)
+        args, kwargs = map_tensors((args, kwargs), moved)
         with self._mode:
             out = func(*args, **kwargs)
         # `swap_tensors` refuses a tensor that this refers to.
@@ -120,13 +135,13 @@ class Fakes:
             return noted and type(noted)(self._made(each, inputs) for each in noted)
         (shape, stride, offset, dtype), source, is_source = noted
         if source is None:
-            meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
+            meta = torch.empty_strided(shape, stride, dtype=dtype, device=_META)
         elif is_source:
             return inputs[source]
         else:
-            meta = torch.empty(0, dtype=dtype, device="meta")
+            meta = torch.empty(0, dtype=dtype, device=_META)
             meta.set_(inputs[source].untyped_storage(), offset, shape, stride)
-        return FakeTensor(self._mode, meta, FAKE_DEVICE)
+        return self._fake(meta)
 
 
 def _noted(out: Any, inputs: list[Tensor]) -> Any:

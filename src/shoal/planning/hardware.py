@@ -41,6 +41,11 @@ class Hardware:
     def room(self) -> float:
         return self.gib * GIB * USABLE
 
+    @property
+    def tells_time(self) -> bool:
+        """Whether to print its times. A CPU's rates are assumed, and only order the layouts."""
+        return not self.threads
+
     def matmul_seconds(self, multiplications: float, dtype: torch.dtype) -> float:
         rates = {2: self.half_tflops, 4: self.single_tflops}
         rate = rates.get(dtype.to_real().itemsize, self.double_tflops)

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from functools import cache
 from itertools import islice
 from typing import Any
 
 from shoal.distributed import AXES, DATA_AXES, Layout
 from shoal.errors import ShoalError
-from shoal.parallel import BatchNorm
+from shoal.parallel import BatchNorm, Recompute
 from shoal.planning.estimate import Choice, Estimate, Estimator
 from shoal.planning.screen import Screen
 
@@ -18,10 +19,9 @@ _OPERATORS = 60_000
 _MOST_TRIES, _MOST_MISSES = 14, 2
 
 
-def _distance(one: Choice, other: Choice) -> float:
-    axes = sum(one.layout.size(axis) != other.layout.size(axis) for axis in AXES)
-    kinds = sum((one.layout.size(axis) > 1) != (other.layout.size(axis) > 1) for axis in AXES)
-    return axes + 2 * kinds + 1.5 * (one.recompute != other.recompute)
+def _distance(one: Layout, other: Layout) -> int:
+    pairs = ((getattr(one, axis), getattr(other, axis)) for axis in AXES)
+    return sum((a != b) + 2 * ((a > 1) != (b > 1)) for a, b in pairs)
 
 
 class Search:
@@ -31,6 +31,7 @@ class Search:
         self.estimator, self._fixed, self._screen = estimator, fixed, Screen(estimator)
         self._traced: dict[Choice, Estimate] = {}
         self._refused: set[Layout] = set()
+        self._nearest = cache(self._nearest_traced)
         kinds: Any = [fixed["recompute"]] if "recompute" in fixed else [None, "experts", "blocks"]
         self._recomputes = [kind for kind in kinds if estimator.takes(Layout(), kind)]
         self._has_batch_norm = any(
@@ -66,6 +67,12 @@ class Search:
             for recompute in self._recomputes
         ]
 
+    def _nearest_traced(self, layout: Layout, recompute: Recompute | None) -> Choice:
+        return min(
+            self._traced,
+            key=lambda each: _distance(layout, each.layout) + 1.5 * (recompute != each.recompute),
+        )
+
     def _expected(self, choice: Choice) -> tuple[float, float]:
         """Return the screen's peak and seconds, mended by its error on the most similar traced
         choice.
@@ -73,7 +80,7 @@ class Search:
         guess = self._screen.guess(choice)
         if not self._traced:
             return guess.state + guess.rest, guess.seconds
-        near = min(self._traced, key=lambda other: _distance(choice, other))
+        near = self._nearest(choice.layout, choice.recompute)
         known, its = self._traced[near], self._screen.guess(near)
         missed = known.peak - its.state - its.rest
         if missed < 0 or near.layout != choice.layout:
@@ -85,6 +92,7 @@ class Search:
             self._refused.add(choice.layout)
             return None
         self._traced[choice] = self.estimator.estimate(choice)
+        self._nearest.cache_clear()
         return self._traced[choice]
 
     def _best(self, gpus: int) -> list[Estimate]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shoal.compat import map_leaves
 from shoal.compat.dispatch import changes_input
+from shoal.distributed import map_tensors
 from shoal.planning.fakes import tensors_of
 
 Lazy = Callable[[], Tensor]
@@ -74,7 +75,7 @@ class Values:
 
     def follow(self, func: Any, args: Any, kwargs: Any, results: list[Tensor]) -> None:
         """Give the results the operator's values on the inputs as they are now."""
-        given = map_leaves((args, kwargs), lambda x: _Input(self.of(x)))
+        given = map_tensors((args, kwargs), lambda x: _Input(self.of(x)))
         changes = changes_input(func)
 
         @cache

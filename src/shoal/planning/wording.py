@@ -24,8 +24,9 @@ def duration_of(seconds: float) -> str:
     return f"{seconds * 1000:,.1f} ms"
 
 
-def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
+def as_json(estimate: Estimate, steps: int, hardware: Hardware) -> dict[str, Any]:
     layout, micro_batch, recompute = estimate.choice
+    seconds = estimate.step_seconds if hardware.tells_time else None
     return {
         "layout": str(layout),
         "micro_batch": micro_batch,
@@ -33,8 +34,8 @@ def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
         "peak_gib": estimate.peak / GIB,
         "host_gib": estimate.host / GIB,
         "fits": bool(estimate.fits),
-        "step_seconds": estimate.step_seconds,
-        "run_seconds": estimate.step_seconds * steps,
+        "step_seconds": seconds,
+        "run_seconds": seconds and seconds * steps,
         "memory_gib": {name: size / GIB for name, size in estimate.memory.items()},
     }
 
@@ -42,18 +43,20 @@ def as_json(estimate: Estimate, steps: int) -> dict[str, Any]:
 def rates_of(hardware: Hardware, precision: str) -> str:
     rates = {"fp32": hardware.single_tflops, "fp64": hardware.double_tflops}
     rate = f"{rates.get(precision, hardware.half_tflops):.3g} TFLOP/s in {precision}"
-    links = f"{hardware.within_gbs:.3g} GB/s to its neighbours"
-    if not hardware.threads:
-        links += f" and {hardware.between_gbs:g} between machines of {hardware.per_machine}"
+    links = (
+        f"{hardware.within_gbs:.3g} GB/s to its neighbours and {hardware.between_gbs:g} between "
+        f"machines of {hardware.per_machine}"
+    )
     return f"{REACHED:.0%} of {rate}, {hardware.memory_gbs:,.0f} GB/s of memory, {links}"
 
 
-def _table(ranked: Sequence[Estimate], steps: int) -> Iterator[str]:
+def _table(ranked: Sequence[Estimate], steps: int, with_times: bool) -> Iterator[str]:
     rows = [["layout", "micro-batch", "recompute", "peak", "step", f"{steps:,} steps"]]
     for each in ranked:
         (layout, micro_batch, recompute), seconds = each.choice, each.step_seconds
         figures = size_of(each.peak), duration_of(seconds), duration_of(seconds * steps)
         rows.append([str(layout), str(micro_batch), recompute or "no", *figures])
+    rows = rows if with_times else [row[:-2] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for first, *rest in rows:
         cells = (cell.rjust(width) for cell, width in zip(rest, widths[1:], strict=True))
@@ -75,23 +78,27 @@ def describe_plan(
     config, kind = spec.config, "process(es) on this machine" if hardware.threads else hardware.name
     name = short_name(spec.recipe.recipe_name)
     yield f"Estimates for {name} on {gpus:,} {kind}. Nothing was run."
-    rates = rates_of(hardware, config.precision)
-    yield f"Each has room for {size_of(hardware.room)}, and reaches {rates}."
+    room = f"Each has room for {size_of(hardware.room)}"
+    if hardware.tells_time:
+        yield f"{room}, and reaches {rates_of(hardware, config.precision)}."
+    else:
+        yield f"{room}. Times are estimated only for GPUs, as with --card h100."
     if ranked:
-        yield from ("", *_table(ranked, spec.steps), "")
+        yield from ("", *_table(ranked, spec.steps, hardware.tells_time), "")
         parts = (f"{size_of(size)} of {name}" for name, size in ranked[0].memory.items() if size)
         yield f"The first holds {', '.join(parts)}."
         if ranked[0].host:
             yield f"Each process also keeps {size_of(ranked[0].host)} in its host's memory."
     if ranked and ranked[0].fits:
         total, parts_of_step = ranked[0].step_seconds, ranked[0].seconds.items()
-        yield f"Its step is {', '.join(f'{s / total:.0%} {name}' for name, s in parts_of_step)}:"
+        shares = ", ".join(f"{seconds / total:.0%} {name}" for name, seconds in parts_of_step)
+        yield f"Its step is {shares}:" if hardware.tells_time else "It is likely the fastest:"
         yield _command(arguments, ranked[0])
     elif not ranked:
         yield f"No layout of this model and --batch {config.batch} has {gpus:,} processes."
     if not (ranked and ranked[0].fits):
         yield from describe_shortage(search, gpus, arguments)
-    if config.precision == "fp32" and hardware.half_tflops > hardware.single_tflops:
+    if config.precision == "fp32" and hardware.tells_time:
         gain = hardware.half_tflops / hardware.single_tflops
         yield f"--precision bf16 multiplies {gain:.0f}x as fast."
 

@@ -56,6 +56,7 @@ nav:
   - Guides:
       - Running:
           - docs/training.md
+          - docs/runs.md
           - docs/datasets.md
           - docs/report.md
           - docs/faults.md

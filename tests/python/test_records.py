@@ -63,7 +63,14 @@ def test_values_that_json_lacks_are_kept_and_a_frames_objects_stay_apart(records
 def test_strings_are_texts_unless_they_are_paths(records, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("corpus").mkdir()
-    for paths in (["corpus"], ["corpus", "corpsu"], ["my data.csv"], ["a/b", "hf://a/b:train"]):
+    Path("tokens.idx").touch()
+    for paths in (
+        ["corpus"],
+        ["tokens"],
+        ["corpus", "corpsu"],
+        ["my data.csv"],
+        ["a/b", "hf://a/b:train"],
+    ):
         assert records.paths(paths, "data") == paths
     for texts in (
         ["Hello there"],

@@ -18,6 +18,7 @@ from shoal.errors import ShoalError
 from shoal.writing import flush, writing
 
 _KINDS = "paths, a list of dicts or texts, a pandas frame, an Arrow table or a datasets.Dataset"
+_LONGEST_PATH = 4096
 _WORD = re.compile(r"[\w-]*", re.ASCII)
 _PATH = re.compile(
     r"hf://.*|[\w.~/@=+-]*(/|\.[a-z])[\w/@=+-]*|.*\.(txt|jsonl?|[ct]sv|parquet|npz|gz|zst)", re.A
@@ -38,7 +39,11 @@ def _is_chat(value: Any) -> bool:
 
 def _are_paths(strings: Sequence[str], option: str) -> bool:
     """Tell paths from texts, such that a mistyped path is never trained on as a text."""
-    found = sum(len(s) < 4096 and bool(os.path.exists(s) or _PATH.fullmatch(s)) for s in strings)
+    found = sum(
+        bool(os.path.exists(each) or os.path.exists(f"{each}.idx") or _PATH.fullmatch(each))
+        for each in strings
+        if len(each) < _LONGEST_PATH
+    )
     if 2 * found < len(strings) and all(map(_WORD.fullmatch, strings)):
         raise ShoalError(
             f"{option} has single words such as {strings[0]!r}, which name no files; check the "
@@ -131,7 +136,7 @@ class Records:
 
     def _written_splits(self, splits: Mapping[str, Any], folder: Path, source: str) -> Path:
         if len(splits) == 1:
-            return self._written(*splits.values(), stem=folder, source=source)  # type: ignore[misc]
+            return self._written(next(iter(splits.values())), folder, source)
         if "train" not in splits or {*splits} - {"train", "validation", "test"}:
             raise ShoalError(
                 f"{source} has the splits {', '.join(splits)}; choose one, as in "

@@ -145,15 +145,15 @@ class Run:
         is_chat = is_listed and all(isinstance(m, Mapping) and "role" in m for m in prompts)
         is_one = files is None and (isinstance(prompts, str) or is_chat)
         if is_one and not prompts:
-            return "".join(self._do("generate", options))
+            return self._do("generate", options)
         with self._scratch({"text_field": options.get("prompt_field") or "prompt"}) as records:
             if files is None and (is_one or is_listed):
                 options["data"] = records.write([prompts] if is_one else prompts, "prompts")
             else:
                 options["data"] = records.paths(prompts if files is None else files, "prompts")
             out = options["out"] = options.get("out") or records.folder / "answers.jsonl"
-            texts = self._do("generate", options, records)
-            answers = _json_lines(out) if texts is None else [{"completion": t} for t in texts]
+            self._do("generate", options, records)
+            answers = _json_lines(out)
         answers = answers if as_records else [answer["completion"] for answer in answers]
         return answers[0] if is_one and len(answers) == 1 else answers
 

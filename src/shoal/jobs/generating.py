@@ -22,7 +22,7 @@ from shoal.jobs.trained import OfAModel
 from shoal.launch import Failure, Job, give_result, has_caller, print_result
 from shoal.recipes import find_rewards
 from shoal.recipes.language import LanguageRecipe
-from shoal.training import full_path, short_name
+from shoal.training import Recipe, full_path, short_name
 from shoal.writing import opened_for_user, own_json, write_text, writing
 
 log = logging.getLogger("shoal")
@@ -86,9 +86,9 @@ def generate(job: Job) -> Failure | None:
     options = Generate.of(job)
     kind = options.kind(job)
     if options.data:
-        if not issubclass(kind, LanguageRecipe) and not has_caller():
+        if kind.generate_text is Recipe.generate_text:
             raise ShoalError(
-                f"--data is for gpt and lm, not {short_name(kind.recipe_name)}; try shoal predict."
+                f"a run of {short_name(kind.recipe_name)} answers no prompts; try shoal predict."
             )
         _require_new_file(options)
     if options.needs_launch(kind):
@@ -111,15 +111,13 @@ def generate(job: Job) -> Failure | None:
         sampling = Sampling.of(
             None, False, options.picking | {"chat": bool(job.options.get("chat"))}
         )
+        if prompts:
+            _answer_each(options, recipe, model, mesh, prompts, sampling)
+            return None
     if has_caller():
-        if options.samples > 1 or options.reward:
-            raise ShoalError("--samples and --reward are for runs of gpt and lm; leave them out.")
-        asked = [prompt.given for prompt in prompts] or [options.prompt]
-        if not all(isinstance(text, str) for text in asked):
-            raise ShoalError("messages are for runs of gpt and lm; give each prompt as a text.")
-        texts = ["".join(recipe.generate_text(model, text, sampling)) for text in asked]
+        text = "".join(recipe.generate_text(model, options.prompt, sampling))
         if mesh.rank == 0:
-            give_result(texts)
+            give_result(text)
         return None
     for piece in recipe.generate_text(model, options.prompt, sampling):
         if mesh.rank == 0:
@@ -137,6 +135,26 @@ def _require_new_file(options: Generate) -> None:
     output_format(out, (".jsonl", ".ndjson"))
     if plain_suffix(out) != out.suffix.lower():
         raise ShoalError(f"--out {options.out} could not be resumed; name an uncompressed file.")
+
+
+def _answer_each(
+    options: Generate, recipe: Recipe[Any], model: nn.Module, mesh: Mesh, prompts: list[Prompt],
+    sampling: Sampling,
+) -> None:  # fmt: skip
+    """Write a record for each prompt, for a recipe that takes one text at a time."""
+    if options.samples > 1 or options.reward or not all(type(p.given) is str for p in prompts):
+        raise ShoalError("--samples, --reward and messages are for runs of gpt and lm.")
+    texts = ["".join(recipe.generate_text(model, each.given, sampling)) for each in prompts]
+    if mesh.rank == 0:
+        out = Path(full_path(options.out or ""))
+        with writing(out, out.parent), opened_for_user(out) as file:
+            for prompt, text in zip(prompts, texts, strict=True):
+                file.write(_line(prompt.record | {"completion": text}))
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    text = json.dumps(record, ensure_ascii=False, default=str)
+    return f"{text}\n".encode(errors="backslashreplace")
 
 
 def _answer_all(
@@ -234,8 +252,7 @@ class _Answers:
     def add(self, record: dict[str, Any], columns: dict[str, list[Any]]) -> None:
         rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
         self.rewards += [row.get("reward") for row in rows]
-        lines = (json.dumps(record | row, ensure_ascii=False, default=str) + "\n" for row in rows)
-        data = memoryview("".join(lines).encode(errors="backslashreplace"))
+        data = memoryview(b"".join(_line(record | row) for row in rows))
         with writing(self._path, self._path.parent):
             while data:
                 data = data[self._file.write(data) :]

@@ -35,14 +35,14 @@ def encoded(*message: Any, default: Callable[[Any], Any] = str) -> bytes:
 
 
 def tell_caller(kind: str, content: Any, question: str = "") -> None:
-    with suppress(OSError), open(*caller_descriptors(), "wb", closefd=False) as line:
+    with suppress(OSError), open(caller_descriptors()[0], "wb", closefd=False) as line:
         line.write(encoded(kind, content, question))
 
 
 def _ask(kind: str, content: Any) -> Any:
     """Return the caller's answer, or raise EOFError if it has hung up."""
     tell_caller(kind, content, question := uuid.uuid4().hex)
-    with suppress(OSError), open(*caller_descriptors(), "rb", closefd=False) as lines:
+    with suppress(OSError), open(caller_descriptors()[0], "rb", closefd=False) as lines:
         for line in lines:
             if line.startswith(f'["{question}"'.encode()):  # Others were for an earlier attempt.
                 return json.loads(line)[1]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_MMAP_MAX = 1, -1, -4
 _MADV_HUGEPAGE, _HUGE_BYTES = 14, 8 << 30
 
 
@@ -22,6 +22,8 @@ def keep_freed_memory(most: int = -1) -> None:
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_MAX, 0)
+        # Aligning a tensor leaves crumbs, which in fast bins would keep freed neighbours apart.
+        mallopt(_M_MXFAST, 0)
         mallopt(_M_TRIM_THRESHOLD, most)
         if most < 0:
             _ask_for_huge_pages()

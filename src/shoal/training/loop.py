@@ -53,7 +53,7 @@ def train(spec: RunSpec, mesh: Mesh, deadline: float = math.inf) -> str | None:
         def record(line: dict[str, Any]) -> None:
             if recorder:
                 recorder.facts.figures.update(trainer.figures)
-                recorder.facts.best_step = trainer.best and trainer.best[1]
+                recorder.facts.best_step = trainer.best[1] if trainer.best else None
                 recorder.add(line)
                 progress.show(line)
                 report_metrics(line)

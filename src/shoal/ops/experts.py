@@ -22,7 +22,7 @@ from shoal.ops.backends import (
 )
 from shoal.ops.expert_weights import SWIGLU, Activation, ExpertWeights, Formula, Lora
 from shoal.ops.frozen import FrozenMatmul, FrozenWeight, as_frozen
-from shoal.ops.numba import FusedExperts, sort_by_expert
+from shoal.ops.numba import FusedExperts
 from shoal.ops.quantize import decode, decodes_on_triton
 
 
@@ -62,12 +62,21 @@ def _activated(activation: Activation, up: Tensor, gate: Tensor | None, is_gated
     return by_formula(activation.formula, gate, up)
 
 
+def _sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
+    # Ascend sorts integers on its slow auxiliary CPU, and floats on its cores.
+    keys = torch.where(choices < 0, experts, choices).flatten()
+    owners, order = (keys if keys.is_cpu else keys.float()).sort(stable=True)
+    each = torch.arange(experts + 1, dtype=owners.dtype, device=owners.device)
+    return owners.long(), order, torch.searchsorted(owners, each).diff()
+
+
 def plain_experts(
     tokens: Tensor, routed: Routed, experts: ExpertWeights, activation: Activation = SWIGLU,
     lora: Lora | None = None,
 ) -> Tensor:  # fmt: skip
     (choices, weights, routes), last = routed, len(experts.up) - 1
-    owners, order, counts = sort_by_expert(choices, last + 1)
+    owners, order, counts = _sort_by_expert(choices, last + 1)
     places = order.scatter(0, order, torch.arange(choices.numel(), device=order.device))
     if routes is not None:
         owners, order = owners.narrow(0, 0, routes), order.narrow(0, 0, routes)

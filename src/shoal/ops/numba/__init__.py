@@ -4,7 +4,7 @@ from shoal.ops.numba.attention import FusedAttention
 from shoal.ops.numba.bfloat import HAS_MATRIX_UNIT
 from shoal.ops.numba.cross_entropy import IGNORED, FusedCrossEntropy
 from shoal.ops.numba.dropout import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
-from shoal.ops.numba.experts import FusedExperts, sort_by_expert
+from shoal.ops.numba.experts import FusedExperts
 from shoal.ops.numba.linear import FusedLinear
 from shoal.ops.numba.matmul import matmul
 from shoal.ops.numba.moments import FusedMoments, Moments

@@ -24,24 +24,13 @@ Stacks = Sequence[Any]
 _DIMS = (3, 3, 3, 2, 2, 3, 3, 3, 3, 3)
 
 
-def sort_by_expert(choices: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return sorted choices with -1 moved last as `experts`, their old places, and (E,) counts."""
-    # Ascend sorts integers on its slow auxiliary CPU, and floats on its cores.
-    keys = torch.where(choices < 0, experts, choices).flatten()
-    owners, order = (keys if keys.is_cpu else keys.float()).sort(stable=True)
-    each = torch.arange(experts + 1, dtype=owners.dtype, device=owners.device)
-    return owners.long(), order, torch.searchsorted(owners, each).diff()
-
-
 def _arrays(experts: Stacks, count: int) -> loops.Weights:
     """Return arrays, empty for absent weights, so that one compiled loop serves all kinds."""
-    arrays = []
-    for weight, dims in zip(experts, _DIMS, strict=True):
-        if weight is None:
-            arrays.append(np.empty((count, *[0] * (dims - 1)), np.float32))
-        else:
-            arrays.append(strided_array(weight.contiguous()))
-    return loops.Weights(*arrays)
+    absent = {2: np.empty((count, 0), np.float32), 3: np.empty((count, 0, 0), np.float32)}
+    pairs = zip(experts, _DIMS, strict=True)
+    return loops.Weights(
+        *[absent[n] if x is None else strided_array(x.contiguous()) for x, n in pairs]
+    )
 
 
 def _stack(weight: Weight) -> Stack:
@@ -66,9 +55,11 @@ def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
     so each has a (T, H) sum of its own, or each choice has if that takes fewer.
     """
     (count, top_k), (experts, hidden, width) = choices.shape, down.shape
-    _, sorted_places, counts = sort_by_expert(choices, experts)
-    starts = np.concatenate([[0], np.cumsum(counts.numpy())])
-    places = sorted_places.numpy()[: starts[-1]]
+    # Without a sign, -1 sorts last. NumPy sorts small integers in linear time.
+    owners = choices.numpy().ravel().astype(np.min_scalar_type(experts))
+    order = owners.argsort(kind="stable")
+    starts = owners[order].searchsorted(np.arange(experts + 1))
+    places = order[: starts[-1]]
     tokens, choice = np.divmod(places, top_k)
     bounds = split(len(places), 2 * width * hidden)
     threads = len(bounds) - 1

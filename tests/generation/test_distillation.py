@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from shoal.cli.train import specify_command
 from tests import families
 from tests.closeness import assert_tensors_equal
 from tests.generation.test_generate import records
@@ -25,6 +26,14 @@ def distilling(root, recipe, teacher, *more):
     data = "--data", root / "chats.jsonl", "--val-data", root / "chats.jsonl"
     options = "--batch 7 --steps 3 --precision fp64 --optim.lr 0.01 --optim.eps 0.001 --seq-len 64"
     return words(recipe, "--init-from", root / "model", *data, options, "--teacher", teacher, *more)
+
+
+def test_the_guess_at_a_runs_memory_counts_the_teacher(root, teacher, tmp_path):
+    options = distilling(root, "lm", teacher, "--out", tmp_path / "run")
+    taught, alone = (
+        specify_command(each, None).size.state for each in (options, [*options, "--teacher", ""])
+    )
+    assert 2 <= (taught - alone) / load(teacher).num_parameters() <= 8
 
 
 def expected_step(root, teacher, temperature=1.0, weight=1.0):

@@ -1,5 +1,6 @@
 """Builds a recipe's model, checks a layout against it, and puts it on the mesh."""
 
+from collections.abc import Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -36,7 +37,7 @@ class ModelSize(NamedTuple):
     """What is worth knowing of a model before it is on its devices."""
 
     state: int
-    """The bytes of its weights, and of the gradients and moments of those that learn."""
+    """The bytes of all weights, a teacher's too, and of the gradients and moments that they have."""
     widths: int
     """At most how many inputs and outputs its matmuls have for one token."""
     classes: int
@@ -44,11 +45,13 @@ class ModelSize(NamedTuple):
     is_complex: bool
 
     @classmethod
-    def of(cls, model: nn.Module) -> "ModelSize":
+    def of(cls, model: nn.Module, frozen: Iterable[nn.Module] = ()) -> "ModelSize":
         parameters = list(model.parameters())
+        beside = sum(p.numel() * p.itemsize for each in frozen for p in each.parameters())
         lookups = {m.weight for m in model.modules() if isinstance(m, nn.Embedding | TokenHead)}
         return cls(
-            sum(p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in parameters),
+            beside
+            + sum(p.numel() * p.itemsize * (4 if p.requires_grad else 1) for p in parameters),
             sum(
                 min(len(p), _MOST_CHOICES) * sum(p.shape[1:]) if p.dim() == 3 else sum(p.shape[:2])
                 for p in parameters

@@ -185,6 +185,10 @@ class Recipe(ABC, Generic[Config]):
         """Return the real tokens of a batch's samples, if padding costs nothing."""
         return None
 
+    def frozen_models(self, model: nn.Module) -> list[nn.Module]:
+        """Return meta models like those that the run holds beside `model`, such as a teacher."""
+        return []
+
     def describe_data(self) -> Iterable[str]:
         """Return lines to show before training."""
         return ()

@@ -154,7 +154,8 @@ def specify_run(
     recipe.init_checkpoint, recipe.is_only_traced = first, planned
     recipe.check_options(Layout())
     recipe.prepare()
-    size = ModelSize.of(require_layout(recipe, layout))
+    model = require_layout(recipe, layout)
+    size = ModelSize.of(model, recipe.frozen_models(model))
     if size.is_complex:  # Torch has no complex numbers, and no FFT, in bf16.
         recipe.config = with_precision(recipe.config, config, kind, has_fast_bf16=False)
     training, validation, test = split_samples(recipe)

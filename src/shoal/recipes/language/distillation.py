@@ -62,14 +62,14 @@ class Teacher:
         return json_digest([origin.digest, origin.model_digest, origin.adapter_digest])
 
     @cached_property
-    def _meta_model(self) -> nn.Module:
+    def meta_model(self) -> nn.Module:
         return built_model(self.recipe, True)
 
     def require_fit(self, layout: Layout) -> None:
-        if not any(isinstance(m, RecomputesAlone) for m in self._meta_model.modules()):
+        if not any(isinstance(m, RecomputesAlone) for m in self.meta_model.modules()):
             layout = replace(layout, dp=layout.dp * layout.ep, ep=1)  # Each ep rank has a copy.
         try:
-            require_fit(self.recipe, self._meta_model, layout)
+            require_fit(self.recipe, self.meta_model, layout)
         except ShoalError as error:
             raise self.refusal(f"does not suit the run: {error}") from None
 

@@ -324,10 +324,18 @@ class LanguageRecipe(StartsFromWeights[Config]):
         """Return those outputs joined, for a model that gives each sample its own."""
         return torch.cat(self.micro_batch_outputs(model, inputs))
 
+    @property
+    def _is_its_own_reference(self) -> bool:
+        return bool(self.config.lora.rank) and not self.config.train
+
+    def frozen_models(self, model: nn.Module) -> list[nn.Module]:
+        if self._trains_with_teacher:
+            return [self._teacher.meta_model]
+        return [model] if self._has_reference and not self._is_its_own_reference else []
+
     def reference_outputs(self, model: nn.Module, inputs: Any) -> Tensor:
         """Return the outputs of the model that the run began with."""
-        is_its_own = self.config.lora.rank and not self.config.train
-        if not is_its_own and model not in self._references:
+        if not self._is_its_own_reference and model not in self._references:
             frozen = copy.copy(self)
             frozen._is_reference = True
             self._references[model] = placed_model(frozen, self.mesh_of(model), initialise=True)

@@ -89,9 +89,12 @@ class StartsFromWeights(Recipe[Config]):
     @property
     def _needs_start(self) -> bool:
         """Whether the run needs its first weights even once it has a checkpoint."""
+        return self.config._is_partial or self._has_reference
+
+    @property
+    def _has_reference(self) -> bool:
         kind = self.origin.samples
-        has_reference = kind == "pairs" or (kind == "prompts" and self.config.grpo.kl > 0)
-        return self.config._is_partial or has_reference
+        return kind == "pairs" or (kind == "prompts" and self.config.grpo.kl > 0)
 
     @property
     def _copies_weights(self) -> bool:

@@ -144,7 +144,6 @@ def test_a_users_recipe_has_its_own_options_first(help_for, tmp_path):
         ("train lm --max_length 9", "Shoal calls it --seq-len."),
         ("train lm --gradient_accumulation_steps 4", "set --batch to the samples in a whole step"),
         ("train lm --load_in_4bit", "--quantize nf4"),
-        ("train lm --packing true", "--packing takes no value"),
         ("train lm --dataloader_num_workers 2", "leave it out"),
         ("train lm --num-layers 2", "config.json"),
         ("train gpt --num-layers 2", "Shoal calls it --model.layers."),
@@ -261,6 +260,7 @@ def test_most_options_of_trls_commands_have_an_answer_and_none_a_wrong_guess():
     ("line", "table"),
     [
         ("", {}),
+        ("--packing False --compile=true", {"packing": False, "compile": True}),
         ("--seq_len=8 --optim.lr -1e-3", {"seq_len": 8, "optim": {"lr": -1e-3}}),
         ("--data a --data b c --val-data", {"data": ("b", "c"), "val_data": ()}),
         (

@@ -78,7 +78,8 @@ def _normalized(arguments: Sequence[str], options: list[Option]) -> tuple[list[s
         if (option := known.get(name := name.replace("_", "-"))) is None:
             unknown.append(name[2:])
         elif option.is_switch and (equals or following.lower() in _TRUTHS):
-            raise ShoalError(f"{name} takes no value; write {option.flag} or {option.off_flag}.")
+            is_on = _value_of(option, value if equals else left.pop(0)) == (name == option.flag)
+            name, equals, value = option.flag if is_on else option.off_flag, "", ""
         elif option.alone is None and not option.is_list and re.match("-[^-]|---", following):
             equals, value = "=", left.pop(0)  # Such as -1e-3, which argparse takes for an option.
         words.append(name + equals + value)

@@ -193,19 +193,19 @@ def test_a_config_file_gets_all_its_hints_at_once(tmp_path):
     ]
 
 
-@pytest.mark.parametrize(
-    ("keywords", "phrase"),
-    [
-        ({"learning_rate": 1e-4}, 'calls it optim.lr. In Python, write optim={"lr": ...}.'),
-        ({"lora": {"r": 8}}, "no option lora.r; Shoal calls it lora.rank."),
-        ({"train_dataset": [{"text": "a"}]}, "Shoal calls it data."),
-        ({"optim": "adamw_torch"}, "optim.name is adamw or muon."),
-        ({"lr_scheduler_kwargs": {"min_lr_rate": 0.1}}, "optim.final_ratio is"),
-    ],
-)
-def test_a_keyword_gets_the_hint_in_pythons_spelling(keywords, phrase, tmp_path):
-    with pytest.raises(shoal.ShoalError, match=re.escape(phrase)):
-        shoal.train("lm", out=tmp_path / "run", **keywords)
+def test_keywords_get_their_hints_in_pythons_spelling(tmp_path):
+    cases = {
+        "learning_rate": (1e-4, 'Shoal calls it optim.lr. In Python, write optim={"lr": ...}.'),
+        "lora": ({"r": 8}, "no option lora.r; Shoal calls it lora.rank."),
+        "train_dataset": ([{"text": "a"}], "Shoal calls it data."),
+        "peft_config": (object(), 'with quantize="nf4" it is QLoRA'),
+        "optim": ("adamw_torch", "optim.name is adamw or muon."),
+        "lr_scheduler_kwargs": ({"min_lr_rate": 0.1}, "optim.final_ratio is"),
+    }
+    with pytest.raises(shoal.ShoalError) as refused:
+        shoal.train("lm", out=tmp_path / "run", **{name: cases[name][0] for name in cases})
+    for line, (_, phrase) in zip(str(refused.value).splitlines(), cases.values(), strict=True):
+        assert phrase in line
     assert not (tmp_path / "run").exists()
 
 

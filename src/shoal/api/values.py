@@ -17,6 +17,7 @@ from uuid import UUID
 
 from shoal.errors import ShoalError
 from shoal.launch import IN_CALLER
+from shoal.usage import is_foreign
 
 
 def plain(value: Any) -> Any:
@@ -81,6 +82,8 @@ def _as_value(value: Any, name: str) -> Any:
             return _as_value(plain(value), name)
     except TypeError:
         pass
+    if is_foreign(name):  # Such as peft_config. The job names the cure, as no option takes this.
+        return [[type(value).__name__]]
     raise ShoalError(f"{name} is {value!r:.50}; give text, a number, a path or a list of those.")
 
 

@@ -52,6 +52,11 @@ def cure_for(name: str, config: Any, spelling: Spelling) -> str:
     return text
 
 
+def is_foreign(name: str) -> bool:
+    """Say whether another tool has an option of this name."""
+    return name in _ANSWERS
+
+
 def foreign_table(config: Any) -> list[tuple[tuple[str, ...], str]]:
     """Return other tools' names for a dataclass's options, and what Shoal has in their place."""
     keys = [option.key for option in options_of(config)]

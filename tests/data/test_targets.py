@@ -223,6 +223,16 @@ def test_a_long_chat_is_cut_as_transformers_cuts_it_or_dropped(tmp_path):
     assert len(tokenized(chats, USUAL, 64, drops_long=True)) == 1
 
 
+def test_many_chats_keep_their_order_and_their_own_tokens_among_long_ones(tmp_path):
+    answers = [f"{n} " * (SHORT_TEXT if n % 290 == 5 else 1 + n % 7) for n in range(600)]
+    chats = [[user("Why?"), assistant(answer)] for answer in answers]
+    path = lines(tmp_path / "a.jsonl", *({"messages": chat} for chat in chats))
+    inputs, _ = tokenized(files(path), USUAL, 64).batch(np.arange(600))
+    texts = their_tokenizer(USUAL).apply_chat_template(chats, tokenize=False)
+    for row, length, text in zip(inputs["tokens"], inputs["lengths"], texts, strict=True):
+        assert row[:length].tolist() == USUAL.tokenizer.encode(text[:200])[:64]
+
+
 def test_the_samples_of_a_chat_stay_together_in_training_and_when_held_out(tmp_path):
     chats = ({"messages": [user(letter), assistant("a")] * 3} for letter in "bcdefghi")
     samples = tokenized(files(lines(tmp_path / "a.jsonl", *chats)), QWEN3, 256).by_chat()

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from shoal.data.records import NESTING_CURE, is_too_deep
@@ -34,6 +35,7 @@ _FLAGS = ("weight", "train", "training", "loss", "loss_weight", "loss_mask", "lo
 _TRUTHS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _LITERALS = ("default", "const", "enum", "examples")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Mistake(Exception):
@@ -47,7 +49,16 @@ class Arguments(dict[str, Any]):
 
 
 def field_name(name: object) -> str:
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    return _spelled(str(name))
+
+
+@lru_cache(256)
+def _spelled(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def has_surrogate(text: str) -> bool:
+    return not text.isascii() and _SURROGATE.search(text) is not None
 
 
 def tidied(record: Record) -> dict[str, Any]:
@@ -62,7 +73,10 @@ def truth_of(value: Any) -> bool | None:
 
 def reasoning_field(message: Message) -> str | None:
     """Return the name of the field that holds the turn's reasoning, if one does."""
-    return next((name for name in REASONING if message.get(name, "").strip()), None)
+    for name in REASONING:
+        if name in message and message[name].strip():
+            return name
+    return None
 
 
 def inline_reasoning(message: Message) -> tuple[str, str]:
@@ -105,6 +119,8 @@ def _message(turn: dict[str, Any], named: Any, which: str) -> Message:
         cure = _suggest(field_name(named), dict.fromkeys(_ROLES.values()))
         raise Mistake(f"has the role {named!r:.40} in {which}; {cure}")
     content = turn.pop("content", turn.pop("value", None))
+    if type(content) is str and not turn and field_name(named) not in _CALLERS:
+        return {"role": role, "content": text_of(content, which)}  # The usual turn, in short.
     calls = _calls(turn.pop("tool_calls", None)) or _calls(turn.pop("function_call", None))
     if field_name(named) in _CALLERS:
         content, calls = None, _calls(content)
@@ -231,7 +247,7 @@ def text_of(value: Any, name: str) -> str:
         return "".join(text_of(part["text"], name) for part in value)
     if isinstance(value, bool) or not isinstance(value, str | int | float | None):
         raise Mistake(f"has something other than text in {name}; only text can be trained on.")
-    if isinstance(value, str) and not value.isascii() and re.search("[\ud800-\udfff]", value):
+    if isinstance(value, str) and has_surrogate(value):
         raise Mistake("has half of a surrogate pair; mend its \\u escape.")
     return "" if value is None else str(value)
 

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import struct
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -68,12 +69,11 @@ def _has_target(tokens: list[int]) -> bool:
 
 
 def _kept(
-    chat: Chat, template: ChatTemplate, seq_len: int, drops_long: bool
+    chat: Chat, whole: list[list[int]], seq_len: int, drops_long: bool
 ) -> tuple[list[list[int]], str]:
     """Return the sequences to train on, and under what to count the chat."""
     if chat.is_bad:
         return [], "bad"
-    whole = template.sequences(chat, seq_len)
     kept = [sequence[:seq_len] for sequence in whole if _has_target(sequence[:seq_len])]
     is_long = any(len(sequence) > seq_len for sequence in whole)
     if len(kept) < (2 if chat.answers else 1):
@@ -94,17 +94,18 @@ def _write(
         tokens, ends, sizes = (
             stack.enter_context((folder / name).open("wb")) for name in (_TOKENS, _ENDS, _SIZES)
         )
-        for chat in files:
-            kept, outcome = _kept(chat, template, seq_len, drops_long)
+        for chat, whole in template.sequences_of(files, seq_len):
+            kept, outcome = _kept(chat, whole, seq_len, drops_long)
             counts[outcome] += 1
-            unread.update(dict.fromkeys(template.unread(chat), 1))
+            for name in dict.fromkeys(template.unread(chat)):
+                unread[name] += 1
             if kept:
-                sizes.write(np.array(1 if files.pairs else len(kept), "<i8").tobytes())
+                sizes.write(struct.pack("<q", 1 if files.pairs else len(kept)))
             for sequence in kept:
                 total += len(sequence)
                 used.update(sequence)
-                tokens.write(np.array(sequence, "<i4").tobytes())
-                ends.write(np.array(total, "<i8").tobytes())
+                tokens.write(struct.pack(f"<{len(sequence)}i", *sequence))
+                ends.write(struct.pack("<q", total))
             if time.monotonic() > reported + _REPORT_SECONDS:
                 reported = time.monotonic()
                 log.info(f"{total:,} tokens so far")

@@ -98,18 +98,16 @@ class _Fields:
             chat = Chat(where, messages, None, {}, is_bad=self._is_bad(messages[-1]["content"]))
         for name in (name for name in _MEDIA if name not in self._read and self._record.get(name)):
             raise Mistake(f'has "{name}", and only text can be trained on; remove the field.')
+        messages, tools, options = chat.messages, chat.tools, chat.options
         if not chat.is_text:
             system = {"role": "system", "content": text_of(self._get("system"), "system")}
-            is_new = system["content"].strip() and system != chat.messages[0]
-            options = self._get("chat_template_kwargs") or {}
-            chat = replace(
-                chat,
-                messages=[system, *chat.messages] if is_new else chat.messages,
-                tools=tools_of(self._get("tools") or self._get("functions")),
-                options=parsed(options, "chat_template_kwargs", dict),
-            )
+            if system["content"].strip() and system != messages[0]:
+                messages = [system, *messages]
+            tools = tools_of(self._get("tools") or self._get("functions"))
+            options = parsed(self._get("chat_template_kwargs") or {}, "chat_template_kwargs", dict)
         filled = (name for name, value in self._record.items() if value not in ("", [], {}))
-        return replace(chat, unread=tuple(name for name in filled if name not in self._read))
+        unread = tuple(name for name in filled if name not in self._read)
+        return replace(chat, messages=messages, tools=tools, options=options, unread=unread)
 
     def _is_bad(self, answer: str) -> bool:
         """Read the rating of TRL's, ms-swift's and LLaMA-Factory's unpaired preferences."""

@@ -2,18 +2,21 @@
 
 import sys
 from bisect import bisect_left, bisect_right
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from datetime import date
+from functools import partial
+from typing import NamedTuple
 
 from tokenizers import Encoding
 
 from shoal.data.chat.mappings import THINKING_ON
-from shoal.data.chat.messages import CONTEXT, PARTS, REASONING
+from shoal.data.chat.messages import CONTEXT, PARTS, REASONING, has_surrogate
 from shoal.data.chat.renderer import Renderer, Unfit, alike
 from shoal.data.chat.shapes import Chat, as_context
 from shoal.data.chat.turns import Layouts, Passage
-from shoal.data.text import Tokenizer, leading_tokens
+from shoal.data.text import SHORT_TEXT, Tokenizer, leading_tokens
 from shoal.errors import ShoalError
 
 USUAL_TEMPLATE = """\
@@ -34,6 +37,16 @@ PLAIN_TEMPLATE = """\
 {%- endfor %}"""
 
 _READ = ("role", "content", "tool_calls", "tool_call_id", *REASONING, CONTEXT, PARTS)
+_BLOCK_CHATS, _BLOCK_CHARS = 256, 1 << 18
+
+
+class _Draft(NamedTuple):
+    """A chat that is laid out, and has yet to be encoded."""
+
+    chat: Chat
+    passages: list[Passage]
+    encodings: list[Encoding | None]
+    """Those of the passages that cannot be encoded in a batch."""
 
 
 class ChatTemplate:
@@ -89,13 +102,53 @@ class ChatTemplate:
         """Return the tokens of a chat's samples, or of a pair's two. A target `t` is given as `~t`.
 
         A sequence that is over `limit` ends one token past it, and may be the last to be given.
+        A chat whose answer is labelled bad has none.
         """
-        try:
-            if chat.answers:
-                return self._pair(chat, limit)
-            return [self._tokens(passage, limit) for passage in self._passages(chat, limit)]
-        except Unfit as unfit:
-            raise ShoalError(f"{chat.where} {unfit}") from None
+        ((_, sequences),) = self.sequences_of([chat], limit)
+        return sequences
+
+    def sequences_of(
+        self, chats: Iterable[Chat], limit: int
+    ) -> Iterator[tuple[Chat, list[list[int]]]]:
+        """Give each chat with its `sequences`.
+
+        The tokenizer needs no interpreter, so it encodes a block while the next one is laid out.
+        """
+        encode = partial(self.tokenizer.backend.encode_batch, add_special_tokens=False)
+        earlier: Iterable[tuple[Chat, list[list[int]]]] = ()
+        with ThreadPoolExecutor(1) as thread:
+            for block in self._blocks(chats, limit):
+                texts = [
+                    passage.text
+                    for draft in block
+                    for passage, encoding in zip(draft.passages, draft.encodings, strict=True)
+                    if encoding is None
+                ]
+                batch = thread.submit(encode, texts)
+                yield from earlier
+                earlier = _finished(block, batch, limit)
+            yield from earlier
+
+    def _blocks(self, chats: Iterable[Chat], limit: int) -> Iterator[list[_Draft]]:
+        block, chars = list[_Draft](), 0
+        for chat in chats:
+            try:
+                lay_out = self._pair if chat.answers else self._passages
+                passages = [] if chat.is_bad else lay_out(chat, limit)
+                encodings = [
+                    self._encoded(text, limit)
+                    if len(text := passage.text) > SHORT_TEXT or has_surrogate(text)
+                    else None
+                    for passage in passages
+                ]
+            except Unfit as unfit:
+                raise ShoalError(f"{chat.where} {unfit}") from None
+            block.append(_Draft(chat, passages, encodings))
+            chars += sum(len(passage.text) for passage in passages)
+            if len(block) == _BLOCK_CHATS or chars > _BLOCK_CHARS:
+                yield block
+                block, chars = [], 0
+        yield block
 
     def _passages(self, chat: Chat, limit: int) -> list[Passage]:
         fitting = limit // 2
@@ -117,16 +170,8 @@ class ChatTemplate:
         except TypeError:  # What the tokenizers library says of text that is not Unicode.
             raise Unfit("has half of a surrogate pair; mend its \\u escape.") from None
 
-    def _tokens(self, passage: Passage, limit: int) -> list[int]:
-        encoded = self._encoded(passage.text, limit)
-        tokens, ends = encoded.ids[: limit + 1], [end for _, end in encoded.offsets]
-        for start, end in passage.targets:
-            first, stop = bisect_right(ends, start), bisect_left(ends, end) + 1
-            tokens[first:stop] = [min(token, ~token) for token in tokens[first:stop]]
-        return tokens
-
-    def _pair(self, chat: Chat, limit: int) -> list[list[int]]:
-        """Score each side as TRL does, from where either leaves the prompt's tokens to its end."""
+    def _pair(self, chat: Chat, limit: int) -> list[Passage]:
+        """Lay out the two sides, and then their prompt, unless there is nothing to score."""
         both, prompts = [], set()
         for answer in chat.answers:
             side = replace(chat, messages=[*as_context(chat.messages), *answer])
@@ -138,20 +183,48 @@ class ChatTemplate:
                     "text; move all its turns but the last into the prompt."
                 )
             if not (passage := passages[0]).targets:
-                return [self._tokens(passage, limit)] * 2
+                return [passage] * 2
             ends_in_answer = answer[-1]["role"] == "assistant" and CONTEXT not in answer[-1]
             if ends_in_answer and not passage.is_cut:
                 passage.targets[-1] = passage.targets[-1][0], len(passage.text)
-            both.append(self._tokens(passage, limit))
+            both.append(passage)
             prompts.add(passage.text[: passage.prompt_chars])
         if len(prompts) > 1:  # Only one side has reasoning, and has had the prompt for that.
             if (options := {**THINKING_ON, **chat.options}) == chat.options:
                 raise Unfit("has answers for which the chat template writes two prompts; drop it.")
             return self._pair(replace(chat, options=options), limit)
-        asked = self._tokens(Passage(prompts.pop()), limit)
-        start = alike(asked, *both)
-        for tokens, answer in zip(both, chat.answers, strict=True):
-            if PARTS not in answer[0] and CONTEXT not in answer[0]:
-                first = next((n for n, token in enumerate(tokens) if token < 0), start)
-                tokens[start:first] = [~token for token in tokens[start:first]]
-        return both
+        return [*both, Passage(prompts.pop())]
+
+
+def _finished(
+    block: list[_Draft], batch: Future[list[Encoding]], limit: int
+) -> Iterator[tuple[Chat, list[list[int]]]]:
+    encoded = iter(batch.result())
+    for chat, passages, encodings in block:
+        sequences = [
+            _marked(next(encoded) if encoding is None else encoding, passage, limit)
+            for passage, encoding in zip(passages, encodings, strict=True)
+        ]
+        yield chat, _scored(chat, *sequences) if chat.answers and sequences[2:] else sequences
+
+
+def _marked(encoding: Encoding, passage: Passage, limit: int) -> list[int]:
+    def end_of(place: int) -> int:
+        return encoding.token_to_chars(place)[1]
+
+    tokens, places = encoding.ids[: limit + 1], range(len(encoding))
+    for start, end in passage.targets:
+        first = bisect_right(places, start, key=end_of)
+        stop = bisect_left(places, end, key=end_of) + 1
+        tokens[first:stop] = [token if token < 0 else ~token for token in tokens[first:stop]]
+    return tokens
+
+
+def _scored(chat: Chat, *sequences: list[int]) -> list[list[int]]:
+    """Score each side as TRL does, from where either leaves the prompt's tokens to its end."""
+    both, start = [*sequences[:2]], alike(*sequences)
+    for tokens, answer in zip(both, chat.answers, strict=True):
+        if PARTS not in answer[0] and CONTEXT not in answer[0]:
+            first = next((n for n, token in enumerate(tokens) if token < 0), start)
+            tokens[start:first] = [~token for token in tokens[start:first]]
+    return both

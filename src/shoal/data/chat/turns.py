@@ -5,10 +5,9 @@ Turns share a text for as long as the template writes the earlier ones as they w
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import reduce
 from itertools import combinations
 
-from shoal.data.chat.mappings import mappings_for
+from shoal.data.chat.mappings import Mapping, mappings_for
 from shoal.data.chat.messages import CONTEXT, PARTS, Message, has_reasoning, reasoning_field
 from shoal.data.chat.pieces import Pieces
 from shoal.data.chat.renderer import Renderer, Turn, Unfit
@@ -57,15 +56,10 @@ class Layouts:
         if not (learned := learned_turns(chat)):
             return []
         pieces, unfits = Pieces(chat, learned), []
-        mappings = mappings_for(chat, self._renderer.knows_thinking)
-        kind = len(mappings), frozenset(map(_kind_of, chat.messages)), repr(chat.options)
-        places = range(len(mappings))
-        choices = [some for size in range(len(places) + 1) for some in combinations(places, size)]
-        for choice in dict.fromkeys([self._latest.get(kind, ()), *choices]):
-            plain, tagged = (
-                reduce(lambda each, place: mappings[place](each), choice, start)
-                for start in (chat, pieces.tagged)
-            )
+        for kind, choice, mappings in self._choices(chat):
+            plain, tagged = chat, pieces.tagged
+            for mapping in mappings:
+                plain, tagged = mapping(plain), mapping(tagged)
             layout = _Layout(self._renderer, plain, tagged, pieces)
             try:
                 try:
@@ -75,9 +69,22 @@ class Layouts:
             except Unfit as unfit:
                 unfits.append(unfit.with_traceback(None))
                 continue
-            self._latest[kind] = choice
+            if choice or kind in self._latest:
+                self._latest[kind] = choice
             return passages
         raise min(unfits, key=lambda unfit: unfit.lost)
+
+    def _choices(self, chat: Chat) -> Iterator[tuple[object, tuple[int, ...], list[Mapping]]]:
+        """Give the chat's kind with each choice of mappings to try, as places and as mappings."""
+        if tried_plain := not self._latest:  # Most files need none, and listing them takes time.
+            yield None, (), []
+        mappings = mappings_for(chat, self._renderer.knows_thinking)
+        kind = len(mappings), frozenset(map(_kind_of, chat.messages)), repr(chat.options)
+        places = range(len(mappings))
+        choices = [some for size in range(len(places) + 1) for some in combinations(places, size)]
+        for choice in dict.fromkeys([self._latest.get(kind, ()), *choices]):
+            if choice or not tried_plain:
+                yield kind, choice, [mappings[place] for place in choice]
 
 
 def _kind_of(message: Message) -> object:

@@ -37,7 +37,7 @@ class ModelSize(NamedTuple):
     """What is worth knowing of a model before it is on its devices."""
 
     state: int
-    """The bytes of all weights, a teacher's too, and of the gradients and moments that they have."""
+    """The bytes of all weights, a teacher's too, and of their gradients and moments."""
     widths: int
     """At most how many inputs and outputs its matmuls have for one token."""
     classes: int

@@ -162,19 +162,19 @@ def _by_blocks(product: Any, pack: Any, multiply_block: Any, per_word: int) -> N
     square, deepest, decoded = SQUARE * per_word, _DEPTH * per_word, space + 4 * _DECODED
     # Blocks are about equally deep, as a thin one costs a whole pass over `out`.
     step = square * -(-depth // (square * -(-depth // deepest)))
-    widest = _WIDTH if not codes[0] else TILE_COLUMNS if right[1] == 1 else _STRIP
+    is_turned = right[1] == 1  # Of a quantized operand, whose strides count elements.
+    widest = _WIDTH if not codes[0] else TILE_COLUMNS if is_turned else _STRIP
     for column in range(0, width, _WIDTH):
         columns = min(_WIDTH, width - column)
         for inner in range(0, depth, step):
             deep = min(step, depth - inner)
             for first in range(0, columns, widest):
                 strip, wide = at(right, inner, column + first), min(widest, columns - first)
-                if codes[0] and right[1] == 1:
-                    decode_strip(codes, strip[0], wide, deep, decoded, 4 * deep)
-                    strip = decoded, 4, 4 * deep
-                elif codes[0]:
-                    decode_strip(codes, strip[0], deep, wide, decoded, np.intp(4 * _STRIP))
-                    strip = decoded, 4 * _STRIP, 4
+                if codes[0]:
+                    lines, length = (wide, deep) if is_turned else (deep, wide)
+                    pitch = 4 * (deep if is_turned else _STRIP)
+                    decode_strip(codes, strip[0], lines, length, decoded, pitch)
+                    strip = (decoded, 4, pitch) if is_turned else (decoded, pitch, 4)
                 pack(strip, deep, wide, space + 4 * first * -(-deep // per_word), size)
             rows, into = at(left, 0, inner), at(out, 0, column)
             multiply_block(rows, into, height, deep, columns, add != 0 or inner > 0, space)

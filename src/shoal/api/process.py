@@ -105,6 +105,8 @@ class _Child:
         self._line, theirs = socket.socketpair()
         stack.enter_context(self._line)
         self._line.setblocking(True)  # Whatever default timeout the program has set.
+        # A live display would draw over whatever on_metrics prints.
+        out, err = (None, None) if "metrics" in handlers else (sys.stdout, sys.stderr)
         with theirs:
             theirs.setblocking(True)
             self._process = start_child(
@@ -112,8 +114,8 @@ class _Child:
                 _environment(theirs.fileno()),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # So that Ctrl-C comes only here, from any front end.
-                stdout=_destination(sys.stdout),
-                stderr=_destination(sys.stderr),
+                stdout=_destination(out),
+                stderr=_destination(err),
             )
         stack.enter_context(self._process)
         stack.callback(self._kill)

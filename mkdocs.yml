@@ -52,7 +52,12 @@ plugins:
 nav:
   - Shoal: README.md
   - Contents: docs/index.md
-  - docs/start.md
+  - docs/install.md
+  - Tutorials:
+      - docs/tutorials/pretrain.md
+      - docs/tutorials/tune.md
+      - docs/tutorials/recommend.md
+      - docs/tutorials/split.md
   - Guides:
       - Running:
           - docs/training.md
@@ -69,6 +74,7 @@ nav:
           - docs/quantized.md
           - docs/generating.md
           - docs/rewards.md
+          - docs/inference.md
       - Recommenders:
           - docs/rec.md
           - docs/ctr.md
@@ -90,8 +96,19 @@ nav:
           - docs/moe.md
           - docs/complex.md
       - From other tools:
+          - docs/trl.md
           - docs/paddle.md
   - Reference:
+      - Options:
+          - docs/reference/options.md
+          - docs/reference/gpt.md
+          - docs/reference/lm.md
+          - docs/reference/ernie.md
+          - docs/reference/ctr.md
+          - docs/reference/rec.md
+          - docs/reference/fno.md
+          - docs/reference/commands.md
+          - docs/reference/names.md
       - docs/reference/api.md
       - docs/formats.md
       - docs/benchmarks.md

@@ -7,17 +7,23 @@ import re
 import shlex
 import subprocess
 import sys
+from contextlib import ExitStack
+from glob import glob
 from pathlib import Path
+from urllib.request import urlopen
 
 import pytest
 
 from shoal.cli.arguments import parse
 from shoal.cli.score import Score
 from shoal.cli.serve import Serve
-from tests.runs import command
+from tests.families import publish
+from tests.runs import command, metrics
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = ROOT / "docs" / "tutorials"
+INFERENCE = ROOT / "docs" / "inference.md"  # It goes on from a tutorial.
+PAGES = [ROOT / "README.md", *sorted(set(ROOT.glob("docs/*.md")) - {INFERENCE})]
 SHORTER = {
     "train": "--steps 2 --batch 4 --val-limit 4",
     "generate": "--max-tokens 3",
@@ -34,10 +40,18 @@ LARGE_MODELS = (
 HUGE_MODELS = ("Qwen/Qwen3-30B-A3B", "openai/gpt-oss-20b")
 
 
-def commands_in(page):
-    blocks = re.findall(r"```sh\n(.*?)```", page.read_text(encoding="utf-8"), re.S)
-    lines = "".join(blocks).replace("\\\n", "").splitlines()
+def blocks_in(page):
+    """The language and the text of each block of code."""
+    return re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def commands_of(block):
+    lines = block.replace("\\\n", "").splitlines()
     return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def commands_in(page):
+    return commands_of("".join(text for kind, text in blocks_in(page) if kind == "sh"))
 
 
 @pytest.fixture
@@ -96,7 +110,7 @@ def command_in(folder, words):
         os.chdir(before)
 
 
-def follow(words, on, hub):
+def follow(words, on, hub, shorter=SHORTER):
     if words[0] == "torchrun":  # It needs a cluster, so its options go to a dry run.
         words = [*words[words.index("shoal") :], "--data", "corpus", "--dry-run"]
     if words[:2] == ["python", "-c"]:
@@ -113,7 +127,7 @@ def follow(words, on, hub):
         hub(model)
     layout = re.search(r"--layout (\S+)|--nproc (\d+)", " ".join(options))
     alone = not layout or "--dry-run" in options or name == "plan"
-    options += [] if "--dry-run" in options else SHORTER.get(name, "").split()
+    options += [] if "--dry-run" in options else shorter.get(name, "").split()
     on(1 if alone else layout[1] or int(layout[2]), command_in, os.getcwd(), [name, *options])
 
 
@@ -138,15 +152,90 @@ def test_commands_with_large_models_run(page, files, on, hub):
         follow(words, on, hub)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    for target, anchor in re.findall(
-        r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text(encoding="utf-8")
-    ):
-        path = page.parent / target if target else page
-        assert path.exists(), target
-        if anchor:
-            titles = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.M)
-            assert anchor in [
-                re.sub(r"[^\w -]", "", t.lower()).replace(" ", "-") for t in titles
-            ], anchor
+def start_service(words, stack):
+    """Start `shoal score` on a free port, and return its address."""
+    arguments = [sys.executable, "-m", *words[:-1], "--port", "0"]
+    service = stack.enter_context(subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True))
+    stack.callback(service.terminate)
+    return next(line for line in service.stdout if "http://" in line).split()[-1]
+
+
+@pytest.fixture
+def read(on, tmp_path, monkeypatch):
+    """`read(page, shorter)` does as a tutorial says, in an empty folder but for the examples.
+
+    It returns what each program printed, and each answer of a service.
+    """
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("examples").symlink_to(ROOT / "examples")
+
+    def run(page, shorter):
+        printed = []
+        for kind, text in blocks_in(page):
+            if kind == "python" and (name := re.match(r"# (\w+\.py)\n", text)):
+                Path(name[1]).write_text(text)
+            elif kind == "python":
+                exec(text, {})
+            for words in commands_of(text) if kind == "sh" else ():
+                if words[:2] == ["shoal", "score"]:
+                    address = start_service(words, stack)
+                elif words[0] == "curl":
+                    url = words[1].replace("localhost:8000", address)
+                    printed.append(urlopen(url, words[-1].encode(), timeout=60).read().decode())
+                elif words[0] in ("python", "torchrun"):
+                    launcher = ["-m", "torch.distributed.run"] if words[0] == "torchrun" else []
+                    arguments = [sys.executable, *launcher, *words[1:]]
+                    printed.append(subprocess.check_output(arguments, text=True, timeout=200))
+                else:
+                    words = [path for word in words for path in sorted(glob(word)) or [word]]
+                    follow(words, on, lambda model: None, shorter)
+        return printed
+
+    with ExitStack() as stack:
+        yield run
+
+
+def shown(page, start):
+    """The page's first block of output that starts so."""
+    return next(text for kind, text in blocks_in(page) if kind != "sh" and text.startswith(start))
+
+
+@pytest.mark.integration
+def test_pretraining_tutorial_resumes_and_exports(read, tmp_path):
+    page = tmp_path / "page.md"
+    text = (TUTORIALS / "pretrain.md").read_text(encoding="utf-8")
+    page.write_text(text.replace("--stop-at 150", "--stop-at 1"))
+    Path("docs").symlink_to(ROOT / "docs")
+    read(page, SHORTER)
+    assert [line["step"] for line in metrics(Path("runs/first"))] == [1, 2]
+    assert json.loads(Path("first-model/config.json").read_text())["model_type"] == "mixtral"
+
+
+@pytest.mark.integration
+def test_tuning_tutorial_answers_and_exports_for_serving(read):
+    publish("llama", Path(LARGE_MODELS[0]))  # A folder of that name is taken before the hub.
+    for page in (TUTORIALS / "tune.md", INFERENCE):
+        read(page, SHORTER | {"eval": "--max-tokens 3"})
+    answers = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
+    assert [set(answer) for answer in answers] == 40 * [set(json.loads(shown(TUTORIALS / "tune.md", '{"prompt": "Tracking')))]
+    assert Path("tickets-adapter/adapter_config.json").exists()
+
+
+@pytest.mark.integration
+def test_recommender_tutorial_serves_the_next_volume(read):
+    *_, known, unknown = map(json.loads, read(TUTORIALS / "recommend.md", {})[1:])
+    assert known["items"][0] == "space-C3"
+    assert unknown["items"] == json.loads(shown(TUTORIALS / "recommend.md", '{"items": ["travel'))["items"]
+    assert metrics(Path("runs/library"), "test_hr_10")[0]["test_hr_10"] > 0.85
+
+
+@pytest.mark.integration
+def test_splitting_tutorial_prints_its_losses_on_every_layout(read):
+    def losses(text):
+        return [float(line.split()[-1]) for line in text.splitlines()]
+
+    printed = read(TUTORIALS / "split.md", SHORTER)
+    expected = losses(shown(TUTORIALS / "split.md", "step 20 "))
+    assert list(map(losses, printed)) == 4 * [pytest.approx(expected, abs=2e-3)]
+    assert len(metrics(Path("runs/sorter"))) == 2

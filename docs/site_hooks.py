@@ -97,9 +97,7 @@ def _options(command: str, config: Any, level: str) -> Iterator[str]:
     for section in usage.sections_of(config):
         yield f"{level}# {section.title}"
         yield _prose(section.text)
-        rows = [
-            (_call(each), _prose(each.default), _prose(each.text)) for each in section.options
-        ]
+        rows = [(_call(each), _prose(each.default), _prose(each.text)) for each in section.options]
         yield _table(("Option", "Default", "Meaning"), rows)
 
 

@@ -218,7 +218,9 @@ def test_tuning_tutorial_answers_and_exports_for_serving(read):
     for page in (TUTORIALS / "tune.md", INFERENCE):
         read(page, SHORTER | {"eval": "--max-tokens 3"})
     answers = [json.loads(line) for line in Path("answers.jsonl").read_text().splitlines()]
-    assert [set(answer) for answer in answers] == 40 * [set(json.loads(shown(TUTORIALS / "tune.md", '{"prompt": "Tracking')))]
+    assert [set(answer) for answer in answers] == 40 * [
+        set(json.loads(shown(TUTORIALS / "tune.md", '{"prompt": "Tracking')))
+    ]
     assert Path("tickets-adapter/adapter_config.json").exists()
 
 
@@ -226,7 +228,10 @@ def test_tuning_tutorial_answers_and_exports_for_serving(read):
 def test_recommender_tutorial_serves_the_next_volume(read):
     *_, known, unknown = map(json.loads, read(TUTORIALS / "recommend.md", {})[1:])
     assert known["items"][0] == "space-C3"
-    assert unknown["items"] == json.loads(shown(TUTORIALS / "recommend.md", '{"items": ["travel'))["items"]
+    assert (
+        unknown["items"]
+        == json.loads(shown(TUTORIALS / "recommend.md", '{"items": ["travel'))["items"]
+    )
     assert metrics(Path("runs/library"), "test_hr_10")[0]["test_hr_10"] > 0.85
 
 

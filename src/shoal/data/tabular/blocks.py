@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,8 +14,10 @@ import pyarrow as pa
 from shoal.data.decoding import open_text, require_text
 from shoal.data.parquet import batch_bytes
 from shoal.errors import ShoalError
+from shoal.ops.numba import Array
 
 LONGEST_RECORD = 1 << 26
+_BETWEEN_WORDS = re.compile(r"[\s_-]+")
 
 
 class TextFile(NamedTuple):
@@ -38,11 +41,42 @@ class Block:
     """The columns that come from the names of the file's folders."""
     joined: frozenset[str] = frozenset()
     """The columns that have been looked up elsewhere."""
+    sources: Array | None = None
+    """If it was merged from several blocks, the number of each row's."""
+
+
+def sources_of(sizes: Sequence[int]) -> Array:
+    """Return `Block.sources` for blocks with these numbers of rows."""
+    return np.arange(len(sizes)).repeat(sizes)
+
+
+def where_among(wheres: Sequence[Callable[[int], str]], sources: Array, row: int) -> str:
+    """Say where a row of a merged block is, given the `where` of each source."""
+    return wheres[sources[row]](row - int(sources.searchsorted(sources[row])))
+
+
+def merged_blocks(blocks: Sequence[Block]) -> Block:
+    """Return the rows of blocks that have the same columns, of the same types, as one block."""
+    first, sources = blocks[0], sources_of([block.rows for block in blocks])
+    where = partial(where_among, [block.where for block in blocks], sources)
+    columns = {name: pa.concat_arrays([b.columns[name] for b in blocks]) for name in first.columns}
+    passed_over = sum(block.passed_over for block in blocks)
+    return replace(
+        first, rows=len(sources), columns=columns, where=where, passed_over=passed_over,
+        sources=sources,
+    )  # fmt: skip
+
+
+def one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
 def column_name(name: object) -> str:
     """Return the form in which names are compared: "User ID " is user_id."""
-    return re.sub(r"[\s_-]+", "_", str(name).strip().casefold())
+    text = str(name).strip().casefold()
+    return text if text.isalnum() else _BETWEEN_WORDS.sub("_", text)
 
 
 def column_names(names: Iterable[object], where: str) -> list[str]:

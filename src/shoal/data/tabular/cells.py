@@ -72,6 +72,14 @@ class Cells:
         kind = self.values.type
         self.numeric = pa.types.is_integer(kind) or pa.types.is_floating(kind)
 
+    @property
+    def sources(self) -> Array | None:
+        """`Block.sources`, for each value."""
+        sources = self.block.sources
+        if sources is None or self.bounds is None:
+            return sources
+        return sources.repeat(np.diff(self.bounds))
+
     def refusal(self, place: int, problem: str) -> ShoalError:
         """Return the error for the value at `place`."""
         row = place if self.bounds is None else np.searchsorted(self.bounds, place, "right") - 1
@@ -255,7 +263,7 @@ class Cells:
             return usual
         with suppress(pa.ArrowInvalid):
             numbers = text.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            return seconds_of(numbers, spelling in DATES)
+            return seconds_of(numbers, spelling in DATES, self.sources)
         text = pc.ascii_trim_whitespace(self.usual_text(text))
         text = pc.if_else(pc.is_in(pc.ascii_lower(text), _NO_TIME), None, text)
         plain = pc.replace_substring(text, ",", ".") if self.block.decimal_comma else text
@@ -268,9 +276,8 @@ class Cells:
             odd = next(n for n in range(len(dates)) if _iso_seconds(dates[n : n + 1]) is None)
             problem = f"not a time; write it like 2024-01-31, or give --columns {self.name}=skip."
             raise self.refusal(odd, problem)
-        return np.fmax(
-            seconds, seconds_of(numbers.to_numpy(zero_copy_only=False), spelling in DATES)
-        )
+        numbers = numbers.to_numpy(zero_copy_only=False)
+        return np.fmax(seconds, seconds_of(numbers, spelling in DATES, self.sources))
 
     def labels(self) -> Array:
         """Return (rows,) float32 zeros and ones, with NaN where a row has no label."""

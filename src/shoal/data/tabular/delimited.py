@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,10 +20,15 @@ from shoal.data.tabular.blocks import (
     column_names,
     count_lines,
     lacking,
+    merged_blocks,
+    one_array,
+    sources_of,
+    where_among,
     whole_records,
 )
 from shoal.data.tabular.scanning import record_ends
 from shoal.errors import ShoalError
+from shoal.ops.numba import Array
 
 _CRITEO = ["label", *(f"i{n}" for n in range(1, 14)), *(f"c{n}" for n in range(1, 27))]
 
@@ -46,23 +52,31 @@ def _records(lines: Sequence[str], delimiter: str) -> Iterator[tuple[int, list[s
         return
 
 
+def _may_mention(lines: Sequence[str], names: Collection[str]) -> bool:
+    """Return False only if no cell of these lines has one of the names, however they are cut."""
+    text = "".join(lines).replace('"', "").casefold()
+    return any(max(re.split('[_"]', name), key=len) in text for name in names)
+
+
 def find_header(
     path: Path, lines: Sequence[str], wanted: Collection[str], delimiters: str, cure: str | None
 ) -> Header:
     """Return the first opening record that has the most `wanted` names, and then cells."""
-
     known = set(wanted)
 
     def merit(header: Header) -> tuple[int, int]:
         return sum(column_name(name) in known for name in header.names), len(header.names)
 
-    headers = [
-        Header(cells, delimiter, end)
-        for delimiter in delimiters
-        for end, cells in _records(lines, delimiter)
-    ]
-    best = max(headers, key=merit, default=Header([], ",", 0))
-    if not merit(best)[0]:
+    def best_of(records: int | None) -> Header:
+        headers = (
+            Header(cells, delimiter, end)
+            for delimiter in delimiters
+            for end, cells in islice(_records(lines, delimiter), records)
+        )
+        return max(headers, key=merit, default=Header([], ",", 0))
+
+    if not merit(best := best_of(None if _may_mention(lines[1:], known) else 1))[0]:
+        best = best_of(None)
         names = [column_name(name)[:40] for name in best.names]
         raise lacking(f"{path}, line {best.lines}", next(iter(wanted)), names, cure)
     names = column_names(best.names, f"{path}, line {best.lines}")
@@ -125,14 +139,20 @@ class Records:
     header: Header
     line: int
     data: bytes
+    sources: tuple["Records", ...] = ()
+    """Those that it was merged from, if any."""
 
     @property
     def title_lines(self) -> int:
         """Those above the header, which the file's first records account for."""
+        if self.sources:
+            return sum(each.title_lines for each in self.sources)
         first = self.line == self.header.lines + 1
         return first * max(0, self.header.lines - 1 - self.header.breaks)
 
     def _where(self, row: int) -> str:
+        if (sources := self.row_sources()) is not None:
+            return where_among([each._where for each in self.sources], sources, row)
         records = _line_by_record(self.data, self.line, self.header.delimiter)
         return f"{self.path}, line {next(islice(records, row, None))[0]}"
 
@@ -142,13 +162,21 @@ class Records:
             table = _parse(self.data, header)
         except pa.ArrowInvalid as error:
             raise _ragged(self.path, self.data, self.line, header, error) from None
+        if (blank := _count(self.data, header.delimiter) - len(table)) and self.sources:
+            return merged_blocks([each.block() for each in self.sources])
         return Block(
             len(table),
-            {name: c.combine_chunks() for name, c in zip(header.names, table.columns, strict=True)},
+            dict(zip(header.names, map(one_array, table.columns), strict=True)),
             self._where,
             decimal_comma=header.delimiter == ";",
-            passed_over=self.title_lines + _count(self.data, header.delimiter) - len(table),
+            passed_over=self.title_lines + blank,
+            sources=self.row_sources(),
         )
+
+    def row_sources(self) -> Array | None:
+        """Return `Block.sources`, provided that no line is blank."""
+        sizes = [_count(each.data, self.header.delimiter) for each in self.sources]
+        return sources_of(sizes) if sizes else None
 
 
 def read_delimited(file: TextFile, header: Header) -> Iterator[Records]:

@@ -39,6 +39,12 @@ class TabularFile:
     complete: Callable[[Block], Block] | None = None
     """Adds the columns that are looked up elsewhere."""
 
+    def suits(self, wanted: set[str]) -> bool:
+        """Tell whether opening it again for these names would find the same header."""
+        if self.format not in ("csv", "tsv"):
+            return True
+        return wanted.issubset(self.header()) or wanted.issuperset(self.header())
+
     def parts(self) -> Iterator[Block | delimited.Records]:
         if not self.keys and not self.complete:
             return self.read()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from itertools import groupby, islice
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from shoal.data.tabular.blocks import Block, column_name, lacking
 from shoal.data.tabular.cells import MISSING, Cells, flags
 from shoal.data.tabular.formats import TabularFile
+from shoal.data.tabular.merging import alike_runs, at_once
 from shoal.data.tabular.schema import Column, Schema
 from shoal.data.tabular.spellings import (
     DATES,
@@ -79,6 +80,7 @@ class Survey:
     is_folder: bool = False
 
     def add(self, whole: Cells) -> None:
+        """Take in a column. One that was merged counts as its blocks would, one after another."""
         cells, texts = whole.split("|"), whole.text()
         self.piped += int(flags(pc.match_substring(texts, "|")).sum())
         every = "\n".join(pc.unique(pc.ascii_trim_whitespace(texts)).drop_null().to_pylist())
@@ -87,9 +89,11 @@ class Survey:
         self.is_folder |= whole.name in whole.block.keys
         self.listed |= whole.bounds is not None or bool(flags(pc.starts_with(texts, "[")).any())
         lowered = pc.utf8_lower(pc.utf8_trim_whitespace(cells.usual_text(cells.text())))
-        text = lowered.drop_null()
-        found = pc.value_counts(text.filter(pc.invert(pc.is_in(text, MISSING))))
-        words, counts = found.field("values"), found.field("counts").to_numpy()
+        text, is_given = lowered.drop_null(), ~flags(pc.is_in(lowered.fill_null(""), MISSING))
+        sources = np.zeros(len(lowered), int) if cells.sources is None else cells.sources
+        coded = lowered.filter(is_given).dictionary_encode()
+        words, codes = coded.dictionary, coded.indices.to_numpy()
+        counts = np.bincount(codes)
 
         def count(pattern: str) -> int:
             return int(counts[flags(pc.match_substring_regex(words, pattern))].sum())
@@ -102,16 +106,21 @@ class Survey:
         self.serial += count(SERIAL_DAY)
         self.serial_times += count(_SERIAL_TIME)
         self.epochs, self.long = self.epochs + count(_EPOCH), self.long + count(_LONG_NUMBER)
-        self.falls |= bool(flags(pc.less(text[1:], text[:-1])).any()) if len(text) else False
+        if len(text):
+            follows = np.diff(sources[flags(lowered.is_valid())]) == 0
+            self.falls |= bool((flags(pc.less(text[1:], text[:-1])) & follows).any())
         if cells.block.decimal_comma:
             self.pointed += count(THOUSANDS_POINTS) - count(r"^[^.]*\.000$")
         if not cells.numeric:
             self.rounded += count(ROUNDED)
-        self.distinct += len(words)
+        self.distinct += len(pc.unique(sources[is_given] * len(words) + codes))
         if cells.bounds is not None:
-            is_given = flags(pc.invert(pc.is_in(lowered.fill_null(""), MISSING)))
             some = np.diff(np.append(0, is_given.cumsum())[cells.bounds]) > 0
-            self.sizes += np.unique(np.diff(cells.bounds)[some]).tolist()
+            if whole.bounds is None and (of_rows := whole.sources) is not None:
+                is_split = flags(pc.match_substring_regex(texts, r"[|\[[:^ascii:]]"))
+                some &= np.isin(of_rows, of_rows[is_split])
+            sizes, own = np.diff(cells.bounds)[some], sources[cells.bounds[:-1][some]]
+            self.sizes += dict.fromkeys(sizes[np.lexsort([sizes, own])].tolist())
         for word in words.filter(pc.match_substring_regex(words, "[0-9]")) if self.orders else ():
             self.orders = [order for order in self.orders if readings(word.as_py(), order)]
             if not self.orders:
@@ -227,24 +236,26 @@ def survey_files(
     files: Sequence[TabularFile], corrections: Corrections, only: Collection[str] | None = None
 ) -> dict[str, Survey]:
     """Survey the first rows, and the start of each later file that has a new column."""
-    surveys, rows = dict[str, Survey](), 0
+    surveys = dict[str, Survey]()
 
     def blocks() -> Iterator[Block]:
+        names, rows = set[str](), 0
         for file in files:
-            if rows < _ROWS_SEEN:
+            if rows < _ROWS_SEEN or not names >= {*file.header(), *file.keys}:
                 for block in file.blocks():
                     yield block
-                    if rows >= _ROWS_SEEN:
+                    names.update(block.columns)
+                    if (rows := rows + block.rows) >= _ROWS_SEEN:
                         break
-            elif not surveys.keys() >= {*file.header(), *file.keys}:
-                yield from islice(file.blocks(), 1)
 
-    for block in blocks():
-        rows += block.rows
+    def add(block: Block) -> None:
         for name in block.columns:
             survey = surveys.setdefault(name, Survey())
             if corrections.of(name) != "skip" and (only is None or name in only):
                 survey.add(Cells(block, name, uniform=True))
+
+    for run in alike_runs(blocks()):
+        at_once(add, run)
     if not surveys:
         raise ShoalError(f"{files[0].path} has no rows; give a file that has some.")
     return surveys

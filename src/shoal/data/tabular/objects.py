@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from shoal.data.records import records
-from shoal.data.tabular.blocks import Block, TextFile, column_names, lacking
+from shoal.data.tabular.blocks import Block, TextFile, column_names, lacking, one_array
 from shoal.errors import ShoalError
 
 Where = Callable[[int], str]
@@ -22,7 +22,7 @@ _RECORDS_AT_ONCE = 4096
 
 
 def arrow_block(table: pa.Table | pa.RecordBatch, where: Where, source: str) -> Block:
-    columns = (c.combine_chunks() if isinstance(c, pa.ChunkedArray) else c for c in table.columns)
+    columns = map(one_array, table.columns)
     names = column_names(table.schema.names, source)
     return Block(len(table), dict(zip(names, columns, strict=True)), where)
 
@@ -124,7 +124,7 @@ def _of_records(rows: list[dict[str, Any]], names: Collection[str], where: Where
 
 def _column(values: Any, name: str, where: Where) -> pa.Array:
     if isinstance(values, pa.Array | pa.ChunkedArray):
-        return values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+        return one_array(values)
     if getattr(values, "dtype", object) != np.dtype(object) and getattr(values, "ndim", 1) == 1:
         try:
             return _column(pa.array(values, from_pandas=True), name, where)

@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 from operator import eq, ge, gt, le, lt, ne
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,7 @@ from shoal.data.tabular.cells import PLAIN_NUMBER, Cells, flags
 from shoal.data.tabular.delimited import Records
 from shoal.data.tabular.events import key_column, single_ids
 from shoal.data.tabular.formats import TabularFile
+from shoal.data.tabular.merging import alike_runs, at_once
 from shoal.data.tabular.scanning import (
     DATE_ID,
     ID,
@@ -40,6 +43,7 @@ from shoal.data.tabular.scanning import (
 from shoal.data.tabular.schema import Rows, Schema
 from shoal.data.tabular.spellings import DATES, one_text
 from shoal.data.tabular.times import seconds_of
+from shoal.data.tabular.totals import Totals
 from shoal.errors import ShoalError
 from shoal.ops.numba import Array
 
@@ -149,6 +153,7 @@ def labelled(block: Block, schema: Schema) -> tuple[Block, Array]:
         kept, where = np.flatnonzero(filled | ~absent), block.where
         columns = {name: column.take(kept) for name, column in block.columns.items()}
         block = replace(block, rows=len(kept), columns=columns, where=lambda row: where(kept[row]))
+        block = block if block.sources is None else replace(block, sources=block.sources[kept])
         labels = labels[kept]
     if not shape_of_targets(schema):
         return block, labels[:, 0].astype(np.float32)
@@ -164,6 +169,8 @@ class _Part(NamedTuple):
     unknown: Counter[str]
     absent: Counter[str]
     """For each column that it lacks, its rows."""
+    sources: Array | None
+    totals: Totals
 
 
 def _plain_part(records: Records, schema: Schema) -> _Part | None:
@@ -199,10 +206,12 @@ def _plain_part(records: Records, schema: Schema) -> _Part | None:
         return None
     close_gaps(flat := ids.reshape(-1), counts, bounds := np.empty(size + 1, np.int64))
     numbers, times = map(np.ascontiguousarray, np.split(numbers, [schema.numbers], 1))
+    sources = records.row_sources()
     for place, column in enumerate(schema.time_columns):
-        times[:, place] = seconds_of(times[:, place], column.spelling in DATES)
+        times[:, place] = seconds_of(times[:, place], column.spelling in DATES, sources)
     rows = Rows(flat[: bounds[-1]], bounds, counts, numbers, times)
-    return _Part(rows, labels, Counter(lines=records.title_lines), Counter(), Counter())
+    passed_over = Counter(lines=records.title_lines)
+    return _Part(rows, labels, passed_over, Counter(), Counter(), sources, Totals())
 
 
 def _part(source: Block | Records, schema: Schema) -> _Part:
@@ -214,39 +223,63 @@ def _part(source: Block | Records, schema: Schema) -> _Part:
     others = block.columns.keys() - {*targets, *(column.name for column in schema.columns)}
     absent = schema.absent_from(block, allowed=True) if block.rows else []
     absent += [name for name in targets if name not in block.columns and block.rows]
+    rows = schema.raw_rows(block, every_time=True) if block.rows else None
     return _Part(
-        schema.raw_rows(block, every_time=True) if block.rows else None,
+        rows,
         labels,
         Counter(blank=whole.rows - block.rows, lines=whole.passed_over),
         Counter({name: len(Cells(block, name).values.drop_null()) for name in sorted(others)}),
         Counter(dict.fromkeys(absent, block.rows)),
+        block.sources,
+        Totals() if rows is None else Totals.in_block(block, schema, rows.counts),
     )
 
 
 def _parts(files: Sequence[TabularFile], schema: Schema) -> Iterator[_Part]:
     threads = min(torch.get_num_threads(), _MOST_THREADS)
-    pending: deque[Future[_Part]] = deque()
+    pending: deque[Future[list[_Part]]] = deque()
+    unread: ShoalError | None = None
+
+    def runs() -> Iterator[list[Block | Records]]:
+        nonlocal unread
+        try:
+            yield from alike_runs(source for file in files for source in file.parts())
+        except ShoalError as error:  # A mistake in the rows before it is named first.
+            unread = error
+
     with ThreadPoolExecutor(threads) as pool:
-        for source in (source for file in files for source in file.parts()):
-            pending.append(pool.submit(_part, source, schema))
+        for run in runs():
+            pending.append(pool.submit(at_once, partial(_part, schema=schema), run))
             if len(pending) > threads:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+                yield from pending.popleft().result()
+        yield from (part for future in pending for part in future.result())
+    if unread:
+        raise unread
+
+
+def _checksum_by_block(rows: Rows, sources: Array | None, running: int) -> int:
+    """Go on with the checksum that earlier runs have stored: each block's ids, then its times."""
+    cuts = [] if sources is None else np.flatnonzero(np.diff(sources)) + 1
+    for start, stop in pairwise([0, *cuts, len(rows.times)]):
+        ids = rows.ids[rows.bounds[start] : rows.bounds[stop]]
+        running = checksum([ids, rows.times[start:stop]], running)
+    return running
 
 
 def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> None:
     totals = Counter(rows=0, blank=0, lines=0, ids=0)
-    unknown, absent, checksums = Counter[str](), Counter[str](), [0] * 4
-    goals = len(schema.suffixes)
+    unknown, absent, checksums = Counter[str](), Counter[str](), [0] * 5
+    goals, by_block, sums = len(schema.suffixes), 0, Totals()
     clicks, known = np.zeros((2, goals), np.int64)
     weights, filled = np.zeros((goals, 2)), np.zeros(len(schema.id_columns) + schema.numbers, int)
     with ExitStack() as stack:
         out = {name: stack.enter_context((folder / name).open("wb")) for name in DTYPES}
         out["bounds"].write(bytes(8))
-        for raw, labels, counts, others, lacked in _parts(files, schema):
+        for raw, labels, counts, others, lacked, sources, own_sums in _parts(files, schema):
             totals.update(counts, rows=len(labels))
             unknown.update(others)
             absent.update(lacked)
+            sums.add(own_sums)
             if raw is None:
                 continue
             targets = labels.reshape(len(labels), -1)
@@ -261,7 +294,9 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
             # Before the logarithm, whose last bits differ between machines.
             for place, values in enumerate((raw.ids, raw.counts, raw.numbers, learned)):
                 checksums[place] = checksum([values], checksums[place])
-            checksums[0] = checksum([raw.times], checksums[0]) if raw.times.size else checksums[0]
+            if schema.time_columns:
+                checksums[4] = checksum([raw.times], checksums[4])
+                by_block = _checksum_by_block(raw, sources, by_block)
             rows = raw.compressed()
             parts = {**rows._asdict(), "bounds": rows.bounds[1:] + totals["ids"], "labels": labels}
             for name, values in parts.items():
@@ -274,7 +309,9 @@ def write_rows(files: Sequence[TabularFile], schema: Schema, folder: Path) -> No
         "clicks": int(clicks[0]),
         "rates": (clicks / known.clip(1)).tolist(),
     }
-    summary |= {"unknown": unknown, "absent": absent}
+    summary |= {"unknown": unknown, "absent": absent, "row_of_totals": sums.first()}
     summary |= {"weights": weights.tolist(), "filled": filled.tolist()}
-    summary["checksum"] = "".join(f"{each:08x}" for each in checksums)
+    digits = [f"{each:08x}" for each in checksums[: 4 + bool(schema.time_columns)]]
+    summary["checksum"] = "".join(digits)
+    summary["checksum_by_block"] = "".join([f"{by_block:08x}", *digits[1:4]])
     (folder / "summary.json").write_text(json.dumps(summary))

@@ -14,10 +14,13 @@ from shoal.data.tabular.blocks import Block, column_name
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
-def partition_keys(file: Path, named: Collection[Path]) -> dict[str, str | None]:
-    """Return the keys below a folder that the user has `named`, and any leading straight to it."""
+def partition_keys(parent: Path, named: Collection[Path]) -> dict[str, str | None]:
+    """Return the keys of the files in `parent`.
+
+    They are those below a folder that the user has `named`, and any leading straight to it.
+    """
     keys: dict[str, str | None] = {}
-    for folder in Path(os.path.abspath(file)).parents:
+    for folder in (full := Path(os.path.abspath(parent)), *full.parents):
         if match := re.fullmatch(r"([^=]+)=(.*)", folder.name):
             value = None if match[2] in (_NULL, "") else unquote(match[2])
             keys.setdefault(column_name(unquote(match[1])), value)

@@ -26,10 +26,11 @@ _PLAIN_DAYS = 19_000_101, 21_001_231
 _ROWS_AT_ONCE = 1 << 20
 
 
-def seconds_of(numbers: Array, are_dates: bool) -> Array:
+def seconds_of(numbers: Array, are_dates: bool, sources: Array | None = None) -> Array:
     """Read epoch numbers in any unit, and days like 20240131. Small ones stay as they are.
 
-    Those of a column that has dates are a spreadsheet's serial days.
+    Those of a column that has dates are a spreadsheet's serial days. Numbers like 20240131 are days
+    only if all such from the same one of the `sources` are.
     """
     units = 1000.0 ** np.searchsorted([1e11, 1e14, 1e17], np.nan_to_num(numbers), "right")
     seconds = numbers / units
@@ -38,8 +39,9 @@ def seconds_of(numbers: Array, are_dates: bool) -> Array:
     if (is_day := (numbers >= _PLAIN_DAYS[0]) & (numbers <= _PLAIN_DAYS[1])).any():
         texts = pa.array(numbers[is_day].astype(np.int64)).cast(pa.string())
         days = pc.strptime(texts, "%Y%m%d", "s", error_is_null=True).cast(pa.int64())
-        if not days.null_count:
-            seconds[is_day] = days.to_numpy()
+        read = days.to_numpy(zero_copy_only=False)
+        own = np.zeros(len(read)) if sources is None else sources[is_day]
+        seconds[is_day] = np.where(np.isin(own, own[np.isnan(read)]), seconds[is_day], read)
     return seconds
 
 

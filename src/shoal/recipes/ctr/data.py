@@ -1,7 +1,7 @@
 """Labelled rows, memory-mapped from the cache, and what a new run learns from them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,7 @@ from shoal.ops.numba import Array
 from shoal.random import key_of
 from shoal.sparse.storage import shards_of
 
+_CACHE_VERSION = 2
 _ROWS_IN_A_SAMPLE = 1 << 16
 _ROWS_READ_AT_ONCE, _MOST_IDS_COMPARED = 1 << 16, 1 << 21
 
@@ -48,6 +49,8 @@ class Clicks:
     dropout: float = 0.0
     """The share of the cells that are unknown in training."""
     seed: int = 0
+    stored: Collection[str] = ()
+    """The fingerprints in the checkpoint of a run that resumes."""
 
     @classmethod
     def of(cls, files: Sequence[TabularFile], schema: Schema, key: object) -> "Clicks":
@@ -57,9 +60,8 @@ class Clicks:
         """
         columns = tuple(column.as_read() for column in schema.columns)
         reading = replace(schema, columns=columns, means=(), deviations=(), order=()).to_json()
-        return cls(
-            schema, cached("clicks", [key, reading], lambda out: write_rows(files, schema, out))
-        )
+        key = [_CACHE_VERSION, key, reading]
+        return cls(schema, cached("clicks", key, lambda out: write_rows(files, schema, out)))
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -141,7 +143,9 @@ class Clicks:
         return None if is_tied and len(np.unique(self.labels(rows))) == 1 < count else rows
 
     def fingerprint(self) -> str:
-        return f"{len(self)}:{self.summary['checksum']}"
+        """Return a digest of the rows, in its earlier form if the run has stored that."""
+        earlier = f"{len(self)}:{self.summary['checksum_by_block']}"
+        return earlier if earlier in self.stored else f"{len(self)}:{self.summary['checksum']}"
 
     def report(self) -> str:
         summary = self.summary

@@ -33,6 +33,11 @@ def require_both_classes(clicks: Clicks, path: Path, of_each_label: bool) -> Non
         )
 
 
+def require_no_totals(clicks: Clicks) -> None:
+    if where := clicks.summary["row_of_totals"]:
+        raise ShoalError(f"{where} is a row of totals, which would count as data; delete it.")
+
+
 def require_columns(clicks: Clicks, path: Path, needed: Collection[str], lenient: bool) -> None:
     """Refuse files that lack a `needed` column; if `lenient`, only when all of them do."""
     absent, schema = clicks.summary["absent"], clicks.schema

@@ -53,6 +53,7 @@ from shoal.recipes.ctr.mistakes import (
     require_columns,
     require_known_histories,
     require_no_leak,
+    require_no_totals,
 )
 from shoal.recipes.ctr.model import (
     ClickModel,
@@ -216,6 +217,7 @@ class CTRRecipe(TableRecipe[CTRConfig]):
         kept = {column.name for column in earlier.columns if column.kind != "skip"}
         if self.assets is None:
             clicks = Clicks.of(files, without_unrepeated(clicks), key)
+        require_no_totals(clicks)
         require_both_classes(clicks, path, of_each_label=self.assets is None)
         require_columns(clicks, path, kept, lenient=False)
         require_known_histories(clicks, path, kept)
@@ -257,9 +259,18 @@ class CTRRecipe(TableRecipe[CTRConfig]):
             require_targets(self.schema, lacked, files[0])
         elif self._is_new or tuple(paths) not in (self.config.val_data, self.config.test_data):
             require_columns(clicks, files[0].path, _names_in(self.schema), lenient=True)
+            require_no_totals(clicks)
         others = f" and {len(files) - 1:,} more" if len(files) > 1 else ""
         log.info(f"{files[0].path.name}{others} ({files[0].format}): {clicks.report()}")
-        return replace(clicks, dropout=self.config.id_dropout, seed=self.config.seed)
+        config = self.config
+        return replace(clicks, dropout=config.id_dropout, seed=config.seed, stored=self._stored())
+
+    def _stored(self) -> tuple[str, ...]:
+        """Return the data's fingerprints in the checkpoint, if they may have an earlier form."""
+        run = RunFolder(str(self.assets))
+        if self._is_new or not self.schema.time_columns or not run.saved_steps():
+            return ()
+        return tuple(run.latest_manifest().extra["fingerprints"].values())
 
     def latest_samples(self, samples: Samples, count: int) -> Indices | None:
         assert isinstance(samples, Clicks)

@@ -8,6 +8,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -112,15 +113,28 @@ class TableRecipe(Recipe[Config]):
         self, paths: Sequence[str], wanted: Sequence[str], cure: str | None = None
     ) -> tuple[list[TabularFile], object]:
         """Return the files, and what stands for them in the cache."""
-        config, files = self.config, tabular_files(paths or [self._built_in_data()])
+        config, names = self.config, {*wanted}
+
+        def opened(path: Path, keys: Mapping[str, str | None]) -> TabularFile:
+            file = open_tabular(path, config.format, wanted, config.slots, config.encoding, cure)
+            return replace(file, keys=keys)
+
+        if earlier := self._opened.get(tuple(paths)):
+            files, key = earlier
+            return [f if f.suits(names) else opened(f.path, f.keys) for f in files], key
+        found = tabular_files(paths or [self._built_in_data()])
         named = {Path(full_path(path)) for path in paths}
-        keys = [partition_keys(file, named) if paths else {} for file in files]
-        how = wanted, config.slots, config.encoding, cure
-        opened = [
-            replace(open_tabular(file, config.format, *how), keys=own)
-            for file, own in zip(files, keys, strict=True)
-        ]
-        return opened, [stamps(files), keys, config.format, config.slots, config.encoding]
+        keys_in = cache(partial(partition_keys, named=named))
+        keys = [keys_in(file.parent) if paths else {} for file in found]
+        files = [*map(opened, found, keys)]
+        key = [stamps(found), keys, config.format, config.slots, config.encoding]
+        self._opened[tuple(paths)] = files, key
+        return list(files), key
+
+    @cached_property
+    def _opened(self) -> dict[tuple[str, ...], tuple[list[TabularFile], object]]:
+        """What `_open` has found, by the paths. A run asks for the same ones several times."""
+        return {}
 
     def prepare(self) -> None:
         # Servers find them compiled, and so meet their first deadline.

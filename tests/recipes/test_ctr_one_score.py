@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 import shoal
+from shoal.data.tabular import Column, Schema, block_of
 from tests.clicks import SMALL
 from tests.runs import command
 
@@ -142,3 +143,22 @@ def test_files_of_any_type_score_alike(run, predictor, tmp_path_factory, parts):
 def test_what_cannot_be_read_is_named(predictor, name, value):
     with pytest.raises(shoal.ShoalError, match=f"row 1: {name} "):
         predictor.score([FULL, FULL | {name: value}])
+
+
+def test_stacked_columns_are_read_as_each_would_be():
+    kinds = {"a": "whole", "b": "whole", "c": "text", "d": "text", "e": "text", "f": "text"}
+    columns = [Column(name, "id", spelling=kind, uniform=True) for name, kind in kinds.items()]
+    columns += [Column(n, "number", width=1 + (n > "h"), uniform=True) for n in "ghij"]
+    schema, names = Schema("label", tuple(columns)), [column.name for column in columns]
+    rows = [
+        {"a": 7, "b": "NA", "c": "x|y", "d": "é", "g": 1.5, "h": "n/a", "i": "1|2", "j": "3|4"},
+        {"a": "8.0", "b": None, "c": "NA", "d": 1.50, "g": True, "h": 2, "i": None, "j": "5|6"},
+    ]
+    shared = block_of({"e": ["p|q"], "f": ["r"]}, "ef")
+    few = schema.raw_rows(block_of(rows, names), shared=shared)
+    many = schema.raw_rows(block_of([row | {"e": "p|q", "f": "r"} for row in rows] * 300, names))
+    assert few.counts.tolist() == [[1, 0, 2, 1, 2, 1], [1, 0, 1, 1, 2, 1]]
+    assert few.ids.tolist() == many.ids[: many.bounds[2]].tolist()
+    np.testing.assert_equal(few.numbers, [[1.5, np.nan, 1, 2, 3, 4], [1, 2, np.nan, np.nan, 5, 6]])
+    with pytest.raises(shoal.ShoalError, match="row 1: h is 'cheap'"):
+        schema.raw_rows(block_of([rows[0], rows[1] | {"h": "cheap"}], names))

@@ -11,7 +11,6 @@ import socket
 import subprocess
 import sys
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
@@ -206,7 +205,7 @@ def answers_to(predictor, requests):
     """Of requests that all arrive before the first is scored."""
 
     async def ask():
-        queue = service_module.Batches(predictor, 100, Counter())
+        queue = service_module.Batches(predictor, 100, service_module.Tally())
         bodies = (bytearray(json.dumps({"rows": rows}).encode()) for rows in requests)
         return await asyncio.gather(*map(queue.score, bodies), return_exceptions=True)
 

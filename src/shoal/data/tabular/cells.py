@@ -33,6 +33,7 @@ from shoal.ops.numba import Array
 MISSING = pa.array(["", "na", "n/a", "#n/a", "nan", "null", "none", "\\n", "?", "-"])
 _NO_TIME = pa.array([*MISSING.to_pylist(), "nat"])
 PLAIN_NUMBER = r"^[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?$"
+_NO_TEXT = pa.scalar("")
 _TRUTHS = {"true": "1", "false": "0"}
 _LABELS = {
     **dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0),
@@ -42,6 +43,16 @@ _LABELS = {
 
 def flags(mask: pa.Array) -> Array:
     return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
+
+
+def _offsets(text: pa.Array) -> Array:
+    return np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
+
+
+def _bytes_of(text: pa.Array) -> bytes:
+    """Return its texts, one after another. A slice's buffer has others' too."""
+    offsets, data = _offsets(text), text.buffers()[2]
+    return bytes(data[offsets[0] : offsets[-1]]) if data else b""
 
 
 def _iso_seconds(text: pa.Array) -> Array | None:
@@ -61,7 +72,7 @@ class Cells:
 
     def __init__(self, block: Block, name: str, uniform: bool = False) -> None:
         self.block, self.name, self._uniform = block, name, uniform
-        values = block.columns.get(name, pa.nulls(block.rows))
+        values = block.columns[name] if name in block.columns else pa.nulls(block.rows)
         self.bounds: Array | None = None
         is_list = pa.types.is_nested(values.type) and not pa.types.is_map(values.type)
         if is_list and hasattr(values.type, "value_type"):
@@ -88,7 +99,8 @@ class Cells:
         return ShoalError(f"{self.block.where(int(row))}: {self.name} is {shown}, {problem}")
 
     def text(self) -> pa.Array:
-        values = self.values
+        if pa.types.is_string((values := self.values).type):
+            return values
         try:
             if pa.types.is_decimal(values.type):
                 return pa.array(
@@ -123,7 +135,7 @@ class Cells:
         if self.numeric or not separators:
             return self
         text, cuts = self.text(), "".join(f"\\x{ord(each):02x}" for each in separators)
-        data = bytes(text.buffers()[2] or b"")
+        data = _bytes_of(text)
         if data.isascii() and not any(byte in data for byte in f"[{separators}".encode()):
             return self
         listed = pc.match_substring_regex(text, r"(?s)^\s*\[.*\]\s*$")
@@ -147,8 +159,9 @@ class Cells:
             raise self.refusal(int(odd.argmax()), problem)
 
     def _respelled(self, text: pa.Array, spelling: Spelling) -> pa.Array:
-        data = bytes(text.buffers()[2] or b"")  # Each pattern below takes long to compile.
-        if spelling not in DATES and (data.isalnum() if spelling == "text" else data.isdigit()):
+        data = _bytes_of(text)  # Each pattern below takes long to compile.
+        is_plain = not data or (data.isalnum() if spelling == "text" else data.isdigit())
+        if is_plain and spelling not in DATES:
             return text
         text = text if spelling == "exact" else self.usual_text(text)
         text = pc.ascii_trim_whitespace(text) if self._uniform else text
@@ -187,9 +200,8 @@ class Cells:
             counts = flags(self.values.is_valid()).astype(np.int32)
         else:
             text = self._float_text() if pa.types.is_floating(self.values.type) else self.text()
-            text = self._respelled(text.fill_null("") if text.null_count else text, spelling)
-            offsets = np.frombuffer(text.buffers()[1], np.int32, len(text) + 1, 4 * text.offset)
-            data = np.frombuffer(text.buffers()[2] or b"", np.uint8)
+            text = self._respelled(text.fill_null(_NO_TEXT) if text.null_count else text, spelling)
+            offsets, data = _offsets(text), np.frombuffer(text.buffers()[2] or b"", np.uint8)
             offsets.flags.writeable = data.flags.writeable = False
             ids, counts = ids_of_cells(offsets, data, ord(separator) if separator else -1)
         if self.bounds is not None:

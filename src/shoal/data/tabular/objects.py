@@ -5,7 +5,7 @@ from contextlib import suppress
 from datetime import timedelta
 from decimal import Decimal
 from functools import lru_cache
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from shoal.errors import ShoalError
 Where = Callable[[int], str]
 
 _LISTS = (list, tuple, set, frozenset, np.ndarray)
-_RECORDS_AT_ONCE = 4096
+_RECORDS_AT_ONCE, _FEW_ROWS = 4096, 32
 
 
 def arrow_block(table: pa.Table | pa.RecordBatch, where: Where, source: str) -> Block:
@@ -51,7 +51,7 @@ def block_of(rows: Any, wanted: Collection[str]) -> Block:
         named = dict(zip(_named(rows[0], _place(0)), values, strict=True))
         if not named.keys().isdisjoint(wanted):
             none = [None] * len(rows)
-            columns = {name: as_text(named.get(name, none), name, _place) for name in wanted}
+            columns = _as_texts({name: named.get(name, none) for name in wanted}, _place)
             return Block(len(rows), columns, _place, sparse=True)
     named_rows = [_named(row, _place(number)) for number, row in enumerate(rows)]
     for number, row in enumerate(named_rows):
@@ -118,8 +118,19 @@ def _named(row: Any, where: str) -> dict[str, Any]:
 
 
 def _of_records(rows: list[dict[str, Any]], names: Collection[str], where: Where) -> Block:
-    columns = {name: as_text([row.get(name) for row in rows], name, where) for name in names}
+    columns = _as_texts({name: [row.get(name) for row in rows] for name in names}, where)
     return Block(len(rows), columns, where, sparse=True)
+
+
+def _as_texts(columns: Mapping[str, Sequence[Any]], where: Where) -> dict[str, pa.Array]:
+    """Apply `as_text` to equally long columns; if they are short and hold no list, all at once."""
+    if 0 < (rows := len(next(iter(columns.values()), ()))) <= _FEW_ROWS:
+        cells = [*chain.from_iterable(columns.values())]
+        if {*map(type, cells)} <= {str, int, float, bool, type(None)}:
+            with suppress(ShoalError):
+                every = as_text(cells, "", str)
+                return {name: every.slice(n * rows, rows) for n, name in enumerate(columns)}
+    return {name: as_text(values, name, where) for name, values in columns.items()}
 
 
 def _column(values: Any, name: str, where: Where) -> pa.Array:

@@ -108,14 +108,20 @@ def ids_of_cells(offsets: Array, data: Array, separator: int) -> tuple[Array, Ar
 
 
 @kernel
-def deal(ids: Array, counts: Array, key: int, cursors: Array, out: Array) -> None:
-    """Append one column's ids, each XOR `key`, to their rows, which go on at `cursors`."""
-    taken = 0
-    for row in range(len(counts)):
-        for _ in range(counts[row]):
-            out[cursors[row]] = ids[taken] ^ key
-            cursors[row] += 1
-            taken += 1
+def deal(ids: Array, counts: Array, places: Array, keys: Array, ends: Array, out: Array) -> None:
+    """Put the ids of the columns at `places`, each XOR its column's key, in their cells of `out`.
+
+    They come column after column. `counts` is (places, rows), or (places, 1) for ids that all rows
+    share. `ends` (rows, all columns) is where each cell ends.
+    """
+    taken, is_shared = 0, counts.shape[1] == 1
+    for number in range(len(places)):
+        place, first = places[number], taken
+        for row in range(len(ends)):
+            count, taken = (counts[number, 0], first) if is_shared else (counts[number, row], taken)
+            for index in range(ends[row, place] - count, ends[row, place]):
+                out[index] = ids[taken] ^ keys[place]
+                taken += 1
 
 
 SKIPPED, LABEL, NUMBER, ID, WHOLE_ID, DATE_ID = range(6)

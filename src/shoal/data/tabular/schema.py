@@ -1,13 +1,15 @@
 """How each column is read. It is settled when a run starts."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
@@ -25,6 +27,7 @@ from shoal.writing import write_text
 COLUMNS = "columns.json"
 _VERSION = 5
 _MOST_IDS = 2**16 - 1
+_MOST_ROWS_STACKED = 512
 _FURTHEST = 8.0
 _COMPLETE = 0.99
 _EMPTY = key_of("empty")
@@ -171,7 +174,7 @@ class Schema:
     def number_columns(self) -> list[Column]:
         return [column for column in self.columns if column.kind == "number"]
 
-    @property
+    @cached_property
     def numbers(self) -> int:
         return sum(column.width for column in self.number_columns)
 
@@ -191,33 +194,48 @@ class Schema:
 
         Unless `every_time` is wanted, times that the model has no use for are not read.
         """
+        if block.rows <= _MOST_ROWS_STACKED:
+            # Reading the columns one by one then says which has the mistake.
+            with suppress(ShoalError, pa.ArrowException):
+                return self._raw_rows(block, every_time, shared, stack=True)
+        return self._raw_rows(block, every_time, shared, stack=False)
 
-        def read(column: Column, how: Callable[[Block], Any]) -> Any:
-            if shared is None or column.name not in shared.columns:
-                return how(block)
-            if isinstance(once := how(shared), tuple):
-                return tuple(np.tile(part, block.rows) for part in once)
-            return once.repeat(block.rows, 0)
-
-        found = [read(column, column.ids) for column in self.id_columns]
-        counts = np.array([counts for _, counts in found], np.int32).reshape(-1, block.rows)
+    def _raw_rows(self, block: Block, every_time: bool, shared: Block | None, stack: bool) -> Rows:
+        counts, found = np.empty((block.rows, len(self.id_columns)), np.int32), []
+        for column, places, source in _readings(self.id_columns, block, shared, stack):
+            values, sizes = column.ids(source)
+            found.append((values, sizes := sizes.reshape(len(places), -1), np.array(places)))
+            counts[:, places] = sizes.T
         if counts.max(initial=0) > _MOST_IDS:
-            place, row = np.unravel_index(counts.argmax(), counts.shape)
+            place, row = np.unravel_index(counts.T.argmax(), counts.T.shape)
             raise ShoalError(
                 f"{block.where(int(row))}: {self.id_columns[place].name} has {counts.max():,} ids; "
                 f"keep at most {_MOST_IDS:,} in a cell."
             )
-        bounds = np.append(0, counts.sum(0).cumsum())
-        ids, cursors = np.empty(bounds[-1], np.int64), bounds[:-1].copy()
-        for column, (values, sizes) in zip(self.id_columns, found, strict=True):
-            deal(values, sizes, column.key, cursors, ids)
-        parts = [read(column, column.numbers).T for column in self.number_columns]
-        numbers = np.ascontiguousarray(np.concatenate([np.empty((0, block.rows)), *parts]).T)
+        ends, bounds = counts.cumsum().reshape(counts.shape), np.zeros(block.rows + 1, np.int64)
+        bounds[1:] = ends[:, -1] if ends.size else 0
+        ids = np.empty(bounds[-1], np.int64)
+        for part in found:
+            deal(*part, self._keys, ends, ids)
+        numbers = np.empty((block.rows, self.numbers))
+        for column, places, source in _readings(self.number_columns, block, shared, stack):
+            slots = self.first_numbers[places][:, None] + np.arange(column.width)
+            values = column.numbers(source).reshape(len(places), -1, column.width)
+            numbers[:, slots] = values.swapaxes(0, 1)
         times = np.full((block.rows, len(self.time_columns)), np.nan)
-        for own, column in zip(times.T, self.time_columns, strict=True):
+        for column, (place,), source in _readings(self.time_columns, block, shared, stack=False):
             if column.periods or every_time:
-                own[:] = read(column, column.times)
-        return Rows(ids, bounds, counts.T.astype(np.uint16, order="C"), numbers, times)
+                times[:, place] = column.times(source)
+        return Rows(ids, bounds, counts.astype(np.uint16), numbers, times)
+
+    @cached_property
+    def _keys(self) -> Array:
+        return np.array([column.key for column in self.id_columns], np.int64)
+
+    @cached_property
+    def first_numbers(self) -> Array:
+        """Where each column of numbers begins among a row's numbers."""
+        return np.cumsum([0, *(column.width for column in self.number_columns)])[:-1]
 
     def scaled_to(self, rows: Rows) -> "Schema":
         """Return it with each number's mean and deviation over an even sample of the rows."""
@@ -273,6 +291,32 @@ class Schema:
             return cls.from_json(fields)
         except (OSError, ValueError, KeyError, TypeError):
             raise ShoalError(f"{folder / COLUMNS} is missing or damaged; restore it.") from None
+
+
+def _readings(
+    columns: Sequence[Column], block: Block, shared: Block | None, stack: bool
+) -> Iterator[tuple[Column, list[int], Block]]:
+    """Yield a column to read, the places of the `columns` that it stands for, and its block.
+
+    With `stack`, columns that are read alike become one, each below the last. That spares a few
+    rows the fixed cost of every column.
+    """
+    groups: dict[object, tuple[Block, list[int], list[pa.Array]]] = {}
+    for place, c in enumerate(columns):
+        source = shared if shared and c.name in shared.columns else block
+        if (values := source.columns.get(c.name)) is None:
+            values = pa.nulls(source.rows)
+        how = source is block, values.type.id, c.separator, c.spelling, c.uniform, c.width
+        _, places, arrays = groups.setdefault(how if stack else place, (source, [], []))
+        places.append(place)
+        arrays.append(values)
+    for source, places, arrays in groups.values():
+        column = columns[places[0]]
+        if places[1:]:
+            stacked = {column.name: pa.concat_arrays(arrays)}
+            rows = source.rows * len(places)
+            source = Block(rows, stacked, str, decimal_comma=source.decimal_comma)
+        yield column, places, source
 
 
 def _with_tuples(value: Any) -> Any:

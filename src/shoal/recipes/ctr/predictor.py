@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from shoal.data.tabular import (
@@ -79,10 +80,11 @@ class ClickPredictor(Predictor):
             }
             once = {schema.id_columns[place].name for place in histories}
             plain = {name: values for name, values in common.columns.items() if name not in once}
-            read = schema.raw_rows(block, shared=replace(common, columns=plain))
-            scores = score_rows(version.model, schema, read, histories)
+            read = schema.raw_rows(block, shared=replace(common, columns=plain) if plain else None)
+            with torch.inference_mode():
+                scores = score_rows(version.model, schema, read, histories)
             if tally is not None:
-                tally.update(_sums(schema, Unseen(schema, version.table), read, histories, scores))
+                tally.add(_sums(schema, Unseen(schema, version.table), read, histories, scores))
             return scores
 
     def _answers(self, requests: list[dict[str, Any]], most: int) -> tuple[list[Any], Tally]:
@@ -132,7 +134,7 @@ def _shared_block(shared: Any, design: ClickDesign) -> Block:
     if shared is not None and not isinstance(shared, Mapping):
         raise ShoalError("shared is not a dict; give it the names and values of some columns.")
     named = dict(zip(column_names(shared or (), "shared"), (shared or {}).values(), strict=True))
-    columns = {name: [named[name]] for name in design.readable if name in named}
+    columns = {name: [named[name]] for name in design.readable if name in named} if named else {}
     if not columns:
         return Block(1, {}, lambda _: "shared")
     try:
@@ -177,20 +179,25 @@ def _completed(block: Block, common: Block, design: ClickDesign) -> tuple[Block,
 
 def _sums(
     schema: Schema, unseen: Unseen, rows: Rows, histories: Mapping[int, Array], scores: Array
-) -> dict[tuple[str, str], float]:
-    """Return what the service's metrics add up of these rows, by the metric and its column."""
+) -> Tally:
+    """Return what the service's metrics add up of these rows."""
     unseen.add(rows.ids, rows.counts)
-    sums, absent = dict[tuple[str, str], float](), (rows.counts == 0).sum(0)
+    absent = (rows.counts == 0).sum(0)
     for place, ids in histories.items():
         unseen.add(ids, len(ids) * (np.arange(len(absent)) == place)[None])
         absent[place] *= not len(ids)
-    totals = scores.reshape(len(scores), -1).sum(0)
-    for label, total in zip(schema.labels or [schema.label], totals.tolist(), strict=True):
-        sums["score_sum", label], sums["scores", label] = total, len(scores)
-    for name, new, every in unseen.counts():
-        sums["unseen_ids", name], sums["ids", name] = new, every
-    widths = np.array([column.width for column in schema.number_columns], int)
-    gaps = [*absent.tolist(), *np.isnan(rows.numbers[:, widths.cumsum() - widths]).sum(0).tolist()]
-    for column, count in zip(schema.id_columns + schema.number_columns, gaps, strict=True):
-        sums["absent_cells", column.name], sums["cells", column.name] = count, len(scores)
-    return sums
+    labels, count = schema.labels or (schema.label,), len(scores)
+    of_ids, of_numbers = (
+        tuple([column.name for column in columns])
+        for columns in (schema.id_columns, schema.number_columns)
+    )
+    sums = {
+        ("score_sum", labels): scores.reshape(count, -1).sum(0),
+        ("scores", labels): count,
+        ("unseen_ids", of_ids): unseen.new,
+        ("ids", of_ids): unseen.ids,
+        ("absent_cells", of_ids): absent,
+        ("absent_cells", of_numbers): np.isnan(rows.numbers).sum(0)[schema.first_numbers],
+        ("cells", of_ids + of_numbers): count,
+    }
+    return Tally(sums)

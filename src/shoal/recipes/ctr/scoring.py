@@ -40,17 +40,18 @@ _FREE_PADDING, _MOST_PADDING = 1 << 20, 4
 
 
 class Unseen:
+    """For each column of ids, how many `ids` it has had, and how many of those were `new`."""
+
     def __init__(self, schema: Schema, table: Table) -> None:
-        self._columns, self._table = schema.id_columns, table
-        self._empty = np.array([each.empty for each in schema.embedded], np.int64)
-        self._ids, self._unseen = np.zeros((2, len(self._columns)))
+        self._columns, self._embedded, self._table = schema.id_columns, schema.embedded, table
+        self.ids, self.new = np.zeros((2, len(self._columns)))
 
     def add(self, ids: Array, counts: Array) -> None:
         """Count the ids of one cell after another, given their counts (B, F)."""
-        self._ids += counts.sum(0)
+        self.ids += counts.sum(0)
         if len(new := np.flatnonzero(~self._table._has(ids))):
             cells = counts.cumsum(dtype=np.int64).searchsorted(new, "right")
-            self._unseen += np.bincount(cells % counts.shape[1], minlength=counts.shape[1])
+            self.new += np.bincount(cells % counts.shape[1], minlength=counts.shape[1])
 
     def add_samples(self, samples: Samples, most: int | None = None) -> "Unseen":
         every = np.arange(0, len(samples), 1 + len(samples) // most if most else 1)
@@ -63,22 +64,20 @@ class Unseen:
         """Take out of a batch the ids of buckets, periods and empty cells."""
         cells = np.arange(counts.size).repeat(counts.ravel())
         places = cells % counts.shape[1]
-        is_given = (places < len(self._columns)) & (ids != self._empty[places])
+        empty = np.array([each.empty for each in self._embedded], np.int64)
+        is_given = (places < len(self._columns)) & (ids != empty[places])
         given = np.bincount(cells[is_given], minlength=counts.size).reshape(counts.shape)
         return ids[is_given], given[:, : len(self._columns)]
 
-    def counts(self) -> Iterator[tuple[str, float, float]]:
-        """Return each column's name, and its numbers of unseen ids and of all ids."""
-        return zip((c.name for c in self._columns), self._unseen, self._ids, strict=True)
-
     def shares(self) -> dict[str, float]:
-        return {name: float(unseen / ids) for name, unseen, ids in self.counts() if ids}
+        each = zip(self._columns, self.new, self.ids, strict=True)
+        return {column.name: float(new / ids) for column, new, ids in each if ids}
 
     def report(self, usual: Mapping[str, float]) -> None:
         """Log the shares, and warn of those far above the `usual` ones of the held-out rows."""
         if shares := self.shares():
             log.info(f"Unseen ids: {', '.join(f'{n} {share:.1%}' for n, share in shares.items())}")
-        for column, ids in zip(self._columns, self._ids, strict=True):
+        for column, ids in zip(self._columns, self.ids, strict=True):
             name = column.name
             # Each day is new, and that is no fault.
             if name not in usual or column.spelling in DATES or OF_DAYS.fullmatch(name):

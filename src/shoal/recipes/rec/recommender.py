@@ -65,7 +65,7 @@ class Recommender(Predictor):
             "ids": len(ids), "unseen_ids": int((past.items < 0).sum()),
             "cells": len(seen), "absent_cells": int((~best.is_personal).sum()),
         }  # fmt: skip
-        return answers, Tally({(name, "seen"): value for name, value in sums.items()})
+        return answers, Tally({(name, ("seen",)): value for name, value in sums.items()})
 
     def _answers(self, requests: list[dict[str, Any]], most: int) -> tuple[list[Any], Tally]:
         for request in requests:
@@ -84,7 +84,7 @@ class Recommender(Predictor):
             seen = [request["seen"] for request in requests[start : start + at_once]]
             some, sums = self._recommend(seen, tops[start : start + at_once])
             answers += some
-            tally.update(sums)
+            tally.add(sums)
         return answers, tally
 
     def _warm_up(self) -> None:

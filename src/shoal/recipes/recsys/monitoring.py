@@ -1,8 +1,10 @@
 """What the service counts, for Prometheus."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
@@ -37,14 +39,17 @@ class Metrics:
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        totals, health = dict(self.totals), self._health()
+        totals, health = defaultdict[tuple[str, str], float](float), self._health()
+        for (metric, names), sums in dict(self.totals).items():
+            for name, value in zip(names, np.broadcast_to(sums, len(names)).tolist(), strict=True):
+                totals[metric, name] += value
         for share, part, whole, key in _SHARES:
             parts, wholes = (
                 CounterMetricFamily(f"shoal_{name}", f"{role} of shoal_{share}.", labels=[key])
                 for name, role in ((part, "The numerator"), (whole, "The denominator"))
             )
             shares = GaugeMetricFamily(f"shoal_{share}", "Since the service began.", labels=[key])
-            for name in (name for metric, name in totals if metric == whole):
+            for name in [name for metric, name in totals if metric == whole]:
                 parts.add_metric([name], totals[part, name])
                 wholes.add_metric([name], totals[whole, name])
                 if totals[whole, name]:

@@ -3,7 +3,6 @@
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -29,8 +28,15 @@ from shoal.sparse import Table
 from shoal.sparse.storage import watch_forks
 from shoal.training import RunFolder, read_options, saved_config
 
-Tally = Counter[tuple[str, str]]
-"""Sums for the service's metrics, by their name and their label or column."""
+
+class Tally(dict[tuple[str, tuple[str, ...]], Any]):
+    """Sums for the service's metrics, by their name and their labels or columns.
+
+    A value is an array with a number for each of those, or one number that holds for each.
+    """
+
+    def add(self, other: "Tally") -> None:
+        self.update({key: self[key] + sums if key in self else sums for key, sums in other.items()})
 
 
 class TooLarge(ShoalError):

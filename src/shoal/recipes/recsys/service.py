@@ -113,7 +113,7 @@ class Batches:
             if not bodies[1:]:
                 return [_status_of(error)]
         else:
-            self._totals.update(tally)
+            self._totals.add(tally)
             return answers
         return [self._answers([body])[0] for body in bodies]
 

@@ -2,14 +2,17 @@
 
 Both sides train the same DeepFM for one epoch with the same optimizers, and score held-out rows.
 Each run is a fresh process with an empty cache, timed from after its imports.
+A second table gives what Shoal's run costs more when its rows come in many small files.
 """
 
 import argparse
+import json
 import multiprocessing
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -20,7 +23,7 @@ import torch
 import torch._dynamo  # Optimizers import it on first use, and imports are not timed.
 import torch.nn.functional as F
 from harness import describe_machine, speedup
-from pyarrow import csv
+from pyarrow import csv, parquet
 from sklearn.metrics import roc_auc_score
 from torch import Tensor, nn
 
@@ -49,9 +52,16 @@ def write_clicks(path: Path, rows: int) -> None:
         columns[f"C{number}"] = hashes.take(pa.array(places, mask=draws.random(rows) < 0.03))
         logits += draws.normal(0, 0.25, len(seen))[places]
     labels = (draws.logistic(size=rows) < logits).astype(np.int8)
-    csv.write_csv(
-        pa.table({"label": labels, **columns}), path, csv.WriteOptions(quoting_style="none")
-    )
+    write_table(pa.table({"label": labels, **columns}), path)
+
+
+def write_table(table: pa.Table, path: Path) -> None:
+    if path.suffix == ".csv":
+        csv.write_csv(table, path, csv.WriteOptions(quoting_style="none"))
+    elif path.suffix == ".parquet":
+        parquet.write_table(table, path)
+    else:
+        path.write_text("".join(f"{json.dumps(row)}\n" for row in table.to_pylist()))
 
 
 def shoal_run(path: Path, options: str) -> tuple[float, float, float]:
@@ -129,20 +139,37 @@ def torch_run(path: Path, _: str) -> tuple[float, float, float]:
     return time.perf_counter() - began, read - began, auc
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, default=2_000_000)
-    parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+def in_fresh_process(run: Callable, path: Path, options: str = "") -> tuple[float, float, float]:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(run, (path, options))
+
+
+def small_files(files: int, rows: int, rounds: int) -> None:
+    print(f"| Format | One file (s) | {files:,} files (s) | More for each (ms) |\n{'|---' * 4}|")
+    with tempfile.TemporaryDirectory() as folder:
+        write_clicks(path := Path(folder, "clicks.csv"), files * rows)
+        table = csv.read_csv(path, convert_options=csv.ConvertOptions(strings_can_be_null=True))
+        for name, suffix in (("CSV", "csv"), ("Parquet", "parquet"), ("JSON Lines", "jsonl")):
+            write_table(table, whole := Path(folder, f"whole.{suffix}"))
+            (parts := Path(folder, suffix)).mkdir()
+            for number in range(files):
+                write_table(table.slice(number * rows, rows), parts / f"{number:06}.{suffix}")
+            seconds = [
+                [in_fresh_process(shoal_run, p)[0] for p in (whole, parts)] for _ in range(rounds)
+            ]
+            one, many = np.median(seconds, 0)
+            more = 1000 * (many - one) / files
+            print(f"| {name} | {one:.1f} | {many:.1f} | {more:.2f} |", flush=True)
+
+
+def against_torch(rows: int, rounds: int) -> None:
     contenders = {"torch with pandas": (torch_run, ""), "Shoal": (shoal_run, "")}
     results: dict[str, list[tuple[float, float, float]]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as folder:
-        write_clicks(path := Path(folder, "clicks.csv"), options.rows)
-        for _ in range(options.rounds):
+        write_clicks(path := Path(folder, "clicks.csv"), rows)
+        for _ in range(rounds):
             for name, (run, extra) in contenders.items():
-                with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    results[name].append(pool.apply(run, (path, extra)))
-    print(describe_machine("torch", "pandas", "pyarrow", "numba"))
+                results[name].append(in_fresh_process(run, path, extra))
     print(
         "| Contender | Seconds | Samples/s | Reading | AUC | Speed-up |\n|---|---|---|---|---|---|"
     )
@@ -150,8 +177,23 @@ def main() -> None:
     for name, runs in results.items():
         total, reading, auc = (statistics.median(column) for column in zip(*runs, strict=True))
         ratio = speedup([run[0] for run in runs], peer) if name.startswith("Shoal") else ""
-        figures = f"{total:.1f} | {options.rows / total:,.0f} | {reading / total:.0%} | {auc:.3f}"
+        figures = f"{total:.1f} | {rows / total:,.0f} | {reading / total:.0%} | {auc:.3f}"
         print(f"| {name} | {figures} | {ratio} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", type=int, default=2_000_000, help="0 leaves the first table out")
+    parser.add_argument("--files", type=int, default=3000, help="0 leaves the second table out")
+    parser.add_argument("--file-rows", type=int, default=50, help="in each small file")
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(describe_machine("torch", "pandas", "pyarrow", "numba"))
+    if options.rows:
+        against_torch(options.rows, options.rounds)
+    if options.files:
+        print()
+        small_files(options.files, options.file_rows, options.rounds)
 
 
 if __name__ == "__main__":

@@ -87,7 +87,7 @@ def under_load(folder: Path, log: pandas.DataFrame, clients: int, rows: int, gap
         raise SystemExit("The service has not kept up with the deltas.")
     median, tail = 1000 * np.percentile(seconds, [50, 99])
     rate = f"{len(seconds) * rows / (DAYS * gap):,.0f}"
-    return f"| {clients} | {rows} | {rate} | {median:.1f} | {tail:.1f} | {tail / median:.1f}× |"
+    return f"| {clients} | {rows} | {rate} | {median:.2f} | {tail:.1f} | {tail / median:.1f}× |"
 
 
 def main() -> None:

@@ -24,7 +24,7 @@ TINY_OPTIONS = {
     "traced": f"gpt {TINY_GPT} --precision bf16",
     "table": "--rounds 1 --rows 300000 --only process$|server$|torch",
     "spilling": "--rounds 1 --rows 80000",
-    "ctr": "--rounds 1 --rows 20000",
+    "ctr": "--rounds 1 --rows 20000 --files 100",
     "serving": "--first-rows 10000 --daily-rows 10000 --gap 1",
     "time_to_loss": "--rounds 1 --steps 4",
     "cluster": "",

@@ -41,7 +41,8 @@ def _rows_at_once(coded: Any, number: int, wanted: list[str] | None) -> int:
         values = Counter[str]()
         for chunk in chunks:
             values[chunk.path_in_schema.partition(".")[0]] += chunk.num_values
-        for first in islice(coded.iter_batches(rows, [number], wanted), 1):
+        may_swell = size * max(count, *values.values()) > _WORST_TO_USUAL * budget // count
+        for first in islice(coded.iter_batches(rows, [number], wanted), 1) if may_swell else ():
             columns = zip(first.schema.names, first.columns, strict=True)
             worst = sum(_longest_entry(c) * max(count, values[name]) for name, c in columns)
             rows = min(rows, max(_WORST_TO_USUAL * budget // max(1, worst), 1))

@@ -259,7 +259,7 @@ def _parts(files: Sequence[TabularFile], schema: Schema) -> Iterator[_Part]:
 
 def _checksum_by_block(rows: Rows, sources: Array | None, running: int) -> int:
     """Go on with the checksum that earlier runs have stored: each block's ids, then its times."""
-    cuts = [] if sources is None else np.flatnonzero(np.diff(sources)) + 1
+    cuts = [] if sources is None else (np.flatnonzero(np.diff(sources)) + 1).tolist()
     for start, stop in pairwise([0, *cuts, len(rows.times)]):
         ids = rows.ids[rows.bounds[start] : rows.bounds[stop]]
         running = checksum([ids, rows.times[start:stop]], running)

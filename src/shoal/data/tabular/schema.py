@@ -223,9 +223,9 @@ class Schema:
             values = column.numbers(source).reshape(len(places), -1, column.width)
             numbers[:, slots] = values.swapaxes(0, 1)
         times = np.full((block.rows, len(self.time_columns)), np.nan)
-        for column, (place,), source in _readings(self.time_columns, block, shared, stack=False):
+        for column, places, source in _readings(self.time_columns, block, shared, stack=False):
             if column.periods or every_time:
-                times[:, place] = column.times(source)
+                times[:, places] = column.times(source)[:, None]
         return Rows(ids, bounds, counts.astype(np.uint16), numbers, times)
 
     @cached_property

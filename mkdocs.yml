@@ -25,6 +25,8 @@ theme:
       scheme: slate
       primary: teal
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -50,7 +52,7 @@ plugins:
             show_source: false
 
 nav:
-  - Shoal: README.md
+  - Overview: README.md
   - Contents: docs/index.md
   - docs/install.md
   - Tutorials:

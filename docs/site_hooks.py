@@ -16,7 +16,15 @@ from shoal import jobs, usage
 from shoal.cli import doctor, prepare, report, score, serve
 from shoal.recipes import find_recipe
 
-PUBLISHED = ("*.md", "LICENSE", "docs/**/*.md", "docs/**/*.png", "examples/*.*", "src/**/*.py")
+PUBLISHED = (
+    "*.md",
+    "LICENSE",
+    "docs/**/*.md",
+    "docs/**/*.png",
+    "docs/*.css",
+    "examples/*.*",
+    "src/**/*.py",
+)
 # `shoal.recipes` lists no names, since it loads a recipe only when that is used.
 MODULES = ("shoal", "shoal.recipes.gpt", "shoal.recipes.lm", "shoal.recipes.ernie")
 RECIPES = ("gpt", "lm", "ernie", "ctr", "rec", "fno")
@@ -41,7 +49,7 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
     for path in sorted(path for pattern in PUBLISHED for path in root.glob(pattern)):
         name = path.relative_to(root).as_posix()
         file = File(name, str(root), config.site_dir, config.use_directory_urls)
-        if path.suffix not in (".md", ".png", ".ipynb"):
+        if path.suffix not in (".md", ".png", ".css", ".ipynb"):
             file.dest_uri += ".txt"  # A browser then shows it, and does not download it.
         published.append(file)
     pages = {name: _options(f"train {name}", _defaults(name), "#") for name in RECIPES}
@@ -73,14 +81,17 @@ def _api(name: str) -> Iterator[str]:
     inner = [each for each in module.__all__ if isinstance(getattr(module, each), ModuleType)]
     if module.__all__:
         yield f"## `{name}`"
-    yield from (f"::: {name}.{each}" for each in module.__all__ if each not in inner)
+    # The predictors share a private base class. The recipes' base has an entry of its own.
+    options = "\n    options: {inherited_members: true}" if name == "shoal" else ""
+    yield from (f"::: {name}.{each}{options}" for each in module.__all__ if each not in inner)
     for each in inner:
         yield from _api(f"{name}.{each}")
 
 
 def _defaults(recipe: str) -> Any:
     """Return the config of a run that is given no options."""
-    return jobs.resolved_config(find_recipe(recipe), {"out": f"runs/{recipe}"})
+    # Not `jobs.resolved_config`, which would take the options of a run that is in runs/RECIPE.
+    return find_recipe(recipe).config_type(out=f"runs/{recipe}")._suited_to({})
 
 
 def _commands() -> Iterator[str]:
@@ -93,7 +104,11 @@ def _commands() -> Iterator[str]:
 def _options(command: str, config: Any, level: str) -> Iterator[str]:
     """Yield what `shoal COMMAND --help` says, with a table for each of its sections."""
     yield f"{level} shoal {command}"
-    yield _prose(usage.summary_of(config if isinstance(config, type) else type(config)))
+    summary = usage.summary_of(config if isinstance(config, type) else type(config))
+    purpose, _, example = summary.partition("For example:")
+    yield _prose(purpose)
+    if example:
+        yield f"```sh\n{' '.join(example.split())}\n```"
     for section in usage.sections_of(config):
         yield f"{level}# {section.title}"
         yield _prose(section.text)
@@ -102,6 +117,8 @@ def _options(command: str, config: Any, level: str) -> Iterator[str]:
 
 
 def _call(option: usage.Option) -> str:
+    if option.is_switch and option.value is True:
+        return _code(option.flag, option.off_flag)
     return f"`{option.flag}`" if option.is_positional else _code(option.flag, option.values)
 
 

@@ -72,6 +72,16 @@ def test_a_run_answers_with_its_adapters_as_its_merged_export_does(root, recipe,
     assert capsys.readouterr().out == expected[0] + "\n"
 
 
+@pytest.mark.parametrize("start", ["gpt --preset tiny --tokenizer", "lm --architecture"])
+def test_a_model_pretrained_on_text_continues_a_prompt(root, start, tmp_path, capsys):
+    (data := tmp_path / "text.txt").write_text(" ".join(f"w{n % 37 + 1}" for n in range(4000)))
+    run = tmp_path / "run"
+    command("train", start, root / "model", "--data", data, "--steps 1 --seq-len 16 --out", run)
+    capsys.readouterr()
+    command("generate", run, "--max-tokens 4 --prompt", ["w5 w6"])
+    assert capsys.readouterr().out.startswith("w5 w6")
+
+
 @pytest.fixture(scope="module")
 def sampled(root):
     return answers(root / "model", root, root / "sampled.jsonl", SAMPLED)

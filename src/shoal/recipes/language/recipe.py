@@ -443,7 +443,9 @@ class LanguageRecipe(StartsFromWeights[Config]):
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.tokenizer and self.tokenizer.kept.get("chat_template"))
+        """A model that has learned only text from scratch has none, whatever its tokenizer has."""
+        is_raw = self.origin.base is None and self.origin.samples == "text"
+        return bool(self.tokenizer and self.tokenizer.kept.get("chat_template")) and not is_raw
 
     @property
     def generation_defaults(self) -> dict[str, Any] | None:

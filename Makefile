@@ -80,8 +80,8 @@ bench: .venv/bench/.installed
 	PATH="$(CURDIR)/.venv/bench/bin:$$PATH" python benchmarks/everything.py \
 	$(if $(DATA),--data $(DATA)) $(if $(OTHER),--other $(OTHER)) \
 	$(if $(CHATS),--chats $(CHATS)) $(if $(PHRASES),--phrases $(PHRASES)) \
-	$(if $(TABLES),--tables $(TABLES)) \
-	$(if $(AGAINST),--against $(AGAINST)) $(if $(ONLY),--only $(ONLY))
+	$(if $(TABLES),--tables $(TABLES)) $(if $(DIALOGUES),--dialogues $(DIALOGUES)) \
+	$(if $(AFRESH),--afresh) $(if $(ONLY),--only $(ONLY))
 
 .venv/bench/.installed: pyproject.toml constraints.txt benchmarks/requirements.txt | $(BIN)/python
 	$(PYTHON) -m venv .venv/bench

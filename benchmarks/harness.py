@@ -116,6 +116,11 @@ def turns_together(
     return {name: times[1:] for name, times in seconds.items()}
 
 
+def processor_seconds() -> float:
+    """Return the user and system time of this process and of the children that it has reaped."""
+    return sum(os.times()[:4])
+
+
 def speedup(ours: list[float], theirs: list[float]) -> str:
     """The median of the rounds' ratios, with the lowest and the highest."""
     ratios = [slow / fast for fast, slow in zip(ours, theirs, strict=True)]

@@ -1,7 +1,4 @@
-"""Seconds from the command to the first step, and from a killed worker to the next.
-
-With `--against`, the `src` folder of another version of Shoal takes turns with this one.
-"""
+"""Seconds from the command to the first step, and from a killed worker to the next."""
 
 import argparse
 import statistics
@@ -10,7 +7,7 @@ import time
 from pathlib import Path
 
 from faults import RUNS
-from harness import describe_machine, speedup
+from harness import describe_machine
 from watched_run import Run
 
 STARTS = {"gpt, one process": RUNS["gpt"].replace("ep=2", "dp=1")} | {
@@ -21,11 +18,11 @@ STARTS = {"gpt, one process": RUNS["gpt"].replace("ep=2", "dp=1")} | {
 COMMON = "--steps 9999 --checkpoint-every 4 --val-limit 32 --device cpu"
 
 
-def seconds_of(options: str, variables: dict[str, str]) -> dict[str, float]:
+def seconds_of(options: str) -> dict[str, float]:
     is_split = "dp=1" not in options
     with tempfile.TemporaryDirectory() as folder:
         words, began = f"{options} {COMMON} --max-restarts {int(is_split)}", time.monotonic()
-        run = Run(words, Path(folder, "run"), Path(folder, "log"), variables)
+        run = Run(words, Path(folder, "run"), Path(folder, "log"), {})
         try:
             run.until(lambda: run.lines()[1:])  # The first is the evaluation at step 0.
             seconds = {"start": time.monotonic() - began}
@@ -48,23 +45,19 @@ def seconds_of(options: str, variables: dict[str, str]) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--against", type=Path, help="the src folder of another version")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a part of the runs' names")
     options = parser.parse_args()
-    sides = [{}, *([{"PYTHONPATH": str(options.against.absolute())}] if options.against else [])]
     print(describe_machine("torch"))
-    print(f"| Run | Wait | Seconds | The other version | Sooner |\n{'|---' * 5}|", flush=True)
+    print(f"| Run | Start (s) | Recovery (s) |\n{'|---' * 3}|", flush=True)
     for name, words in (pair for pair in STARTS.items() if options.only in pair[0]):
         # The first round fills the caches.
-        _, *rounds = (
-            [seconds_of(words, side) for side in sides] for _ in range(1 + options.rounds)
-        )
-        for wait in rounds[0][0]:
-            times = [[each[wait] for each in side] for side in zip(*rounds, strict=True)]
-            cells = [f"{statistics.median(side):.1f}" for side in times]
-            cells += [speedup(*times)] if options.against else ["", ""]
-            print(f"| {name} | {wait} | {' | '.join(cells)} |", flush=True)
+        _, *rounds = (seconds_of(words) for _ in range(1 + options.rounds))
+        cells = [
+            f"{statistics.median(each[wait] for each in rounds):.1f}" if wait in rounds[0] else ""
+            for wait in ("start", "recovery")
+        ]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

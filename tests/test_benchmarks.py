@@ -5,9 +5,11 @@ import math
 import re
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
+import everything
 import pytest
 import torch
 from everything import EVERY
@@ -42,12 +44,36 @@ TINY_OPTIONS = {
     "rec": "--size 2000 --items 2000",
     "defaults": "--steps 1 1",
     "scores": "--tables {1} --only 5% --alone=",
+    "chats": "--count 50 --chats {0}/chats.jsonl",
+    "commands": "--rounds 1 --chats {0}/chats.jsonl --only help|tiny|1,000|100.s",
 }
 
 
 def test_every_benchmark_has_a_tiny_size_and_a_place_in_the_manual():
     manual = (Path(__file__).parents[1] / "docs" / "benchmarks.md").read_text()
     assert set(EVERY) == TINY_OPTIONS.keys() == set(re.findall(r"benchmarks/(\w+)\.py", manual))
+
+
+def test_an_interrupted_set_of_benchmarks_goes_on_from_the_stored_figures(
+    tmp_path, monkeypatch, capfd
+):
+    script = "import sys; print(open(__file__ + '.calls', 'a').write('x'), 'figure'); sys.exit({})"
+    monkeypatch.setattr(everything, "__file__", str(tmp_path / "everything.py"))
+
+    def calls(code, *options):
+        (tmp_path / "reading.py").write_text(script.format(0))
+        (tmp_path / "fft.py").write_text(script.format(code))
+        words = ["--only", "reading", "fft", "--figures", str(tmp_path / "figures"), *options]
+        monkeypatch.setattr(sys, "argv", ["everything.py", *words])
+        with pytest.raises(SystemExit, match="failed: fft") if code else nullcontext():
+            everything.main()
+        assert capfd.readouterr().out.count("1 figure") == 2
+        return [(tmp_path / f"{name}.py.calls").stat().st_size for name in ("reading", "fft")]
+
+    assert calls(1) == [1, 1]
+    assert calls(0) == [1, 2]
+    assert calls(0, "--data", "other.txt") == [2, 2]
+    assert calls(0, "--data", "other.txt", "--afresh") == [3, 3]
 
 
 def test_search_for_settings_finds_the_bottom_of_a_bowl():
@@ -80,6 +106,8 @@ def inputs(tmp_path_factory):
 def test_benchmark_gives_figures(name, inputs, request):
     script = Path(__file__).parents[1] / "benchmarks" / f"{name}.py"
     tables = name == "scores" and request.getfixturevalue("shared_data")
+    if name in ("chats", "commands"):
+        request.getfixturevalue("hub")("HuggingFaceTB/SmolLM2-135M-Instruct")
     options = TINY_OPTIONS[name].format(inputs, tables).split()
     done = subprocess.run(
         [sys.executable, script, *options], capture_output=True, text=True, timeout=880

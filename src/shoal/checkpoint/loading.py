@@ -31,6 +31,8 @@ from shoal.row_parameters import tables
 
 # These say how an optimizer runs on this device, and not what it computes.
 _LOCAL_SETTINGS = ("params", "param_names", "fused", "foreach", "capturable")
+# An open file keeps the pages that were read from it, and opening it again parses its whole header.
+_MOST_MAPPED = 1 << 24
 
 
 def load(
@@ -157,7 +159,7 @@ class SavedWeights(Mapping[str, Tensor]):
     """A checkpoint's whole parameters and buffers, each read when it is asked for."""
 
     def __init__(self, folder: Path, digest: Callable[[Path], str] = file_digest) -> None:
-        self.folder, self._reader = folder, _Reader(folder)
+        self.folder, self._reader, self._mapped = folder, _Reader(folder), 0
         self._reader.manifest.verify(folder, Group((0,), 0), digest)
 
     def __iter__(self) -> Iterator[str]:
@@ -177,7 +179,10 @@ class SavedWeights(Mapping[str, Tensor]):
 
     def part(self, name: str, index: tuple[slice, ...]) -> Tensor:
         tensor = self._reader.read(f"model/{name}", index)
-        self._reader._open.clear()  # An open file keeps the pages that were read from it.
+        self._mapped += tensor.nbytes
+        if self._mapped > _MOST_MAPPED:
+            self._reader._open.clear()
+            self._mapped = 0
         return tensor
 
 

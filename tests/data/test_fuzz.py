@@ -132,6 +132,7 @@ def manifest(folder):
 @many
 @example(place=97, value=...)  # The optimizer's kind.
 @example(place=98, value=None)  # Its groups.
+@example(place=104, value=None)  # Its betas.
 @example(place=320, value=...)  # A parameter's step.
 @given(
     place=st.integers(0, 999),

@@ -1,6 +1,7 @@
 """The precision policy: its defaults, passes in half precision, and masters in fp32."""
 
 import copy
+import json
 from unittest import mock
 
 import pytest
@@ -115,6 +116,13 @@ def test_a_stored_run_keeps_its_precision_on_a_gpu(options, tmp_path, precision)
 
 
 def test_a_plan_takes_the_precision_of_its_card(options, capsys):
-    for device, precision in (("h100 --gpus 1", "bf16"), ("cpu", "fp32")):
-        command("plan", options("gpt")[1:], "--card", device)
-        assert f"TFLOP/s in {precision}" in capsys.readouterr().out
+    def plan(*more):
+        command("plan", options("gpt")[1:], "--card", *more)
+        return capsys.readouterr().out
+
+    assert "TFLOP/s in bf16" in plan("h100 --gpus 1")
+    usual, wide, narrow = (
+        json.loads(plan("cpu --json --layout fsdp=2 --precision", each))[0]["peak_gib"]
+        for each in ("auto", "fp32", "bf16")
+    )
+    assert usual == wide != narrow

@@ -229,4 +229,4 @@ def _like(current: Any, value: Any) -> Any:
     """Return a setting from JSON, in the type that the optimizer keeps it in."""
     if isinstance(current, Tensor):
         return current.new_tensor(value)
-    return tuple(value) if isinstance(current, tuple) else value
+    return tuple(value) if isinstance(current, tuple) and isinstance(value, list) else value

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from harness import describe_machine, speedup, take_turns
 from open_models import write_model, write_mxfp4, write_text
 from tuning import MODEL
 from workloads import shoal_step
+
+from shoal.cli.allocator import allocator_variables
 
 WORKLOAD = (
     "lm --device cpu --prompt-field question --completion-field answer --lora.rank 8 --batch 4 "
@@ -30,6 +33,7 @@ def on_the_cpu(options: argparse.Namespace, folder: Path) -> None:
     print(describe_machine("torch", "transformers", "numba"))
     arguments = [*WORKLOAD.split(), "--init-from", options.model, "--data", options.chats]
     arguments += ["--out", str(folder / "run")]
+    os.environ.update(allocator_variables())  # As shoal train has them.
     contenders, peaks = {"bf16": partial(shoal_step, arguments)}, dict[str, int]()
     for form in options.formats:
         contenders[form] = partial(shoal_step, [*arguments, "--quantize", form])

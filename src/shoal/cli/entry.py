@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from shoal import __version__
 from shoal.children import follow_parent, leave_at_once, name_process
+from shoal.cli.allocator import restart_with_them
 from shoal.cli.failures import failure_of
 from shoal.errors import ShoalError, _suggest
 from shoal.launch import (
@@ -140,7 +141,9 @@ def _prepare_process(command: str, leads: bool) -> None:
 
 def main() -> None:
     arguments, leads = sys.argv[1:], os.environ.get("RANK", "0") == "0"
-    _prepare_process(command := "".join(arguments[:1]), leads)
+    if (command := "".join(arguments[:1])) == "train":
+        restart_with_them()
+    _prepare_process(command, leads)
     try:
         if command in _COMMANDS:
             _load(command)

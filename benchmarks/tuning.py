@@ -1,8 +1,8 @@
 """A step of LoRA on an open MoE model, against transformers with peft.
 
-Both sides train adapters of rank 8 on attention and experts, on the same chats in the same order,
-with clipping and fused AdamW. Each of the peer's settings is tried alone, and the fastest takes
-turns with Shoal, in its precision. Only Shoal's time includes making the batch.
+Both sides train adapters of rank 8 on attention, on the same chats in the same order, with clipping
+and fused AdamW. Each of the peer's settings is tried alone, and the fastest takes turns with Shoal,
+in its precision. Only Shoal's time includes making the batch.
 """
 
 import argparse
@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--chats", required=True, help="GSM8K's training set, as JSON Lines")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--only-attention", action="store_true", help="adapt no experts")
+    parser.add_argument("--experts", action="store_true", help="adapt them too; needs 32 GiB")
     options, peaks = parser.parse_args(), dict[str, int]()
     # Where the processor has no bf16 of its own, torch's is many times slower than fp32.
     dtypes = [torch.float32, torch.bfloat16][: 1 + torch.cpu._is_avx512_bf16_supported()]
@@ -35,8 +35,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         arguments = [*WORKLOAD.split(), "--init-from", options.model, "--data", options.chats]
         arguments += ["--out", f"{folder}/run"]
-        arguments += ["--lora.targets", "attention"] * options.only_attention
-        adapters = partial(Peer, 8, not options.only_attention)
+        arguments += ["--lora.targets", "attention"] * (not options.experts)
+        adapters = partial(Peer, 8, options.experts)
         batches = batches_of(arguments, 1 + options.rounds)
         tokens = [sum(len(x) for x, _ in chats) for chats in batches[1:]]
         peers = {

@@ -72,16 +72,10 @@ class DecodingStep:
     ) -> None:  # fmt: skip
         rows, self._seen = len(tokens), max(lengths, default=0) + 1
         if is_fixed:  # The padding writes to the cache's free rows.
-            rows, self._seen = (
-                1 << (rows - 1).bit_length(),
-                self._seen + -self._seen % _FIXED_POSITIONS,
-            )
-        self._layers, self._calls, self._running, padding = (
-            layers,
-            0,
-            rows,
-            [0] * (rows - len(tokens)),
-        )
+            rows = 1 << (rows - 1).bit_length()
+            self._seen += -self._seen % _FIXED_POSITIONS
+        self._layers, self._calls, self._running = layers, 0, rows
+        padding = [0] * (rows - len(tokens))
         given = [[*tokens, *padding]], [[*lengths, *padding]], [[*range(rows)]]
         self.tokens, self.positions, (self._rows,) = _uploaded(given, device)
         self._lengths, self._visible = self.positions[0], dict[int | None, Tensor]()

@@ -21,7 +21,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered so that they vectorise. NaN and infinity keep their meaning, or a
 # diverged run would go unnoticed.
-OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
+_OPTIONS = {"error_model": "numpy", "fastmath": {"reassoc", "contract", "nsz"}}
 # Waking the other threads costs about as long as this many multiply-adds.
 _WORK_PER_THREAD = 1 << 22
 # What one element of a pass over memory costs, in multiply-adds.
@@ -52,7 +52,7 @@ def helper(function: Function) -> Function:
     It counts no references, so only a lean kernel may take an array that it returns.
     """
     options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
-    return numba.njit(**options, **OPTIONS)(function)
+    return numba.njit(**options, **_OPTIONS)(function)
 
 
 def inlined(function: Function) -> Function:
@@ -65,9 +65,9 @@ def inlined(function: Function) -> Function:
 
 def compiled(compiler: Any, function: Function, *signature: Any, **options: Any) -> Function:
     try:
-        return compiler(*signature, cache=True, **options, **OPTIONS)(function)
+        return compiler(*signature, cache=True, **options, **_OPTIONS)(function)
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
-        return compiler(*signature, **options, **OPTIONS)(function)
+        return compiler(*signature, **options, **_OPTIONS)(function)
 
 
 def array(tensor: Tensor) -> Array:

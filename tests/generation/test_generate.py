@@ -10,6 +10,7 @@ import transformers
 from scipy.stats import chisquare
 
 import shoal
+from shoal import ops
 from shoal.generation import CachedDecoder, Sampling
 from shoal.generation.sampling import draw, penalized
 from shoal.nn.transformers import has_indexer
@@ -140,6 +141,32 @@ def test_a_prompt_is_computed_once_and_an_ended_answer_makes_room(root, sampled,
     assert any(kept and prompts for kept, _, prompts, _ in calls)
     read = sum(len(tokens) for _, tokens, _, _ in calls)
     assert read == sum(min(len(text.split()), 8) for text in sampled)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, "gpt"])
+def test_replayed_steps_give_the_logits_of_the_models_own_code(root, family, tmp_path):
+    if family == "gpt":
+        source = tune("gpt", root / "model", tmp_path / "run", "--lora.rank 2")
+    else:
+        source = families.publish(family, tmp_path / "model", torch.bfloat16)
+    real, replayed, found = CachedDecoder.step, ops.Graph.replay, []
+
+    def noted(*args):
+        logits, places = real(*args)
+        found[-1].append(logits.clone())
+        return logits, places
+
+    options = "--samples 3 --temperature 1.3 --max-tokens 75 --batch 7 --precision fp32"
+    for records_steps in (lambda forward: (forward(), None), ops.record):
+        found.append([])
+        with (
+            mock.patch.object(CachedDecoder, "step", noted),
+            mock.patch("shoal.generation.cache.record", records_steps),
+            mock.patch.object(ops.Graph, "replay", autospec=True, side_effect=replayed) as replay,
+        ):
+            answers(source, root, tmp_path / f"{len(found)}.jsonl", options)
+    torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
+    assert replay.called or family not in ("qwen3_moe", "gpt_oss", "gpt", "llama", "granitemoe")
 
 
 @pytest.mark.parametrize("recipe", ["lm", "gpt"])

@@ -44,6 +44,18 @@ def test_matmul_takes_any_shape_and_transposition(height, depth, width, flip_lef
     torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=1e-4)
 
 
+@given(
+    st.integers(1, 66), st.sampled_from([32, 96, 1568, 3104]), st.integers(1, 21), st.booleans(),
+    st.sampled_from([torch.float32, torch.bfloat16]),
+)  # fmt: skip
+def test_matmul_of_few_rows_by_a_weight_as_it_lies(height, depth, width, add, dtype):
+    left, right = torch.randn(height, depth), torch.randn(width, depth).to(dtype).T
+    start = torch.randn(height, width) if add else torch.full((height, width), torch.nan)
+    expected = left.double() @ right.double() + (start if add else 0)
+    actual = matmul(left, right, start, add=add)
+    torch.testing.assert_close(actual.double(), expected, rtol=1e-5, atol=2e-4)
+
+
 def test_linear(threads):
     inputs = torch.randn(3, 23, 37), torch.randn(75, 37), torch.randn(75)
     assert_matches(linear, F.linear, *inputs)

@@ -4,7 +4,15 @@ from typing import Any
 
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["TorchDispatchMode", "changes_input"]
+__all__ = ["EagerDispatchMode", "TorchDispatchMode", "changes_input"]
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """For code that is never compiled. Any other mode imports the compiler, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def changes_input(operator: Any) -> bool:

@@ -1,25 +1,27 @@
 """Runs a model on the next token of some sequences and on new prompts, with a key-value cache.
 
-Shapes: B running sequences, T tokens in a step, L cached positions, N key-value heads, G query
-heads for each of those, D head size, V vocabulary.
+Shapes: B running sequences, T tokens in a step, L cached positions, N key-value heads, D head
+size, V vocabulary.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from shoal.devices import device_of
+from shoal.distributed import Mesh
 from shoal.nn import PackedBatch, Routing
-from shoal.ops import IGNORED
+from shoal.ops import IGNORED, Cursor, Graph, cached_attention, record
 
 # The cache grows by a quarter at a time, and by at least this many positions.
 _GROWTH = 64
 # A step of fixed shapes attends to a multiple of this many positions.
 _FIXED_POSITIONS = 256
+# Recording a step costs about as much as replaying it this often saves.
+_PATIENCE = 3
 
 
 class Decoder(Protocol):
@@ -34,7 +36,8 @@ class Decoder(Protocol):
     ) -> tuple[Tensor, list[Tensor]]:  # fmt: skip
         """Give the `kept` rows one of `tokens` each, and add `copies` rows for each prompt.
 
-        Return each row's logits (B, V), and where in the flattened input its new tokens lay.
+        Return each row's logits (B, V), and where in the flattened input its new tokens lay. The
+        next step may overwrite the logits and the `routing`'s choices.
         """
 
 
@@ -68,18 +71,18 @@ class DecodingStep:
     def __init__(
         self, layers: list[tuple[_LayerCache, _LayerCache]], lengths: Sequence[int],
         tokens: Sequence[int], prompts: Sequence[Sequence[int]], copies: Sequence[int],
-        device: torch.device, is_fixed: bool,
+        device: torch.device, is_fixed: bool, least_seen: int = 0,
     ) -> None:  # fmt: skip
-        rows, self._seen = len(tokens), max(lengths, default=0) + 1
+        rows, seen = len(tokens), max(max(lengths, default=0) + 1, least_seen)
         if is_fixed:  # The padding writes to the cache's free rows.
-            rows = 1 << (rows - 1).bit_length()
-            self._seen += -self._seen % _FIXED_POSITIONS
+            rows, seen = 1 << (rows - 1).bit_length(), seen + -seen % _FIXED_POSITIONS
         self._layers, self._calls, self._running = layers, 0, rows
         padding = [0] * (rows - len(tokens))
         given = [[*tokens, *padding]], [[*lengths, *padding]], [[*range(rows)]]
         self.tokens, self.positions, (self._rows,) = _uploaded(given, device)
-        self._lengths, self._visible = self.positions[0], dict[int | None, Tensor]()
-        self._room = rows + sum(copies), max([self._seen, *map(len, prompts)])
+        self._cursor = Cursor(self._rows, self.positions[0], seen)
+        self.room = rows + sum(copies), max([seen, *map(len, prompts)])
+        """The rows and positions that the cache needs."""
         self._prompts: PackedBatch | None = None
         self.places = list(self._rows[: len(tokens), None])
         """For each row, where its tokens lie."""
@@ -102,57 +105,47 @@ class DecodingStep:
             self._layers.append((_LayerCache(key), _LayerCache(value)))
         (keys, values), count, out = self._layers[self._calls], self._running, []
         self._calls += 1
-        for cache, new in ((keys, key[0]), (values, value[0])):
-            cache.reserve(*self._room)
-            cache.store[self._rows, :, self._lengths] = new[:count]
+        for cache, new in ((keys, key), (values, value)):
+            cache.reserve(*self.room)
             if self._prompts is not None:
                 rows, positions = self._slots.shape
-                cache.store[count : count + rows, :, :positions] = new[self._slots].transpose(1, 2)
+                theirs = new[0, self._slots].transpose(1, 2)
+                cache.store[count : count + rows, :, :positions] = theirs
         if count:
-            past_keys, past_values = (
-                cache.store[:count, :, : self._seen] for cache in (keys, values)
-            )
-            out.append(self._to_cached(query[0, :count], past_keys, past_values, **options)[None])
+            own = (x[0, :count] for x in (query, key, value))
+            out += [cached_attention(*own, keys.store, values.store, self._cursor, **options)[None]]
         if self._prompts is not None:
             out.append(
                 self._prompts.attend(*(x[:, count:] for x in (query, key, value)), **options)
             )
         return torch.cat(out, 1) if out[1:] else out[0]
 
-    def _to_cached(
-        self, query: Tensor, keys: Tensor, values: Tensor, window: int | None = None,
-        sinks: Tensor | None = None, softcap: float | None = None, scale: float | None = None,
-        dropout: None = None,
-    ) -> Tensor:  # fmt: skip
-        """Attend from one query (B, heads, D) of each sequence to its (B, N, L, D) cached ones."""
-        if (visible := self._visible.get(window)) is None:
-            behind = self._lengths[:, None] - torch.arange(self._seen, device=query.device)
-            visible = ((behind >= 0) & (behind < (window or self._seen)))[:, None, None]
-            self._visible[window] = visible
-        grouped = query.unflatten(1, (keys.shape[1], -1)).to(keys.dtype)
-        if sinks is None and not softcap:
-            out = F.scaled_dot_product_attention(grouped, keys, values, visible, scale=scale)
-            return out.flatten(1, 2).to(query.dtype)
-        scores = (grouped @ keys.mT).to(torch.promote_types(keys.dtype, torch.float32))
-        scores = scores * (query.shape[-1] ** -0.5 if scale is None else scale)
-        scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-        scores = scores.masked_fill(~visible, -torch.inf)
-        total = scores.logsumexp(3, keepdim=True)
-        if sinks is not None:
-            total = total.logaddexp(sinks.to(total.dtype).view(*total.shape[1:]))
-        return ((scores - total).exp().to(values.dtype) @ values).flatten(1, 2).to(query.dtype)
+
+class _Recorded(NamedTuple):
+    """A step whose graph gives new logits and routes, in the same tensors, for new tokens."""
+
+    graph: Graph
+    step: DecodingStep
+    logits: Tensor
+    routing: Routing | None
 
 
 class CachedDecoder:
     """The decoder of a model whose tokens meet only in attention. A prompt can start at any step.
 
-    `forward` gives the logits (B, V) of a step's last tokens.
+    `forward` gives the logits (B, V) of a step's last tokens. On a CPU, steps of equal shapes are
+    replayed from a graph, unless the model's `mesh` splits it.
     """
 
     def __init__(
-        self, forward: Callable[[DecodingStep, Routing | None], Tensor], device: torch.device
-    ) -> None:
+        self, forward: Callable[[DecodingStep, Routing | None], Tensor], device: torch.device,
+        mesh: Mesh | None,
+    ) -> None:  # fmt: skip
         self._forward, self._device = forward, device
+        is_whole = mesh is None or mesh.size == mesh.group("dp").size
+        self._may_record = is_whole and not _pads_steps(device)
+        self._recorded: _Recorded | None = None
+        self._recordings = self._streak = self._count = 0
         self._layers: list[tuple[_LayerCache, _LayerCache]] = []
         self._lengths: list[int] = []
 
@@ -168,12 +161,39 @@ class CachedDecoder:
             for cache in (cache for layer in self._layers for cache in layer):
                 cache.store[targets] = cache.store[sources]
         lengths = [self._lengths[row] for row in kept]
-        is_fixed = _pads_steps(self._device) and not prompts
-        step = DecodingStep(self._layers, lengths, tokens, prompts, copies, self._device, is_fixed)
         self._lengths = [length + 1 for length in lengths]
         for prompt, count in zip(prompts, copies, strict=True):
             self._lengths += [len(prompt)] * count
+        rows, _, positions, _ = self._layers[0][0].store.shape if self._layers else [0] * 4
+        if len(self._lengths) > rows or max(self._lengths) > positions:
+            self._recorded = None  # The cache is about to move.
+        elif self._may_record and not prompts and (out := self._by_graph(lengths, tokens, routing)):
+            return out
+        is_fixed = _pads_steps(self._device) and not prompts
+        step = DecodingStep(self._layers, lengths, tokens, prompts, copies, self._device, is_fixed)
         return self._forward(step, routing)[: len(step.places)], step.places
+
+    def _by_graph(
+        self, lengths: Sequence[int], tokens: Sequence[int], routing: Routing | None
+    ) -> tuple[Tensor, list[Tensor]] | None:
+        """Replay or record a step without prompts, unless its number of sequences is too new."""
+        self._streak, self._count = (self._streak + 1) * (len(tokens) == self._count), len(tokens)
+        if (recorded := self._recorded) and len(recorded.step.places) == len(tokens):
+            recorded.step.tokens.copy_(torch.tensor(tokens))
+            recorded.step.positions.copy_(torch.tensor(lengths))
+            recorded.graph.replay()
+            if routing and recorded.routing:
+                routing.choices |= recorded.routing.choices
+            return recorded.logits, recorded.step.places
+        if self._streak < min(self._recordings, _PATIENCE):
+            return None
+        self._recorded, self._recordings = None, self._recordings + 1
+        positions = self._layers[0][0].store.shape[2]
+        step = DecodingStep(self._layers, lengths, tokens, (), (), self._device, False, positions)
+        logits, graph = record(lambda: self._forward(step, routing))
+        self._recorded = graph and _Recorded(graph, step, logits, routing)
+        self._may_record = graph is not None
+        return logits, step.places
 
 
 def _pads_steps(device: torch.device) -> bool:

@@ -2,10 +2,12 @@
 
 from shoal.ops.attend import attention
 from shoal.ops.backends import uses_bf16_matmul
+from shoal.ops.cached_attention import Cursor, cached_attention
 from shoal.ops.cross_entropy import ClassShare, chunks_of, linear_cross_entropy
 from shoal.ops.expert_weights import GELU, SWIGLU, Activation, ExpertWeights, Formula, Lora
 from shoal.ops.experts import Routed, by_formula, grouped_experts
 from shoal.ops.frozen import E8M0, FP32, NF4, Format, FrozenWeight, Weight, as_frozen
+from shoal.ops.graph import Graph, record
 from shoal.ops.idle import idle_kernels
 from shoal.ops.keyed_dropout import dropout
 from shoal.ops.masters import gradient_sum_of, rounded

@@ -128,10 +128,7 @@ def _by_numba(
     rows, weights, rounds = upcast(tokens), upcast(routed.weights), uses_bf16_matmul(tokens)
     small = [*experts[3:], *(lora[:5] if lora else [None] * 5)]
     small = [stack if stack is None else upcast(stack) for stack in small]
-    # A generated token or two are quicker to multiply in place than to pack weights for.
-    is_due = rounds or routed.choices.numel() >= 2 * len(experts.up)
-    is_due = is_due or as_frozen(experts.up, tokens.dtype) is not None
-    if not (is_due and on_numba(rows, weights, *small, matrices=experts[:3])):
+    if not on_numba(rows, weights, *small, matrices=experts[:3]):
         return None
     stacks = *experts[:3], *small
     settings = activation, lora.scale if lora else 1.0, rounds

@@ -2,6 +2,7 @@
 
 from shoal.ops.numba.attention import FusedAttention
 from shoal.ops.numba.bfloat import HAS_MATRIX_UNIT
+from shoal.ops.numba.cached_attention import FusedCachedAttention
 from shoal.ops.numba.cross_entropy import IGNORED, FusedCrossEntropy
 from shoal.ops.numba.dropout import FIRST_ROUND, SECOND_ROUND, STRIDE, FusedDropout
 from shoal.ops.numba.experts import FusedExperts

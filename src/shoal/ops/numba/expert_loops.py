@@ -66,6 +66,30 @@ def room_for(routes: int, hidden: int, width: int, rank: int, before: int) -> Ro
     return Room._make([np.empty(shape, np.float32) for shape in shapes])
 
 
+@lean_kernel
+def sort_routes(
+    choices: Array, top_k: int, bounds: Array, starts: Array, places: Array, tokens: Array,
+    targets: Array,
+) -> None:  # fmt: skip
+    """Fill the arrays of `Routes` from flat choices, for threads with these `bounds`."""
+    for expert in range(len(starts)):
+        starts[expert] = 0
+    for expert in choices:
+        if 0 <= expert < len(starts) - 1:
+            starts[expert] += 1
+    for expert in range(1, len(starts)):
+        starts[expert] += starts[expert - 1]
+    for place in range(len(choices) - 1, -1, -1):
+        if 0 <= choices[place] < len(starts) - 1:
+            starts[choices[place]] -= 1
+            places[starts[choices[place]]] = place
+    for thread in range(len(bounds) - 1):
+        for route in range(bounds[thread], min(bounds[thread + 1], starts[-1])):
+            tokens[route], choice = divmod(places[route], top_k)
+            slot = thread if len(bounds) - 1 <= top_k else choice
+            targets[route] = slot * (len(choices) // top_k) + tokens[route]
+
+
 @helper
 def _chunk_at(starts: Array, first: int, stop: int) -> tuple[int, int]:
     """Return the expert of route `first`, and the end of an even chunk of its routes from there."""
@@ -131,6 +155,7 @@ def forward(
     ups, downs, gates = settings.matrices
     rank, apart = experts.in_a.shape[1], settings.apart
     by_hidden, by_width, thin, scratch = room.by_hidden, room.by_width[0], room.thin[0], room.row
+    stop = min(stop, routes.starts[-1])
     while start < stop:
         expert, end = _chunk_at(routes.starts, start, stop)
         count, places = end - start, routes.places[start:end]

@@ -4,6 +4,7 @@ Shapes: T tokens, K choices per token, E experts, H hidden, W expert width.
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from torch.autograd.function import once_differentiable
 
 from shoal.ops.expert_weights import Activation
 from shoal.ops.frozen import Weight, save_weights, saved_weights
+from shoal.ops.graph import is_recording, launch
 from shoal.ops.numba import expert_loops as loops
 from shoal.ops.numba.matmul import Stack, operand_dtype, stack_of, workspace
 from shoal.ops.numba.runtime import Array, Fused, array, run_parts, split, strided_array
@@ -54,17 +56,14 @@ def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
     Runs are equally long, however skewed the routing is. Threads must not add to the same row,
     so each has a (T, H) sum of its own, or each choice has if that takes fewer.
     """
-    (count, top_k), (experts, hidden, width) = choices.shape, down.shape
-    # Without a sign, -1 sorts last. NumPy sorts small integers in linear time.
-    owners = choices.numpy().ravel().astype(np.min_scalar_type(experts))
-    order = owners.argsort(kind="stable")
-    starts = owners[order].searchsorted(np.arange(experts + 1))
-    places = order[: starts[-1]]
-    tokens, choice = np.divmod(places, top_k)
-    bounds = split(len(places), 2 * width * hidden)
-    threads = len(bounds) - 1
-    slots = np.repeat(np.arange(threads), np.diff(bounds)) if threads <= top_k else choice
-    return loops.Routes(starts, places, tokens, slots * count + tokens), bounds, min(threads, top_k)
+    top_k, (experts, hidden, width) = choices.shape[1], down.shape
+    chosen = choices.contiguous().numpy().ravel()
+    # A replay may have other choices, so it has room for all.
+    size = len(chosen) if is_recording() else int(((chosen >= 0) & (chosen < experts)).sum())
+    bounds = split(size, 2 * width * hidden)
+    routes = loops.Routes(np.empty(experts + 1, np.int64), *np.empty((3, size), np.int64))
+    launch(partial(loops.sort_routes, chosen, top_k, np.array(bounds), *routes))
+    return routes, bounds, min(len(bounds) - 1, top_k)
 
 
 def _one_route(experts: Stacks) -> int:

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from shoal.ops.frozen import FrozenWeight, Weight
 from shoal.ops.numba.bfloat import PER_WORD, multiply_words
-from shoal.ops.numba.dot import multiply_by_dots, suits_dots
+from shoal.ops.numba.dot import DOT_FLOATS, columns_for_dots, multiply_by_dots
 from shoal.ops.numba.native import CHEAPER_WAKING, job_of, native, run_native
 from shoal.ops.numba.packing import (
     COLUMN,
@@ -74,7 +74,7 @@ _spaces = _Spaces()
 def packing_space(part: int = 0) -> tuple[Array, int]:
     """Return packing room and its address: the calling thread's, or a part's that it hands out."""
     if part not in _spaces.by_part:
-        size = _DECODED + _STRIP * _DEPTH * PER_WORD
+        size = max(_DECODED + _STRIP * _DEPTH * PER_WORD, DOT_FLOATS)
         space = np.zeros(size + 16, np.float32)
         # It starts at a cache line.
         _spaces.by_part[part] = space, space.ctypes.data + -space.ctypes.data % 64
@@ -182,11 +182,12 @@ def _by_blocks(product: Any, pack: Any, multiply_block: Any, per_word: int) -> N
 
 @native
 def _in_fp32(address: int) -> None:
-    left, right, out, shape, (add, size, _), codes = product = _product_at(address)
-    if not codes[0] and suits_dots(left, right, shape, size):
-        multiply_by_dots(left, right, out, shape, add != 0, size)
-    else:
-        _by_blocks(product, pack_right, _multiply_block, 1)
+    left, right, out, (height, depth, width), (add, size, space), codes = _product_at(address)
+    done = 0 if codes[0] else columns_for_dots(left, right, (height, depth, width), size)
+    if done:
+        multiply_by_dots(left, right, out, (height, depth, done), add != 0, size, space)
+    right, out, shape = at(right, 0, done), at(out, 0, done), (height, depth, width - done)
+    _by_blocks((left, right, out, shape, (add, size, space), codes), pack_right, _multiply_block, 1)
 
 
 @native

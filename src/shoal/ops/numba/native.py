@@ -7,7 +7,7 @@ would take a minute. And a thread that runs no Python has no wait for the GIL.
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -16,6 +16,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from shoal.ops.graph import launch
 from shoal.ops.numba.runtime import compiled, run_parts, usable_openmp
 
 Native = Callable[[], Any]
@@ -107,10 +108,11 @@ def run_native(function: Native, jobs: Sequence[Sequence[int]]) -> None:
     """Call the kernel for each job at once, and wait for all."""
     packed = [struct.pack(f"{len(job)}q", *job) for job in jobs]
     if len(jobs) == 1:
-        _callable(function)(packed[0])
+        launch(partial(_callable(function), packed[0]))
     elif (openmp := usable_openmp()) is None:
         run_parts([*range(len(jobs) + 1)], lambda part, *_: _callable(function)(packed[part]))
     else:
         entry, questions = _addresses(openmp)
         header = questions + struct.pack("3q", function().address, len(jobs), len(packed[0]))
-        openmp.GOMP_parallel(entry, b"".join([header, *packed]), torch.get_num_threads(), 0)
+        everything = b"".join([header, *packed])
+        launch(partial(openmp.GOMP_parallel, entry, everything, torch.get_num_threads(), 0))

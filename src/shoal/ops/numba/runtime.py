@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numba
@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from shoal.compat import core_library
+from shoal.ops.graph import is_recording, launch, preparing_launches
 
 Array: TypeAlias = np.ndarray[Any, Any]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -96,12 +97,17 @@ class _NoGraph:
 
 
 class Fused(torch.autograd.Function):
+    """Its `forward` looks at tensors' values only within launches, so a graph can replay it."""
+
     @classmethod
     def run(cls, *arguments: Any) -> Any:
         """Apply it. Without gradients, spare autograd's work, which can outlast a small kernel."""
         if torch.is_grad_enabled():
             return cls.apply(*arguments)
-        return cls.forward(_NoGraph(), *arguments)
+        if not is_recording():
+            return cls.forward(_NoGraph(), *arguments)
+        with preparing_launches():
+            return cls.forward(_NoGraph(), *arguments)
 
 
 def split(count: int, work_each: int, multiple: int = 1) -> list[int]:
@@ -113,10 +119,11 @@ def split(count: int, work_each: int, multiple: int = 1) -> list[int]:
 
 def run_parts(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     """Call `job(part, start, stop)` for every run of `bounds` at once, and wait for all."""
+    launch(partial(job, 0, *bounds) if len(bounds) == 2 else partial(_on_threads, bounds, job))
+
+
+def _on_threads(bounds: list[int], job: Callable[[int, int, int], None]) -> None:
     parts = len(bounds) - 1
-    if parts == 1:
-        job(0, *bounds)
-        return
     if (openmp := usable_openmp()) is None:
         others = [_own_threads().submit(job, n, bounds[n], bounds[n + 1]) for n in range(1, parts)]
         try:

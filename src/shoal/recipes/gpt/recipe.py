@@ -19,7 +19,7 @@ from shoal.generation import CachedDecoder, Decoder
 from shoal.nn import replay_routing
 from shoal.nn.attention import require_whole_heads
 from shoal.nn.moe import MoE, Router, expert_load
-from shoal.parallel import SplitPlan
+from shoal.parallel import SplitPlan, mesh_of
 from shoal.random import normal
 from shoal.recipes.gpt.architectures import read_config, settings_of
 from shoal.recipes.gpt.config import GPTConfig, ModelConfig
@@ -199,7 +199,9 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
 
     def decoder(self, model: nn.Module, device: torch.device) -> Decoder:
         return CachedDecoder(
-            lambda step, routing: model(step.tokens, step=step, routing=routing), device
+            lambda step, routing: model(step.tokens, step=step, routing=routing),
+            device,
+            mesh_of(model),
         )
 
     @property

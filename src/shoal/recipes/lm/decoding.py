@@ -30,7 +30,8 @@ def takes_shoals_cache(model: Any, packing: bool) -> bool:
 
 def decoder_of(model: Any, packing: bool, device: torch.device) -> Decoder:
     if takes_shoals_cache(model, packing):
-        return CachedDecoder(partial(_packed_logits, model, _arguments_of(model)), device)
+        forward = partial(_packed_logits, model, _arguments_of(model))
+        return CachedDecoder(forward, device, mesh_of(model))
     require_stages_to_generate(
         model, packing, mesh.group("pp").size if (mesh := mesh_of(model)) else 1
     )

@@ -2,9 +2,10 @@
 
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["EagerDispatchMode", "TorchDispatchMode", "changes_input"]
+__all__ = ["EagerDispatchMode", "TorchDispatchMode", "changes_input", "may_give_views"]
 
 
 class EagerDispatchMode(TorchDispatchMode):
@@ -13,6 +14,11 @@ class EagerDispatchMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def may_give_views(operator: Any) -> bool:
+    """Say whether it may return views of its first argument. One that does keeps that quiet."""
+    return operator.is_view or operator is torch.ops.aten._unsafe_view.default
 
 
 def changes_input(operator: Any) -> bool:

@@ -112,8 +112,8 @@ class DecodingStep:
                 theirs = new[0, self._slots].transpose(1, 2)
                 cache.store[count : count + rows, :, :positions] = theirs
         if count:
-            own = (x[0, :count] for x in (query, key, value))
-            out += [cached_attention(*own, keys.store, values.store, self._cursor, **options)[None]]
+            own = query[0, :count], key[0, :count], value[0, :count], keys.store, values.store
+            out.append(cached_attention(*own, self._cursor, **options)[None])
         if self._prompts is not None:
             out.append(
                 self._prompts.attend(*(x[:, count:] for x in (query, key, value)), **options)
@@ -191,7 +191,7 @@ class CachedDecoder:
         positions = self._layers[0][0].store.shape[2]
         step = DecodingStep(self._layers, lengths, tokens, (), (), self._device, False, positions)
         logits, graph = record(lambda: self._forward(step, routing))
-        self._recorded = graph and _Recorded(graph, step, logits, routing)
+        self._recorded = _Recorded(graph, step, logits, routing) if graph else None
         self._may_record = graph is not None
         return logits, step.places
 

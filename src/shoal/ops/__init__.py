@@ -1,8 +1,8 @@
 """Operations: each has a plain torch reference, and a table picks a back end where one applies."""
 
 from shoal.ops.attend import attention
+from shoal.ops.attend_cached import Cursor, cached_attention
 from shoal.ops.backends import uses_bf16_matmul
-from shoal.ops.cached_attention import Cursor, cached_attention
 from shoal.ops.cross_entropy import ClassShare, chunks_of, linear_cross_entropy
 from shoal.ops.expert_weights import GELU, SWIGLU, Activation, ExpertWeights, Formula, Lora
 from shoal.ops.experts import Routed, by_formula, grouped_experts

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from shoal.compat.dispatch import EagerDispatchMode, changes_input
+from shoal.compat.dispatch import EagerDispatchMode, changes_input, may_give_views
 
 Result = TypeVar("Result")
 Work = Callable[[], object]
@@ -25,7 +25,7 @@ _MOST_BYTES = 256 << 20
 _HOST_READS = {"tolist", "numpy", "data_ptr", "__array__", "__dlpack__"}
 _UNFILLED = {"empty", "new_empty", "empty_like", "empty_strided"}
 # These write to `out=` as their operators compute. Any other result is copied into its place.
-_WITH_OUT = {"add": torch.add, "mul": torch.mul, "mm": torch.mm, "topk": torch.topk}
+_WITH_OUT: dict[str, Any] = {name: getattr(torch, name) for name in ("add", "mul", "mm", "topk")}
 
 
 class Graph:
@@ -138,8 +138,9 @@ def _listed(out: Any) -> Sequence[Any]:
 
 
 def _gave_views(operator: Any, results: Sequence[Tensor], args: Any) -> bool:
-    may = operator.is_view or operator is torch.ops.aten._unsafe_view.default
-    return may and all(out.untyped_storage() is args[0].untyped_storage() for out in results)
+    return may_give_views(operator) and all(
+        out.untyped_storage() is args[0].untyped_storage() for out in results
+    )
 
 
 def _is_static(operator: Any, args: Any, results: Sequence[Any]) -> bool:

@@ -39,10 +39,9 @@ TRAIN = (
     "shoal.train('lm', init_from=model, data=data, val_data=held_out, lora={'rank': 8}, "
     "steps=int(steps), eval_every=int(steps), batch=int(batch), device='cpu', out=out)"
 )
-CONVERSE = (
-    "import shoal, sys; run = shoal.open_run(sys.argv[1]); "
-    "[print(run.generate([p], max_tokens=int(sys.argv[2]), temperature=0)) for p in sys.argv[3:]]"
-)
+ASK = "[print(run.generate([p], max_tokens=int(sys.argv[2]), temperature=0)) for p in sys.argv[3:]]"
+CONVERSE = f"import shoal, sys; run = shoal.open_run(sys.argv[1]); {ASK}"
+CONVERSE_WITH = f"import shoal, sys\nwith shoal.open_run(sys.argv[1]) as run: {ASK}"
 TRL_HELP = '-c "from trl.cli import main; main()"'
 
 
@@ -88,6 +87,8 @@ def rows() -> Iterator[Row]:
         theirs = f"{peer} converse {{{size}}} {{adapter[{size}]}} {given}"
         work = f"the {size} model, {calls} × `generate`"
         yield Row("shoal.open_run", work, ours, "peft", theirs)
+    ours = ours.replace(CONVERSE, CONVERSE_WITH)
+    yield Row("shoal.open_run", f"{work} in a `with` block", ours, "peft", theirs)
     for count in (100, 5000):
         ours = f"-m shoal predict {{classifier}} --data {{table[{count}]}} --out OUT/scores.csv"
         theirs = f"{peer} predict {{exported}} {{table[{count}]}} OUT/scores.csv"

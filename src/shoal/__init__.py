@@ -3,8 +3,9 @@
 Names load on first use, so importing the package neither imports torch nor changes the process.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from shoal.lazy import on_first_use
 
 __version__ = "0.2.0"
 
@@ -130,15 +131,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name in _HOMES:
-        value = getattr(importlib.import_module(f"shoal.{_HOMES[name]}"), name)
-    elif name in __all__:
-        value = importlib.import_module(f"shoal.{name}")
-    else:
-        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    globals()[name] = value
-    return value
+__getattr__ = on_first_use(__name__, dict.fromkeys(__all__, "") | _HOMES)
 
 
 def __dir__() -> list[str]:

@@ -67,16 +67,20 @@ def start_child(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def end_child(pid: int) -> None:
+    with suppress(ChildProcessError):  # It has been reaped, and its id may be another's.
+        if not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
+
+
 def leave_at_once(code: int) -> NoReturn:
     """Call `os._exit` once the children are gone, which would otherwise end a moment later.
 
     A signal's handler may call this, so it avoids `Popen.wait`, which takes a lock.
     """
     for pid in [*started]:
-        with suppress(ChildProcessError):  # It has been reaped, and its id may be another's.
-            if not os.waitpid(pid, os.WNOHANG)[0]:
-                os.kill(pid, signal.SIGKILL)
-                os.waitpid(pid, 0)
+        end_child(pid)
     os._exit(code)
 
 

@@ -20,6 +20,13 @@ def test_import_and_help_do_not_load_torch():
     assert (done.returncode, done.stdout[:12]) == (0, "usage: shoal")
 
 
+def test_preparing_text_does_not_import_torch(text, tmp_path):
+    code = "import sys, shoal.cli.entry as m; m.run(sys.argv[1:]); sys.exit('torch' in sys.modules)"
+    words = [sys.executable, "-c", code, "prepare", text, "--out", tmp_path / "tokens"]
+    assert subprocess.run(words, timeout=60).returncode == 0
+    assert (tmp_path / "tokens.idx").exists()
+
+
 def test_demo_trains_on_the_built_in_text(tmp_path):
     done = shell("shoal train gpt --steps 8 --val-limit 8 --config", EXAMPLES / "demo.toml",
                  cwd=tmp_path)  # fmt: skip

@@ -1,6 +1,7 @@
 """shoal.train and a run's methods give what the commands give for the same data in files."""
 
 import json
+import os
 import shutil
 from functools import partial
 
@@ -10,6 +11,7 @@ import pytest
 from safetensors.torch import load_file
 
 import shoal
+from shoal.children import started
 from tests import clicks, events, families
 from tests.closeness import assert_tensors_equal
 from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, refusal
@@ -53,6 +55,35 @@ def test_texts_train_as_their_file_does_and_the_moved_run_resumes(text, tmp_path
     command("generate", moved, "--data", prompts, "--max-tokens 5 --samples 2 --out", out)
     answers = shoal.open_run(moved).generate(["The cat", "A"], max_tokens=5, samples=2)
     assert answers == [line["completion"] for line in lines_of(out)]
+
+
+@pytest.mark.integration
+def test_calls_in_a_with_block_share_a_process_and_follow_the_run(text, tmp_path, monkeypatch):
+    run, usual = tmp_path / "run", (TINY_GPT, "--steps 40 --optim.lr 0.03 --data", text)
+
+    def by_command(prompt):
+        prompts, out = written(tmp_path / "p.jsonl", [{"prompt": prompt}]), tmp_path / "a.jsonl"
+        command("generate", run, "--data", prompts, "--max-tokens 9 --out", out)
+        return lines_of(out)[0]["completion"]
+
+    command("train gpt", *usual, "--stop-at 1 --out", run)
+    before = {*started}
+    with shoal.open_run(run) as opened:
+        early = [opened.generate(prompt, max_tokens=9) for prompt in ("The", "A", "The")]
+        assert early == [by_command(prompt) for prompt in ("The", "A", "The")]
+        (pid,) = started - before
+        assert opened.evaluate() == opened.evaluate()
+        command("train gpt --out", run)
+        assert opened.generate("The", max_tokens=9) == by_command("The") != early[0]
+        monkeypatch.chdir(tmp_path)
+        assert opened.generate(["A"], max_tokens=9, out="here.jsonl") == [by_command("A")]
+        assert started - before == {pid}
+        with pytest.raises(shoal.ShoalError, match="temperature"):
+            opened.generate("The", temperature=-1)
+        assert opened.generate("A", max_tokens=9) == by_command("A")
+        (pid,) = started - before
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)
 
 
 @pytest.mark.integration

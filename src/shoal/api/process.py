@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import IO, Any, TextIO
@@ -23,7 +24,7 @@ from typing import IO, Any, TextIO
 from shoal.api.values import plain
 from shoal.children import CALLER_VARIABLE, STOP_SIGNALS, environment_of_one, start_child, started
 from shoal.errors import PeerError, ShoalError
-from shoal.launch import STOPPED, Failure, Job, encoded, has_caller
+from shoal.launch import KEEP, STOPPED, Failure, Job, encoded, has_caller
 
 Handlers = Mapping[str, Callable[[Any], Any]]
 """What answers each kind of question that a job may ask."""
@@ -48,6 +49,31 @@ def perform(job: Job, handlers: Handlers) -> Any:
         finally:
             child.stop()
     return child.outcome()
+
+
+class KeptProcess:
+    """Does one job after another in the same child, which keeps its model. A failure ends it."""
+
+    def __init__(self) -> None:
+        self._stack, self._lock = ExitStack(), threading.RLock()
+        self._child: _Child | None = None
+
+    def perform(self, job: Job, handlers: Handlers) -> Any:
+        _require_alone()
+        with self._lock, _putting_off_signals() as signals:
+            child = self._child = self._child or _Child(Job(KEEP, "", {}), {}, self._stack)
+            try:
+                child.hand(job, handlers, until=lambda: bool(signals))
+            finally:
+                if not child.idle_question:
+                    self.close()
+            return child.outcome()
+
+    def close(self) -> None:
+        with self._lock, self._stack:
+            if child := self._child:
+                self._child = None
+                child.stop()
 
 
 def _require_alone() -> None:
@@ -101,6 +127,8 @@ class _Child:
     def __init__(self, job: Job, handlers: Handlers, stack: ExitStack) -> None:
         self._handlers, self._unread = handlers, bytearray()
         self._told: dict[str, Any] = {}
+        self.idle_question = ""
+        """The question with which a kept child is waiting for its next job, if it is."""
         self._events = stack.enter_context(selectors.DefaultSelector())
         self._line, theirs = socket.socketpair()
         stack.enter_context(self._line)
@@ -145,6 +173,19 @@ class _Child:
                 else:
                     self._events.unregister(key.fileobj)
 
+    def hand(self, job: Job, handlers: Handlers, until: Callable[[], bool]) -> None:
+        """Give a kept child a job, and serve it until it asks for the next."""
+
+        def is_over() -> bool:
+            return bool(self.idle_question) or until()
+
+        self.serve(is_over)
+        if question := self.idle_question:
+            self._handlers, self._told, self.idle_question = handlers, {}, ""
+            with suppress(OSError):
+                self._line.sendall(encoded(question, [str(Path.cwd()), asdict(job)]))
+            self.serve(is_over)
+
     def _hear(self, data: bytes) -> None:
         self._unread += data
         if b"\n" not in data:
@@ -157,6 +198,9 @@ class _Child:
                 continue
             if not question:
                 self._told[kind] = content
+                continue
+            if kind == KEEP:
+                self.idle_question = question
                 continue
             answer = self._handlers[kind](content) if kind in self._handlers else None
             with suppress(OSError):

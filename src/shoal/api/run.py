@@ -7,9 +7,9 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from shoal.api.process import Handlers, perform
+from shoal.api.process import Handlers, KeptProcess, perform
 from shoal.api.records import Records
 from shoal.api.values import RewardFunctions, as_table, recipe_name
 from shoal.errors import ShoalError
@@ -90,7 +90,8 @@ class Run:
     """A trained run, from `train` or `open_run`.
 
     Each method does what the command of that name does, and takes its options as keywords. It
-    loads the model in a process of its own, so give it all your prompts or rows in one call.
+    loads the model in a process of its own. Within `with run:`, that process and its model stay for
+    the next call.
     """
 
     path: Path
@@ -101,11 +102,21 @@ class Run:
     ) -> None:
         self._name, self._recipe = os.fspath(_name), _recipe
         self._rewards = _rewards or RewardFunctions(None)
+        self._kept: KeptProcess | None = None
         path = Path(_name)
         self.path = path.parents[1] if path.parent.name == "checkpoints" else path
 
     def __repr__(self) -> str:
         return f"shoal.open_run({self._name!r})"
+
+    def __enter__(self) -> Self:
+        self._kept = self._kept or KeptProcess()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if kept := self._kept:
+            self._kept = None
+            kept.close()
 
     def __fspath__(self) -> str:
         """So that a run can be given as `init_from` or `teacher`."""
@@ -208,12 +219,19 @@ class Run:
         table = as_table({"recipe": self._recipe, **options, "reward": rewards.names or None})
         if command == "eval" and not rewards.names:
             rewards = self._rewards
-        return _perform(Job(command, self._name, table), {"reward": rewards}, records)
+        how = self._kept.perform if self._kept else perform
+        if self._kept and table.get("layout"):  # Its processes need the memory.
+            self._kept.close()
+            how = perform
+        return _perform(Job(command, self._name, table), {"reward": rewards}, records, how)
 
 
-def _perform(job: Job, handlers: Handlers, records: Records | None) -> Any:
+def _perform(
+    job: Job, handlers: Handlers, records: Records | None,
+    how: Callable[[Job, Handlers], Any] = perform,
+) -> Any:  # fmt: skip
     try:
-        return perform(job, handlers)
+        return how(job, handlers)
     except ShoalError as error:
         if records and (message := records.reworded(str(error))) != str(error):
             raise type(error)(message) from None

@@ -145,8 +145,8 @@ def main() -> None:
         restart_with_them()
     _prepare_process(command, leads)
     try:
-        if command in _COMMANDS:
-            _load(command)
+        if command in _COMMANDS or Job.among(arguments):
+            _load(command if command in _COMMANDS else "eval")
         if command == "train" and "RANK" not in os.environ and warm.split_off():
             arguments, leads = sys.argv[1:], os.environ["RANK"] == "0"
             _prepare_process(command, leads)

@@ -1,5 +1,7 @@
 """A Hugging Face model, from a folder or the hub: its settings, and its weights in parts."""
 
+from __future__ import annotations
+
 import json
 import os
 import pickle
@@ -9,15 +11,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import SafetensorError
-from torch import Tensor
 
 from shoal.data.digests import json_digest, known_digest
 from shoal.data.stored import Stored, WeightFiles
 from shoal.errors import ShoalError
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 ADAPTER = "adapter_config.json"
 _SETTINGS = ("config.json", ADAPTER)
@@ -226,6 +230,8 @@ class PretrainedModel:
         return []
 
     def open(self, path: Path) -> dict[str, Stored]:
+        import torch
+
         try:
             if path.suffix == ".bin":
                 tensors = torch.load(path, "cpu", weights_only=True)

@@ -1,18 +1,22 @@
 """Writes a model's folder as transformers lays it out, in place of an earlier export."""
 
+from __future__ import annotations
+
 import json
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
-from torch import Tensor
 
 from shoal.data.digests import file_digest
 from shoal.data.hub import ADAPTER, WHOLE, PretrainedModel
 from shoal.writing import own_json, replacing_files, usual_mode
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _INDEX, _SETTINGS = f"{WHOLE}.index.json", "config.json"
 GENERATION = "generation_config.json"
@@ -104,6 +108,8 @@ def replacing_model(
 
 def write_weights(weights: Iterable[tuple[str, Tensor]], folder: Path) -> None:
     """Write weights into an empty folder, holding one file's worth at a time."""
+    from safetensors.torch import save_file
+
     parts: list[list[str]] = []
     held: dict[str, Tensor] = {}
     total = 0

@@ -1,15 +1,19 @@
 """Tensors in files, of which only the part that is asked for is read."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
 from safetensors import safe_open
-from torch import Tensor
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
 
 Index = tuple[slice, ...]
 
@@ -24,7 +28,7 @@ class Stored:
     read: Callable[[Index], Tensor]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Stored":
+    def of(cls, tensor: Tensor) -> Stored:
         return cls(tensor.shape, tensor.dtype, tensor.__getitem__)
 
     def whole(self) -> Tensor:
@@ -39,6 +43,8 @@ class WeightFiles:
         self._taken = 0
 
     def tensors(self, path: Path) -> dict[str, Stored]:
+        import torch
+
         file, found, dtypes = safe_open(path, "pt"), {}, {}
         for name in list(file.keys()):
             part = file.get_slice(name)

@@ -3,13 +3,19 @@
 from collections.abc import Callable
 
 from shoal.jobs.generating import Generate, generate
+from shoal.jobs.opening import keep_models
 from shoal.jobs.options import config_of, resolved_config
 from shoal.jobs.planning import PlanOptions, plan
 from shoal.jobs.trained import Eval, Export, Predict, check_run, evaluate_run, export, predict
 from shoal.jobs.training import train_run
-from shoal.launch import Failure, Job
+from shoal.launch import KEEP, Failure, Job, jobs_from_caller
 
 __all__: list[str] = []
+
+
+def _keep(_: Job) -> Failure | None:
+    keep_models()
+    return next(filter(None, map(perform, jobs_from_caller())), None)
 
 
 _JOBS: dict[str, Callable[[Job], Failure | None]] = {
@@ -20,6 +26,7 @@ _JOBS: dict[str, Callable[[Job], Failure | None]] = {
     "generate": generate,
     "predict": predict,
     "export": export,
+    KEEP: _keep,
 }
 
 

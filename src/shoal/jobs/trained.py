@@ -6,19 +6,18 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from torch import nn
 
 from shoal.checkpoint import SavedWeights
 from shoal.data import file_digest
 from shoal.devices import HALVES, keep_freed_memory, share_threads
-from shoal.distributed import Layout, Mesh, Place
+from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError, _require_at_least
+from shoal.jobs.opening import Opened, opened
 from shoal.launch import IN_CALLER, Failure, Job, give_result, has_caller, launch
 from shoal.recipes import (
     find_recipe,
     find_rewards,
     is_published,
-    open_run,
     recipe_for_model,
     recipe_of,
     require_trusted,
@@ -99,12 +98,12 @@ class OfAModel(_OfARun):
     def launch(self, job: Job) -> Failure | None:
         return launch(job.arguments(), Layout.parse(self.layout or "").size())
 
-    def open(self, kind: type[Recipe[Any]], **changes: Any) -> tuple[Recipe[Any], nn.Module, Mesh]:
+    def open(self, kind: type[Recipe[Any]], **changes: Any) -> Opened:
         keep_freed_memory()
         share_threads(place.local_size if (place := Place.from_environment()) else 1)
         changes |= {"precision": self.precision} if self.precision else {}
         changes |= {"half_weights": False} if self.precision in ("fp32", "fp64") else {}
-        return open_run(self.run, self.device, self.layout, kind, **changes)
+        return opened(self.run, self.device, self.layout, kind, **changes)
 
     def identity(self, recipe: Any) -> object:
         """Return what differs if the weights do."""
@@ -220,7 +219,7 @@ def predict(job: Job) -> None:
         if not hasattr(kind.config_type, "top"):
             raise ShoalError("--top is for runs of rec; leave it out.")
         changes["top"] = options.top
-    recipe, model, _ = open_run(options.run, options.device, kind=kind, **changes)
+    recipe, model, _ = opened(options.run, options.device, None, kind, **changes)
     with writing(options.out, out.parent):
         recipe.predict_rows(model, options.data, out, list(options.keep))
     if not has_caller():
@@ -265,7 +264,7 @@ def _export_embeddings(options: Export, kind: type[Recipe[Any]]) -> None:
     out = Path(full_path(options.out))
     if options.since is not None or options.adapter or options.dtype or out.is_dir():
         raise ShoalError("--embeddings takes only --out, with a file such as items.parquet.")
-    recipe, model, _ = open_run(options.run, "cpu", kind=kind)
+    recipe, model, _ = opened(options.run, "cpu", None, kind)
     if any(out == Path(path) for path in recipe.config.data):
         raise ShoalError(f"--out {options.out} is the run's own data; name a new file.")
     with writing(options.out, out.parent):

@@ -5,7 +5,7 @@ import math
 import os
 import time
 
-from shoal.devices import keep_freed_memory, share_threads
+from shoal.devices import keep_freed_memory, share_threads, usable_cores
 from shoal.distributed import Place, everyone, init
 from shoal.jobs.fitting import fit_memory, with_chosen_layout
 from shoal.jobs.options import config_of
@@ -30,7 +30,8 @@ def train_run(job: Job) -> Failure | None:
         warm.catch_up()
     else:
         warm.end()
-    spec = specify_run(kind, config, place)
+    compiles = place is None and not config.dry_run and usable_cores() > 1
+    spec = specify_run(kind, config, place, compiles=compiles)
     log.disabled, config, size = False, spec.config, spec.layout.size()
     if config.dry_run:
         if place is None or place.rank == 0:

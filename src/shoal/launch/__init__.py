@@ -2,9 +2,11 @@
 
 from shoal.launch.caller import (
     IN_CALLER,
+    KEEP,
     encoded,
     give_result,
     has_caller,
+    jobs_from_caller,
     print_result,
     report_metrics,
     reward_in_caller,

@@ -9,16 +9,19 @@ import os
 import signal
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from shoal.children import CALLER_VARIABLE
 from shoal.errors import ShoalError
+from shoal.launch.job import Job
 from shoal.launch.signals import requests
 
 IN_CALLER = "<python>"
 """Stands for the file in FILE.py:NAME, if the reward is a function of the calling program."""
+KEEP = "keep"
+"""The command of a process that does whatever jobs its caller then hands it."""
 
 
 def has_caller() -> bool:
@@ -56,6 +59,15 @@ def report_metrics(line: Mapping[str, Any]) -> None:
             _ask("metrics", line)
     except EOFError:
         requests.signal = requests.signal or signal.SIGTERM
+
+
+def jobs_from_caller() -> Iterator[Job]:
+    """Yield each job in the caller's working folder, until it hangs up."""
+    with suppress(EOFError):
+        while True:
+            folder, job = _ask(KEEP, None)
+            os.chdir(folder)
+            yield Job(**job)
 
 
 def reward_in_caller(name: str) -> Callable[..., Any]:

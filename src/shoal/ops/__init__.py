@@ -1,5 +1,6 @@
 """Operations: each has a plain torch reference, and a table picks a back end where one applies."""
 
+from shoal.ops.ahead import compile_ahead
 from shoal.ops.attend import attention
 from shoal.ops.attend_cached import Cursor, cached_attention
 from shoal.ops.backends import uses_bf16_matmul

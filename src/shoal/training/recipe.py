@@ -65,6 +65,10 @@ class Recipe(ABC, Generic[Config]):
         """
         self.config, self.assets = config, assets
 
+    def _slow_kernels(self) -> list[str]:
+        """Name the operations of its model that are worth compiling while it reads its data."""
+        return []
+
     def prepare(self) -> None:
         """Learn what the model needs from the data, or from `assets`."""
 

@@ -13,6 +13,7 @@ from shoal.data import Samples
 from shoal.devices import Device, require_precision, select_device
 from shoal.distributed import Layout, Place
 from shoal.errors import ShoalError
+from shoal.ops import compile_ahead
 from shoal.training.config import TrainConfig, full_path, path_or_hub_name
 from shoal.training.model import ModelSize, require_layout, with_precision
 from shoal.training.options import differences, updated
@@ -119,9 +120,13 @@ def inherited_config(kind: type[Recipe[Any]], source: str) -> TrainConfig:
 
 
 def specify_run(
-    kind: type[Recipe[Any]], config: TrainConfig, place: Place | None, planned: bool = False
-) -> RunSpec:
-    """Check the options, the layout and the data, and fill the data cache. Changes no run."""
+    kind: type[Recipe[Any]], config: TrainConfig, place: Place | None, planned: bool = False,
+    compiles: bool = False,
+) -> RunSpec:  # fmt: skip
+    """Check the options, the layout and the data, and fill the data cache. Changes no run.
+
+    If it `compiles`, other cores start on the kernels meanwhile.
+    """
     assert config.out is not None
     run, config = RunFolder(config.out), config.with_full_paths()
     layout = config.arrangement(place.size if place else None)
@@ -153,6 +158,8 @@ def specify_run(
     recipe = kind(replace(settled, layout=str(layout), nproc=layout.size()), assets)
     recipe.init_checkpoint, recipe.is_only_traced = first, planned
     recipe.check_options(Layout())
+    if compiles and device.name == "cpu" and settled.precision in ("fp32", "bf16"):
+        compile_ahead(recipe._slow_kernels())
     recipe.prepare()
     model = require_layout(recipe, layout)
     size = ModelSize.of(model, recipe.frozen_models(model))

@@ -1,5 +1,7 @@
 """Text readers, tokenizers and token stores."""
 
+from typing import TYPE_CHECKING
+
 from shoal.data.records import has_records, record_text, records
 from shoal.data.text.builtin import python_text
 from shoal.data.text.corpus import Corpus
@@ -17,6 +19,10 @@ from shoal.data.text.tokenizer import (
     tokenizer_of_transformers,
     train_tokenizer,
 )
-from shoal.data.text.windows import Windows
+from shoal.lazy import on_first_use
 
+if TYPE_CHECKING:
+    from shoal.data.text.windows import Windows
+
+__getattr__ = on_first_use(__name__, {"Windows": "windows"})
 __all__: list[str] = []

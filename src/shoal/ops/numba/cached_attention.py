@@ -61,8 +61,8 @@ class FusedCachedAttention(Fused):
         (count, heads, groups, size), positions = query.shape, keys.shape[2]
         result = query.new_empty(count, heads, groups, value.shape[2])
         bounds = split(count * heads, 4 * ELEMENT_WORK * positions * size)
-        given: Any = [array(x) for x in (query, key, value, keys, values, lengths)]
-        given += window, np.float32(scale)
+        given = array(query), array(key), array(value), array(keys), array(values), array(lengths)
+        how = window, np.float32(scale)
         scores, out = np.empty((len(bounds) - 1, groups, positions), np.float32), array(result)
-        run_parts(bounds, lambda n, *_: _attend(*given, scores[n], out, n, len(scores)))
+        run_parts(bounds, lambda n, *_: _attend(*given, *how, scores[n], out, n, len(scores)))
         return result

@@ -136,6 +136,9 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         kept = (name for name in weights if not name.startswith("classifier"))
         return {name: partial(lambda name, index: weights[name][index], name) for name in kept}
 
+    def _slow_kernels(self) -> list[str]:
+        return ["attention"]
+
     def prepare(self) -> None:
         config, paths = self.config, self.config.val_data or self.config.data
         if self._imports and not (config.data or self.is_only_traced):

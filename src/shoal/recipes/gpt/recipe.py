@@ -197,6 +197,9 @@ class GPTRecipe(LanguageRecipe[GPTConfig]):
             else {}
         )
 
+    def _slow_kernels(self) -> list[str]:
+        return ["attention", "experts"] if self.config.model.experts else ["attention"]
+
     def decoder(self, model: nn.Module, device: torch.device) -> Decoder:
         return CachedDecoder(
             lambda step, routing: model(step.tokens, step=step, routing=routing),

@@ -249,6 +249,10 @@ class LMRecipe(LanguageRecipe[LMConfig]):
         """As `_meta_model`, with rows for the run's new tokens."""
         return self.build_model() if self.origin.vocab_size else self._meta_model
 
+    def _slow_kernels(self) -> list[str]:
+        has_experts = any("expert" in name and value for name, value in self._settings.items())
+        return ["attention", "experts"] if has_experts else ["attention"]
+
     def prepare(self) -> None:
         config = self.config
         if config.quantize and (config.architecture or not config._is_partial):

@@ -67,11 +67,16 @@ def start_child(
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def end_child(pid: int) -> None:
+def end_child(pid: int, patience: float = 0) -> None:
+    """Kill a child, unless it ends within so many seconds."""
+    deadline = time.monotonic() + patience
     with suppress(ChildProcessError):  # It has been reaped, and its id may be another's.
-        if not os.waitpid(pid, os.WNOHANG)[0]:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+        while not os.waitpid(pid, os.WNOHANG)[0]:
+            if time.monotonic() >= deadline:
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                return
+            time.sleep(_POLL_SECONDS / 10)
 
 
 def leave_at_once(code: int) -> NoReturn:

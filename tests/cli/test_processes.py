@@ -1,12 +1,14 @@
 """The command as users start it, in processes of its own."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.runs import TINY_GPT, assert_same_curve, command, metrics, shell
+from shoal.devices import usable_cores
+from tests.runs import TINY_GPT, assert_identical, assert_same_curve, command, metrics, shell
 
 pytestmark = pytest.mark.integration
 
@@ -25,6 +27,18 @@ def test_preparing_text_does_not_import_torch(text, tmp_path):
     words = [sys.executable, "-c", code, "prepare", text, "--out", tmp_path / "tokens"]
     assert subprocess.run(words, timeout=60).returncode == 0
     assert (tmp_path / "tokens.idx").exists()
+
+
+def test_a_first_run_compiles_each_kernel_once_and_gives_the_usual_result(text, tmp_path):
+    usual, cache = ("train gpt", TINY_GPT, "--steps 3 --data", text), tmp_path / "kernels"
+    variables = os.environ | {"NUMBA_CACHE_DIR": str(cache)}
+    first = shell("shoal", *usual, "--out", tmp_path / "first", env=variables)
+    assert (first.returncode, first.stderr) == (0, "")
+    assert shell("shoal", *usual, "--out", tmp_path / "later").returncode == 0
+    assert_identical(tmp_path / "first", tmp_path / "later")
+    assert any(cache.rglob("ahead.*")) == (sys.platform == "linux" and usable_cores() > 1)
+    for kernel in ("attention._forward", "attention._backward", "*.forward", "*.backward"):
+        assert len([*cache.rglob(f"{kernel}-*.nbc")]) == 1
 
 
 def test_demo_trains_on_the_built_in_text(tmp_path):

@@ -123,6 +123,15 @@ def test_an_answer_does_not_depend_on_the_layout(on, root, sampled, recipe, layo
     assert records(tmp_path / "a.jsonl") == records(root / "sampled.jsonl")
 
 
+@pytest.mark.parametrize(
+    "family", [f if f == "minimax" else slow(f) for f in families.moe_families()]
+)
+def test_a_family_samples_alike_alone_and_among_others_that_end(root, family, tmp_path):
+    folder = families.publish(family, tmp_path / "model")
+    alone = answers(folder, root, tmp_path / "a.jsonl", SAMPLED, "--batch 1")
+    assert answers(folder, root, tmp_path / "b.jsonl", SAMPLED, "--batch 7") == alone
+
+
 def test_a_hybrid_family_samples_alike_in_any_batch_and_on_a_split(on, root, tmp_path):
     folder = families.publish("qwen3_next", tmp_path / "model")
     alone = answers(folder, root, tmp_path / "a.jsonl", SAMPLED, "--batch 1")

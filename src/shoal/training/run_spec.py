@@ -159,7 +159,7 @@ def specify_run(
     recipe.init_checkpoint, recipe.is_only_traced = first, planned
     recipe.check_options(Layout())
     if compiles and device.name == "cpu" and settled.precision in ("fp32", "bf16"):
-        compile_ahead(recipe._slow_kernels())
+        compile_ahead(recipe._slow_kernels(), rounds=settled.precision == "bf16")
     recipe.prepare()
     model = require_layout(recipe, layout)
     size = ModelSize.of(model, recipe.frozen_models(model))

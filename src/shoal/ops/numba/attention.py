@@ -12,6 +12,7 @@ from shoal.ops.numba.runtime import (
     Array,
     Fused,
     array,
+    await_compiling,
     helper,
     inlined,
     lean_kernel,
@@ -230,6 +231,7 @@ class FusedAttention(Fused):
         for_sinks = query.new_zeros(len(ctx.how.keys.lengths), len(job.sinks))
         count_matmul(5 * ctx.multiplications, operand_dtype(ctx.rounds))
         given = job, array(grad), tuple(map(array, results)), array(for_sinks)
+        await_compiling(_backward)
         run_parts(
             ctx.runs, lambda _, a, b: _backward(*given, a, b, _scratch(job), workspace(rounds))
         )

@@ -17,7 +17,15 @@ from shoal.ops.frozen import Weight, save_weights, saved_weights
 from shoal.ops.graph import is_recording, launch
 from shoal.ops.numba import expert_loops as loops
 from shoal.ops.numba.matmul import Stack, operand_dtype, stack_of, workspace
-from shoal.ops.numba.runtime import Array, Fused, array, run_parts, split, strided_array
+from shoal.ops.numba.runtime import (
+    Array,
+    Fused,
+    array,
+    await_compiling,
+    run_parts,
+    split,
+    strided_array,
+)
 from shoal.ops.work import count_matmul
 
 # In the order of `loops.Weights`.
@@ -129,6 +137,7 @@ class FusedExperts(Fused):
             room = loops.room_for(b - a, *sizes)
             loops.backward(*inputs, incoming, *outputs, part, a, b, room, workspace(rounds))
 
+        await_compiling(loops.backward)
         run_parts(bounds, job)
         each = _one_route(stacks) + _one_route(grads)
         count_matmul(len(routes.places) * each, operand_dtype(rounds))

@@ -23,7 +23,7 @@ from torch import Tensor
 from shoal.ops.frozen import FrozenWeight, Weight
 from shoal.ops.numba.bfloat import PER_WORD, multiply_words
 from shoal.ops.numba.dot import DOT_FLOATS, columns_for_dots, multiply_by_dots
-from shoal.ops.numba.native import CHEAPER_WAKING, job_of, native, run_native
+from shoal.ops.numba.native import CHEAPER_WAKING, Native, job_of, native, run_native
 from shoal.ops.numba.packing import (
     COLUMN,
     LINE,
@@ -85,9 +85,13 @@ def operand_dtype(rounds: bool) -> torch.dtype:
     return torch.bfloat16 if rounds else torch.float32
 
 
+def product_kernel(rounds: bool) -> Native:
+    return _in_bf16 if rounds else _in_fp32
+
+
 def workspace(rounds: bool = False) -> Space:
     """Return what `multiply` needs on the calling thread."""
-    return packing_space()[1], (_in_bf16 if rounds else _in_fp32)().address
+    return packing_space()[1], product_kernel(rounds)().address
 
 
 @helper
@@ -275,7 +279,7 @@ def matmul(
             for a, b in pairwise(split(height, CHEAPER_WAKING * depth * width, TILE_ROWS))
         ]
     jobs = [(*part, size, packing_space(n)[1], *codes) for n, part in enumerate(parts)]
-    run_native(_in_bf16 if rounds else _in_fp32, jobs)
+    run_native(product_kernel(rounds), jobs)
     for part in sums:
         result += part
     return result

@@ -7,7 +7,7 @@ would take a minute. And a thread that runs no Python has no wait for the GIL.
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import cache, partial, wraps
 from typing import Any
 
 import numba
@@ -17,7 +17,7 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from shoal.ops.graph import launch
-from shoal.ops.numba.runtime import compiled, run_parts, usable_openmp
+from shoal.ops.numba.runtime import await_compiling, compiled, run_parts, usable_openmp
 
 Native = Callable[[], Any]
 """Compiles on its first call, and gives what has the code's `address`."""
@@ -28,7 +28,14 @@ CHEAPER_WAKING = 16
 
 def native(function: Callable[[int], None]) -> Native:
     """Make a kernel of a function that takes the address of its job: some integers."""
-    return cache(lambda: compiled(numba.cfunc, function, types.void(types.intp), _nrt=False))
+
+    @cache
+    @wraps(function)
+    def kernel() -> Any:
+        await_compiling(kernel)
+        return compiled(numba.cfunc, function, types.void(types.intp), _nrt=False)
+
+    return kernel
 
 
 def _emit_call(builder: Any, address: Any, result: Any, *arguments: Any) -> Any:

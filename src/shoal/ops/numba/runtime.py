@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from shoal.children import end_child
 from shoal.compat import core_library
 from shoal.ops.graph import is_recording, launch, preparing_launches
 
@@ -29,6 +30,10 @@ _WORK_PER_THREAD = 1 << 22
 ELEMENT_WORK = 48
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _known = threading.local()
+_PATIENCE_SECONDS = 10
+
+compiling: dict[object, int] = {}
+"""The child processes that are compiling ahead, by the last kernel of each."""
 
 
 def kernel(function: Function) -> Function:
@@ -69,6 +74,12 @@ def compiled(compiler: Any, function: Function, *signature: Any, **options: Any)
         return compiler(*signature, cache=True, **options, **_OPTIONS)(function)
     except RuntimeError:  # Neither the package's folder nor the home folder can be written.
         return compiler(*signature, **options, **_OPTIONS)(function)
+
+
+def await_compiling(kernel: object) -> None:
+    """Give a process that is compiling this kernel a while to finish, which is sooner than anew."""
+    if pid := compiling.pop(kernel, 0):
+        end_child(pid, _PATIENCE_SECONDS)
 
 
 def array(tensor: Tensor) -> Array:

@@ -78,24 +78,23 @@ def _segments(store: Store, start: int, stop: int, room: int, state: Array) -> t
     faked.
     """
     talk = store.marks[start] & DIALOGUE != 0
-    cuts = (
-        start
-        + 1
-        + np.flatnonzero(store.marks[start + 1 : stop] & LEVEL >= (TURN if talk else SENTENCE))
-    )
-    false = int(next_uniform(state) < 0.5) if len(cuts) else IGNORED
-    if len(cuts) and not talk:
-        cut = cuts[_below(state, len(cuts))]
-        if false:
-            return np.array([[cut, stop, 0], [start, cut, 1]]), 1
-        return np.array([[start, cut, 0], [cut, stop, 1]]), 0
-    parts = np.empty((len(cuts) + 1, 3), np.int64)
-    parts[0, 0], parts[1:, 0], parts[:-1, 1], parts[-1, 1] = start, cuts, cuts, stop
-    for part in parts:
-        part[2] = store.marks[part[0]] & REPLY != 0
+    least, count, cuts = TURN if talk else SENTENCE, 1, np.empty(stop - start + 1, np.int64)
+    cuts[0] = start
+    for place in range(start + 1, stop):
+        cuts[count] = place
+        count += store.marks[place] & LEVEL >= least
+    cuts[count] = stop
+    false = int(next_uniform(state) < 0.5) if count > 1 else IGNORED
+    if is_pair := count > 1 and not talk:
+        cuts[1], cuts[2], count = cuts[1 + _below(state, count - 1)], stop, 2
+    parts = np.empty((count, 3), np.int64)
+    for number in range(count):  # Assigning arrays to slices would take seconds to compile.
+        own = 1 - number if is_pair and false else number
+        parts[number, 0], parts[number, 1] = cuts[own], cuts[own + 1]
+        parts[number, 2] = number if is_pair else store.marks[cuts[own]] & REPLY != 0
     if talk and store.turns[0, 1] == store.turns[-1, 1]:
         return parts, IGNORED  # There is no other dialogue to take a turn from.
-    if false == 1:
+    if talk and false == 1:
         part = parts[_below(state, len(parts))]
         spare = room - len(parts) - (stop - start) + part[1] - part[0]
         part[0], part[1] = _foreign_turn(store, start, spare, state)

@@ -137,7 +137,7 @@ class ErnieRecipe(Recipe[ErnieConfig]):
         return {name: partial(lambda name, index: weights[name][index], name) for name in kept}
 
     def _slow_kernels(self) -> list[str]:
-        return ["attention"]
+        return ["matmul", "attention"]
 
     def prepare(self) -> None:
         config, paths = self.config, self.config.val_data or self.config.data

@@ -128,11 +128,20 @@ class FamilyDecoder:
     def _continue(self, sources: list[int], tokens: Sequence[int]) -> None:
         """Make the cache's rows copies of its `sources`, and give each a further token."""
         if self._cache is not None and sources != list(range(len(self._ids))):
-            self._cache.reorder_cache(torch.tensor(sources, device=self._device))
+            self._cache = _reordered(self._cache, torch.tensor(sources, device=self._device))
         new = self._padded([[token] for token in tokens])
         self._ids = torch.cat([self._ids[sources], new], 1)
         self._real = torch.cat([self._real[sources], torch.ones_like(new)], 1)
         self._owners = list(range(len(sources)))
+
+
+def _reordered(cache: Any, sources: Tensor) -> Any:
+    """Return None for a cache with rows of its own, of which its inherited method knows nothing."""
+    own = vars(type(cache))
+    if "batch_select_indices" in own and "reorder_cache" not in own:
+        return None
+    cache.reorder_cache(sources)
+    return cache
 
 
 def _counts_by_itself(model: Any) -> bool:

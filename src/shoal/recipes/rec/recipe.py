@@ -195,6 +195,9 @@ class RecRecipe(TableRecipe[RecConfig]):
             "another; add the files with the users' earlier events."
         )
 
+    def _slow_kernels(self) -> list[str]:
+        return ["matmul"] if self.config.model.style == "two-tower" else ["matmul", "attention"]
+
     def prepare(self) -> None:
         config = self.config
         if not config.data:

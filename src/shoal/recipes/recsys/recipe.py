@@ -136,6 +136,9 @@ class TableRecipe(Recipe[Config]):
         """What `_open` has found, by the paths. A run asks for the same ones several times."""
         return {}
 
+    def _slow_kernels(self) -> list[str]:
+        return ["matmul"]
+
     def prepare(self) -> None:
         # Servers find them compiled, and so meet their first deadline.
         dtype = str(weight_dtype(self.config)).removeprefix("torch.")

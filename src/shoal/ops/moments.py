@@ -21,7 +21,7 @@ _MOMENTS = Operation(plain_linear_and_moments)
 def _by_numba(rows: Tensor, weight: Tensor) -> Moments | None:
     if not on_numba(rows, weight):
         return None
-    return FusedMoments.apply(rows.contiguous(), weight, uses_bf16_matmul(rows))
+    return FusedMoments.run(rows.contiguous(), weight, uses_bf16_matmul(rows))
 
 
 def linear_and_moments(rows: Tensor, weight: Tensor) -> Moments:

@@ -48,6 +48,8 @@ class Turn(NamedTuple):
     """What the assistant writes after the prompt, up to the token that stops generation."""
     rest: str
     """What the template puts after that."""
+    is_verbatim: bool = False
+    """Whether the three make up the text that the template writes for the whole chat."""
 
 
 def alike(*sequences: Any) -> int:
@@ -202,8 +204,14 @@ class Renderer:
         elif is_open and unwritten:
             written = f"\n{CLOSE_THINKING}\n\n{written}"
         if endings := list(self._endings.finditer(written)):
-            return Turn(prompt, written[: endings[-1].end(1)], written[endings[-1].end(1) :])
+            end = endings[-1].end(1)
+            return Turn(prompt, written[:end], written[end:], prompt + written == whole)
         return Turn(prompt, written.rstrip() + self._end_before(next_role), "")
+
+    def up_to_the_end(self, chat: Chat, messages: Sequence[Message]) -> str:
+        """Return the prompt and the answer of a turn that `is_verbatim`, by a single rendering."""
+        whole = self._whole(chat, messages)
+        return whole[: max((ending.end(1) for ending in self._endings.finditer(whole)), default=0)]
 
     def _whole(self, chat: Chat, messages: Sequence[Message]) -> str:
         *before, message = messages

@@ -119,14 +119,17 @@ class _Layout:
     def passages(self, is_full: Callable[[str], bool], abridges: bool) -> Iterator[Passage]:
         chat, passage, rest = self._chat, Passage(), ""
         held: list[int] = []  # The numbers of the passage's turns among those that are learned.
-        checked, was_abridged = 0, False
+        tagged, checked, was_abridged, is_verbatim = self._tagged, 0, False, False
 
         def check() -> None:
             place = self._learned[held[-1]]
             if was_abridged and "".join(self._turn(chat, place)[:2]) != passage.text:
                 raise _Misjudged
-            tagged = self._turn(self._tagged, place)
-            self._pieces.require(tagged.prompt + tagged.answer, checked, held[-1])
+            if is_verbatim:
+                text = self._renderer.up_to_the_end(tagged, tagged.messages[: place + 1])
+            else:
+                text = "".join(self._turn(tagged, place)[:2])
+            self._pieces.require(text, checked, held[-1])
 
         for number, place in enumerate(self._learned):
             turn = None
@@ -155,6 +158,7 @@ class _Layout:
             passage.targets += _targets(turn, chat.messages[place])
             held.append(number)
             was_abridged = was_abridged or is_abridged
+            is_verbatim = turn.is_verbatim and not is_abridged
         else:
             if self._learned[-1] < len(chat.messages) - 1:
                 whole = self._renderer.attempt(chat, chat.messages)

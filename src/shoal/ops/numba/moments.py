@@ -3,12 +3,11 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from shoal.ops.numba.matmul import matmul
-from shoal.ops.numba.runtime import ELEMENT_WORK, Array, array, kernel, run_parts, split
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, Fused, array, kernel, run_parts, split
 
 Moments = tuple[Tensor, Tensor, Tensor]
 
@@ -40,7 +39,7 @@ def _by_sample(loop: Any, *tensors: Tensor) -> None:
     run_parts(bounds, lambda _, a, b: loop(*(each[a:b] for each in arrays)))
 
 
-class FusedMoments(torch.autograd.Function):
+class FusedMoments(Fused):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, rounds: bool) -> Moments:
         ctx.rounds = rounds

@@ -1,5 +1,6 @@
 """Child processes that take no signal before they are ready, and never outlive their parent."""
 
+import atexit
 import ctypes
 import os
 import signal
@@ -65,6 +66,31 @@ def start_child(
         return child
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def fork_helper(name: str, work: Callable[[], object]) -> int | None:
+    """Do work that this process could also do in a copy of it, and return its id if it started.
+
+    The copy ends with this process, on a stop signal, or silently on an error.
+    """
+    if sys.platform != "linux":
+        return None
+    try:
+        pid = os.fork()
+    except OSError:
+        return None
+    if pid == 0:
+        try:
+            die_with_parent()
+            name_process(name)
+            for number in STOP_SIGNALS:
+                signal.signal(number, signal.SIG_DFL)
+            work()
+        finally:
+            os._exit(0)
+    started.add(pid)
+    atexit.register(end_child, pid)
+    return pid
 
 
 def end_child(pid: int, patience: float = 0) -> None:

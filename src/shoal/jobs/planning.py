@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from shoal.devices import select_device
+from shoal.devices import select_device, usable_cores
 from shoal.distributed import Layout
 from shoal.errors import ShoalError, _require_at_least
 from shoal.jobs.options import config_of
@@ -102,7 +102,10 @@ def plan(job: Job) -> None:
         fixed["micro_batch"] = config.micro_batch
     spec = specify_run(kind, replace(config, nproc=None, dry_run=True), None, planned=True)
     gc.freeze()  # The collector would look through the libraries again and again.
-    search = Search(Estimator(spec, hardware), fixed)
+    estimator = Estimator(spec, hardware)
+    if usable_cores() > 1:
+        estimator.use_second_core()
+    search = Search(estimator, fixed)
     ranked = search.ranked(count)
     if not options.json:
         print_result("\n".join(describe_plan(search, count, ranked, arguments)))

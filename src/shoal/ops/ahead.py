@@ -4,23 +4,19 @@ Each operation gets a forked process, which only fills Numba's cache. The run co
 whatever is not there in time, to the same code.
 """
 
-import atexit
 import inspect
 import os
-import signal
-import sys
 from collections.abc import Callable, Collection
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from shoal.children import STOP_SIGNALS, die_with_parent, end_child, name_process, started
+from shoal.children import fork_helper
 from shoal.ops.attend import attention
 from shoal.ops.backends import on_numba
 from shoal.ops.expert_weights import ExpertWeights
@@ -57,7 +53,7 @@ def _route() -> None:
 
 def compile_ahead(operations: Collection[str], rounds: bool) -> None:
     """Start on those of "matmul", "attention" and "experts" that are not in the cache."""
-    if sys.platform != "linux" or not on_numba(torch.empty(1, device="cpu", dtype=torch.float32)):
+    if not on_numba(torch.empty(1, device="cpu", dtype=torch.float32)):
         return
     # A small use of each, and the last kernel that it compiles.
     uses: dict[str, tuple[Callable[[], object], Any]] = {
@@ -67,12 +63,7 @@ def compile_ahead(operations: Collection[str], rounds: bool) -> None:
     }
     for use, last in (uses[name] for name in operations):
         if _is_due(inspect.unwrap(last)):
-            with suppress(OSError):
-                if (pid := os.fork()) == 0:
-                    _compile(use)
-                started.add(pid)
-                compiling[last] = pid
-                atexit.register(end_child, pid)
+            compiling[last] = fork_helper("shoal-compile", partial(_compile, use))
 
 
 def _is_due(function: Any) -> bool:
@@ -83,15 +74,8 @@ def _is_due(function: Any) -> bool:
     return bool(folder) and all(e.stat().st_mtime < source.stat().st_mtime for e in entries)
 
 
-def _compile(use: Callable[[], object]) -> NoReturn:
-    try:
-        die_with_parent()
-        compiling.clear()
-        name_process("shoal-compile")
-        for number in STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        os.nice(10)
-        torch.set_num_threads(1)  # OpenMP would wait forever for its old team.
-        use()
-    finally:
-        os._exit(0)
+def _compile(use: Callable[[], object]) -> None:
+    compiling.clear()
+    os.nice(10)
+    torch.set_num_threads(1)  # OpenMP would wait forever for its old team.
+    use()

@@ -17,6 +17,7 @@ from shoal.planning.hardware import Hardware
 from shoal.planning.meter import Counts
 from shoal.planning.sizes import Stage, stages_of
 from shoal.planning.trace import trace
+from shoal.planning.twin import Twin
 from shoal.training import (
     Recipe,
     RunSpec,
@@ -73,6 +74,7 @@ class Estimator:
         self.blocks = Blocks(self.model, self._listed, thins=True)
         self._counts: dict[tuple[Choice, int], Counts] = {}
         self._checking = cache(self._recipe)  # A recipe remembers what its checks have found.
+        self._twin: Twin | None = None
         self.operators = 0
         """How many it has traced, which is what planning costs."""
 
@@ -128,9 +130,8 @@ class Estimator:
             self.blocks = Blocks(self.model, self._listed, thins=False)
             return self._at_full_depth(choice, passes)
 
-    def _at_full_depth(self, choice: Choice, passes: int) -> Counts:
-        blocks, (layout, micro_batch, recompute) = self.blocks, choice
-        config = self.spec.config
+    def _trace(self, choice: Choice, passes: int, kept: set[str]) -> tuple[Counts, int]:
+        (layout, micro_batch, recompute), config = choice, self.spec.config
         recipe = self._recipe(
             batch=passes * micro_batch * layout.size(*DATA_AXES),
             layout=str(layout),
@@ -142,16 +143,31 @@ class Estimator:
         )
         spec = replace(self.spec, recipe=recipe, layout=layout)
         samples = np.tile(self._fullest(micro_batch)[0], passes)
+        return trace(spec, self.hardware, self.blocks, kept, samples)
 
-        def traced(kept: set[str]) -> Counts:
-            counts, operators = trace(spec, self.hardware, blocks, kept, samples)
-            self.operators += operators
-            return counts
+    def use_second_core(self) -> None:
+        def trace_few(request: list[Any]) -> Any:
+            layout, micro_batch, recompute, passes = request
+            choice = Choice(Layout.parse(layout), micro_batch, recompute)
+            counts, operators = self._trace(choice, passes, self.blocks.few)
+            return [*counts.items()], operators
 
-        few = traced(blocks.few)
+        self._twin = Twin(trace_few) if self.blocks.more else None
+
+    def _at_full_depth(self, choice: Choice, passes: int) -> Counts:
+        blocks, twin = self.blocks, self._twin if self.blocks.more else None
+        self._twin = None  # After an error, its answer would be taken for the next one's.
+        if twin:
+            twin.start([str(choice.layout), *choice[1:], passes])
+        more, operators = self._trace(choice, passes, blocks.few | blocks.more)
+        self.operators += operators
         if not blocks.more:
-            return few
-        more = traced(blocks.few | blocks.more)
+            return more
+        if theirs := twin and twin.result():
+            few, operators, self._twin = {tuple(k): n for k, n in theirs[0]}, theirs[1], twin
+        else:
+            few, operators = self._trace(choice, passes, blocks.few)
+        self.operators += operators
         left_out = sum(size for name, size in blocks.sizes.items() if name not in blocks.few)
         times = left_out / sum(blocks.sizes[name] for name in blocks.more)
         added = {key: max(0, count - few.get(key, 0)) for key, count in more.items()}

@@ -32,7 +32,7 @@ _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _known = threading.local()
 _PATIENCE_SECONDS = 10
 
-compiling: dict[object, int] = {}
+compiling: dict[object, int | None] = {}
 """The child processes that are compiling ahead, by the last kernel of each."""
 
 

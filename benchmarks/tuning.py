@@ -27,7 +27,7 @@ def main() -> None:
     parser.add_argument("--chats", required=True, help="GSM8K's training set, as JSON Lines")
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--experts", action="store_true", help="adapt them too; needs 32 GiB")
+    parser.add_argument("--experts", action="store_true", help="adapt them too; needs 20 GiB")
     options, peaks = parser.parse_args(), dict[str, int]()
     # Where the processor has no bf16 of its own, torch's is many times slower than fp32.
     dtypes = [torch.float32, torch.bfloat16][: 1 + torch.cpu._is_avx512_bf16_supported()]
@@ -51,7 +51,13 @@ def main() -> None:
         best = min(alone, key=alone.__getitem__)
         arguments += ["--precision", "bf16"] * best.endswith("bfloat16")
         contenders = {"Shoal": partial(shoal_step, arguments), best: peers[best]}
-        turns = take_turns(contenders, options.rounds, 1, 1, peaks)
+        if options.experts:  # The two would not fit at once, so each turn is a new process.
+            turns = {name: list[float]() for name in contenders}
+            tokens = tokens[:1] * options.rounds
+            for _, name in product(range(options.rounds), contenders):
+                turns[name] += take_turns({name: contenders[name]}, 1, 1, 1, peaks)[name]
+        else:
+            turns = take_turns(contenders, options.rounds, 1, 1, peaks)
     print(f"A step has {statistics.mean(tokens):.0f} real tokens.")
     print("| Contender | Tokens a second | Peak (GiB) | Shoal's speed-up | Shoal's memory |")
     print("|---|---|---|---|---|")

@@ -98,6 +98,17 @@ def test_every_product_of_both_passes_is_rounded(name, stored, monkeypatch):
     assert len(kinds) >= 2 and set(kinds) == {torch.bfloat16}
 
 
+def test_experts_keep_their_activations_in_bf16_and_a_nan_in_them_shows():
+    function, (tokens, *rest) = expert_case(True, "even")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        under_autocast(function)(tokens.requires_grad_(), *rest)
+    assert sum(x.dtype == torch.bfloat16 for x in saved) == 1
+    tokens.detach()[3, 0] = torch.tensor(0x7FFFFFFF, dtype=torch.int32).view(torch.float32)
+    grad = outcome(under_autocast(function), (tokens, *rest))["grad 0"]
+    assert grad.isnan().any(1).nonzero().tolist() == [[3]]
+
+
 def test_moments_round_only_their_product():
     rows, weight = torch.randn(37, 5, 17), torch.randn(9, 85)
     mapped, sums, _ = under_autocast(linear_and_moments)(rows, weight)

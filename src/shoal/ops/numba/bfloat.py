@@ -46,15 +46,34 @@ def _round(builder: Any, values: Any) -> Any:
         filled = emit_shuffle(builder, values, values, [lane % count for lane in range(RUN)])
         halves = _instruction(builder, "cvtneps2bf16", ir.VectorType(_INT16, RUN), filled)
         return emit_shuffle(builder, halves, halves, list(range(count)))
-    words = ir.VectorType(_INT32, count)
-    bits, sixteen = builder.bitcast(values, words), words([16] * count)
-    is_odd = builder.and_(builder.lshr(bits, sixteen), words([1] * count))
-    raised = builder.add(builder.add(bits, words([0x7FFF] * count)), is_odd)
+    return _round_by_bits(builder, values, *(ir.VectorType(n, count) for n in (_INT32, _INT16)))
+
+
+def _round_by_bits(builder: Any, values: Any, words: Any, halves: Any) -> Any:
+    bits = builder.bitcast(values, words)
+    is_odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+    raised = builder.add(builder.add(bits, words(0x7FFF)), is_odd)
     # The carry could turn a NaN into a number, and all ones are a NaN.
     is_nan = builder.sext(builder.fcmp_unordered("uno", values, values), words)
-    return builder.trunc(
-        builder.lshr(builder.or_(raised, is_nan), sixteen), ir.VectorType(_INT16, count)
-    )
+    return builder.trunc(builder.lshr(builder.or_(raised, is_nan), words(16)), halves)
+
+
+@intrinsic
+def to_bfloat(_: Any, value: Any) -> Any:
+    """Return the bits of the nearest bfloat16, in a form that vectorises."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _round_by_bits(builder, arguments[0], _INT32, _INT16)
+
+    return types.int16(types.float32), generate
+
+
+@intrinsic
+def from_bfloat(_: Any, bits: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.zext(arguments[0], _INT32), _INT32(16)), _FLOAT)
+
+    return types.float32(types.int16), generate
 
 
 def _load_halves(builder: Any, count: int, address: Any, size: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shoal.ops.numba.activations import activate, activate_backward, reorder
+from shoal.ops.numba.bfloat import from_bfloat, to_bfloat
 from shoal.ops.numba.matmul import Space, Stack, multiply, multiply_stacked
 from shoal.ops.numba.runtime import Array, helper, lean_kernel
 
@@ -48,6 +49,13 @@ class Routes(NamedTuple):
     places: Array  # Each route's index in the flattened (tokens, choices).
     tokens: Array  # The row that it reads.
     targets: Array  # The row that it adds to.
+
+
+class Kept(NamedTuple):
+    """The activation's inputs for each route, for the backward pass. At most one has any rows."""
+
+    exact: Array
+    rounded: Array  # The bits of bfloat16.
 
 
 class Room(NamedTuple):
@@ -131,6 +139,22 @@ def _dot(first: Array, second: Array) -> np.float32:
 
 
 @helper
+def _keep(row: Array, kept: Kept, route: int) -> None:
+    if len(kept.exact):
+        for index in range(len(row)):
+            kept.exact[route, index] = row[index]
+    elif len(kept.rounded):
+        for index in range(len(row)):
+            kept.rounded[route, index] = to_bfloat(row[index])
+
+
+@helper
+def _widen(bits: Array, out: Array) -> None:
+    for index in range(len(out)):
+        out[index] = from_bfloat(bits[index])
+
+
+@helper
 def _low_rank(x: Array, factor: Array, scale: np.float32, out: Array, space: Space) -> None:
     """out = scale * x @ factor."""
     multiply(x, factor, out, False, space)
@@ -149,9 +173,9 @@ def _gradient(left: Array, right: Array, stack: Array, slot: int, add: bool, spa
 @lean_kernel
 def forward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
-    before: Array, out: Array, start: int, stop: int, room: Room, space: Space,
+    kept: Kept, out: Array, start: int, stop: int, room: Room, space: Space,
 ) -> None:  # fmt: skip
-    """Add routes `start` to `stop` to `out`, keeping the activation's inputs in `before`."""
+    """Add routes `start` to `stop` to `out`."""
     ups, downs, gates = settings.matrices
     rank, apart = experts.in_a.shape[1], settings.apart
     by_hidden, by_width, thin, scratch = room.by_hidden, room.by_width[0], room.thin[0], room.row
@@ -160,7 +184,7 @@ def forward(
         expert, end = _chunk_at(routes.starts, start, stop)
         count, places = end - start, routes.places[start:end]
         rows, inner, low = by_hidden[:count], by_width[:count], thin[:count]
-        gate, up = before[start:end, :apart], before[start:end, apart:]
+        gate, up = room.for_before[:count, :apart], room.for_before[:count, apart:]
         _gather(tokens, routes.tokens[start:end], rows)
         multiply_stacked(rows, ups, expert, True, up, False, space)
         if apart:
@@ -171,10 +195,11 @@ def forward(
             if apart:
                 multiply(low, experts.gate_b[expert].T, gate, True, space)
         for row in range(len(rows)):
-            both = before[start + row]
+            both = room.for_before[row]
             _add_scaled(experts.up_bias[expert], _ONE, both)
             if settings.interleaved:
                 reorder(both, False, scratch)
+            _keep(both, kept, start + row)
             activate(both, settings.formula, weights[places[row]], inner[row])
         multiply_stacked(inner, downs, expert, True, rows, False, space)
         if rank:
@@ -189,7 +214,7 @@ def forward(
 @lean_kernel
 def backward(
     tokens: Array, weights: Array, routes: Routes, experts: Weights, settings: Settings,
-    before: Array, grad: Array, grad_tokens: Array, grad_weights: Array, grads: Weights,
+    kept: Kept, grad: Array, grad_tokens: Array, grad_weights: Array, grads: Weights,
     spares: Weights, part: int, start: int, stop: int, room: Room, space: Space,
 ) -> None:  # fmt: skip
     """Compute the gradients. An expert that began before `start` goes to spares[part]."""
@@ -215,9 +240,10 @@ def backward(
             into.down_bias[slot][:] = 0
         for row in range(count):
             weight, both = weights[places[row]], for_before[row]
-            total = activate_backward(
-                before[first + row], settings.formula, weight, pull[row], both, inner[row]
-            )
+            before = kept.exact[first + row] if len(kept.exact) else scratch[: len(both)]
+            if len(kept.rounded):
+                _widen(kept.rounded[first + row], before)
+            total = activate_backward(before, settings.formula, weight, pull[row], both, inner[row])
             grad_weights[places[row]] = total + _dot(experts.down_bias[expert], rows[row])
             if settings.interleaved:
                 reorder(both, True, scratch)

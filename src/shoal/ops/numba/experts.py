@@ -74,6 +74,12 @@ def _plan(choices: Tensor, down: Weight) -> tuple[loops.Routes, list[int], int]:
     return routes, bounds, min(len(bounds) - 1, top_k)
 
 
+def _kept(before: Tensor) -> loops.Kept:
+    exact, rounded = np.empty((0, 0), np.float32), np.empty((0, 0), np.int16)
+    values = strided_array(before.contiguous())
+    return loops.Kept(exact, values) if before.itemsize == 2 else loops.Kept(values, rounded)
+
+
 def _one_route(experts: Stacks) -> int:
     return sum(stack.shape[1:].numel() for stack in experts if stack is not None)
 
@@ -94,10 +100,12 @@ class FusedExperts(Fused):
         up, down, gate = stacks[:3]
         routes, bounds, slots = ctx.plan = _plan(choices, down)
         settings = _settings(stacks, activation, scale)
-        before = tokens.new_empty(len(routes.places), up.shape[1] * (1 if gate is None else 2))
+        count = len(routes.places) if any(ctx.needs_input_grad) else 0
+        width = up.shape[1] * (1 if gate is None else 2)
+        before = tokens.new_empty(count, width, dtype=operand_dtype(rounds))
         sums = tokens.new_zeros(slots, *tokens.shape)
         arrays = _arrays([None] * 3 + [*stacks[3:]], len(up))
-        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, _kept(before)
         out = array(sums).reshape(-1, tokens.shape[1])
         ctx.sizes = (*down.shape[1:], arrays.in_a.shape[1], before.shape[1])
 
@@ -127,7 +135,7 @@ class FusedExperts(Fused):
             weights.new_zeros(weights.shape),
             _arrays([None] * 3 + stacks[3:], count),
         )
-        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, array(before)
+        inputs = array(tokens), array(weights).ravel(), routes, arrays, settings, _kept(before)
         incoming, for_tokens = array(grad), array(sums).reshape(-1, tokens.shape[1])
         written = _arrays(grads, count), _arrays(spares, parts)
         outputs = for_tokens, array(grad_weights).ravel(), *written

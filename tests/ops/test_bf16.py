@@ -109,6 +109,19 @@ def test_experts_keep_their_activations_in_bf16_and_a_nan_in_them_shows():
     assert grad.isnan().any(1).nonzero().tolist() == [[3]]
 
 
+def test_layers_with_one_input_keep_one_rounded_copy_and_notice_a_change():
+    x, saved = torch.randn(2, 20, 24), []
+    weights = [torch.randn(16, 24, requires_grad=True) for _ in range(3)]
+    first = x.clone()
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        outs = [under_autocast(linear)(x, weight) for weight in weights[:2]]
+        outs.append(under_autocast(linear)(x.mul_(3), weights[2]))
+    assert len({each.data_ptr() for each in saved if each.dtype == torch.bfloat16}) == 2
+    sum(outs).sum().backward()
+    for weight, given in zip(weights, (first, first, x), strict=True):
+        torch.testing.assert_close(weight.grad[0], given.bfloat16().float().sum((0, 1)))
+
+
 def test_moments_round_only_their_product():
     rows, weight = torch.randn(37, 5, 17), torch.randn(9, 85)
     mapped, sums, _ = under_autocast(linear_and_moments)(rows, weight)

@@ -157,6 +157,7 @@ def main() -> None:
     ignore_signals()
     if failure is not None:
         _leave(failure, leads)
+    gc.freeze()  # The collections at exit would look through all the libraries.
 
 
 def _leave(failure: Failure, leads: bool) -> NoReturn:

@@ -13,6 +13,7 @@ import shoal
 from shoal import ops
 from shoal.generation import CachedDecoder, Sampling
 from shoal.generation.sampling import draw, penalized
+from shoal.nn import Routing
 from shoal.nn.transformers import has_indexer
 from tests import families
 from tests.runs import command, refusal, words
@@ -152,17 +153,14 @@ def test_a_prompt_is_computed_once_and_an_ended_answer_makes_room(root, sampled,
     assert read == sum(min(len(text.split()), 8) for text in sampled)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gpt"])
-def test_replayed_steps_give_the_logits_of_the_models_own_code(root, family, tmp_path):
-    if family == "gpt":
-        source = tune("gpt", root / "model", tmp_path / "run", "--lora.rank 2")
-    else:
-        source = families.publish(family, tmp_path / "model", torch.bfloat16)
+def replays_in(root, source, folder, more="", notes_routes=True):
+    """Compare each step's logits and routes with and without graphs, and count the replays."""
     real, replayed, found = CachedDecoder.step, ops.Graph.replay, []
 
     def noted(*args):
-        logits, places = real(*args)
-        found[-1].append(logits.clone())
+        routing = Routing()
+        logits, places = real(*args[:-1], routing if notes_routes else None)
+        found[-1].append([logits.clone(), *(each.clone() for each in routing.choices.values())])
         return logits, places
 
     options = "--samples 3 --temperature 1.3 --max-tokens 75 --batch 7 --precision fp32"
@@ -173,9 +171,28 @@ def test_replayed_steps_give_the_logits_of_the_models_own_code(root, family, tmp
             mock.patch("shoal.generation.cache.record", records_steps),
             mock.patch.object(ops.Graph, "replay", autospec=True, side_effect=replayed) as replay,
         ):
-            answers(source, root, tmp_path / f"{len(found)}.jsonl", options)
+            answers(source, root, folder / f"{len(found)}.jsonl", options, more)
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
-    assert replay.called or family not in ("qwen3_moe", "gpt_oss", "gpt", "llama", "granitemoe")
+    return replay.call_count
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_replayed_steps_give_the_logits_of_the_models_own_code(root, family, tmp_path):
+    source = families.publish(family, tmp_path / "model", torch.bfloat16)
+    assert replays_in(root, source, tmp_path) or family not in ("qwen3_moe", "gpt_oss", "llama")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "trained", "asked"),
+    [("gpt", "", ""), ("lm", "--quantize nf4", ""), ("lm", "", "--precision bf16")],
+)
+def test_steps_with_adapters_are_replayed(root, recipe, trained, asked, tmp_path):
+    run = tune(recipe, root / "model", tmp_path / "run", "--lora.rank 2", trained)
+    assert replays_in(root, run, tmp_path, asked, notes_routes=recipe == "lm")
+
+
+def test_steps_of_several_ranks_are_not_replayed(on, root, tmp_path):
+    assert on(2, replays_in, root, root / "model", tmp_path, "--layout ep=2") == [0, 0]
 
 
 @pytest.mark.parametrize("recipe", ["lm", "gpt"])

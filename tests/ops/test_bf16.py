@@ -118,8 +118,8 @@ def test_layers_with_one_input_keep_one_rounded_copy_and_notice_a_change():
         outs.append(under_autocast(linear)(x.mul_(3), weights[2]))
     assert len({each.data_ptr() for each in saved if each.dtype == torch.bfloat16}) == 2
     sum(outs).sum().backward()
-    for weight, given in zip(weights, (first, first, x), strict=True):
-        torch.testing.assert_close(weight.grad[0], given.bfloat16().float().sum((0, 1)))
+    for weight, seen in zip(weights, (first, first, x), strict=True):
+        torch.testing.assert_close(weight.grad[0], seen.bfloat16().float().sum((0, 1)))
 
 
 def test_moments_round_only_their_product():

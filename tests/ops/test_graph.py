@@ -63,6 +63,7 @@ def test_replayed_experts_follow_their_new_choices(threads):
         lambda x: x[: x.argmax()],
         lambda x: x * x.tolist()[0],
         lambda x: torch.from_numpy(x.numpy() + 1),
+        lambda x: x + bool((x + 1)[1:].data_ptr()),
         lambda x: x[x > 0],
         lambda x: x.nonzero(),
         lambda x: x.long().abs().bincount(),

@@ -134,7 +134,7 @@ class CachedDecoder:
     """The decoder of a model whose tokens meet only in attention. A prompt can start at any step.
 
     `forward` gives the logits (B, V) of a step's last tokens. On a CPU, steps of equal shapes are
-    replayed from a graph, unless the model's `mesh` splits it.
+    replayed from a graph, unless the model's `mesh` has other ranks: a graph knows no collectives.
     """
 
     def __init__(
@@ -142,8 +142,7 @@ class CachedDecoder:
         mesh: Mesh | None,
     ) -> None:  # fmt: skip
         self._forward, self._device = forward, device
-        is_whole = mesh is None or mesh.size == mesh.group("dp").size
-        self._may_record = is_whole and not _pads_steps(device)
+        self._may_record = (mesh is None or mesh.size == 1) and not _pads_steps(device)
         self._recorded: _Recorded | None = None
         self._recordings = self._streak = self._count = 0
         self._layers: list[tuple[_LayerCache, _LayerCache]] = []

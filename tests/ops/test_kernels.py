@@ -1,5 +1,9 @@
 """Each compiled kernel against its plain torch version, run in fp64."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -167,6 +171,32 @@ def test_grouped_product_of_cuda_in_bf16(gated, device, monkeypatch):
             return run(*tensors)
 
     assert_matches(grouped, run, *(tensor.to(device) for tensor in inputs), tolerance=2e-2)
+
+
+SOFTMAXES = """
+import sys, torch
+from shoal.ops import attention, linear_cross_entropy, softmax_
+torch.manual_seed(0)
+x, weight, query = torch.randn(500, 16), torch.randn(300, 16), torch.randn(2, 150, 2, 8)
+targets, scores = torch.randint(300, (500,)), torch.randn(50, 333)
+uses = {
+    "a": lambda: attention(query, query, query),
+    "c": lambda: torch.autograd.grad(linear_cross_entropy(x, weight, targets), x)[0],
+    "s": lambda: (softmax_(scores), scores)[1],
+}
+x.requires_grad_()
+print(sorted((name, uses[name]().tolist()) for name in sys.argv[1]))
+"""
+
+
+@pytest.mark.integration
+def test_results_do_not_depend_on_the_order_in_which_kernels_were_compiled(tmp_path):
+    def results(order, cache):
+        variables = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / cache)}
+        words = [sys.executable, "-c", SOFTMAXES, order]
+        return hash(subprocess.check_output(words, env=variables, timeout=200))
+
+    assert results("acs", "one") == results("cas", "other") == results("sac", "other")
 
 
 def test_failure_on_a_thread_reaches_the_caller(threads):

@@ -37,7 +37,11 @@ compiling: dict[object, int | None] = {}
 
 
 def kernel(function: Function) -> Function:
-    """Compile `function` on first use, free of the GIL, and keep the machine code on disk."""
+    """Compile `function` on first use, free of the GIL, and keep the machine code on disk.
+
+    One that sums floats and that other kernels call must be lean. Otherwise each caller has its own
+    copy, with its own order of sums, and all use whichever copy the process loads first.
+    """
     return compiled(numba.njit, function, nogil=True, no_cfunc_wrapper=True)
 
 

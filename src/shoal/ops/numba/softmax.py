@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shoal.ops.numba.runtime import ELEMENT_WORK, Array, kernel, run_parts, split
+from shoal.ops.numba.runtime import ELEMENT_WORK, Array, kernel, lean_kernel, run_parts, split
 from shoal.ops.numba.vectors import exp, larger
 
 
-@kernel
+@lean_kernel
 def softmax_row(row: Array, scale: np.float32) -> np.float32:
     """Replace a contiguous row by softmax(scale * row); return logsumexp(scale * row)."""
     top = row[0]

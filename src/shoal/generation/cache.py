@@ -81,8 +81,7 @@ class DecodingStep:
         given = [[*tokens, *padding]], [[*lengths, *padding]], [[*range(rows)]]
         self.tokens, self.positions, (self._rows,) = _uploaded(given, device)
         self._cursor = Cursor(self._rows, self.positions[0], seen)
-        self.room = rows + sum(copies), max([seen, *map(len, prompts)])
-        """The rows and positions that the cache needs."""
+        self._room = rows + sum(copies), max([seen, *map(len, prompts)])
         self._prompts: PackedBatch | None = None
         self.places = list(self._rows[: len(tokens), None])
         """For each row, where its tokens lie."""
@@ -106,7 +105,7 @@ class DecodingStep:
         (keys, values), count, out = self._layers[self._calls], self._running, []
         self._calls += 1
         for cache, new in ((keys, key), (values, value)):
-            cache.reserve(*self.room)
+            cache.reserve(*self._room)
             if self._prompts is not None:
                 rows, positions = self._slots.shape
                 theirs = new[0, self._slots].transpose(1, 2)
